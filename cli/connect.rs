@@ -1,0 +1,53 @@
+//! What the client commands share: reaching a daemon, and choosing the memory to go through.
+
+use std::{ffi::OsString, path::PathBuf};
+
+use anyhow::Result;
+use gpuferry_client::{Device, FileRef, Options, Route, blocking::Client};
+
+/// Where the daemon is, or how to start a private one.
+pub struct Daemon {
+    pub socket: Option<PathBuf>,
+    pub own_command: Vec<OsString>,
+}
+
+impl Daemon {
+    pub fn connect(self) -> Result<Client> {
+        let mut options = self.socket.map_or_else(Options::default, Options::at);
+        options.daemon_command = self.own_command;
+        if options.daemon_command.is_empty() {
+            options.daemon_command.push(std::env::current_exe()?.into());
+        }
+        Ok(Client::connect_with(options)?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Via {
+    /// The memory to go through: host, a GPU's CUDA ordinal, or its UUID [default: the folder's
+    /// device, else host]
+    #[arg(long, value_name = "D")]
+    device: Option<Device>,
+    /// auto, staged or gds. A named route runs or fails; without a device it means GPU 0
+    #[arg(long, value_name = "R", default_value = "auto")]
+    pub route: Route,
+}
+
+impl Via {
+    /// The device named, else the first of the files' default devices that suits the route.
+    pub fn device(&self, client: &Client, files: &[&FileRef]) -> Result<Device> {
+        if let Some(device) = self.device {
+            return Ok(device);
+        }
+        let defaults =
+            files.iter().map(|file| client.as_async().default_device(file)).collect::<Result<Vec<_>, _>>()?;
+        let mut defaults = defaults.into_iter().flatten();
+        Ok(match self.route {
+            Route::Auto => defaults.next().unwrap_or(Device::Host),
+            Route::Host => Device::Host,
+            Route::Staged | Route::Gds => {
+                defaults.find(|&device| device != Device::Host).unwrap_or(Device::Gpu(0))
+            }
+        })
+    }
+}

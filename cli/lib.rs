@@ -1,0 +1,98 @@
+//! The `gpuferry` command. Apart from `serve`, every subcommand is an ordinary client of a daemon.
+
+mod bench;
+mod connect;
+mod cp;
+mod logging;
+mod pieces;
+mod read;
+mod serve;
+mod size;
+mod status;
+mod write;
+
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+};
+
+use clap::{Parser, Subcommand};
+
+const VERSION: &str = env!("GPUFERRY_VERSION");
+
+/// Moves bytes between files and GPU or host memory.
+///
+/// A file is an ordinary path, or FOLDER:relative/path for a folder that the daemon serves. Commands
+/// use the daemon at --socket, else one under /run/gpuferry, else a private one that ends with them.
+#[derive(Parser)]
+#[command(name = "gpuferry", bin_name = "gpuferry", version = VERSION, max_term_width = 100)]
+struct Arguments {
+    /// The daemon's socket [default: GPUFERRY_SOCKET]
+    #[arg(long, global = true, value_name = "PATH")]
+    socket: Option<std::path::PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the daemon
+    Serve(serve::Arguments),
+    /// Copy a file or a tree, atomically and durably, through host or GPU memory
+    Cp(cp::Arguments),
+    /// Write a file's bytes to standard output, through host or GPU memory
+    Read(read::Arguments),
+    /// Write standard input to a file, through host or GPU memory
+    Write(write::Arguments),
+    /// Measure how fast a folder reads or writes
+    Bench(bench::Arguments),
+    /// Show the daemon's folders, GPUs, routes and counters
+    Status(status::Arguments),
+}
+
+/// Runs the command line and returns its exit status: 0, 1 for a failure, 2 for bad usage.
+/// `own_command` starts this same program, for a private daemon; empty means the current executable.
+///
+/// # Safety
+/// No other thread reads or writes the environment meanwhile, since `serve` changes it.
+pub unsafe fn run(arguments: impl IntoIterator<Item = OsString>, own_command: Vec<OsString>) -> u8 {
+    let Arguments { socket, command } = match Arguments::try_parse_from(arguments) {
+        Ok(arguments) => arguments,
+        Err(error) => {
+            let _ = error.print();
+            return error.exit_code() as u8;
+        }
+    };
+    logging::start(matches!(&command, Command::Serve(serve) if !serve.private));
+    let daemon = connect::Daemon { socket, own_command };
+    let result = match command {
+        // SAFETY: as the caller promised.
+        Command::Serve(arguments) => unsafe { serve::run(arguments, daemon.socket) },
+        Command::Cp(arguments) => cp::run(&arguments, daemon),
+        Command::Read(arguments) => read::run(&arguments, daemon),
+        Command::Write(arguments) => write::run(&arguments, daemon),
+        Command::Bench(arguments) => bench::run(&arguments, daemon),
+        Command::Status(arguments) => status::run(&arguments, daemon),
+    };
+    let Err(error) = result else { return 0 };
+    // The reader of our output has seen enough, as `head` does.
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return 0;
+    }
+    complain(&error);
+    if matches!(error.downcast_ref(), Some(gpuferry_daemon::StartError::Config(_))) { 2 } else { 1 }
+}
+
+fn complain(error: &anyhow::Error) {
+    let _ = writeln!(io::stderr(), "gpuferry: {error:#}");
+}
+
+/// Prints a result. Unlike `println!`, this does not panic when standard output is closed.
+fn say(text: impl std::fmt::Display) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+fn describe_route(completion: &gpuferry_client::Completion) -> String {
+    let separator = if completion.reason.is_empty() { "" } else { ": " };
+    format!("route {}, engine {}{separator}{}", completion.route, completion.engine, completion.reason)
+}

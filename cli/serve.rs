@@ -1,0 +1,73 @@
+//! `gpuferry serve`.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    io::{Write, stdin, stdout},
+    os::fd::AsFd,
+    panic,
+    path::PathBuf,
+};
+
+use anyhow::Result;
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use gpuferry_daemon::{Config, EngineChoice, FolderConfig, Launch, StartError};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A TOML file of settings, which flags override
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Serve a directory under a name, with an optional default device: host, the GPU number that
+    /// nvidia-smi shows, or a UUID. May be repeated
+    #[arg(long, value_name = "NAME=DIR[:DEVICE]", value_parser = OsStringValueParser::new().try_map(|flag| FolderConfig::parse(&flag)))]
+    folder: Vec<(String, FolderConfig)>,
+    /// Bind threads and memory to this NUMA node
+    #[arg(long, alias = "numa_node", value_name = "N")]
+    numa_node: Option<u32>,
+    /// auto, io_uring or threads [default: auto]
+    #[arg(long)]
+    engine: Option<EngineChoice>,
+    /// Run as a client's child: print a line when listening, and stop when standard input ends
+    #[arg(long, hide = true)]
+    pub private: bool,
+}
+
+/// # Safety
+/// No other thread reads or writes the environment meanwhile.
+pub unsafe fn run(arguments: Arguments, socket: Option<PathBuf>) -> Result<()> {
+    let mut config = arguments.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+    let from_environment = env::var_os("GPUFERRY_SOCKET").filter(|path| !path.is_empty()).map(PathBuf::from);
+    config.socket = socket.or(config.socket).or(from_environment);
+    config.numa_node = arguments.numa_node.or(config.numa_node);
+    config.engine = arguments.engine.unwrap_or(config.engine);
+    let mut folders = BTreeMap::new();
+    for (name, folder) in arguments.folder {
+        if folders.insert(name.clone(), folder).is_some() {
+            return Err(
+                StartError::Config(format!("two folders are named {name}; give each its own name")).into()
+            );
+        }
+    }
+    config.folders.append(&mut folders);
+
+    // Otherwise cuFile leaves a cufile.log in the working directory.
+    if env::var_os("CUFILE_LOGFILE_PATH").is_none() {
+        // SAFETY: as the caller promised.
+        unsafe { env::set_var("CUFILE_LOGFILE_PATH", "/dev/null") };
+    }
+    // A thread that unwound would leave transfers hanging. Clients know what to do when the process ends.
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        report(info);
+        std::process::abort();
+    }));
+
+    let mut launch = Launch::default();
+    launch.version = crate::VERSION.into();
+    if arguments.private {
+        launch.parent = Some(stdin().as_fd().try_clone_to_owned()?);
+        launch.on_ready = Some(Box::new(|_| drop(writeln!(stdout(), "listening"))));
+    }
+    Ok(gpuferry_daemon::serve(&config, launch)?)
+}

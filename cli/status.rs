@@ -1,0 +1,139 @@
+//! `gpuferry status`.
+
+use std::{fmt::Write, time::Duration};
+
+use anyhow::Result;
+use gpuferry_client::{Client, proto};
+use gpuferry_os::text::{Printable, printable};
+use indicatif::{HumanBytes, HumanDuration};
+use serde_json::json;
+
+use crate::{connect::Daemon, say};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
+    let client = daemon.connect()?;
+    let (described, stats) = (client.describe()?, client.stats()?);
+    let show = if arguments.json { as_json } else { as_text };
+    say(show(client.as_async(), &described, &stats)?.trim_end())
+}
+
+fn as_text(
+    client: &Client,
+    described: &proto::DescribeResponse,
+    stats: &proto::StatsResponse,
+) -> Result<String> {
+    let daemon = client.daemon();
+    let mut text = String::new();
+    let mut line = |heading: &str, value: String| writeln!(text, "{heading:<8} {value}");
+    let place = if client.is_private() {
+        "private, started for this command".into()
+    } else {
+        printable(client.socket()).to_string()
+    };
+    line("daemon", place)?;
+    let node = daemon.numa_node.map_or("not bound to a NUMA node".into(), |node| format!("NUMA node {node}"));
+    line("version", daemon.version.clone())?;
+    line(
+        "process",
+        format!("pid {}, up {}, {node}", daemon.pid, HumanDuration(Duration::from_nanos(stats.uptime_ns))),
+    )?;
+    line(
+        "engine",
+        if daemon.engine_reason.is_empty() {
+            daemon.engine().to_string()
+        } else {
+            daemon.engine_reason.clone()
+        },
+    )?;
+    for folder in &daemon.folders {
+        let device = if folder.default_device.is_empty() {
+            String::new()
+        } else {
+            format!(", device {}", folder.default_device)
+        };
+        line(
+            "folder",
+            format!("{} = {} (drive {}{device})", folder.name, Printable(&folder.path), folder.drive),
+        )?;
+    }
+    for gpu in &described.gpus {
+        line(
+            "gpu",
+            format!(
+                "{}: {} ({})",
+                gpu.index.map_or("?".into(), |index| index.to_string()),
+                gpu.name,
+                gpu.uuid
+            ),
+        )?;
+    }
+    for route in &described.routes {
+        line("route", format!("{:<6}  {:<8}  {}", route.route(), route.availability(), route.reason))?;
+    }
+    line(
+        "clients",
+        format!(
+            "{} besides this one, {} transfers in flight",
+            stats.clients.saturating_sub(1),
+            stats.transfers_in_flight
+        ),
+    )?;
+    for total in &stats.traffic {
+        let route = if total.route() == proto::Route::Auto { "none" } else { total.route().name() };
+        let (bytes, bounced) = (HumanBytes(total.bytes), HumanBytes(total.bytes_bounced));
+        line(
+            total.direction().name(),
+            format!(
+                "{route:<6}  {bytes} ({bounced} bounced) in {} transfers, {} failed, {} fell back",
+                total.transfers, total.errors, total.fallbacks
+            ),
+        )?;
+    }
+    Ok(text)
+}
+
+fn as_json(
+    client: &Client,
+    described: &proto::DescribeResponse,
+    stats: &proto::StatsResponse,
+) -> Result<String> {
+    let daemon = client.daemon();
+    let folders = daemon.folders.iter().map(|folder| {
+        let device = Some(&folder.default_device).filter(|device| !device.is_empty());
+        json!({"name": folder.name, "path": String::from_utf8_lossy(&folder.path), "drive": folder.drive, "device": device})
+    });
+    let gpus =
+        described.gpus.iter().map(|gpu| json!({"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name}));
+    let routes = described.routes.iter().map(|it| json!({"route": it.route().name(), "availability": it.availability().name(), "reason": it.reason}));
+    let traffic = stats.traffic.iter().map(|it| {
+        json!({
+            "route": it.route().name(), "direction": it.direction().name(), "transfers": it.transfers, "errors": it.errors,
+            "fallbacks": it.fallbacks, "bytes": it.bytes, "bytes_bounced": it.bytes_bounced,
+        })
+    });
+    Ok(json!({
+        "socket": client.socket().to_string_lossy(),
+        "private": client.is_private(),
+        "version": daemon.version,
+        "pid": daemon.pid,
+        "numa_node": daemon.numa_node,
+        "engine": daemon.engine().name(),
+        "engine_reason": daemon.engine_reason,
+        "uptime_seconds": Duration::from_nanos(stats.uptime_ns).as_secs_f64(),
+        "cpu_seconds": Duration::from_nanos(stats.cpu_ns).as_secs_f64(),
+        "clients": stats.clients.saturating_sub(1),
+        "transfers_in_flight": stats.transfers_in_flight,
+        "folders": Vec::from_iter(folders),
+        "gpus": Vec::from_iter(gpus),
+        "routes": Vec::from_iter(routes),
+        "traffic": Vec::from_iter(traffic),
+    })
+    .to_string())
+}

@@ -1,0 +1,86 @@
+//! `gpuferry write`.
+
+use std::{
+    collections::VecDeque,
+    io::{self, Read, stdin},
+    path::PathBuf,
+};
+
+use anyhow::{Context, Result};
+use gpuferry_client::{Buffer, Device, FileRef, Open, Pending, Transfer, WriteMode};
+
+use crate::{
+    connect::{Daemon, Via},
+    pieces::{self, PIECE, Piece},
+    size,
+};
+
+const PIECES_IN_FLIGHT: usize = 4;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The file. It is replaced atomically unless --offset is given
+    file: PathBuf,
+    /// Write in place from here, and leave the rest of the file as it is
+    #[arg(long, value_name = "N", value_parser = size::parse)]
+    offset: Option<u64>,
+    #[command(flatten)]
+    via: Via,
+}
+
+pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
+    let client = daemon.connect()?;
+    let name = FileRef::from(&arguments.file);
+    let device = arguments.via.device(&client, &[&name])?;
+    let mut spare = Some(Buffer::new(device, PIECE)?);
+    let file = client.open(Open::write(
+        &name,
+        if arguments.offset.is_some() { WriteMode::Sync } else { WriteMode::Atomic },
+    ))?;
+
+    let mut writing: VecDeque<(Buffer, Pending)> = VecDeque::new();
+    let mut to_upload = Vec::new();
+    for room in pieces::cut(arguments.offset.unwrap_or(0)..u64::MAX) {
+        let buffer = spare.take().map_or_else(|| Buffer::new(device, PIECE), Ok)?;
+        let len = if device == Device::Host {
+            fill(&mut buffer.bytes_mut()?[room.at()..][..room.len])?
+        } else {
+            to_upload.resize(room.len, 0);
+            let len = fill(&mut to_upload)?;
+            buffer.copy_from(room.at(), &to_upload[..len])?;
+            len
+        };
+        // In place, one at a time: a failed write must leave no hole before bytes that did land.
+        let most_in_flight = if arguments.offset.is_some() { 1 } else { PIECES_IN_FLIGHT };
+        if let Some((buffer, pending)) =
+            (writing.len() == most_in_flight).then(|| writing.pop_front()).flatten()
+        {
+            pending.wait()?;
+            spare = Some(buffer);
+        }
+        let piece = Piece { len, ..room };
+        let pending = client.submit(
+            Transfer::write(&file).segment(piece.offset, piece.of(&buffer)).route(arguments.via.route),
+        );
+        writing.push_back((buffer, pending));
+        if len < room.len {
+            break;
+        }
+    }
+    writing.into_iter().try_for_each(|(_, pending)| pending.wait().map(drop))?;
+    Ok(client.commit(file)?)
+}
+
+/// Reads standard input until `bytes` is full or the input ends. Returns the count.
+fn fill(bytes: &mut [u8]) -> Result<usize> {
+    let mut filled = 0;
+    while filled < bytes.len() {
+        match stdin().read(&mut bytes[filled..]) {
+            Ok(0) => break,
+            Ok(count) => filled += count,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error).context("cannot read standard input"),
+        }
+    }
+    Ok(filled)
+}

@@ -1,0 +1,204 @@
+//! Memory that transfers read and write.
+
+mod access;
+mod storage;
+
+use std::{any::Any, fmt, str::FromStr, sync::Arc};
+
+pub use access::{Bytes, BytesMut};
+pub(crate) use access::{Claim, Use};
+use gpuferry_gpu::{Context, DeviceMemory, DeviceRange, Gpu};
+use gpuferry_os::mapping::Mapping;
+pub(crate) use storage::{Place, Storage};
+
+use crate::{Error, Result, Uuid, proto, registration::Registrations};
+
+/// Where memory is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Device {
+    /// Host memory.
+    Host,
+    /// A GPU by this process's CUDA ordinal, after `CUDA_VISIBLE_DEVICES`.
+    Gpu(u32),
+    /// A GPU by its UUID.
+    Uuid(Uuid),
+}
+
+impl FromStr for Device {
+    type Err = String;
+
+    /// Takes `host` or `cpu`, `0` or `cuda:0`, or a UUID.
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.strip_prefix("cuda:").unwrap_or(text).parse() {
+            Ok(ordinal) => Ok(Self::Gpu(ordinal)),
+            Err(_) if matches!(text, proto::HOST | "cpu") => Ok(Self::Host),
+            Err(_) => text.parse().map(Self::Uuid),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => f.write_str(proto::HOST),
+            Self::Gpu(ordinal) => ordinal.fmt(f),
+            Self::Uuid(uuid) => uuid.fmt(f),
+        }
+    }
+}
+
+/// Host or GPU memory. Clones share it, and transfers keep it alive until they end.
+///
+/// A buffer belongs to no client: it is registered with a daemon on first use, and given back when
+/// its last clone is dropped.
+#[derive(Clone)]
+pub struct Buffer(Arc<Inner>);
+
+struct Inner {
+    storage: Arc<Storage>,
+    users: access::Users,
+    registrations: Registrations,
+}
+
+impl Buffer {
+    /// Allocates memory that the daemon can reach. Host memory is zeroed, shared, and on huge pages
+    /// where the kernel allows. GPU memory is not initialised.
+    pub fn new(device: Device, len: usize) -> Result<Self> {
+        let gpu = match device {
+            Device::Host => {
+                let (memfd, mapping) = Mapping::shareable(len).map_err(|error| {
+                    Error::os(format!("cannot allocate {len} bytes of shared memory"), error)
+                })?;
+                return Ok(Self::from_storage(mapping.address(), len, Place::Shared(memfd), mapping));
+            }
+            Device::Gpu(ordinal) => Gpu::by_ordinal(ordinal)?,
+            Device::Uuid(uuid) => Gpu::by_uuid(uuid)?,
+        };
+        let memory = DeviceMemory::new(&Context::new(gpu)?, len)?;
+        Ok(Self::from_storage(memory.range().address, len, Place::Gpu(memory.range().clone()), memory))
+    }
+
+    /// Wraps ordinary host memory. The daemon cannot reach it, so the client stages its bytes.
+    ///
+    /// # Safety
+    /// The memory is valid until `owner` is dropped, and writable if a read goes into it. While a
+    /// transfer or a guard from this buffer uses it, nothing else does in a way that conflicts.
+    pub unsafe fn from_host_pointer(start: *mut u8, len: usize, owner: impl Any + Send + Sync) -> Self {
+        Self::from_storage(start as u64, len, Place::Private, owner)
+    }
+
+    /// Wraps GPU memory that something else allocated, such as a tensor. It is exported by CUDA IPC,
+    /// or staged by the client where that is refused.
+    ///
+    /// # Safety
+    /// The memory stays allocated until `owner` is dropped, which is after every daemon has let go of
+    /// it, or until [`Client::release`](crate::Client::release) has returned for each client that used it.
+    pub unsafe fn from_device_pointer(
+        address: u64,
+        len: usize,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Self> {
+        Ok(Self::from_storage(address, len, Place::Gpu(DeviceRange::locate(address, len as u64)?), owner))
+    }
+
+    fn from_storage(address: u64, len: usize, place: Place, owner: impl Any + Send + Sync) -> Self {
+        let storage = Arc::new(Storage { address, len, _owner: Box::new(owner), place });
+        Self(Arc::new(Inner { storage, users: Default::default(), registrations: Default::default() }))
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> usize {
+        self.0.storage.len
+    }
+
+    /// Whether its length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Its first byte's address, on its device.
+    pub fn address(&self) -> u64 {
+        self.0.storage.address
+    }
+
+    /// [`Device::Host`], or its GPU's UUID.
+    pub fn device(&self) -> Device {
+        self.0.storage.gpu().map_or(Device::Host, |context| Device::Uuid(context.gpu().uuid()))
+    }
+
+    /// A part of it. The range is checked when it is used.
+    pub fn slice(&self, offset: usize, len: usize) -> Slice {
+        Slice { buffer: self.clone(), offset, len }
+    }
+
+    /// Copies bytes into it, on the host or a GPU. Fails while any transfer uses it.
+    pub fn copy_from(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.copy(Use::Writing, offset, bytes.as_ptr() as u64, bytes.len())
+    }
+
+    /// Copies bytes out of it, on the host or a GPU. Fails while a read is filling it.
+    pub fn copy_to(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.copy(Use::Reading, offset, bytes.as_mut_ptr() as u64, bytes.len())
+    }
+
+    fn copy(&self, usage: Use, offset: usize, host: u64, len: usize) -> Result<()> {
+        self.slice(offset, len).check()?;
+        let _claim = self.claim(usage)?;
+        self.storage().gpu().map(Context::synchronize).transpose()?;
+        // SAFETY: the range is checked and claimed, and the caller's slice is borrowed for the call.
+        unsafe { self.storage().copy(usage == Use::Writing, [(offset, host, len)]) }
+    }
+
+    pub(crate) fn storage(&self) -> &Arc<Storage> {
+        &self.0.storage
+    }
+
+    pub(crate) fn registrations(&self) -> &Registrations {
+        &self.0.registrations
+    }
+
+    /// The same for all clones, and different for any other live buffer.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0) as usize
+    }
+}
+
+impl From<Vec<u8>> for Buffer {
+    /// The daemon cannot reach heap memory, so the client stages its bytes.
+    fn from(mut bytes: Vec<u8>) -> Self {
+        Self::from_storage(bytes.as_mut_ptr() as u64, bytes.len(), Place::Private, bytes)
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes on {})", self.len(), self.device())
+    }
+}
+
+/// A range of a buffer.
+#[derive(Debug, Clone)]
+pub struct Slice {
+    pub(crate) buffer: Buffer,
+    pub(crate) offset: usize,
+    pub(crate) len: usize,
+}
+
+impl Slice {
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self { buffer, offset, len } = self;
+        if offset.checked_add(*len).is_none_or(|end| end > buffer.len()) {
+            return Err(Error::invalid(format!(
+                "{len} bytes at offset {offset} lie outside their buffer of {} bytes; shorten the range or use a larger buffer",
+                buffer.len()
+            )));
+        }
+        Ok(())
+    }
+}
+
+impl From<&Buffer> for Slice {
+    fn from(buffer: &Buffer) -> Self {
+        buffer.slice(0, buffer.len())
+    }
+}

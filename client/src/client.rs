@@ -1,0 +1,226 @@
+//! The client, and the thread that carries its connection.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    thread,
+};
+
+use tokio::{runtime, sync::oneshot, task::JoinHandle};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tonic::Streaming;
+
+use crate::{
+    Buffer, Completion, Device, Error, FileRef, Handle, Open, Options, Pending, Result, Transfer,
+    connection::Connection,
+    discover::{self, Found},
+    pending::Status,
+    proto, registration, staging, submit,
+};
+
+/// Threads for opening files, copying staged memory and waiting for GPUs.
+const BLOCKING_THREADS: usize = 32;
+
+/// A connection to a daemon. Clones share it, and threads may.
+///
+/// Dropping the last clone, [`Pending`] and [`Handle`] blocks until every transfer has ended and a
+/// private daemon has stopped.
+#[derive(Clone)]
+pub struct Client(Arc<Owner>);
+
+struct Owner {
+    core: Arc<Core>,
+    runtime: runtime::Handle,
+    tasks: TaskTracker,
+    closing: CancellationToken,
+    thread: Option<thread::JoinHandle<()>>,
+}
+
+/// What the client's tasks share.
+pub(crate) struct Core {
+    pub connection: Arc<Connection>,
+    pub strict: bool,
+    pub staging: staging::Pool,
+    socket: PathBuf,
+    is_private: bool,
+}
+
+impl Client {
+    /// Connects as the environment says: see [`Options`].
+    pub async fn connect() -> Result<Self> {
+        Self::connect_with(Options::default()).await
+    }
+
+    /// Connects with these options.
+    pub async fn connect_with(options: Options) -> Result<Self> {
+        let failed = |error| Error::os("cannot start the client's thread", error);
+        let (tasks, closing) = (TaskTracker::new(), CancellationToken::new());
+        let (report, connected) = oneshot::channel();
+        let life = live(options, tasks.clone(), closing.clone(), report);
+        let mut builder = runtime::Builder::new_current_thread();
+        let runtime = builder
+            .enable_all()
+            .max_blocking_threads(BLOCKING_THREADS)
+            .thread_name("gpuferry-copy")
+            .build()
+            .map_err(failed)?;
+        let handle = runtime.handle().clone();
+        let thread = thread::Builder::new()
+            .name("gpuferry-client".into())
+            .spawn(move || runtime.block_on(life))
+            .map_err(failed)?;
+        // If this future is dropped, the thread must not wait for a client that will never exist.
+        let abandoned = closing.drop_guard();
+        let core = connected.await.map_err(|_| Error::new(libc::EIO, "the client's thread ended"))??;
+        Ok(Self(Arc::new(Owner {
+            core,
+            runtime: handle,
+            tasks,
+            closing: abandoned.disarm(),
+            thread: Some(thread),
+        })))
+    }
+
+    /// The daemon's version, folders and limits.
+    pub fn daemon(&self) -> &proto::Daemon {
+        &self.0.core.connection.daemon
+    }
+
+    /// The daemon's socket.
+    pub fn socket(&self) -> &Path {
+        &self.0.core.socket
+    }
+
+    /// Whether this client started a daemon of its own.
+    pub fn is_private(&self) -> bool {
+        self.0.core.is_private
+    }
+
+    /// Starts a transfer, without blocking. Transfers submitted close together reach the daemon as
+    /// one batch; those beyond the daemon's credits wait here.
+    pub fn submit(&self, transfer: Transfer) -> Pending {
+        let status = Arc::new(Status::default());
+        let task = self.spawn(submit::begin(self.0.core.clone(), transfer, status.clone()));
+        Pending { task, status, _client: self.clone() }
+    }
+
+    /// Submits a transfer and waits for it.
+    pub async fn run(&self, transfer: Transfer) -> Result<Completion> {
+        self.submit(transfer).await
+    }
+
+    /// Opens a file for many transfers, which saves opening it for each.
+    pub async fn open(&self, open: Open) -> Result<Handle> {
+        let open = self.spawn(open.send(self.0.core.connection.clone())).await??;
+        Ok(Handle { open, client: self.clone() })
+    }
+
+    /// Registers a buffer now, so that its first transfer need not. Returns whether the daemon can
+    /// reach it; if not, the client will stage its bytes.
+    pub async fn register(&self, buffer: &Buffer) -> Result<bool> {
+        let (connection, buffer) = (self.0.core.connection.clone(), buffer.clone());
+        let reach = self.spawn(async move { registration::reach(&connection, &buffer).await }).await??;
+        Ok(matches!(reach, registration::Reach::Registered(_)))
+    }
+
+    /// Waits until the daemon has let go of a buffer, after the transfers submitted so far that use it.
+    /// The buffer can be used again. Dropping a buffer does the same without waiting.
+    pub async fn release(&self, buffer: &Buffer) -> Result<()> {
+        let (connection, buffer) = (self.0.core.connection.clone(), buffer.clone());
+        Ok(self.spawn(async move { registration::release(&connection, &buffer).await }).await?)
+    }
+
+    /// The default device of the folder that holds a file, if there is one. This looks at the filesystem.
+    pub fn default_device(&self, file: &FileRef) -> Result<Option<Device>> {
+        file.default_device(self.daemon())
+    }
+
+    /// The path at which this process sees a file, also one named `FOLDER:path`. This looks at the filesystem.
+    pub fn local_path(&self, file: &FileRef) -> Result<PathBuf> {
+        file.local_path(self.daemon())
+    }
+
+    /// The last component of a file's path, also of one named `FOLDER:path`.
+    pub fn file_name(&self, file: &FileRef) -> Option<std::ffi::OsString> {
+        file.file_name(self.daemon())
+    }
+
+    /// The daemon's GPUs, and which routes it can run.
+    pub async fn describe(&self) -> Result<proto::DescribeResponse> {
+        let mut calls = self.0.core.connection.calls.clone();
+        Ok(self.spawn(async move { calls.describe(proto::DescribeRequest {}).await }).await??.into_inner())
+    }
+
+    /// The daemon's counters.
+    pub async fn stats(&self) -> Result<proto::StatsResponse> {
+        let mut calls = self.0.core.connection.calls.clone();
+        Ok(self.spawn(async move { calls.stats(proto::StatsRequest {}).await }).await??.into_inner())
+    }
+
+    /// Every completion from now on, of all the daemon's clients.
+    pub async fn watch(&self) -> Result<Watch> {
+        let mut calls = self.0.core.connection.calls.clone();
+        let events =
+            self.spawn(async move { calls.watch(proto::WatchRequest {}).await }).await??.into_inner();
+        Ok(Watch { events, _client: self.clone() })
+    }
+
+    pub(crate) fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<T> {
+        self.0.tasks.spawn_on(task, &self.0.runtime)
+    }
+}
+
+/// The client's thread, from connecting to closing.
+async fn live(
+    options: Options,
+    tasks: TaskTracker,
+    closing: CancellationToken,
+    report: oneshot::Sender<Result<Arc<Core>>>,
+) {
+    let strict = options.strict;
+    let Found { connection, socket, private } = match discover::find(options).await {
+        Ok(found) => found,
+        Err(error) => return drop(report.send(Err(error))),
+    };
+    let core = Core {
+        connection: connection.clone(),
+        strict,
+        staging: Default::default(),
+        socket,
+        is_private: private.is_some(),
+    };
+    let _ = report.send(Ok(Arc::new(core)));
+    closing.cancelled().await;
+    tasks.close();
+    tasks.wait().await;
+    connection.close().await;
+    drop(connection);
+    // On another thread, so that this one can still answer the daemon's goodbye.
+    let _ = tokio::task::spawn_blocking(move || drop(private)).await;
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.closing.cancel();
+        // A buffer's owner may hold a client, and be dropped on one of that client's own threads.
+        let is_own_thread =
+            runtime::Handle::try_current().is_ok_and(|current| current.id() == self.runtime.id());
+        self.thread.take().filter(|_| !is_own_thread).map(thread::JoinHandle::join);
+    }
+}
+
+/// A stream of completions.
+pub struct Watch {
+    events: Streaming<proto::WatchResponse>,
+    _client: Client,
+}
+
+impl Watch {
+    /// The next completion, or `None` when the daemon has stopped.
+    pub async fn next(&mut self) -> Result<Option<proto::WatchResponse>> {
+        Ok(self.events.message().await?)
+    }
+}

@@ -1,0 +1,274 @@
+//! One Attach stream and its side socket. Everything here runs on the client's own thread.
+
+use std::{
+    any::Any,
+    collections::HashMap,
+    os::fd::{BorrowedFd, OwnedFd},
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    task::Poll,
+};
+
+use gpuferry_os::{
+    socket::{self, PacketSocket, SocketType},
+    text::printable,
+};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use prost::Message;
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+use tonic::{
+    Streaming,
+    transport::{Channel, Endpoint},
+};
+
+use crate::{
+    Error, Priority, Result,
+    pending::Status,
+    proto::{self, Command, command::Kind, event, ferry_client::FerryClient, side_event},
+};
+
+/// A batch stops growing at this size, so that even with the largest transfer it fits the daemon's limit.
+const BATCH_BYTES: usize = 1 << 20;
+
+pub(crate) struct Connection {
+    pub daemon: proto::Daemon,
+    pub limits: proto::Limits,
+    pub calls: FerryClient<Channel>,
+    side: PacketSocket,
+    credits: [Semaphore; 3],
+    next_id: AtomicU64,
+    state: Mutex<State>,
+    /// The stream has ended and the daemon no longer touches our memory.
+    ended: CancellationToken,
+}
+
+struct State {
+    /// `None` once nothing more can be sent.
+    commands: Option<mpsc::UnboundedSender<Command>>,
+    waiters: HashMap<u64, Waiter>,
+    failure: Option<Error>,
+}
+
+enum Waiter {
+    Reply(oneshot::Sender<proto::Reply>),
+    Transfer(oneshot::Sender<proto::Completion>, Option<Arc<Status>>),
+    /// Nobody waits, but this is kept until the reply.
+    Keep(Box<dyn Any + Send>),
+}
+
+impl Connection {
+    pub async fn open(path: &Path) -> Result<Arc<Self>> {
+        let unreachable = |error| Error::os(format!("no daemon answers at {}", printable(path)), error);
+        let stream = socket::connect(path, SocketType::STREAM)
+            .and_then(|socket| tokio::net::UnixStream::from_std(socket.into()));
+        // The channel gets this one connection: another would be a different stream, or a different daemon.
+        let mut stream = Some(stream.map_err(unreachable)?);
+        let connector = tower::service_fn(move |_| {
+            std::future::ready(stream.take().map(TokioIo::new).ok_or("the connection has closed"))
+        });
+        let channel = Endpoint::from_static("http://localhost").connect_with_connector(connector).await;
+        let mut calls = FerryClient::new(channel.map_err(|error| unreachable(std::io::Error::other(error)))?);
+
+        let (commands, queued) = mpsc::unbounded_channel();
+        let mut responses = calls.attach(batches(queued)).await?.into_inner();
+        let first = responses.message().await?.and_then(|response| response.events.into_iter().next()?.kind);
+        let Some(event::Kind::Welcome(proto::Welcome { token, daemon: Some(daemon) })) = first else {
+            return Err(Error::new(
+                libc::EPROTO,
+                format!("{} is not a gpuferry daemon's socket", printable(path)),
+            ));
+        };
+        let (side, lifeline) = join_side(&socket::side_path(path), token).await?;
+
+        let label = |name| std::env::var(name).unwrap_or_default();
+        let labels = proto::Labels { job: label("GPUFERRY_JOB"), rank: label("RANK") };
+        let _ = commands.send(Command { id: 0, kind: Some(Kind::Labels(labels)) });
+        let limits = daemon.limits.unwrap_or_default();
+        let connection = Arc::new(Self {
+            daemon,
+            limits,
+            calls,
+            side,
+            credits: std::array::from_fn(|_| Semaphore::new(limits.credits as usize)),
+            next_id: 1.into(),
+            state: Mutex::new(State { commands: Some(commands), waiters: HashMap::new(), failure: None }),
+            ended: CancellationToken::new(),
+        });
+        tokio::spawn(connection.clone().listen(responses, lifeline));
+        Ok(connection)
+    }
+
+    /// Lets the daemon finish what it has, and waits until it has let go of everything.
+    pub async fn close(&self) {
+        self.state.lock().commands = None;
+        self.ended.cancelled().await;
+    }
+
+    async fn listen(self: Arc<Self>, mut responses: Streaming<proto::AttachResponse>, lifeline: OwnedFd) {
+        let failure = loop {
+            match responses.message().await {
+                Ok(Some(response)) => response.events.into_iter().for_each(|event| self.deliver(event)),
+                Ok(None) => break Error::new(libc::ECONNRESET, "the connection to the daemon is closed"),
+                Err(status) => break status.into(),
+            }
+        };
+        drop(responses);
+        self.state.lock().failure = Some(failure);
+        self.state.lock().commands = None;
+        self.credits.iter().for_each(Semaphore::close);
+        self.wait_until_untouched(lifeline).await;
+        self.ended.cancel();
+        let waiters = std::mem::take(&mut self.state.lock().waiters);
+        drop(waiters);
+    }
+
+    /// A killed daemon's reads can land after its socket has closed. So no transfer fails until a
+    /// living daemon has said that it is drained, or a dead one's pipe has closed.
+    async fn wait_until_untouched(&self, lifeline: OwnedFd) {
+        while let Ok(Some(packet)) = self.side.receive().await {
+            if let Some(side_event::Kind::Drained(_)) = side_event(&packet.bytes) {
+                return;
+            }
+        }
+        // Nothing is ever written to the pipe, so a read returns only at its end.
+        let wait = move || rustix::io::retry_on_intr(|| rustix::io::read(&lifeline, &mut [0; 1]));
+        let _ = tokio::task::spawn_blocking(wait).await;
+    }
+
+    fn deliver(&self, event: proto::Event) {
+        let mut state = self.state.lock();
+        if let Some(event::Kind::Progress(progress)) = event.kind {
+            let Some(Waiter::Transfer(_, Some(status))) = state.waiters.get(&event.id) else { return };
+            let status = status.clone();
+            drop(state);
+            return status.advance(progress.bytes, progress.reusable);
+        }
+        // An event of a kind that only a newer daemon knows ends nothing.
+        let waiter = event.kind.as_ref().and_then(|_| state.waiters.remove(&event.id));
+        drop(state);
+        match (waiter, event.kind) {
+            (Some(Waiter::Reply(sender)), Some(event::Kind::Reply(reply))) => drop(sender.send(reply)),
+            (Some(Waiter::Transfer(sender, _)), Some(event::Kind::Completion(completion))) => {
+                drop(sender.send(completion))
+            }
+            // Freeing memory can take long.
+            (Some(Waiter::Keep(kept)), _) => drop(tokio::task::spawn_blocking(move || drop(kept))),
+            _ => {}
+        }
+    }
+
+    fn failure(&self) -> Error {
+        self.state
+            .lock()
+            .failure
+            .clone()
+            .unwrap_or_else(|| Error::new(libc::ECONNRESET, "the client is closed"))
+    }
+
+    /// A waiter is kept until its answer, or until the connection has ended for good.
+    fn send(&self, kind: Kind, waiter: Option<Waiter>) -> u64 {
+        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
+        let mut state = self.state.lock();
+        if let Some(commands) = &state.commands {
+            let _ = commands.send(Command { id, kind: Some(kind) });
+        }
+        if !self.ended.is_cancelled() {
+            state.waiters.extend(waiter.map(|waiter| (id, waiter)));
+        }
+        id
+    }
+
+    /// Sends a command and waits for its reply. Returns the command's id too.
+    pub async fn ask(&self, kind: Kind) -> Result<(u64, proto::Reply)> {
+        let (sender, reply) = oneshot::channel();
+        let id = self.send(kind, Some(Waiter::Reply(sender)));
+        let mut reply = reply.await.map_err(|_| self.failure())?;
+        reply.error.take().map_or(Ok((id, reply)), |error| Err(error.into()))
+    }
+
+    /// Sends a command whose reply does not matter, and keeps something until it comes. Any thread may call this.
+    pub fn tell(&self, kind: Kind, keep: impl Any + Send) {
+        self.send(kind, Some(Waiter::Keep(Box::new(keep))));
+    }
+
+    /// Sends descriptors ahead of the command that uses them, and returns the number to refer to them by.
+    pub async fn pass(&self, descriptors: &[BorrowedFd<'_>]) -> Result<u64> {
+        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
+        match self.side.send(&proto::Descriptors { token: Vec::new(), id }.encode_to_vec(), descriptors).await
+        {
+            Ok(()) => Ok(id),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET)) => {
+                self.ended.cancelled().await;
+                Err(self.failure())
+            }
+            Err(error) => Err(Error::os("cannot pass a descriptor to the daemon", error)),
+        }
+    }
+
+    pub async fn credits(&self, priority: Priority, cost: u32) -> Result<SemaphorePermit<'_>> {
+        self.credits[priority as usize].acquire_many(cost).await.map_err(|_| self.failure())
+    }
+
+    /// Runs a transfer whose credits the caller holds. When this returns, its memory is not touched again.
+    pub async fn transfer(
+        &self,
+        transfer: proto::Transfer,
+        progress: Option<Arc<Status>>,
+        cancel: &CancellationToken,
+    ) -> Result<proto::Completion> {
+        let (sender, mut completion) = oneshot::channel();
+        let id = self.send(Kind::Transfer(transfer), Some(Waiter::Transfer(sender, progress)));
+        let completion = match cancel.run_until_cancelled(&mut completion).await {
+            Some(completion) => completion,
+            None => {
+                self.send(Kind::Cancel(proto::Cancel { transfer: id }), None);
+                completion.await
+            }
+        };
+        completion.map_err(|_| self.failure())
+    }
+}
+
+/// Puts all the commands that are waiting into one request.
+fn batches(
+    mut queued: mpsc::UnboundedReceiver<Command>,
+) -> impl futures::Stream<Item = proto::AttachRequest> {
+    futures::stream::poll_fn(move |context| {
+        let Some(first) = std::task::ready!(queued.poll_recv(context)) else { return Poll::Ready(None) };
+        let mut bytes = first.encoded_len();
+        let mut commands = vec![first];
+        while let Some(command) = (bytes < BATCH_BYTES).then(|| queued.try_recv().ok()).flatten() {
+            bytes += command.encoded_len();
+            commands.push(command);
+        }
+        Poll::Ready(Some(proto::AttachRequest { commands }))
+    })
+}
+
+fn side_event(bytes: &[u8]) -> Option<side_event::Kind> {
+    proto::SideEvent::decode(bytes).ok()?.kind
+}
+
+/// Returns the side socket, and the pipe that closes when a dead daemon's I/O has stopped.
+async fn join_side(path: &Path, token: Vec<u8>) -> Result<(PacketSocket, OwnedFd)> {
+    let join = async {
+        let side = PacketSocket::new(socket::connect(path, SocketType::SEQPACKET)?)?;
+        side.send(&proto::Descriptors { token, id: 0 }.encode_to_vec(), &[]).await?;
+        let mut answer = side.receive().await?.ok_or(std::io::ErrorKind::ConnectionReset)?;
+        match (side_event(&answer.bytes), answer.descriptors.pop()) {
+            (Some(side_event::Kind::Joined(_)), Some(lifeline)) => Ok((side, lifeline)),
+            (Some(side_event::Kind::Refused(why)), _) => Err(std::io::Error::other(why)),
+            _ => {
+                Err(std::io::Error::other("its answer is incomplete; this process may be out of descriptors"))
+            }
+        }
+    };
+    join.await.map_err(|error| {
+        Error::os(format!("cannot join {} (a container needs both sockets)", printable(path)), error)
+    })
+}

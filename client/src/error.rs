@@ -1,0 +1,103 @@
+//! The client's one error type.
+
+use std::{fmt, io};
+
+use crate::{Completion, proto};
+
+/// A result with the client's error.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure, with a Linux error number and a message that gives the cause and the remedy.
+#[derive(Debug, Clone)]
+pub struct Error {
+    errno: i32,
+    message: String,
+    completion: Option<Box<Completion>>,
+}
+
+impl Error {
+    pub(crate) fn new(errno: i32, message: impl Into<String>) -> Self {
+        Self { errno, message: message.into(), completion: None }
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(libc::EINVAL, message)
+    }
+
+    pub(crate) fn os(doing: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        proto::Error::os(doing, cause).into()
+    }
+
+    pub(crate) fn cancelled() -> Self {
+        Self::new(libc::ECANCELED, "the transfer was cancelled")
+    }
+
+    pub(crate) fn with(self, completion: Completion) -> Self {
+        Self { completion: Some(Box::new(completion)), ..self }
+    }
+
+    /// The error number. A read past the end of a file is `ENODATA`, a cancel `ECANCELED`, and a lost
+    /// daemon `ECONNRESET`.
+    pub fn errno(&self) -> i32 {
+        self.errno
+    }
+
+    /// How a failed transfer ran, if it reached the daemon.
+    pub fn completion(&self) -> Option<&Completion> {
+        self.completion.as_deref()
+    }
+
+    /// The unbroken prefix of a failed transfer's segments that is known to be done.
+    pub fn bytes_done(&self) -> u64 {
+        self.completion().map_or(0, |completion| completion.bytes)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<proto::Error> for Error {
+    fn from(error: proto::Error) -> Self {
+        Self::new(error.errno, error.message)
+    }
+}
+
+impl From<gpuferry_gpu::Error> for Error {
+    fn from(error: gpuferry_gpu::Error) -> Self {
+        Self::new(error.errno(), error.to_string())
+    }
+}
+
+impl From<tonic::Status> for Error {
+    fn from(status: tonic::Status) -> Self {
+        match status.code() {
+            tonic::Code::PermissionDenied => Self::new(libc::EACCES, status.message()),
+            _ => Self::new(
+                libc::ECONNRESET,
+                format!("lost the daemon: {}; see its log, and connect again", status.message()),
+            ),
+        }
+    }
+}
+
+impl From<tokio::task::JoinError> for Error {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::new(libc::EIO, format!("the client's thread failed: {error}"))
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = if error.errno == libc::ENODATA {
+            io::ErrorKind::UnexpectedEof
+        } else {
+            Self::from_raw_os_error(error.errno).kind()
+        };
+        Self::new(kind, error)
+    }
+}

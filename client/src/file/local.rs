@@ -1,0 +1,98 @@
+//! Opening a file in this process, to pass it to the daemon. All of it blocks.
+
+use std::{
+    fs, io,
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::{Path, PathBuf},
+};
+
+use gpuferry_os::{
+    file::{CAUTIOUS, reopen, settle},
+    text::printable,
+};
+use rustix::{
+    fs::{FileType, Mode, OFlags},
+    io::Errno,
+};
+
+use super::{Local, Purpose};
+use crate::{Error, Result, WriteMode};
+
+/// A path without symbolic links. Its last component need not exist.
+pub fn real_path(path: &Path) -> io::Result<PathBuf> {
+    let mut path = path.to_owned();
+    for _ in 0..40 {
+        let missing = match fs::canonicalize(&path) {
+            // What exists and yet has no real path is a deleted file under /proc, say.
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !path.exists() => error,
+            result => return result,
+        };
+        let names_directory = path.as_os_str().as_bytes().ends_with(b"/");
+        let (Some(parent), Some(name), false) = (path.parent(), path.file_name(), names_directory) else {
+            return Err(missing);
+        };
+        match fs::read_link(&path) {
+            Ok(target) => path = parent.join(target),
+            Err(_) => return Ok(fs::canonicalize(parent)?.join(name)),
+        }
+    }
+    Err(Errno::LOOP.into())
+}
+
+/// The descriptors that the daemon needs, and the path to call them by.
+pub fn open(local: &Local, purpose: Purpose) -> Result<(Vec<OwnedFd>, PathBuf)> {
+    let open = || {
+        if purpose.write == Some(WriteMode::Atomic) {
+            let real = real_path(&local.absolute)?;
+            return Ok((vec![directory_of(&real)?], real));
+        }
+        let open = |flags| {
+            rustix::fs::open(&local.absolute, flags | CAUTIOUS, Mode::from_raw_mode(purpose.permissions))
+        };
+        let file = match purpose.write {
+            None => open(OFlags::RDONLY),
+            Some(_) if purpose.as_handle => {
+                open(OFlags::RDWR | OFlags::CREATE).or_else(|_| open(OFlags::WRONLY | OFlags::CREATE))
+            }
+            Some(_) => open(OFlags::WRONLY | OFlags::CREATE),
+        }?;
+        require_regular(&file)?;
+        settle(&file, purpose.write.is_none())?;
+        let direct = purpose.write.and_then(|_| reopen(&file, true).ok());
+        let may_sync = purpose.write.is_some_and(|mode| purpose.as_handle || mode == WriteMode::Sync);
+        let directory = may_sync.then(|| directory_of(&real_path(&local.absolute).ok()?).ok()).flatten();
+        Ok(([Some(file), direct, directory].into_iter().flatten().collect(), local.given.clone()))
+    };
+    open().map_err(|error| explain(&local.given, error))
+}
+
+/// Descriptors of our own for the caller's file, whose flags must stay as they are.
+pub fn reopen_both(file: &OwnedFd, purpose: Purpose) -> Result<(Vec<OwnedFd>, PathBuf)> {
+    let name =
+        fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap_or("a passed descriptor".into());
+    let open = || {
+        require_regular(file)?;
+        let direct = reopen(file, true).ok();
+        let buffered = (direct.is_none() || purpose.write.is_some())
+            .then(|| reopen(file, false).or_else(|_| file.try_clone()));
+        Ok(direct.into_iter().chain(buffered.transpose()?).collect())
+    };
+    Ok((open().map_err(|error| explain(&name, error))?, name))
+}
+
+fn directory_of(real: &Path) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    Ok(rustix::fs::open(real.parent().ok_or(Errno::ISDIR)?, flags, Mode::empty())?)
+}
+
+fn require_regular(file: &OwnedFd) -> io::Result<()> {
+    gpuferry_os::file::require_regular(FileType::from_raw_mode(rustix::fs::fstat(file)?.st_mode))
+}
+
+fn explain(path: &Path, error: io::Error) -> Error {
+    let (errno, why) = gpuferry_os::file::explain_open(&error);
+    Error::new(errno, format!("cannot open {}: {why}", printable(path)))
+}

@@ -1,0 +1,83 @@
+//! The private daemon: the same program, run as this process's child with its rights.
+
+use std::{
+    env,
+    ffi::OsString,
+    io::{BufRead, BufReader},
+    os::unix::process::CommandExt,
+    path::PathBuf,
+    process::{Child, Command, Stdio},
+};
+
+use gpuferry_os::text::printable;
+
+use crate::{Error, Result};
+
+/// Stops when its standard input closes: on drop, or when this process dies in any way.
+pub(crate) struct PrivateDaemon {
+    child: Child,
+    /// Abstract, so that not even a killed daemon leaves a file.
+    pub socket: PathBuf,
+}
+
+impl PrivateDaemon {
+    /// Starts it and waits until it listens. `command` is the program and its first arguments.
+    pub fn start(command: &[OsString]) -> Result<Self> {
+        let (program, arguments) = command
+            .split_first()
+            .map_or_else(|| (find_program(), command), |(first, rest)| (first.into(), rest));
+        let socket = PathBuf::from(format!("@gpuferry-{:032x}", rand::random::<u128>()));
+        let child = Command::new(&program)
+            .args(arguments)
+            .args(["serve", "--private", "--socket"])
+            .arg(&socket)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            // Out of Ctrl-C's reach, so that a parent that handles it can go on.
+            .process_group(0)
+            .spawn()
+            .map_err(|error| {
+                let remedy = "put gpuferry on PATH or name it in GPUFERRY_BIN";
+                Error::os(
+                    format!("cannot start {} as a private daemon ({remedy})", printable(&program)),
+                    error,
+                )
+            })?;
+        let mut daemon = Self { child, socket };
+        let ready = daemon.child.stdout.take().and_then(|stdout| BufReader::new(stdout).lines().next()?.ok());
+        match ready {
+            Some(_) => Ok(daemon),
+            None => Err(Error::new(
+                libc::ECHILD,
+                "the private daemon did not start; its message is on standard error",
+            )),
+        }
+    }
+}
+
+impl Drop for PrivateDaemon {
+    fn drop(&mut self) {
+        // A byte as well as the close that `wait` does, since a forked child may hold the pipe too.
+        if let Some(pipe) = &mut self.child.stdin {
+            let _ = std::io::Write::write_all(pipe, b"\n");
+        }
+        let _ = self.child.wait();
+    }
+}
+
+/// `GPUFERRY_BIN`, else `gpuferry` beside this program or one directory up (as for cargo's examples),
+/// else whichever is on `PATH`.
+fn find_program() -> PathBuf {
+    let nearby = || {
+        let program = env::current_exe().ok()?;
+        let is_cargos =
+            program.parent().is_some_and(|parent| parent.ends_with("examples") || parent.ends_with("deps"));
+        Some(program.ancestors().nth(if is_cargos { 2 } else { 1 })?.join("gpuferry"))
+            .filter(|path| path.is_file())
+    };
+    env::var_os("GPUFERRY_BIN")
+        .filter(|path| !path.is_empty())
+        .map(PathBuf::from)
+        .or_else(nearby)
+        .unwrap_or("gpuferry".into())
+}

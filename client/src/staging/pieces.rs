@@ -1,0 +1,67 @@
+//! Cutting a transfer into pieces that the daemon can take.
+
+use crate::{Device, Slice, proto, submit::Reaches};
+
+/// The size of a staging buffer.
+pub const STAGING_BYTES: usize = 4 << 20;
+const PAGE: usize = 4096;
+
+pub enum Piece {
+    /// Registered memory on one device, sent as it is.
+    Direct(Device, Vec<proto::Segment>),
+    /// Memory that goes through one staging buffer.
+    Staged(Vec<Part>),
+}
+
+pub struct Part {
+    pub file_offset: u64,
+    pub slice: Slice,
+    /// Its place in the staging buffer.
+    pub at: usize,
+}
+
+/// The pieces, in the segments' order. A part lies in its staging buffer as it lies in the file's
+/// pages, so that the daemon needs no copy of its own and pieces meet at page boundaries.
+pub fn cut(segments: &[(u64, Slice)], reaches: &Reaches, most_segments: usize) -> Vec<Piece> {
+    let mut pieces = Vec::new();
+    for (file_offset, slice) in segments.iter().filter(|(_, slice)| slice.len > 0) {
+        if let Some(segment) = reaches.segment(*file_offset, slice) {
+            match pieces.last_mut() {
+                Some(Piece::Direct(device, list))
+                    if *device == slice.buffer.device() && list.len() < most_segments =>
+                {
+                    list.push(segment)
+                }
+                _ => pieces.push(Piece::Direct(slice.buffer.device(), vec![segment])),
+            }
+            continue;
+        }
+        let mut done = 0;
+        while done < slice.len {
+            let file_offset = file_offset + done as u64;
+            let part_after = |used: usize| {
+                let at = used + (file_offset as usize).wrapping_sub(used) % PAGE;
+                let len = (slice.len - done).min(STAGING_BYTES.checked_sub(at)?);
+                (len > 0).then(|| Part {
+                    file_offset,
+                    slice: slice.buffer.slice(slice.offset + done, len),
+                    at,
+                })
+            };
+            let parts = match pieces.last_mut() {
+                Some(Piece::Staged(parts)) if parts.len() < most_segments => Some(parts),
+                _ => None,
+            };
+            match parts.and_then(|parts| {
+                Some((part_after(parts.last().map_or(0, |last| last.at + last.slice.len))?, parts))
+            }) {
+                Some((part, parts)) => {
+                    done += part.slice.len;
+                    parts.push(part);
+                }
+                None => pieces.push(Piece::Staged(Vec::new())),
+            }
+        }
+    }
+    pieces
+}

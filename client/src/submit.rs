@@ -1,0 +1,171 @@
+//! Running a transfer: order it with the GPU, register its buffers, and send it whole or in pieces.
+
+use std::{collections::HashMap, sync::Arc};
+
+use gpuferry_gpu::{Context, Event};
+use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
+
+use crate::{
+    Buffer, Completion, Error, FileRef, Result, Slice, Transfer, WriteMode,
+    buffer::Use,
+    client::Core,
+    completion::log_fallback,
+    file::Name,
+    pending::Status,
+    proto,
+    registration::{Reach, reach},
+    staging,
+    transfer::Settings,
+};
+
+/// What must finish on a GPU before a transfer starts.
+enum Earlier {
+    Everything(Context),
+    UpTo(Event),
+}
+
+/// The part of submitting that happens at once, on the caller's thread. The rest is the returned future.
+pub(crate) fn begin(
+    core: Arc<Core>,
+    transfer: Transfer,
+    status: Arc<Status>,
+) -> impl Future<Output = Result<Completion>> {
+    let prepared = prepare(&transfer, &status);
+    let handle = if let Name::Handle(handle) = &transfer.file.0 { Some(handle.clone()) } else { None };
+    let in_use: Option<TaskTrackerToken> = handle.as_ref().map(|handle| handle.users.token());
+    async move {
+        let result = async { run(&core, &transfer, prepared?, &status).await }.await;
+        if let (Some(handle), Err(error), true) = (handle, &result, transfer.settings.writes()) {
+            handle.failed.get_or_init(|| error.clone());
+        }
+        status.advance(result.as_ref().map_or(0, |completion| completion.bytes), true);
+        drop(in_use);
+        result
+    }
+}
+
+/// Checks and claims the memory. Returns each buffer once, and the GPU work to wait for.
+fn prepare(transfer: &Transfer, status: &Status) -> Result<(Vec<Buffer>, Vec<Earlier>)> {
+    let settings = &transfer.settings;
+    if settings.writes() && settings.mode == WriteMode::Atomic && matches!(transfer.file.0, Name::Handle(_)) {
+        return Err(Error::invalid(
+            "a write to a handle cannot be atomic by itself; open the handle as atomic, and commit it",
+        ));
+    }
+    for (file_offset, slice) in &transfer.segments {
+        slice.check()?;
+        if file_offset.saturating_add(slice.len as u64) > i64::MAX as u64 {
+            return Err(Error::new(
+                libc::EFBIG,
+                format!("file offset {file_offset} is larger than any file can be"),
+            ));
+        }
+    }
+    let runs = transfer.segments.chunk_by(|a, b| a.1.buffer.identity() == b.1.buffer.identity());
+    let mut buffers: Vec<Buffer> = runs.map(|run| run[0].1.buffer.clone()).collect();
+    buffers.sort_by_key(Buffer::identity);
+    buffers.dedup_by_key(|buffer| buffer.identity());
+    let usage = if settings.writes() { Use::Source } else { Use::Destination };
+    *status.claims.lock() = buffers.iter().map(|buffer| buffer.claim(usage)).collect::<Result<_>>()?;
+
+    let mut gpus: Vec<&Context> = Vec::new();
+    for context in buffers.iter().filter_map(|buffer| buffer.storage().gpu()) {
+        if gpus.iter().all(|known| known.gpu() != context.gpu()) {
+            gpus.push(context);
+        }
+    }
+    let earlier = match (transfer.stream, &gpus[..]) {
+        (Some(stream), [context]) => {
+            let event = Event::new(context)?;
+            // SAFETY: the caller of `after_stream` promised a live stream of this GPU at submission.
+            unsafe { event.record_raw(stream) }?;
+            vec![Earlier::UpTo(event)]
+        }
+        _ => gpus.into_iter().cloned().map(Earlier::Everything).collect(),
+    };
+    Ok((buffers, earlier))
+}
+
+async fn run(
+    core: &Core,
+    transfer: &Transfer,
+    (buffers, earlier): (Vec<Buffer>, Vec<Earlier>),
+    status: &Arc<Status>,
+) -> Result<Completion> {
+    let found = futures::future::join_all(buffers.iter().map(|buffer| reach(&core.connection, buffer))).await;
+    let reaches = Reaches(
+        buffers
+            .iter()
+            .zip(found)
+            .map(|(buffer, reach)| Ok((buffer.identity(), reach?)))
+            .collect::<Result<_>>()?,
+    );
+    if !earlier.is_empty() {
+        let wait = tokio::task::spawn_blocking(move || {
+            earlier.iter().try_for_each(|earlier| match earlier {
+                Earlier::Everything(context) => context.synchronize(),
+                Earlier::UpTo(event) => event.synchronize(),
+            })
+        });
+        status.cancel.run_until_cancelled(wait).await.ok_or_else(Error::cancelled)???;
+    }
+
+    let fits = transfer.segments.len() <= core.connection.limits.segments as usize
+        && buffers.windows(2).all(|pair| pair[0].device() == pair[1].device());
+    let segments = transfer.segments.iter().map(|(file_offset, slice)| reaches.segment(*file_offset, slice));
+    match fits.then(|| segments.collect::<Option<Vec<_>>>()).flatten() {
+        Some(segments) => {
+            send(core, &transfer.file, transfer.settings, segments, Some(status.clone()), &status.cancel)
+                .await
+        }
+        None => staging::run(core, transfer, &reaches, status).await,
+    }
+}
+
+/// How the daemon stands with each of a transfer's buffers. It keeps their registrations.
+pub(crate) struct Reaches(pub HashMap<usize, Reach>);
+
+impl Reaches {
+    /// A range as the daemon knows it, if it can reach it.
+    pub fn segment(&self, file_offset: u64, slice: &Slice) -> Option<proto::Segment> {
+        let Reach::Registered(registration) = self.0.get(&slice.buffer.identity())? else { return None };
+        Some(proto::Segment {
+            file_offset,
+            buffer: registration.id,
+            buffer_offset: slice.offset as u64,
+            length: slice.len as u64,
+        })
+    }
+}
+
+/// Has the daemon run one transfer of registered memory.
+pub(crate) async fn send(
+    core: &Core,
+    file: &FileRef,
+    settings: Settings,
+    segments: Vec<proto::Segment>,
+    progress: Option<Arc<Status>>,
+    cancel: &CancellationToken,
+) -> Result<Completion> {
+    let connection = &core.connection;
+    let on_handle = matches!(file.0, Name::Handle(_));
+    // The file is opened only with credits in hand, which bounds this process's descriptors too.
+    let credits = connection.credits(settings.priority, proto::credit_cost(segments.len(), on_handle));
+    let _credits = cancel.run_until_cancelled(credits).await.ok_or_else(Error::cancelled)??;
+    let purpose = settings.purpose(false);
+    let transfer = proto::Transfer {
+        file: Some(file.send(connection, purpose).await?),
+        direction: settings.direction.into(),
+        segments,
+        device: String::new(),
+        route: settings.route.into(),
+        mode: settings.mode.into(),
+        priority: settings.priority.into(),
+        tuning: Some(settings.tuning),
+        strict: core.strict,
+        permissions: if on_handle { None } else { purpose.masked_permissions() },
+    };
+    let completion = Completion::from_wire(connection.transfer(transfer, progress, cancel).await?)?;
+    completion.fallbacks.iter().for_each(|fallback| log_fallback(&fallback.kind, &fallback.message));
+    Ok(completion)
+}

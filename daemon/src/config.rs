@@ -1,0 +1,218 @@
+//! The daemon's settings, from a TOML file or flags.
+
+use std::{
+    collections::BTreeMap,
+    ffi::OsStr,
+    fmt, fs,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    str::FromStr,
+};
+
+use gpuferry_gpu::Uuid;
+use gpuferry_os::text::printable;
+use serde::Deserialize;
+
+use crate::StartError;
+
+/// What the daemon serves, and how.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+#[non_exhaustive]
+pub struct Config {
+    /// The gRPC socket. By default `/run/gpuferry/nodeN.sock`.
+    pub socket: Option<PathBuf>,
+    /// The NUMA node to bind threads and memory to.
+    pub numa_node: Option<u32>,
+    /// How to issue file I/O.
+    pub engine: EngineChoice,
+    /// Whether clients may pass files that lie outside the folders.
+    pub accept_descriptors: bool,
+    /// The served directories, by name.
+    pub folders: BTreeMap<String, FolderConfig>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            socket: None,
+            numa_node: None,
+            engine: EngineChoice::Auto,
+            accept_descriptors: true,
+            folders: BTreeMap::new(),
+        }
+    }
+}
+
+/// A served directory.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct FolderConfig {
+    /// The directory.
+    pub path: PathBuf,
+    #[serde(default)]
+    pub(crate) device: Option<Device>,
+}
+
+/// A device as an operator names it.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub(crate) enum Device {
+    Host,
+    /// The number that `nvidia-smi` shows.
+    Index(u32),
+    Uuid(Uuid),
+}
+
+/// Which engine to use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum EngineChoice {
+    /// io_uring, or threads where that is blocked.
+    Auto,
+    /// io_uring or nothing.
+    IoUring,
+    /// `pread` and `pwrite` on threads.
+    Threads,
+}
+
+impl Config {
+    /// Reads a TOML file. Relative paths in it start at the file's directory.
+    pub fn load(path: &Path) -> Result<Self, StartError> {
+        let failed = |why: &dyn fmt::Display| {
+            let lines: Vec<_> = why.to_string().lines().map(|line| printable(line).to_string()).collect();
+            StartError::Config(format!(
+                "cannot use the configuration {}: {}",
+                printable(path),
+                lines.join("\n")
+            ))
+        };
+        let bytes = fs::read(path).map_err(|error| failed(&error))?;
+        let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+        let text = text.ok_or_else(|| failed(&"it is not UTF-8 text; save it as UTF-8"))?;
+        let mut config: Self = toml::from_str(&text).map_err(|error| failed(&error))?;
+        let base = path.parent().unwrap_or(Path::new(""));
+        for (name, folder) in &mut config.folders {
+            check_name(name).map_err(|why| failed(&why))?;
+            if folder.path.as_os_str().is_empty() {
+                return Err(failed(&format!("folder {name} has an empty path")));
+            }
+            folder.path = base.join(&folder.path);
+        }
+        if let Some(socket) =
+            config.socket.as_mut().filter(|socket| gpuferry_os::socket::abstract_name(socket).is_none())
+        {
+            *socket = base.join(&socket);
+        }
+        Ok(config)
+    }
+
+    pub(crate) fn socket_path(&self) -> PathBuf {
+        let name = format!("node{}.sock", self.numa_node.unwrap_or(0));
+        self.socket.clone().unwrap_or_else(|| Path::new(gpuferry_os::socket::RUN_DIRECTORY).join(name))
+    }
+}
+
+fn check_name(name: &str) -> Result<(), String> {
+    if gpuferry_proto::is_folder_name(name) {
+        return Ok(());
+    }
+    Err(format!("'{}' cannot name a folder; use up to 64 letters, digits, '_', '-' and '.'", printable(name)))
+}
+
+impl FolderConfig {
+    /// Parses `NAME=DIR[:DEVICE]`. A colon that no device follows belongs to the directory.
+    pub fn parse(flag: &OsStr) -> Result<(String, Self), String> {
+        let mut parts = flag.as_bytes().splitn(2, |&byte| byte == b'=');
+        let (Some(name), Some(rest @ [_, ..])) = (parts.next(), parts.next()) else {
+            return Err("expected NAME=DIR or NAME=DIR:DEVICE, such as nvme0=/mnt/nvme0:0".into());
+        };
+        let name = String::from_utf8_lossy(name).into_owned();
+        check_name(&name)?;
+        let with_device = rest.iter().rposition(|&byte| byte == b':').and_then(|colon| {
+            Some((&rest[..colon], Some(str::from_utf8(&rest[colon + 1..]).ok()?.parse().ok()?)))
+        });
+        let (path, device) = with_device.unwrap_or((rest, None));
+        Ok((name, Self { path: OsStr::from_bytes(path).into(), device }))
+    }
+}
+
+impl FromStr for Device {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse() {
+            Ok(index) => Ok(Self::Index(index)),
+            Err(_) if text.eq_ignore_ascii_case(gpuferry_proto::HOST) => Ok(Self::Host),
+            Err(_) => text.parse().map(Self::Uuid),
+        }
+    }
+}
+
+impl TryFrom<toml::Value> for Device {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        value.as_str().map_or_else(|| value.to_string().parse(), str::parse)
+    }
+}
+
+impl FromStr for EngineChoice {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "io_uring" | "io-uring" => Ok(Self::IoUring),
+            "threads" => Ok(Self::Threads),
+            _ => Err("expected one of auto, io_uring, threads".into()),
+        }
+    }
+}
+
+impl TryFrom<String> for EngineChoice {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(text: &str) -> Result<Config, String> {
+        let directory = tempfile::tempdir().unwrap();
+        fs::write(directory.path().join("c.toml"), text).unwrap();
+        Config::load(&directory.path().join("c.toml")).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_folder_flag_takes_a_device_only_where_there_is_one() {
+        let parse = |flag: &str| FolderConfig::parse(flag.as_ref()).map(|(_, it)| (it.path, it.device));
+        assert_eq!(parse("a=/x"), Ok(("/x".into(), None)));
+        assert_eq!(parse("a=/x:3"), Ok(("/x".into(), Some(Device::Index(3)))));
+        assert_eq!(parse("a=/x:1:host"), Ok(("/x:1".into(), Some(Device::Host))));
+        assert_eq!(parse("a=/run=1:b"), Ok(("/run=1:b".into(), None)));
+        for bad in ["/x", "a=", "=/x", "a/b=/x", "..=/x"] {
+            assert!(parse(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_file_from_windows_loads() {
+        let config =
+            load("\u{feff}engine = 'threads'\r\n[folders.a]\r\npath = '/x'\r\ndevice = 1\r\n").unwrap();
+        assert_eq!(config.engine, EngineChoice::Threads);
+        assert_eq!(config.folders["a"], FolderConfig { path: "/x".into(), device: Some(Device::Index(1)) });
+    }
+
+    #[test]
+    fn mistakes_are_named_with_their_line() {
+        assert!(load("\nnuma_nod = 1").unwrap_err().contains("line 2"));
+        assert!(load("[folders.a]\npath = '/x'\ndevice = -1").unwrap_err().contains("GPU's number"));
+        assert!(load("[folders.'a b']\npath = '/x'").unwrap_err().contains("cannot name a folder"));
+    }
+}

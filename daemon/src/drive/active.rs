@@ -1,0 +1,149 @@
+//! The books of one transfer while its drive works on it.
+
+use std::time::{Duration, Instant};
+
+use gpuferry_proto::{Error, Progress};
+
+use crate::{
+    plan::{Chunk, Cursor},
+    transfer::{Failure, Outcome, Transfer},
+};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Measures how long at least one chunk was in some stage.
+#[derive(Default)]
+pub struct Stopwatch {
+    chunks: u32,
+    since: Option<Instant>,
+    total: Duration,
+}
+
+impl Stopwatch {
+    pub fn enter(&mut self) {
+        self.chunks += 1;
+        self.since.get_or_insert_with(Instant::now);
+    }
+
+    pub fn leave(&mut self) {
+        self.chunks -= 1;
+        if let Some(since) = self.since.take_if(|_| self.chunks == 0) {
+            self.total += since.elapsed();
+        }
+    }
+}
+
+pub struct Active {
+    pub transfer: Box<Transfer>,
+    pub arrival: u64,
+    pub storage: Stopwatch,
+    pub copy: Stopwatch,
+    cursor: Cursor,
+    chunks_in_flight: u32,
+    bytes_in_flight: u64,
+    /// Chunks of a write that have yet to take their bytes from the client's memory.
+    using_source: u32,
+    moved: u64,
+    reported: Option<Instant>,
+    outcome: Outcome,
+}
+
+impl Active {
+    pub fn new(transfer: Box<Transfer>, arrival: u64) -> Self {
+        Self {
+            outcome: Outcome { bytes: transfer.len, ..Outcome::default() },
+            transfer,
+            arrival,
+            storage: Stopwatch::default(),
+            copy: Stopwatch::default(),
+            cursor: Cursor::default(),
+            chunks_in_flight: 0,
+            bytes_in_flight: 0,
+            using_source: 0,
+            moved: 0,
+            reported: None,
+        }
+    }
+
+    /// Whether chunks remain to be issued, now or later.
+    pub fn has_more(&self) -> bool {
+        self.outcome.failure.is_none() && self.cursor.position < self.transfer.len
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.chunks_in_flight == 0 && !self.has_more()
+    }
+
+    /// The next chunk, unless it must wait for one of this transfer's own.
+    pub fn next_chunk(&self) -> Option<Chunk> {
+        let transfer = &self.transfer;
+        if !self.has_more()
+            || self.chunks_in_flight >= transfer.window.chunks
+            || self.bytes_in_flight >= transfer.window.bytes
+        {
+            return None;
+        }
+        let chunk = transfer.rules.chunk_at(&transfer.extents, self.cursor)?;
+        // A file must not reach its full length while an earlier chunk can still fail.
+        let is_last = self.cursor.position + chunk.payload == transfer.len;
+        (!(is_last && transfer.grows_file && self.chunks_in_flight > 0)).then_some(chunk)
+    }
+
+    pub fn issued(&mut self, chunk: &Chunk) {
+        self.outcome.first_issued.get_or_insert_with(Instant::now);
+        self.cursor = self.cursor.advanced(&self.transfer.extents, chunk.payload);
+        self.chunks_in_flight += 1;
+        self.bytes_in_flight += chunk.len;
+        self.using_source += 1;
+    }
+
+    /// A chunk of a write no longer needs the client's memory.
+    pub fn source_released(&mut self) {
+        self.using_source -= 1;
+        let more_to_wait_for = self.chunks_in_flight > 0 || self.transfer.ends_with_sync();
+        if self.using_source == 0 && self.cursor.position == self.transfer.len && more_to_wait_for {
+            self.transfer.ticket.progress(Progress { bytes: self.moved, reusable: true });
+        }
+    }
+
+    /// A chunk has ended, with `done` bytes of its payload moved.
+    pub fn finished(&mut self, chunk: &Chunk, done: u64, failure: Option<Failure>) {
+        self.chunks_in_flight -= 1;
+        self.bytes_in_flight -= chunk.len;
+        self.moved += done;
+        self.outcome.bounced += if chunk.in_place.is_none() { done } else { 0 };
+        self.outcome.cached += if chunk.direct { 0 } else { done };
+        if let Some(failure) = failure {
+            self.fail_at(chunk.start.position + done, failure);
+        } else if self.has_more() {
+            let now = Instant::now();
+            if now - *self.reported.get_or_insert(now) >= PROGRESS_INTERVAL {
+                self.reported = Some(now);
+                self.transfer.ticket.progress(Progress { bytes: self.moved, reusable: false });
+            }
+        }
+    }
+
+    /// Issues no more chunks. A transfer that has issued them all is left to finish.
+    pub fn stop(&mut self, error: Error) {
+        if self.has_more() {
+            self.fail_at(self.cursor.position, Failure::Error(error));
+        }
+    }
+
+    /// The failure nearest the start is the one that ends the prefix of bytes done.
+    fn fail_at(&mut self, position: u64, failure: Failure) {
+        if position < self.outcome.bytes || self.outcome.failure.is_none() {
+            self.outcome.bytes = self.outcome.bytes.min(position);
+            self.outcome.failure = Some(failure);
+        }
+    }
+
+    pub fn conclude(self) {
+        self.transfer.conclude(Outcome {
+            storage: self.storage.total,
+            copy: self.copy.total,
+            ..self.outcome
+        });
+    }
+}

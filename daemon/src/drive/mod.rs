@@ -1,0 +1,132 @@
+//! Drives. Each has one I/O thread, which alone holds its scheduler, engine and bounce buffers, and
+//! pools of threads for the calls that block.
+
+mod active;
+mod mailbox;
+mod pool;
+mod registry;
+mod thread;
+
+use std::{
+    collections::HashMap,
+    fs,
+    os::fd::{AsFd, OwnedFd},
+    sync::{Arc, mpsc},
+};
+
+use gpuferry_proto::Error;
+pub use mailbox::{Mailbox, Message};
+use parking_lot::Mutex;
+
+use crate::{
+    EngineChoice, Result,
+    engine::{self, Selection},
+    workers::Workers,
+};
+
+/// Past this many, further drives share one thread.
+const MOST_DRIVES: usize = 64;
+
+/// A whole disk, an array, or a mount that has no block device.
+pub struct Drive {
+    pub name: String,
+    pub mailbox: Mailbox,
+    pub engine: Selection,
+    /// For opening and closing.
+    pub opens: Workers,
+    /// For `fsync`, apart so that a slow one delays no open.
+    pub syncs: Workers,
+}
+
+/// The drives in use. Each starts on first use.
+pub struct Drives {
+    choice: EngineChoice,
+    /// The write end of the pipe that tells clients when a dead daemon's I/O has stopped.
+    lifeline: Arc<OwnedFd>,
+    started: Mutex<Started>,
+}
+
+#[derive(Default)]
+struct Started {
+    by_name: HashMap<String, Arc<Drive>>,
+    by_filesystem: HashMap<u64, Arc<Drive>>,
+    threads: Vec<std::thread::JoinHandle<()>>,
+}
+
+impl Drives {
+    pub fn new(choice: EngineChoice, lifeline: OwnedFd) -> Self {
+        Self { choice, lifeline: Arc::new(lifeline), started: Mutex::default() }
+    }
+
+    /// The engine that a drive would get.
+    pub fn probe(&self) -> Result<Selection, String> {
+        let (mailbox, _) = Mailbox::new().map_err(|error| error.to_string())?;
+        engine::start(self.choice, &mailbox, self.lifeline.as_fd()).map(|(_, selection)| selection)
+    }
+
+    /// The drive behind an `st_dev`.
+    pub fn of(&self, filesystem: u64) -> Result<Arc<Drive>> {
+        let mut started = self.started.lock();
+        if let Some(drive) = started.by_filesystem.get(&filesystem) {
+            return Ok(drive.clone());
+        }
+        let mut name = drive_name(filesystem);
+        if started.by_name.len() >= MOST_DRIVES && !started.by_name.contains_key(&name) {
+            name = "others".into();
+        }
+        let drive = match started.by_name.get(&name) {
+            Some(drive) => drive.clone(),
+            None => {
+                let (drive, thread) = self.start(name.clone())?;
+                started.threads.push(thread);
+                started.by_name.entry(name).or_insert(drive).clone()
+            }
+        };
+        if started.by_filesystem.len() < 64 * MOST_DRIVES {
+            started.by_filesystem.insert(filesystem, drive.clone());
+        }
+        Ok(drive)
+    }
+
+    fn start(&self, name: String) -> Result<(Arc<Drive>, std::thread::JoinHandle<()>)> {
+        let failed = |error| Error::os(format!("cannot start the I/O thread of drive {name}"), error);
+        let (mailbox, inbox) = Mailbox::new().map_err(failed)?;
+        let (choice, lifeline, own_mailbox) = (self.choice, self.lifeline.clone(), mailbox.clone());
+        let (report, started) = mpsc::channel();
+        // A ring belongs to the thread that makes it.
+        let run = move || match engine::start(choice, &own_mailbox, lifeline.as_fd()) {
+            Ok((engine, selection)) => {
+                let _ = report.send(Ok(selection));
+                thread::IoThread::new(engine, own_mailbox).run(inbox);
+            }
+            Err(why) => drop(report.send(Err(why))),
+        };
+        let thread = std::thread::Builder::new().name(format!("io-{name}")).spawn(run).map_err(failed)?;
+        let engine = started.recv().map_err(|error| error.to_string()).flatten();
+        let engine = engine.map_err(|why| Error::new(libc::EOPNOTSUPP, why))?;
+        tracing::debug!(drive = %name, engine = %engine.engine, "started an I/O thread");
+        let (opens, syncs) = (Workers::new("ferry-open", 8), Workers::new("ferry-sync", 16));
+        Ok((Arc::new(Drive { name, mailbox, engine, opens, syncs }), thread))
+    }
+
+    pub fn broadcast(&self, message: impl Fn() -> Message) {
+        self.started.lock().by_name.values().for_each(|drive| drive.mailbox.post(message()));
+    }
+
+    /// Ends the I/O threads, which must have no transfer left.
+    pub fn stop(&self) {
+        self.broadcast(|| Message::Stop);
+        let threads = std::mem::take(&mut self.started.lock().threads);
+        threads.into_iter().for_each(|thread| drop(thread.join()));
+    }
+}
+
+/// The kernel's name for the whole disk, or "major:minor" for a mount without one.
+fn drive_name(filesystem: u64) -> String {
+    let number = format!("{}:{}", rustix::fs::major(filesystem), rustix::fs::minor(filesystem));
+    let Ok(mut device) = fs::canonicalize(format!("/sys/dev/block/{number}")) else { return number };
+    if device.join("partition").exists() {
+        device.pop();
+    }
+    device.file_name().map_or(number, |name| name.to_string_lossy().into_owned())
+}

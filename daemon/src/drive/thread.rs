@@ -1,0 +1,442 @@
+//! A drive's I/O thread. It takes each chunk through its two stages and never blocks on either.
+//!
+//! A read is storage, then copy; a write is copy, then storage; a chunk in place has no copy. Different
+//! chunks are in different stages at once, which is what overlaps I/O with copies.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    ptr,
+    sync::mpsc::Receiver,
+    time::Duration,
+};
+
+use gpuferry_gpu::CopyKind;
+use gpuferry_proto::Error;
+use slab::Slab;
+
+use super::{
+    Mailbox, Message,
+    active::Active,
+    pool::{Memory, Pool, PoolKey, Slot},
+    registry::Registry,
+};
+use crate::{
+    Result,
+    engine::{Engine, Io, Wait},
+    gpu_error,
+    gpus::CopyOrder,
+    plan::Chunk,
+    route::Lane,
+    scheduler::Scheduler,
+    transfer::{Failure, Transfer, cancelled},
+    workers::Workers,
+};
+
+/// The host pool is freed after this long without work.
+const POOL_IDLE: Duration = Duration::from_secs(5);
+
+/// Host copies pause after this many bytes, to keep the drive's queue fed.
+const COPY_BYTES_PER_TURN: u64 = 1 << 20;
+
+/// A turn gives up after this many transfers have found their pool full, so that thousands of waiting
+/// ones cost no more than a few.
+const MISSES_PER_TURN: u32 = 16;
+
+/// A chunk in flight. Its transfer stays, and keeps the file and the client's memory, until it is gone.
+struct Flight {
+    transfer: usize,
+    chunk: Chunk,
+    slot: Option<Slot>,
+    /// Bytes of its I/O done so far.
+    moved: u64,
+    failure: Option<Failure>,
+}
+
+pub struct IoThread {
+    engine: Box<dyn Engine>,
+    mailbox: Mailbox,
+    scheduler: Scheduler,
+    transfers: Slab<Active>,
+    arrivals: u64,
+    flights: Slab<Flight>,
+    pools: HashMap<PoolKey, Pool>,
+    registry: Registry,
+    host_copies: VecDeque<usize>,
+    spare_lists: Vec<Vec<(u64, u64, u64)>>,
+    allocator: Workers,
+    has_cancels: bool,
+    stopping: bool,
+}
+
+impl IoThread {
+    pub fn new(engine: Box<dyn Engine>, mailbox: Mailbox) -> Self {
+        Self {
+            engine,
+            mailbox,
+            scheduler: Scheduler::default(),
+            transfers: Slab::new(),
+            arrivals: 0,
+            flights: Slab::new(),
+            pools: HashMap::new(),
+            registry: Registry::default(),
+            host_copies: VecDeque::new(),
+            spare_lists: Vec::new(),
+            allocator: Workers::new("ferry-alloc", 1),
+            has_cancels: false,
+            stopping: false,
+        }
+    }
+
+    pub fn run(mut self, inbox: Receiver<Message>) {
+        let mut results = Vec::new();
+        while !(self.stopping && self.transfers.is_empty()) {
+            inbox.try_iter().for_each(|message| self.receive(message));
+            self.stop_cancelled();
+            self.copy_on_host();
+            self.issue_chunks();
+
+            let mut wait = self.how_long_to_wait();
+            if wait != Wait::No {
+                self.mailbox.set_sleeping(true);
+                if let Ok(message) = inbox.try_recv() {
+                    self.receive(message);
+                    wait = Wait::No;
+                }
+            }
+            let idle_since = (wait == Wait::AtMost(POOL_IDLE)).then(std::time::Instant::now);
+            self.engine.turn(wait, &mut results);
+            self.mailbox.set_sleeping(false);
+            results.drain(..).for_each(|(tag, result)| self.stored(tag, result));
+            if idle_since.is_some_and(|since| since.elapsed() >= POOL_IDLE) {
+                self.close_pool(PoolKey::Host);
+            }
+        }
+    }
+
+    fn how_long_to_wait(&self) -> Wait {
+        if !self.host_copies.is_empty() || (self.stopping && self.transfers.is_empty()) {
+            Wait::No
+        } else if self.transfers.is_empty() && self.pools.contains_key(&PoolKey::Host) {
+            Wait::AtMost(POOL_IDLE)
+        } else {
+            Wait::Forever
+        }
+    }
+
+    fn receive(&mut self, message: Message) {
+        match message {
+            Message::Start(transfer) => self.admit(transfer),
+            Message::Cancelled => self.has_cancels = true,
+            Message::Stored { tag, result } => self.stored(tag, result),
+            Message::StoredByCufile { tag, moved, result } => {
+                self.flights[tag].moved = moved;
+                self.storage_ended(tag, result);
+            }
+            Message::Copied { tag, result, copies } => {
+                self.spare_lists.push(copies);
+                self.copy_ended(tag, result);
+            }
+            Message::Grown { pool: key, arena } => {
+                let Some(pool) = self.pools.get_mut(&key) else { return };
+                if let Err(error) = pool.grown(arena, &mut *self.engine) {
+                    std::mem::take(&mut pool.waiters)
+                        .into_iter()
+                        .for_each(|waiter| self.starve(waiter, key, &error));
+                }
+                self.wake_waiters(key);
+            }
+            Message::ForgetBuffer(serial) => self.registry.forget(serial, &mut *self.engine),
+            Message::ForgetGpu(gpu) => {
+                [PoolKey::Pinned(gpu), PoolKey::Device(gpu)].into_iter().for_each(|key| self.close_pool(key))
+            }
+            Message::Stop => self.stopping = true,
+        }
+    }
+
+    fn admit(&mut self, mut transfer: Box<Transfer>) {
+        for buffer in transfer.buffers.iter().filter(|buffer| buffer.gpu.is_none()) {
+            if let Some(why) = self.registry.admit(buffer, &mut *self.engine, &self.mailbox) {
+                transfer.notes.fall_back("unregistered", why);
+            }
+        }
+        if let Err(error) = transfer.may_start() {
+            return transfer.refuse(error);
+        }
+        self.arrivals += 1;
+        let key = self.transfers.insert(Active::new(transfer, self.arrivals));
+        self.review(key);
+    }
+
+    /// Concludes a transfer that is over, and otherwise tells the scheduler where it stands.
+    fn review(&mut self, key: usize) {
+        let active = &self.transfers[key];
+        if active.has_more() {
+            return self.scheduler.ready(active.arrival, key);
+        }
+        self.scheduler.withdraw(active.arrival);
+        if active.is_over() {
+            self.transfers.remove(key).conclude();
+        }
+    }
+
+    fn stop_cancelled(&mut self) {
+        if std::mem::take(&mut self.has_cancels) {
+            let keys: Vec<usize> = self
+                .transfers
+                .iter()
+                .filter(|(_, it)| it.transfer.ticket.is_cancelled())
+                .map(|(key, _)| key)
+                .collect();
+            for key in keys {
+                self.transfers[key].stop(cancelled());
+                self.review(key);
+            }
+        }
+    }
+
+    /// Fails a waiter of a pool that could get no memory. Its key may belong to another transfer by now.
+    fn starve(&mut self, waiter: usize, pool: PoolKey, error: &Error) {
+        let Some(active) = self.transfers.get_mut(waiter) else { return };
+        if active.next_chunk().is_some_and(|chunk| pool_for(&active.transfer, &chunk) == Some(pool)) {
+            active.stop(error.clone());
+        }
+        self.review(waiter);
+    }
+
+    fn wake_waiters(&mut self, pool: PoolKey) {
+        for key in self.pools.get_mut(&pool).into_iter().flat_map(|pool| pool.waiters.drain(..)) {
+            if let Some(active) = self.transfers.get(key).filter(|active| active.has_more()) {
+                self.scheduler.ready(active.arrival, key);
+            }
+        }
+    }
+
+    fn close_pool(&mut self, key: PoolKey) {
+        if let Some(pool) = self.pools.remove(&key) {
+            pool.close(&mut *self.engine);
+        }
+    }
+
+    fn issue_chunks(&mut self) {
+        let mut misses = 0;
+        while let Some(key) = self.scheduler.next().filter(|_| misses < MISSES_PER_TURN) {
+            let active = &mut self.transfers[key];
+            let Some(chunk) = active.next_chunk() else {
+                self.scheduler.withdraw(active.arrival);
+                continue;
+            };
+            let mut slot = None;
+            if let Some(pool) = pool_for(&active.transfer, &chunk) {
+                let pool = self.pools.entry(pool).or_insert_with(|| Pool::new(pool));
+                slot = pool.take(chunk.len);
+                if slot.is_none() {
+                    pool.grow(active.transfer.lane.gpu().cloned(), &self.allocator, &self.mailbox);
+                    pool.waiters.push(key);
+                    self.scheduler.withdraw(active.arrival);
+                    misses += 1;
+                    continue;
+                }
+            }
+            active.issued(&chunk);
+            self.scheduler.issued(chunk.len);
+            let copy_first = active.transfer.rules.write && slot.is_some();
+            let tag = self.flights.insert(Flight { transfer: key, chunk, slot, moved: 0, failure: None });
+            match slot {
+                Some(slot) if copy_first => self.begin_copy(tag, slot),
+                _ => self.begin_storage(tag),
+            }
+        }
+    }
+
+    fn begin_storage(&mut self, tag: usize) {
+        let Flight { transfer, chunk, slot, .. } = self.flights[tag];
+        let active = &mut self.transfers[transfer];
+        active.storage.enter();
+        let (Lane::Gds(_, file), Some(slot @ Slot { pool: PoolKey::Device(_), .. })) =
+            (&active.transfer.lane, slot)
+        else {
+            return self.submit(tag);
+        };
+        let pool = &self.pools[&slot.pool];
+        let (file, arena, mailbox, write) =
+            (file.clone(), pool.arena_of(slot), self.mailbox.clone(), active.transfer.rules.write);
+        pool.cufile_calls.spawn(move || {
+            let mut moved = 0;
+            let mut result = Ok(());
+            while let (Memory::Device(arena), true) = (&**arena, moved < chunk.needed) {
+                let (address, len, offset) =
+                    (slot.address + moved, chunk.len - moved, chunk.file_offset + moved);
+                match if write {
+                    file.write(arena, address, len, offset)
+                } else {
+                    file.read(arena, address, len, offset)
+                } {
+                    Ok(0) => break,
+                    Ok(count) => moved += count,
+                    Err(error) => {
+                        result = Err(gpu_error(error));
+                        break;
+                    }
+                }
+            }
+            // The file must be closable once the transfer has ended.
+            drop(file);
+            mailbox.post(Message::StoredByCufile { tag, moved, result });
+        });
+    }
+
+    /// Gives the engine what is left of a chunk's I/O.
+    fn submit(&mut self, tag: usize) {
+        let Flight { transfer, chunk, slot, moved, .. } = self.flights[tag];
+        let transfer = &self.transfers[transfer].transfer;
+        let (address, registered) = match (chunk.in_place, slot) {
+            (Some(extent), _) => (
+                extent.address,
+                self.registry.covering(&transfer.buffers[extent.buffer], extent.address, chunk.len),
+            ),
+            (None, Some(slot)) => (slot.address, slot.registered),
+            (None, None) => unreachable!("a chunk that is not in place has a slot"),
+        };
+        let io = Io {
+            tag,
+            descriptor: transfer.file.descriptor(chunk.direct && transfer.is_aligned(moved)),
+            write: transfer.rules.write,
+            address: address + moved,
+            len: (chunk.len - moved) as u32,
+            offset: chunk.file_offset + moved,
+            registered,
+        };
+        // SAFETY: the flight, and with it the file, the buffers and the slot, stays until the result.
+        unsafe { self.engine.push(io) };
+    }
+
+    fn stored(&mut self, tag: usize, result: Result<u64, i32>) {
+        let flight = &mut self.flights[tag];
+        let transfer = &self.transfers[flight.transfer].transfer;
+        match result {
+            Err(libc::EINTR | libc::EAGAIN) if !transfer.ticket.is_cancelled() => self.submit(tag),
+            Err(errno) => self.storage_ended(
+                tag,
+                Err(Error::new(errno, std::io::Error::from_raw_os_error(errno).to_string())),
+            ),
+            Ok(count) => {
+                flight.moved += count;
+                // A direct read stops off its alignment only at the end of the file.
+                let at_end = count == 0 || (!transfer.rules.write && !transfer.is_aligned(flight.moved));
+                if flight.moved >= flight.chunk.needed || at_end {
+                    self.storage_ended(tag, Ok(()))
+                } else {
+                    self.submit(tag)
+                }
+            }
+        }
+    }
+
+    fn storage_ended(&mut self, tag: usize, result: Result<()>) {
+        let flight = &mut self.flights[tag];
+        let active = &mut self.transfers[flight.transfer];
+        active.storage.leave();
+        let stopped_at = flight.chunk.file_offset + flight.moved;
+        flight.failure = match result {
+            Err(error) => Some(Failure::Storage(stopped_at, error)),
+            Ok(()) if flight.moved >= flight.chunk.needed => None,
+            Ok(()) if active.transfer.rules.write => {
+                Some(Failure::Storage(stopped_at, Error::new(libc::EIO, "the write made no progress")))
+            }
+            Ok(()) => Some(Failure::EndOfFile),
+        };
+        match flight.slot {
+            Some(slot) if !active.transfer.rules.write && flight.moved > 0 => self.begin_copy(tag, slot),
+            _ => self.land(tag),
+        }
+    }
+
+    fn begin_copy(&mut self, tag: usize, slot: Slot) {
+        let flight = &self.flights[tag];
+        let active = &mut self.transfers[flight.transfer];
+        active.copy.enter();
+        let transfer = &active.transfer;
+        let Some(gpu) = transfer.lane.gpu() else { return self.host_copies.push_back(tag) };
+        let kind = match (slot.pool, transfer.rules.write) {
+            (PoolKey::Device(_), _) => CopyKind::DeviceToDevice,
+            (_, true) => CopyKind::DeviceToHost,
+            (_, false) => CopyKind::HostToDevice,
+        };
+        let mut copies = self.spare_lists.pop().unwrap_or_default();
+        copies.clear();
+        copies.extend(copies_of(flight, transfer));
+        let order = CopyOrder { kind, copies, tag, mailbox: self.mailbox.clone() };
+        // SAFETY: the flight, and with it the buffers and the slot, stays until `Copied` arrives.
+        unsafe { gpu.copier(transfer.rules.write).order(order) };
+    }
+
+    fn copy_on_host(&mut self) {
+        let mut copied = 0;
+        while let Some(tag) = self.host_copies.pop_front_if(|_| copied < COPY_BYTES_PER_TURN) {
+            let flight = &self.flights[tag];
+            for (to, from, len) in copies_of(flight, &self.transfers[flight.transfer].transfer) {
+                // SAFETY: one end is this flight's slot, the other a checked range of a buffer that its
+                // transfer keeps mapped. A client that writes there meanwhile spoils only its own bytes.
+                unsafe { ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, len as usize) };
+            }
+            copied += flight.chunk.payload;
+            self.copy_ended(tag, Ok(()));
+        }
+    }
+
+    fn copy_ended(&mut self, tag: usize, result: Result<()>) {
+        let flight = &mut self.flights[tag];
+        let active = &mut self.transfers[flight.transfer];
+        active.copy.leave();
+        match result {
+            Ok(()) if active.transfer.rules.write => {
+                active.source_released();
+                return self.begin_storage(tag);
+            }
+            Ok(()) => {}
+            Err(error) => (flight.moved, flight.failure) = (0, Some(Failure::Error(error))),
+        }
+        self.land(tag);
+    }
+
+    fn land(&mut self, tag: usize) {
+        let Flight { transfer: key, chunk, slot, moved, failure } = self.flights.remove(tag);
+        let active = &mut self.transfers[key];
+        let done = match failure {
+            None => chunk.payload,
+            Some(_) => chunk.pieces(&active.transfer.extents, moved).map(|piece| piece.len).sum(),
+        };
+        active.finished(&chunk, done, failure);
+        if active.transfer.rules.write && slot.is_none() {
+            active.source_released();
+        }
+        self.scheduler.finished(chunk.len);
+        if let Some((slot, pool)) = slot.and_then(|slot| Some((slot, self.pools.get_mut(&slot.pool)?))) {
+            pool.give_back(slot);
+            self.wake_waiters(slot.pool);
+        }
+        self.review(key);
+    }
+}
+
+/// The pool that a chunk's slot comes from, unless it is in place. cuFile takes only direct I/O, so
+/// the partial pages of a `gds` write are staged.
+fn pool_for(transfer: &Transfer, chunk: &Chunk) -> Option<PoolKey> {
+    chunk.in_place.is_none().then(|| match &transfer.lane {
+        Lane::Host => PoolKey::Host,
+        Lane::Gds(gpu, _) if chunk.direct => PoolKey::Device(gpu.serial),
+        Lane::Gds(gpu, _) | Lane::Staged(gpu) => PoolKey::Pinned(gpu.serial),
+    })
+}
+
+/// A bounced chunk's copies, each as (destination, source, length).
+fn copies_of(flight: &Flight, transfer: &Transfer) -> impl Iterator<Item = (u64, u64, u64)> {
+    let write = transfer.rules.write;
+    let valid = if write { flight.chunk.len } else { flight.moved };
+    flight.slot.into_iter().flat_map(move |slot| {
+        flight.chunk.pieces(&transfer.extents, valid).map(move |piece| {
+            let in_slot = slot.address + piece.slot_offset;
+            if write { (in_slot, piece.address, piece.len) } else { (piece.address, in_slot, piece.len) }
+        })
+    })
+}

@@ -1,0 +1,143 @@
+//! The io_uring engine: one ring, used by one thread.
+
+use std::{
+    fs, io,
+    os::fd::{AsRawFd, BorrowedFd},
+    thread,
+    time::Duration,
+};
+
+use io_uring::{
+    EnterFlags, IoUring, opcode, squeue,
+    types::{Fd, SubmitArgs, Timespec},
+};
+
+use super::{Engine, Io, Wait};
+use crate::{drive::Mailbox, scheduler::MOST_CHUNKS};
+
+/// Room for every chunk in flight and the read of the bell.
+const ENTRIES: u32 = 2 * MOST_CHUNKS;
+const REGISTRATIONS: u16 = 16384;
+const BELL: u64 = u64::MAX;
+
+pub struct Uring {
+    ring: IoUring,
+    mailbox: Mailbox,
+    /// Where the bell's count lands. Leaked, since the kernel tears a ring down after it is closed.
+    bell_count: *mut u64,
+    listening: bool,
+    in_flight: usize,
+    free_registrations: Vec<u16>,
+}
+
+impl Uring {
+    pub fn new(mailbox: Mailbox, lifeline: BorrowedFd<'_>) -> io::Result<Self> {
+        // With these flags (Linux 6.1) completions are handled in one batch, without interrupting us.
+        let tuned =
+            IoUring::builder().setup_single_issuer().setup_defer_taskrun().setup_submit_all().build(ENTRIES);
+        let ring = tuned.or_else(|_| IoUring::new(ENTRIES))?;
+        if !ring.params().is_feature_ext_arg() {
+            return Err(io::Error::from_raw_os_error(libc::ENOSYS));
+        }
+        // A dead process's reads go on landing until its ring is gone, and only then is this closed.
+        ring.submitter().register_files(&[lifeline.as_raw_fd()])?;
+        let has_table = ring.submitter().register_buffers_sparse(REGISTRATIONS.into()).is_ok();
+        let free_registrations = (0..REGISTRATIONS).rev().filter(|_| has_table).collect();
+        let bell_count = Box::into_raw(Box::new(0));
+        Ok(Self { ring, mailbox, bell_count, listening: false, in_flight: 0, free_registrations })
+    }
+
+    /// # Safety
+    /// What the entry points to stays valid until its completion.
+    unsafe fn queue(&mut self, entry: squeue::Entry) {
+        // SAFETY: as the caller promised.
+        unsafe { self.ring.submission().push(&entry) }
+            .expect("the scheduler keeps the queue within the ring");
+    }
+
+    fn enter(&mut self, wait: Wait) -> io::Result<usize> {
+        let mut flags = EnterFlags::GETEVENTS | EnterFlags::EXT_ARG;
+        // Otherwise an idle daemon shows as a core stuck in iowait.
+        flags.set(EnterFlags::NO_IOWAIT, self.in_flight == 0 && self.ring.params().is_feature_no_iowait());
+        let timeout = if let Wait::AtMost(time) = wait { Some(Timespec::from(time)) } else { None };
+        let arguments =
+            timeout.as_ref().map_or(SubmitArgs::new(), |timeout| SubmitArgs::new().timespec(timeout));
+        let queued = self.ring.submission().len() as u32;
+        // SAFETY: `arguments` is the structure that EXT_ARG calls for, and outlives the call.
+        unsafe {
+            self.ring.submitter().enter(queued, (wait != Wait::No).into(), flags.bits(), Some(&arguments))
+        }
+    }
+}
+
+impl Engine for Uring {
+    unsafe fn push(&mut self, io: Io) {
+        let (file, at) = (Fd(io.descriptor), io.address as *mut u8);
+        let entry = match (io.write, io.registered) {
+            (false, None) => opcode::Read::new(file, at, io.len).offset(io.offset).build(),
+            (true, None) => opcode::Write::new(file, at, io.len).offset(io.offset).build(),
+            (false, Some(index)) => opcode::ReadFixed::new(file, at, io.len, index).offset(io.offset).build(),
+            (true, Some(index)) => opcode::WriteFixed::new(file, at, io.len, index).offset(io.offset).build(),
+        };
+        self.in_flight += 1;
+        // SAFETY: as the caller promised.
+        unsafe { self.queue(entry.user_data(io.tag as u64)) };
+    }
+
+    fn turn(&mut self, wait: Wait, results: &mut Vec<(usize, Result<u64, i32>)>) {
+        if !self.listening && wait != Wait::No {
+            self.listening = true;
+            let read = opcode::Read::new(Fd(self.mailbox.bell().as_raw_fd()), self.bell_count.cast(), 8);
+            // SAFETY: the count is never freed.
+            unsafe { self.queue(read.build().user_data(BELL)) };
+        }
+        match self.enter(wait).map_err(|error| error.raw_os_error()) {
+            Ok(_) | Err(Some(libc::EINTR | libc::ETIME)) => {}
+            // The kernel is short of memory. The entries stay queued for the next turn.
+            Err(Some(libc::EAGAIN | libc::EBUSY | libc::ENOMEM)) => thread::sleep(Duration::from_millis(1)),
+            Err(errno) => panic!("io_uring_enter failed with errno {errno:?}"),
+        }
+        for completion in self.ring.completion() {
+            if completion.user_data() == BELL {
+                self.listening = false;
+            } else {
+                self.in_flight -= 1;
+                let result = u64::try_from(completion.result()).map_err(|_| -completion.result());
+                results.push((completion.user_data() as usize, result));
+            }
+        }
+    }
+
+    unsafe fn register(&mut self, address: u64, len: u64) -> io::Result<Option<u16>> {
+        let no_room = || io::Error::other("the ring has no room for it (Linux before 5.19 has none)");
+        let index = *self.free_registrations.last().ok_or_else(no_room)?;
+        let memory = libc::iovec { iov_base: address as _, iov_len: len as usize };
+        // SAFETY: as the caller promised.
+        unsafe { self.ring.submitter().register_buffers_update(index.into(), &[memory], None) }?;
+        Ok(self.free_registrations.pop())
+    }
+
+    fn unregister(&mut self, index: u16) {
+        let nothing = libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 };
+        // SAFETY: an empty entry refers to no memory.
+        if unsafe { self.ring.submitter().register_buffers_update(index.into(), &[nothing], None) }.is_ok() {
+            self.free_registrations.push(index);
+        }
+    }
+}
+
+/// Why a ring could not be made, and the remedy.
+pub fn explain(error: &io::Error) -> String {
+    let disabled =
+        fs::read_to_string("/proc/sys/kernel/io_uring_disabled").is_ok_and(|value| value.trim() != "0");
+    let remedy = match error.raw_os_error() {
+        Some(libc::EPERM) if disabled => "set the sysctl kernel.io_uring_disabled to 0",
+        Some(libc::EPERM | libc::EACCES) => {
+            "allow the io_uring calls in the seccomp profile or security policy"
+        }
+        Some(libc::ENOMEM) => "raise the memlock limit (ulimit -l, LimitMEMLOCK)",
+        Some(libc::ENOSYS) => "use Linux 5.11 or later with io_uring built in and allowed by seccomp",
+        _ => "see the kernel's log",
+    };
+    format!("io_uring is not available: {error}; {remedy}")
+}

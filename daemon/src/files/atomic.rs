@@ -1,0 +1,131 @@
+//! Replacing a file atomically: write a temporary beside it, sync it, rename it, sync the directory.
+//!
+//! The temporary has a name from the start, since cuFile and many network filesystems refuse
+//! `O_TMPFILE`. Its writer holds a lock on it, which is how a sweep tells it from an abandoned one.
+
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+};
+
+use gpuferry_os::file::{CAUTIOUS, require_regular, temporary_name};
+use rustix::{
+    fs::{self, AtFlags, FallocateFlags, FileType, FlockOperation, Gid, Mode, OFlags, Stat, Uid, XattrFlags},
+    io::Errno,
+};
+
+use super::{sweep, sync_directory};
+
+const ACL: &str = "system.posix_acl_access";
+
+/// A temporary that is removed on drop unless it was published.
+pub struct Replacement {
+    directory: OwnedFd,
+    name: Vec<u8>,
+    temporary: Option<String>,
+    pub file: OwnedFd,
+    /// The file being replaced.
+    pub old: Option<Stat>,
+    old_acl: Option<Vec<u8>>,
+    new_mode: Mode,
+}
+
+impl Replacement {
+    pub fn begin(directory: OwnedFd, name: Vec<u8>, new_mode: Mode, expected_size: u64) -> io::Result<Self> {
+        let (old, old_acl) = examine_old(&directory, &name)?.unzip();
+        sweep::sweep_now_and_then(directory.as_fd());
+        let (temporary, file) = create_locked(&directory)?;
+        let this = Self {
+            directory,
+            name,
+            temporary: Some(temporary),
+            file,
+            old,
+            old_acl: old_acl.flatten(),
+            new_mode,
+        };
+        // Writes that extend a file go one at a time on ext4; into allocated space they run in parallel.
+        if expected_size > 0 {
+            match fs::fallocate(&this.file, FallocateFlags::empty(), 0, expected_size) {
+                Err(error @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) => return Err(error.into()),
+                _unsupported_or_done => {}
+            }
+        }
+        Ok(this)
+    }
+
+    /// Gives the temporary its final length and permissions. A sync must follow.
+    pub fn finish(&self, len: u64) -> io::Result<()> {
+        if fs::fstat(&self.file)?.st_size as u64 != len {
+            fs::ftruncate(&self.file, len)?;
+        }
+        let mut mode = self.new_mode;
+        if let Some(old) = &self.old {
+            // Like any program, we keep the owner and group only as far as we may.
+            let (owner, group) = (Uid::from_raw(old.st_uid), Gid::from_raw(old.st_gid));
+            let same_owners = fs::fchown(&self.file, Some(owner), Some(group)).is_ok();
+            if !same_owners {
+                let _ = fs::fchown(&self.file, None, Some(group));
+            }
+            match &self.old_acl {
+                Some(acl) => fs::fsetxattr(&self.file, ACL, acl, XattrFlags::empty())?,
+                // The directory's default ACL must not give access that the old file did not.
+                None => drop(fs::fremovexattr(&self.file, ACL)),
+            }
+            mode = Mode::from_raw_mode(old.st_mode & if same_owners { 0o7777 } else { 0o777 });
+        }
+        match fs::fchmod(&self.file, mode) {
+            // This filesystem has no permissions of its own.
+            Err(Errno::PERM | Errno::NOTSUP | Errno::NOSYS) => Ok(()),
+            result => Ok(result?),
+        }
+    }
+
+    pub fn publish(mut self) -> io::Result<()> {
+        if let Some(temporary) = &self.temporary {
+            fs::renameat(&self.directory, temporary, &self.directory, &self.name)?;
+        }
+        self.temporary = None;
+        Ok(sync_directory(self.directory.as_fd(), self.file.as_fd())?)
+    }
+}
+
+impl Drop for Replacement {
+    fn drop(&mut self) {
+        if let Some(temporary) = &self.temporary {
+            // If this fails, a sweep takes it.
+            let _ = fs::unlinkat(&self.directory, temporary, AtFlags::empty());
+        }
+    }
+}
+
+/// The old file's state and ACL. One that the caller could not overwrite is not replaced either.
+fn examine_old(directory: &OwnedFd, name: &[u8]) -> io::Result<Option<(Stat, Option<Vec<u8>>)>> {
+    let stat = match fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW) {
+        Err(Errno::NOENT) => return Ok(None),
+        result => result?,
+    };
+    require_regular(FileType::from_raw_mode(stat.st_mode))?;
+    fs::accessat(directory, name, fs::Access::WRITE_OK, AtFlags::EACCESS)?;
+    let acl = fs::openat(directory, name, OFlags::RDONLY | OFlags::NOFOLLOW | CAUTIOUS, Mode::empty())
+        .ok()
+        .and_then(|old| {
+            let mut acl = vec![0; fs::fgetxattr(&old, ACL, &mut [0u8; 0]).ok()?];
+            fs::fgetxattr(&old, ACL, &mut acl[..]).ok().map(|len| acl[..len].to_vec())
+        });
+    Ok(Some((stat, acl)))
+}
+
+fn create_locked(directory: &OwnedFd) -> io::Result<(String, OwnedFd)> {
+    for _ in 0..8 {
+        let name = temporary_name(sweep::this_boot(), rand::random());
+        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let file = fs::openat(directory, &name, flags, Mode::RUSR | Mode::WUSR)?;
+        // A sweep may have got to it before the lock. Where locks do not work, sweeps take nothing.
+        let contested = fs::flock(&file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK);
+        if !contested && fs::statat(directory, &name, AtFlags::SYMLINK_NOFOLLOW).is_ok() {
+            return Ok((name, file));
+        }
+    }
+    Err(Errno::AGAIN.into())
+}

@@ -1,0 +1,42 @@
+//! Resolving a path without leaving its folder.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use rustix::{
+    fs::{Mode, OFlags, ResolveFlags},
+    io::{Errno, Result},
+};
+
+/// Opens a path. One that would leave `root`, in whatever way, gives `EXDEV`.
+pub fn open(root: BorrowedFd<'_>, path: &[u8], flags: OFlags, mode: Mode) -> Result<OwnedFd> {
+    let mode = if flags.contains(OFlags::CREATE) { mode } else { Mode::empty() };
+    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
+    // A rename anywhere on the host can make the kernel unsure of a `..`, and ask for another try.
+    let mut tries = (0..64).map(|_| rustix::fs::openat2(root, path, flags | OFlags::CLOEXEC, mode, resolve));
+    tries.find(|result| !matches!(result, Err(Errno::AGAIN | Errno::INTR))).unwrap_or(Err(Errno::AGAIN))
+}
+
+/// A path's directory, with its last slash, and its name.
+pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
+    path.split_at(path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1))
+}
+
+/// The directory and name that a path leads to, after following symbolic links. The name need not exist.
+pub fn locate(root: BorrowedFd<'_>, path: &[u8]) -> Result<(OwnedFd, Vec<u8>)> {
+    let mut path = path.to_vec();
+    for _ in 0..40 {
+        let (parent, name) = split(&path);
+        if matches!(name, b"" | b"." | b"..") {
+            return open(root, &path, OFlags::PATH, Mode::empty()).and(Err(Errno::ISDIR));
+        }
+        let directory =
+            open(root, &[parent, b"."].concat(), OFlags::PATH | OFlags::DIRECTORY, Mode::empty())?;
+        match rustix::fs::readlinkat(&directory, name, Vec::new()) {
+            Ok(target) if target.as_bytes().starts_with(b"/") => return Err(Errno::XDEV),
+            Ok(target) => path = [parent, target.as_bytes()].concat(),
+            Err(Errno::INVAL | Errno::NOENT) => return Ok((directory, name.to_vec())),
+            Err(error) => return Err(error),
+        }
+    }
+    Err(Errno::LOOP)
+}

@@ -1,0 +1,212 @@
+//! Opening a client's file. All of this blocks.
+
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+};
+
+use gpuferry_os::file::{CAUTIOUS, explain_open, reopen, require_regular, settle, temporary_boot};
+use gpuferry_proto::{Error, FileState, WriteMode};
+use rustix::{
+    fs::{self, AtFlags, FileType, Mode, OFlags, StatxFlags},
+    io::Errno,
+};
+
+use super::{Durability, File, Label, OpenFile, atomic::Replacement, beneath};
+use crate::{Result, drive::Drives, folders::Folder, plan::Alignment};
+
+/// Where a file comes from.
+pub enum Source {
+    Folder(Arc<Folder>),
+    Passed(Vec<OwnedFd>),
+}
+
+/// What a file is opened for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Purpose {
+    /// `None` to read.
+    pub write: Option<WriteMode>,
+    /// Whether any kind of transfer may follow.
+    pub as_handle: bool,
+    pub permissions: u32,
+    pub expected_size: u64,
+}
+
+/// A file's descriptors, not yet examined.
+#[derive(Default)]
+struct Opened {
+    direct: Option<OwnedFd>,
+    buffered: Option<OwnedFd>,
+    durability: Durability,
+}
+
+pub fn open(source: Source, label: Arc<Label>, purpose: Purpose, drives: &Drives) -> Result<Arc<File>> {
+    let failed = |error| explain(&label, error);
+    let opened = match source {
+        _ if purpose.write.is_some() && temporary_boot(beneath::split(&label.path).1).is_some() => {
+            Err(io::Error::other("that name is reserved for temporaries; choose another"))
+        }
+        Source::Folder(folder) => open_beneath(&folder, &label.path, purpose),
+        Source::Passed(descriptors) => adopt(descriptors, &label.path, purpose),
+    };
+    let Opened { direct, buffered, durability } = opened.map_err(failed)?;
+
+    let examined = direct
+        .as_ref()
+        .or(buffered.as_ref())
+        .ok_or_else(|| failed(io::Error::other("no descriptor of a regular file was passed")))?;
+    let wanted = StatxFlags::BASIC_STATS | StatxFlags::DIOALIGN;
+    let stat = fs::statx(examined, "", AtFlags::EMPTY_PATH, wanted).map_err(|error| failed(error.into()))?;
+    let access = fs::fcntl_getfl(examined).map_err(|error| failed(error.into()))? & OFlags::ACCMODE;
+    let alignment = direct.as_ref().and_then(|_| alignment(&stat));
+    let (main, buffered) = match (direct, buffered) {
+        (Some(direct), buffered) if alignment.is_some() => (direct, buffered),
+        (_, Some(only)) | (Some(only), None) => (only, None),
+        (None, None) => unreachable!("one of them was examined"),
+    };
+
+    let filesystem = fs::makedev(stat.stx_dev_major, stat.stx_dev_minor);
+    let state = match &durability.replacement {
+        Some(Replacement { old: Some(old), .. }) => {
+            FileState { size: 0, permissions: old.st_mode & 0o7777, filesystem, inode: old.st_ino }
+        }
+        Some(_) => FileState { size: 0, permissions: purpose.permissions, filesystem, inode: 0 },
+        None => FileState {
+            size: stat.stx_size,
+            permissions: u32::from(stat.stx_mode) & 0o7777,
+            filesystem,
+            inode: stat.stx_ino,
+        },
+    };
+    let drive = drives.of(filesystem)?;
+    Ok(Arc::new(drive.opens.defer(OpenFile {
+        label,
+        drive: drive.clone(),
+        state,
+        readable: access != OFlags::WRONLY,
+        writable: purpose.write.is_some(),
+        unpublished: durability.replacement.is_some(),
+        alignment,
+        cufile: Default::default(),
+        main,
+        buffered,
+        written_end: 0.into(),
+        durability: durability.into(),
+    })))
+}
+
+/// A filesystem that does not say is taken to need 4 KiB. Zero means that it has no direct I/O.
+fn alignment(stat: &fs::Statx) -> Option<Alignment> {
+    let (file, memory) = match stat.stx_mask & StatxFlags::DIOALIGN.bits() {
+        0 => (4096, 4096),
+        _ => (u64::from(stat.stx_dio_offset_align), u64::from(stat.stx_dio_mem_align)),
+    };
+    [file, memory]
+        .iter()
+        .all(|unit| unit.is_power_of_two() && *unit <= 64 << 10)
+        .then_some(Alignment { file, memory })
+}
+
+fn open_beneath(folder: &Folder, path: &[u8], purpose: Purpose) -> io::Result<Opened> {
+    let root = folder.root.as_fd();
+    let open = |flags| beneath::open(root, path, flags | CAUTIOUS, Mode::from_raw_mode(purpose.permissions));
+    let file = match purpose.write {
+        Some(WriteMode::Atomic) => {
+            let (directory, name) = beneath::locate(root, path)?;
+            return replace(directory, name, purpose);
+        }
+        Some(_) if purpose.as_handle => {
+            open(OFlags::RDWR | OFlags::CREATE).or_else(|_| open(OFlags::WRONLY | OFlags::CREATE))?
+        }
+        Some(_) => open(OFlags::WRONLY | OFlags::CREATE)?,
+        None => open(OFlags::RDONLY)?,
+    };
+    require_regular(FileType::from_raw_mode(fs::fstat(&file)?.st_mode))?;
+    settle(&file, purpose.write.is_none())?;
+    let mut opened = Opened::default();
+    if purpose.write.is_some() {
+        opened.direct = reopen(&file, true).ok();
+        if purpose.as_handle || purpose.write == Some(WriteMode::Sync) {
+            opened.durability.directory = Some(beneath::locate(root, path)?.0);
+        }
+    }
+    opened.sort(file)?;
+    Ok(opened)
+}
+
+fn adopt(descriptors: Vec<OwnedFd>, path: &[u8], purpose: Purpose) -> io::Result<Opened> {
+    let mut opened = Opened::default();
+    let mut identity = None;
+    for descriptor in descriptors {
+        let stat = fs::fstat(&descriptor)?;
+        let kind = FileType::from_raw_mode(stat.st_mode);
+        if kind.is_dir() && purpose.write.is_some() {
+            opened.durability.directory = Some(descriptor);
+            continue;
+        }
+        require_regular(kind)?;
+        let flags = fs::fcntl_getfl(&descriptor)?;
+        let lacking = if purpose.write.is_some() { OFlags::RDONLY } else { OFlags::WRONLY };
+        if flags.contains(OFlags::PATH) || flags & OFlags::ACCMODE == lacking {
+            return Err(Errno::BADF.into());
+        }
+        if flags.intersects(OFlags::APPEND | OFlags::NONBLOCK) {
+            return Err(io::Error::other("its descriptor has O_APPEND or O_NONBLOCK; open it without"));
+        }
+        if *identity.get_or_insert((stat.st_dev, stat.st_ino)) != (stat.st_dev, stat.st_ino) {
+            return Err(io::Error::other("the passed descriptors are of different files"));
+        }
+        opened.sort(descriptor)?;
+    }
+    match purpose.write {
+        Some(WriteMode::Atomic) => {
+            let no_directory =
+                || io::Error::other("an atomic write needs a path, or the descriptor of its directory");
+            let directory = opened.durability.directory.ok_or_else(no_directory)?;
+            match beneath::split(path).1 {
+                b"" | b"." | b".." => Err(Errno::ISDIR.into()),
+                name => replace(directory, name.to_vec(), purpose),
+            }
+        }
+        Some(_) if opened.buffered.is_none() => {
+            Err(io::Error::other("a write needs a descriptor without O_DIRECT, for partial pages"))
+        }
+        _ => Ok(opened),
+    }
+}
+
+fn replace(directory: OwnedFd, name: Vec<u8>, purpose: Purpose) -> io::Result<Opened> {
+    let replacement =
+        Replacement::begin(directory, name, Mode::from_raw_mode(purpose.permissions), purpose.expected_size)?;
+    Ok(Opened {
+        direct: reopen(&replacement.file, true).ok(),
+        buffered: Some(replacement.file.try_clone()?),
+        durability: Durability { replacement: Some(replacement), ..Durability::default() },
+    })
+}
+
+impl Opened {
+    fn sort(&mut self, descriptor: OwnedFd) -> io::Result<()> {
+        let direct = fs::fcntl_getfl(&descriptor)?.contains(OFlags::DIRECT);
+        *(if direct { &mut self.direct } else { &mut self.buffered }) = Some(descriptor);
+        Ok(())
+    }
+}
+
+fn explain(label: &Label, error: io::Error) -> Error {
+    let (errno, why) = match Errno::from_io_error(&error) {
+        Some(Errno::XDEV) => (
+            libc::EACCES,
+            "it leads outside its folder; use a relative path and links that stay inside".into(),
+        ),
+        Some(Errno::BADF) => {
+            (libc::EBADF, "its descriptor was not opened with the access that this needs".into())
+        }
+        Some(Errno::NOSYS) => {
+            (libc::ENOSYS, "folders need openat2; use Linux 5.6 or later, and allow it in seccomp".into())
+        }
+        _ => explain_open(&error),
+    };
+    Error::new(errno, format!("cannot open {label}: {why}"))
+}

@@ -1,0 +1,88 @@
+//! The served directories.
+
+use std::{
+    collections::BTreeMap,
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use gpuferry_os::text::printable;
+use gpuferry_proto::{self as proto, Error};
+use rustix::fs::{Mode, OFlags};
+
+use crate::{
+    FolderConfig, Result, StartError,
+    config::Device,
+    drive::{Drive, Drives},
+};
+
+pub struct Folder {
+    pub root: OwnedFd,
+    pub path: PathBuf,
+    pub drive: Arc<Drive>,
+    pub description: proto::Folder,
+}
+
+pub struct Folders(BTreeMap<String, Arc<Folder>>);
+
+impl Folders {
+    pub fn open(configs: &BTreeMap<String, FolderConfig>, drives: &Drives) -> Result<Self, StartError> {
+        let open = |(name, config): (&String, &FolderConfig)| match Folder::open(name, config, drives) {
+            Ok(folder) => Ok((name.clone(), Arc::new(folder))),
+            Err(error) => Err(StartError::Host(format!("cannot serve folder {name}: {error}"))),
+        };
+        configs.iter().map(open).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn get(&self, name: &str) -> Result<&Arc<Folder>> {
+        self.0.get(name).ok_or_else(|| {
+            let known = self.0.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
+            let known = if known.is_empty() { "none; add one with serve --folder" } else { &known };
+            Error::new(
+                libc::ENOENT,
+                format!("unknown folder '{:.64}': the daemon serves {known}", printable(name).to_string()),
+            )
+        })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Folder>> {
+        self.0.values()
+    }
+}
+
+impl Folder {
+    fn open(name: &str, config: &FolderConfig, drives: &Drives) -> Result<Self> {
+        let failed = |error: std::io::Error| {
+            Error::os(format!("{} must be a directory", printable(&config.path)), error)
+        };
+        let path = config.path.canonicalize().map_err(failed)?;
+        let root = rustix::fs::open(&path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+        let root = root.map_err(|error| failed(error.into()))?;
+        let stat = rustix::fs::fstat(&root).map_err(|error| failed(error.into()))?;
+        let drive = drives.of(stat.st_dev)?;
+        let description = proto::Folder {
+            name: name.into(),
+            path: path.as_os_str().as_bytes().into(),
+            filesystem: stat.st_dev,
+            inode: stat.st_ino,
+            default_device: config
+                .device
+                .map(device_name)
+                .transpose()
+                .map_err(crate::gpu_error)?
+                .unwrap_or_default(),
+            drive: drive.name.clone(),
+        };
+        Ok(Self { root, path, drive, description })
+    }
+}
+
+/// A configured device as clients know it.
+fn device_name(device: Device) -> gpuferry_gpu::Result<String> {
+    Ok(match device {
+        Device::Host => proto::HOST.into(),
+        Device::Index(index) => gpuferry_gpu::nvml::uuid_by_index(index)?.to_string(),
+        Device::Uuid(uuid) => gpuferry_gpu::Gpu::by_uuid(uuid)?.uuid().to_string(),
+    })
+}

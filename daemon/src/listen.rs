@@ -1,0 +1,106 @@
+//! The two listening sockets.
+
+use std::{
+    fs::{self, DirBuilder, File},
+    io,
+    os::{
+        fd::OwnedFd,
+        unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt},
+    },
+    path::{Path, PathBuf},
+};
+
+use gpuferry_os::{
+    socket::{self, SocketType},
+    text::printable,
+};
+use rustix::fs::Mode;
+
+use crate::StartError;
+
+/// The listeners, and their files.
+pub struct Sockets {
+    pub grpc: OwnedFd,
+    pub side: OwnedFd,
+    pub files: [SocketFile; 2],
+}
+
+/// Removes a socket's file on drop, unless another daemon has put its own there.
+pub struct SocketFile(PathBuf, Option<u64>);
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        if self.1.is_some() && inode(&self.0) == self.1 {
+            let _ = fs::remove_file(&self.0);
+        }
+    }
+}
+
+fn inode(path: &Path) -> Option<u64> {
+    fs::symlink_metadata(path).ok().map(|metadata| metadata.ino())
+}
+
+pub fn listen(path: &Path) -> Result<Sockets, StartError> {
+    let failed = |error: io::Error| {
+        let remedy = if error.raw_os_error().is_some() { "; choose another path with --socket" } else { "" };
+        StartError::Host(format!("cannot listen on {}: {error}{remedy}", printable(path)))
+    };
+    let _lock = lock_directory(path).map_err(failed)?;
+    // The side socket comes first, so that whoever finds the gRPC socket finds both.
+    let side_path = socket::side_path(path);
+    clear(path, SocketType::STREAM)
+        .and_then(|()| clear(&side_path, SocketType::SEQPACKET))
+        .map_err(failed)?;
+    let (side, side_file) = bind(&side_path, SocketType::SEQPACKET).map_err(failed)?;
+    let (grpc, grpc_file) = bind(path, SocketType::STREAM).map_err(failed)?;
+    Ok(Sockets { grpc, side, files: [grpc_file, side_file] })
+}
+
+/// Keeps two daemons that start together from both taking a socket for stale. Where the directory
+/// cannot be locked within a second, starting matters more.
+fn lock_directory(socket: &Path) -> io::Result<Option<File>> {
+    if socket::abstract_name(socket).is_some() {
+        return Ok(None);
+    }
+    let directory = socket.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    DirBuilder::new().recursive(true).mode(0o755).create(directory)?;
+    let locked = |directory: &File| {
+        (0..100).any(|_| {
+            directory
+                .try_lock()
+                .inspect_err(|_| std::thread::sleep(std::time::Duration::from_millis(10)))
+                .is_ok()
+        })
+    };
+    Ok(File::open(directory).ok().filter(locked))
+}
+
+/// Removes a stale socket, and refuses a live one or anything else.
+fn clear(path: &Path, kind: SocketType) -> io::Result<()> {
+    let metadata = fs::symlink_metadata(path).ok().filter(|_| socket::abstract_name(path).is_none());
+    let Some(metadata) = metadata else { return Ok(()) };
+    if !metadata.file_type().is_socket() {
+        return Err(io::Error::other(format!(
+            "{} exists and is not a socket; move it or choose another path",
+            printable(path)
+        )));
+    }
+    match socket::connect(path, kind) {
+        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+            tracing::info!(socket = %printable(path), "replacing a stale socket");
+            fs::remove_file(path)
+        }
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Err(error),
+        _ => Err(io::Error::other("a daemon is already running there; stop it or choose another path")),
+    }
+}
+
+fn bind(path: &Path, kind: SocketType) -> io::Result<(OwnedFd, SocketFile)> {
+    let listener = socket::new(kind)?;
+    // The file takes this mode as it is made, so it is never open to others.
+    rustix::fs::fchmod(&listener, Mode::RUSR | Mode::WUSR)?;
+    rustix::net::bind(&listener, &socket::address(path)?)?;
+    let file = SocketFile(path.into(), inode(path).filter(|_| socket::abstract_name(path).is_none()));
+    rustix::net::listen(&listener, 4096)?;
+    Ok((listener, file))
+}

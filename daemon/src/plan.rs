@@ -1,0 +1,317 @@
+//! Planning: cuts a transfer into chunks, one at a time. It is pure and never allocates.
+
+/// The most that one chunk moves through a bounce buffer.
+pub const SLOT: u64 = 2 << 20;
+
+/// Below this size, copying a range costs less than giving it an I/O of its own.
+pub const WORTH_AN_IO: u64 = 32 << 10;
+
+/// A read spans a gap up to this size rather than start another I/O.
+const READ_GAP: u64 = 16 << 10;
+
+/// A range of the file, and where its bytes are in the daemon's address space. Never empty.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Extent {
+    pub file: u64,
+    pub address: u64,
+    pub len: u64,
+    /// Which of the transfer's buffers holds it.
+    pub buffer: usize,
+}
+
+impl Extent {
+    pub fn file_end(&self) -> u64 {
+        self.file + self.len
+    }
+
+    /// Appends this, merged with the last extent if it continues that in both file and memory.
+    pub fn push_onto(self, extents: &mut Vec<Self>) {
+        match extents.last_mut() {
+            _ if self.len == 0 => {}
+            Some(last)
+                if (last.buffer, last.file_end(), last.address + last.len)
+                    == (self.buffer, self.file, self.address) =>
+            {
+                last.len += self.len;
+            }
+            _ => extents.push(self),
+        }
+    }
+
+    fn skip(self, bytes: u64) -> Self {
+        Self { file: self.file + bytes, address: self.address + bytes, len: self.len - bytes, ..self }
+    }
+}
+
+/// What direct I/O demands. Both are powers of two, at most 64 KiB.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Alignment {
+    /// Of file offsets and lengths.
+    pub file: u64,
+    /// Of addresses.
+    pub memory: u64,
+}
+
+/// All that decides how a transfer is cut.
+#[derive(Debug, Clone, Copy)]
+pub struct Rules {
+    pub write: bool,
+    /// Whether file I/O can reach the memory. It cannot reach GPU memory.
+    pub host_memory: bool,
+    /// `None` where the file has no direct I/O.
+    pub direct: Option<Alignment>,
+    pub block: u64,
+}
+
+/// A place in a transfer.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Cursor {
+    index: usize,
+    offset: u64,
+    /// The transfer's bytes before this place.
+    pub position: u64,
+}
+
+/// One I/O, and the copies that go with it.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Chunk {
+    pub start: Cursor,
+    /// How many of the transfer's bytes it moves.
+    pub payload: u64,
+    pub file_offset: u64,
+    /// The I/O's length. A direct read may be padded at both ends.
+    pub len: u64,
+    /// How much of the I/O must succeed; a read's last padding may lie past the end of the file.
+    pub needed: u64,
+    pub direct: bool,
+    /// The client memory that the I/O itself uses. `None` means a bounce slot.
+    pub in_place: Option<Extent>,
+}
+
+/// A copy between a bounce slot and client memory.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Piece {
+    pub slot_offset: u64,
+    pub address: u64,
+    pub len: u64,
+}
+
+fn round_down(value: u64, unit: u64) -> u64 {
+    value & !(unit - 1)
+}
+
+impl Cursor {
+    /// The extents from here on.
+    fn rest(self, extents: &[Extent]) -> impl Iterator<Item = Extent> {
+        let first = extents.get(self.index).map(|extent| extent.skip(self.offset));
+        first.into_iter().chain(extents.iter().skip(self.index + 1).copied())
+    }
+
+    pub fn advanced(mut self, extents: &[Extent], bytes: u64) -> Self {
+        self.position += bytes;
+        self.offset += bytes;
+        while let Some(extent) = extents.get(self.index).filter(|extent| extent.len <= self.offset) {
+            self.offset -= extent.len;
+            self.index += 1;
+        }
+        self
+    }
+}
+
+impl Rules {
+    fn alignment(&self) -> Alignment {
+        self.direct.unwrap_or(Alignment { file: 1, memory: 1 })
+    }
+
+    /// The bytes before an extent's first aligned offset, and the aligned bytes after that, if I/O
+    /// can use its memory from there.
+    fn body(&self, extent: Extent) -> Option<(u64, u64)> {
+        let Alignment { file, memory } = self.alignment();
+        let head = extent.file.next_multiple_of(file) - extent.file;
+        let usable = self.host_memory && head < extent.len && (extent.address + head).is_multiple_of(memory);
+        usable.then(|| (head, round_down(extent.len - head, file)))
+    }
+
+    /// Whether an extent of some size must be bounced whole because of its address.
+    pub fn is_misaligned(&self, extent: Extent) -> bool {
+        self.host_memory && extent.len >= 4 * WORTH_AN_IO && self.body(extent).is_none()
+    }
+
+    fn are_neighbours(&self, end: u64, next: Extent) -> bool {
+        next.file.checked_sub(end).is_some_and(|gap| gap <= if self.write { 0 } else { READ_GAP })
+    }
+
+    /// The chunk that starts at the cursor, or `None` at the end.
+    pub fn chunk_at(&self, extents: &[Extent], start: Cursor) -> Option<Chunk> {
+        let mut rest = start.rest(extents);
+        let first = rest.next()?;
+        let unit = self.alignment().file;
+        let block = round_down(self.block, unit).max(unit);
+        let exact = |len, direct, in_place: bool| Chunk {
+            start,
+            payload: len,
+            file_offset: first.file,
+            len,
+            needed: len,
+            direct,
+            in_place: in_place.then_some(first),
+        };
+
+        if let Some((0, body)) = self.body(first) {
+            let alone = body == first.len
+                && !rest.next().is_some_and(|next| self.are_neighbours(first.file_end(), next));
+            if body >= WORTH_AN_IO || alone {
+                return Some(exact(body.min(block), self.direct.is_some(), true));
+            }
+        }
+
+        let from = round_down(first.file, unit);
+        let in_partial_page = self.write && from < first.file;
+        let (payload, end) =
+            self.gather(extents, start, from + if in_partial_page { unit } else { block.min(SLOT) });
+        if !self.write {
+            let (len, needed) = (end.next_multiple_of(unit) - from, end - from);
+            return Some(Chunk {
+                start,
+                payload,
+                file_offset: from,
+                len,
+                needed,
+                direct: self.direct.is_some(),
+                in_place: None,
+            });
+        }
+        // A partial page goes through the page cache. Reading it, changing it and writing it back
+        // would lose what another daemon or host writes to the same page meanwhile.
+        Some(match round_down(payload, unit) {
+            0 => exact(payload, false, self.host_memory && payload <= first.len),
+            whole_pages => exact(whole_pages, self.direct.is_some(), false),
+        })
+    }
+
+    /// Takes neighbouring bytes up to a file offset, stopping where I/O in place can take over.
+    /// Returns how many, and the file offset where they end.
+    fn gather(&self, extents: &[Extent], start: Cursor, limit: u64) -> (u64, u64) {
+        let (mut payload, mut end) = (0, 0);
+        for extent in start.rest(extents) {
+            if payload > 0 && !self.are_neighbours(end, extent) {
+                break;
+            }
+            let head = self.body(extent).filter(|&(_, body)| body >= WORTH_AN_IO).map(|(head, _)| head);
+            let taken = head.unwrap_or(extent.len).min(limit.saturating_sub(extent.file));
+            if taken > 0 {
+                payload += taken;
+                end = extent.file + taken;
+            }
+            if taken < extent.len {
+                break;
+            }
+        }
+        (payload, end)
+    }
+}
+
+impl Chunk {
+    /// The copies for the first `moved` bytes of the I/O, in the transfer's order.
+    pub fn pieces(self, extents: &[Extent], moved: u64) -> impl Iterator<Item = Piece> {
+        let mut left = self.payload;
+        self.start.rest(extents).map_while(move |extent| {
+            if left == 0 {
+                return None;
+            }
+            let slot_offset = extent.file - self.file_offset;
+            let len = extent.len.min(left).min(moved.saturating_sub(slot_offset));
+            left = if len < extent.len { 0 } else { left - len };
+            (len > 0).then_some(Piece { slot_offset, address: extent.address, len })
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const PAGES: Option<Alignment> = Some(Alignment { file: 4096, memory: 512 });
+
+    fn plan(rules: Rules, extents: &[Extent]) -> Vec<Chunk> {
+        let next = |chunk: &Chunk| rules.chunk_at(extents, chunk.start.advanced(extents, chunk.payload));
+        std::iter::successors(rules.chunk_at(extents, Cursor::default()), next).collect()
+    }
+
+    fn host(write: bool) -> Rules {
+        Rules { write, host_memory: true, direct: PAGES, block: SLOT }
+    }
+
+    #[test]
+    fn only_the_edges_of_congruent_memory_are_bounced() {
+        let extent = Extent { file: 100, address: (1 << 30) + 100, len: 3 << 20, buffer: 0 };
+        let shape = |write| {
+            plan(host(write), &[extent])
+                .iter()
+                .map(|c| (c.payload, c.direct, c.in_place.is_some()))
+                .collect::<Vec<_>>()
+        };
+        let body = [(SLOT, true, true), ((1 << 20) - 4096, true, true)];
+        assert_eq!(shape(false), [(3996, true, false), body[0], body[1], (100, true, false)]);
+        assert_eq!(shape(true), [(3996, false, true), body[0], body[1], (100, false, true)]);
+    }
+
+    #[test]
+    fn small_neighbours_share_an_io() {
+        let extents: Vec<_> =
+            (0..1024).map(|i| Extent { file: i * 4096, address: i * 8192, len: 4096, buffer: 0 }).collect();
+        assert_eq!(plan(host(false), &extents).len(), 2);
+        assert_eq!(plan(host(true), &extents).len(), 2);
+    }
+
+    fn size() -> impl Strategy<Value = u64> {
+        prop_oneof![Just(0), 0..5000u64, (0..40u64).prop_map(|n| n * 4096), 0..3_000_000u64]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn chunks_cover_the_transfer_exactly_and_legally(
+            steps in prop::collection::vec((size(), size(), size(), prop::bool::weighted(0.2)), 0..12),
+            write: bool, host_memory: bool, direct: bool,
+            block in prop_oneof![Just(4096), Just(12288), Just(SLOT), Just(8 << 20)],
+        ) {
+            let (mut extents, mut file, mut address) = (Vec::new(), 0, 1 << 30);
+            for (file_gap, memory_gap, len, jump_back) in steps {
+                file = if jump_back { file_gap } else { file + file_gap };
+                address += memory_gap;
+                Extent { file, address, len, buffer: 0 }.push_onto(&mut extents);
+                (file, address) = (file + len, address + len);
+            }
+            let rules = Rules { write, host_memory, direct: PAGES.filter(|_| direct), block };
+
+            let mut covered = Vec::new();
+            for chunk in plan(rules, &extents) {
+                prop_assert!(chunk.payload > 0 && chunk.len <= block && (direct || !chunk.direct));
+                prop_assert!(chunk.in_place.is_some() || chunk.len <= SLOT);
+                if chunk.direct {
+                    prop_assert_eq!((chunk.file_offset | chunk.len) % 4096, 0);
+                    prop_assert_eq!(chunk.in_place.map_or(0, |extent| extent.address % 512), 0);
+                } else if direct {
+                    prop_assert!(write && chunk.len < 4096, "only partial pages may use the page cache");
+                }
+                if write || chunk.in_place.is_some() {
+                    prop_assert_eq!(chunk.len, chunk.payload, "padding would touch other bytes");
+                }
+                if let Some(extent) = chunk.in_place {
+                    prop_assert!(host_memory && chunk.len <= extent.len);
+                }
+                for piece in chunk.pieces(&extents, chunk.needed) {
+                    let file = chunk.file_offset + piece.slot_offset;
+                    Extent { file, address: piece.address, len: piece.len, buffer: 0 }.push_onto(&mut covered);
+                }
+                let half = chunk.needed / 2;
+                prop_assert!(chunk.pieces(&extents, half).all(|piece| piece.slot_offset + piece.len <= half));
+            }
+            prop_assert_eq!(covered, extents);
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! Starting and stopping the daemon.
+
+use std::{
+    io,
+    os::fd::OwnedFd,
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use gpuferry_os::text::printable;
+use gpuferry_proto::{self as proto, ferry_server::FerryServer};
+use tokio::{
+    net::UnixListener,
+    signal::unix::{SignalKind, signal},
+    sync::mpsc,
+    time::timeout,
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    Config, StartError,
+    drive::Drives,
+    events::Events,
+    files,
+    folders::Folders,
+    gpus::Gpus,
+    listen::{self, Sockets},
+    numa,
+    service::Service,
+    session::LIMITS,
+    side::Desk,
+    workers,
+};
+
+/// After SIGTERM, transfers in flight get this long before they are cancelled.
+const DRAIN_DEADLINE: Duration = Duration::from_secs(10);
+/// Then each step of cleaning up gets this long, since a drive or a GPU may be stuck.
+const CLEANUP_DEADLINE: Duration = Duration::from_secs(5);
+
+/// What the program around the daemon supplies.
+#[derive(Default)]
+#[non_exhaustive]
+pub struct Launch {
+    /// Reported to clients.
+    pub version: String,
+    /// The read end of a pipe. When it closes, the daemon cancels its work and stops.
+    pub parent: Option<OwnedFd>,
+    /// Called with the socket's path once clients can connect.
+    pub on_ready: Option<OnReady>,
+}
+
+type OnReady = Box<dyn FnOnce(&Path)>;
+
+/// What every connection shares.
+pub struct Daemon {
+    pub description: proto::Daemon,
+    pub folders: Folders,
+    pub drives: Arc<Drives>,
+    pub gpus: Gpus,
+    pub events: Events,
+    pub desk: Arc<Desk>,
+    pub sessions: TaskTracker,
+    /// No new work is taken.
+    pub draining: CancellationToken,
+    /// Work in flight is cancelled too.
+    pub stopped: CancellationToken,
+}
+
+/// Runs the daemon until SIGTERM or SIGINT.
+///
+/// It takes over the process: it sets the umask, signal handlers and the NUMA binding, so call it
+/// before starting any thread.
+pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
+    let host = |error: io::Error| StartError::Host(format!("cannot start: {error}"));
+    config.numa_node.map(numa::bind).transpose()?;
+    // Clients send the permissions of new files with their own umask applied.
+    rustix::process::umask(rustix::fs::Mode::empty());
+    gpuferry_os::file::raise_open_file_limit();
+
+    let (lifeline_read, lifeline_write) =
+        rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC).map_err(|error| host(error.into()))?;
+    let drives = Arc::new(Drives::new(config.engine, lifeline_write));
+    let engine = drives.probe().map_err(StartError::Host)?;
+    // A private daemon's client says so itself.
+    if let Some(why) = engine.fallback.as_ref().filter(|_| launch.parent.is_none()) {
+        tracing::warn!("{why}");
+    }
+    let folders = Folders::open(&config.folders, &drives)?;
+    let daemon = Arc::new(Daemon {
+        description: proto::Daemon {
+            version: launch.version.clone(),
+            pid: std::process::id(),
+            numa_node: config.numa_node,
+            engine: engine.engine.into(),
+            engine_reason: engine.fallback.unwrap_or_default(),
+            folders: folders.iter().map(|folder| folder.description.clone()).collect(),
+            limits: Some(LIMITS),
+            accepts_descriptors: config.accept_descriptors,
+        },
+        folders,
+        gpus: Gpus::new(drives.clone()),
+        drives,
+        events: Events::new(),
+        desk: Arc::new(Desk::new(lifeline_read)),
+        sessions: TaskTracker::new(),
+        draining: CancellationToken::new(),
+        stopped: CancellationToken::new(),
+    });
+
+    let threads = std::thread::available_parallelism().map_or(1, |cpus| (cpus.get() / 4).clamp(1, 4));
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    let runtime = runtime
+        .worker_threads(threads)
+        .max_blocking_threads(4)
+        .thread_name("ferry-grpc")
+        .enable_all()
+        .build()
+        .map_err(host)?;
+    let drained = runtime.block_on(async {
+        // Before the sockets exist, so that no signal can leave them behind.
+        let stop = stop_request(launch.parent).map_err(host)?;
+        let path = config.socket_path();
+        let sockets = listen::listen(&path)?;
+        for folder in daemon.folders.iter().cloned() {
+            tracing::info!(folder = %folder.description.name, path = %printable(&folder.path), drive = %folder.drive.name, "serving");
+            std::thread::Builder::new().name("ferry-sweep".into()).spawn(move || files::sweep_tree(&folder.path)).map_err(host)?;
+        }
+        tracing::info!(socket = %printable(&path), engine = %engine.engine, version = %launch.version, "listening");
+        launch.on_ready.into_iter().for_each(|ready| ready(&path));
+        run(&daemon, sockets, stop).await.map_err(host)
+    })?;
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    if !drained {
+        return Err(StartError::Host("stopped with transfers stuck on a drive or a GPU".into()));
+    }
+    daemon.drives.stop();
+    workers::wait_until_idle(Instant::now() + CLEANUP_DEADLINE);
+    tracing::info!("stopped");
+    Ok(())
+}
+
+/// Resolves, when it is time to stop, to how long work in flight may go on.
+fn stop_request(parent: Option<OwnedFd>) -> io::Result<impl Future<Output = Duration>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // With a handler in place, a write past RLIMIT_FSIZE fails instead of killing the process.
+    drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
+    let parent = parent.map(gpuferry_os::socket::watch).transpose()?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => DRAIN_DEADLINE,
+            _ = interrupt.recv() => DRAIN_DEADLINE,
+            Some(_) = async { parent.as_ref()?.readable().await.ok().map(drop) } => Duration::ZERO,
+        }
+    })
+}
+
+/// Serves until told to stop. Returns whether every client's work ended.
+async fn run(
+    daemon: &Arc<Daemon>,
+    sockets: Sockets,
+    stop: impl Future<Output = Duration>,
+) -> io::Result<bool> {
+    let (health, health_service) = tonic_health::server::health_reporter();
+    health.set_serving::<FerryServer<Service>>().await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let ferry =
+        FerryServer::new(Service(daemon.clone())).max_decoding_message_size(LIMITS.message_bytes as usize);
+    let (accepted, connections) = mpsc::channel(1);
+    let server = tokio::spawn(
+        tonic::transport::Server::builder()
+            .add_service(ferry)
+            .add_service(health_service)
+            .add_service(reflection().build_v1().map_err(io::Error::other)?)
+            .add_service(reflection().build_v1alpha().map_err(io::Error::other)?)
+            .serve_with_incoming_shutdown(
+                ReceiverStream::new(connections),
+                daemon.stopped.clone().cancelled_owned(),
+            ),
+    );
+    let listener = UnixListener::from_std(sockets.grpc.into())?;
+    let accept = async {
+        loop {
+            match listener.accept().await {
+                Ok((connection, _)) => drop(accepted.send(io::Result::Ok(connection)).await),
+                Err(error) => pause_after_failed_accept(&error).await,
+            }
+        }
+    };
+    let patience = tokio::select! {
+        patience = stop => patience,
+        () = accept => unreachable!("accepting never ends"),
+        result = daemon.desk.clone().serve(sockets.side) => result.map(|()| Duration::ZERO)?,
+    };
+
+    tracing::info!("stopping");
+    // From here a new daemon can take the socket.
+    drop((sockets.files, listener));
+    health.set_not_serving::<FerryServer<Service>>().await;
+    daemon.draining.cancel();
+    daemon.sessions.close();
+    let _ = timeout(patience, daemon.sessions.wait()).await;
+    daemon.stopped.cancel();
+    let drained = timeout(CLEANUP_DEADLINE, daemon.sessions.wait()).await.is_ok();
+    // Time for the last completions to reach their clients.
+    let _ = timeout(Duration::from_millis(500), server).await;
+    Ok(drained)
+}
+
+/// Out of descriptors, an accept fails at once for as long as that lasts.
+pub async fn pause_after_failed_accept(error: &io::Error) {
+    tracing::warn!("cannot accept a connection: {error}");
+    tokio::time::sleep(Duration::from_millis(200)).await;
+}

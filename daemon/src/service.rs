@@ -1,0 +1,135 @@
+//! The gRPC service.
+
+use std::{pin::Pin, sync::Arc};
+
+use gpuferry_proto::{self as proto, Availability, Route, RouteState, ferry_server::Ferry};
+use rustix::net::UCred;
+use tokio::sync::{broadcast::error::RecvError, mpsc};
+use tokio_stream::{Stream, wrappers::ReceiverStream};
+use tonic::{Request, Response, Status, Streaming, transport::server::UdsConnectInfo};
+
+use crate::{server::Daemon, session::Session};
+
+/// The process at the other end of a connection.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Caller {
+    pub uid: u32,
+    pub gid: u32,
+    pub pid: u32,
+}
+
+impl PartialEq<UCred> for Caller {
+    fn eq(&self, peer: &UCred) -> bool {
+        *self == Self { uid: peer.uid.as_raw(), gid: peer.gid.as_raw(), pid: peer.pid.as_raw_pid() as u32 }
+    }
+}
+
+/// Files are opened with the daemon's own rights, so only its own user is served.
+fn authorise<T>(request: &Request<T>) -> Result<Caller, Status> {
+    let peer = request.extensions().get::<UdsConnectInfo>().and_then(|info| info.peer_cred);
+    let peer = peer.ok_or_else(|| Status::unauthenticated("the connection has no peer credentials"))?;
+    let own = rustix::process::geteuid().as_raw();
+    if peer.uid() != own {
+        return Err(Status::permission_denied(format!(
+            "this daemon serves only user {own}, not {}; run one as yourself",
+            peer.uid()
+        )));
+    }
+    Ok(Caller { uid: peer.uid(), gid: peer.gid(), pid: peer.pid().unwrap_or(0) as u32 })
+}
+
+pub struct Service(pub Arc<Daemon>);
+
+type Reply<T> = Result<Response<T>, Status>;
+type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+
+#[tonic::async_trait]
+impl Ferry for Service {
+    type AttachStream = Replies<proto::AttachResponse>;
+    type WatchStream = Replies<proto::WatchResponse>;
+
+    async fn describe(&self, request: Request<proto::DescribeRequest>) -> Reply<proto::DescribeResponse> {
+        authorise(&request)?;
+        let daemon = self.0.clone();
+        let described = tokio::task::spawn_blocking(move || describe(&daemon)).await;
+        described.map(Response::new).map_err(|error| Status::internal(error.to_string()))
+    }
+
+    async fn attach(&self, request: Request<Streaming<proto::AttachRequest>>) -> Reply<Self::AttachStream> {
+        let caller = authorise(&request)?;
+        if self.0.draining.is_cancelled() {
+            return Err(Status::unavailable("the daemon is stopping"));
+        }
+        let (sender, responses) = mpsc::channel(1);
+        self.0.sessions.spawn(Session::run(self.0.clone(), caller, request.into_inner(), sender));
+        Ok(Response::new(Box::pin(ReceiverStream::new(responses))))
+    }
+
+    async fn watch(&self, request: Request<proto::WatchRequest>) -> Reply<Self::WatchStream> {
+        authorise(&request)?;
+        let mut events = self.0.events.watch();
+        let (sender, responses) = mpsc::channel(64);
+        let stopped = self.0.stopped.clone();
+        tokio::spawn(stopped.run_until_cancelled_owned(async move {
+            let mut missed = 0;
+            loop {
+                tokio::select! {
+                    event = events.recv() => match event {
+                        Ok(event) => drop(sender.send(Ok(proto::WatchResponse { missed: std::mem::take(&mut missed), ..*event })).await),
+                        Err(RecvError::Lagged(count)) => missed += count,
+                        Err(RecvError::Closed) => return,
+                    },
+                    () = sender.closed() => return,
+                }
+            }
+        }));
+        Ok(Response::new(Box::pin(ReceiverStream::new(responses))))
+    }
+
+    async fn stats(&self, request: Request<proto::StatsRequest>) -> Reply<proto::StatsResponse> {
+        authorise(&request)?;
+        Ok(Response::new(self.0.events.stats()))
+    }
+}
+
+/// This initialises CUDA, which blocks, but creates no context.
+fn describe(daemon: &Daemon) -> proto::DescribeResponse {
+    let state = |route: Route, (availability, reason): (Availability, String)| RouteState {
+        route: route.into(),
+        availability: availability.into(),
+        reason,
+    };
+    let unusable = |why: &dyn ToString| (Availability::Unusable, why.to_string());
+    let found = gpuferry_gpu::Gpu::all();
+    let (staged, gds) = match &found {
+        Err(error) => (unusable(error), unusable(error)),
+        Ok(gpus) => {
+            let gds = match (daemon.gpus.gds_verdict(), gpuferry_gpu::cufile::installed_version()) {
+                (Some(Err(error)), _) => unusable(&error),
+                (_, Err(error)) => unusable(&error),
+                (Some(Ok(())), Ok(version)) => {
+                    (Availability::Usable, format!("cuFile {version}, on mounts that support it"))
+                }
+                (None, Ok(version)) => (
+                    Availability::Untried,
+                    format!(
+                        "cuFile {version} is installed; the first large GPU transfer shows whether GDS is real"
+                    ),
+                ),
+            };
+            ((Availability::Usable, format!("CUDA has {} GPU(s)", gpus.len())), gds)
+        }
+    };
+    let in_smi_order = gpuferry_gpu::nvml::uuids().unwrap_or_default();
+    let gpu = |gpu: gpuferry_gpu::Gpu| proto::Gpu {
+        uuid: gpu.uuid().to_string(),
+        name: gpu.name().unwrap_or_default(),
+        index: in_smi_order.iter().position(|uuid| *uuid == Some(gpu.uuid())).map(|index| index as u32),
+    };
+    let host = (Availability::Usable, format!("by the {} engine", daemon.description.engine()));
+    proto::DescribeResponse {
+        daemon: Some(daemon.description.clone()),
+        gpus: found.into_iter().flatten().map(gpu).collect(),
+        routes: vec![state(Route::Host, host), state(Route::Staged, staged), state(Route::Gds, gds)],
+    }
+}

@@ -1,0 +1,214 @@
+//! A session's buffers and handles.
+
+use std::sync::Arc;
+
+use gpuferry_proto::{
+    self as proto, Direction, Error, Reply, WriteMode, event, file, register_buffer::Memory,
+};
+
+use super::{Answer, Answers, LIMITS, Session, known};
+use crate::{
+    Result,
+    buffers::Buffer,
+    files::{self, File, Label, Purpose, Source},
+    invalid,
+    workers::Workers,
+};
+
+pub struct Handle {
+    pub file: Arc<File>,
+    mode: WriteMode,
+    /// Transfers and flushes that have not ended.
+    pub in_use: usize,
+    /// The first write that failed, which bars a commit.
+    pub failed: Option<Error>,
+}
+
+/// What an unfinished command is.
+pub enum Pending {
+    Register,
+    Open(WriteMode),
+    Flush { handle: u64 },
+    Other,
+}
+
+/// Tells the session, by being dropped, that a buffer's memory has been let go.
+struct ReleaseNotice(u64, Answers);
+
+impl Drop for ReleaseNotice {
+    fn drop(&mut self) {
+        self.1.send(Answer::Released(self.0));
+    }
+}
+
+fn check_limit(count: usize, limit: u32, what: &str) -> Result<()> {
+    if count >= limit as usize {
+        return Err(Error::new(
+            libc::EMFILE,
+            format!("a client may have at most {limit} {what}; give some back first"),
+        ));
+    }
+    Ok(())
+}
+
+pub fn unknown(what: &str, id: u64) -> Error {
+    Error::new(libc::EBADF, format!("unknown {what} {id}: it was given back, or never made on this stream"))
+}
+
+pub fn permissions(asked: Option<u32>) -> u32 {
+    asked.unwrap_or(0o644) & 0o777
+}
+
+impl Session {
+    /// Starts a command that ends with a reply.
+    pub(super) fn begin(&mut self, id: u64, start: impl FnOnce(&mut Self) -> Result<Pending>) {
+        match start(self) {
+            Ok(pending) => drop(self.pending.insert(id, pending)),
+            Err(error) => self.reply(id, Err(error)),
+        }
+    }
+
+    pub(super) fn reply(&mut self, id: u64, result: Result<Reply>) {
+        if let Some(Pending::Flush { handle }) = self.pending.remove(&id) {
+            self.handles.entry(handle).and_modify(|handle| handle.in_use -= 1);
+        }
+        self.emit(
+            id,
+            event::Kind::Reply(result.unwrap_or_else(|error| Reply { error: Some(error), file: None })),
+        );
+    }
+
+    pub(super) fn register(&mut self, id: u64, register: proto::RegisterBuffer) -> Result<Pending> {
+        let memory = register.memory.ok_or_else(|| invalid("a buffer needs host or GPU memory"))?;
+        let mut descriptors =
+            if let Memory::Host(host) = &memory { self.side.claim(host.descriptors)? } else { Vec::new() };
+        self.check_running()?;
+        check_limit(self.buffers.len() + self.pending.len(), LIMITS.buffers, "buffers")?;
+        let (daemon, workers, answers) = (self.daemon.clone(), self.workers.clone(), self.answers());
+        self.workers.spawn(move || {
+            let notice = ReleaseNotice(id, answers.clone());
+            let buffer = match (memory, descriptors.pop()) {
+                (Memory::Host(host), Some(memfd)) => Buffer::host(memfd, host.length, &workers, notice),
+                (Memory::Host(_), None) => Err(invalid("the packet for a host buffer carried no memfd")),
+                (Memory::Gpu(memory), _) => Buffer::gpu(&memory, &daemon.gpus, notice),
+            };
+            answers.send(Answer::Registered(id, buffer));
+        });
+        Ok(Pending::Register)
+    }
+
+    pub(super) fn registered(&mut self, id: u64, buffer: Result<Buffer>) {
+        let result = buffer.map(|buffer| {
+            let is_new = |gpu: &&Arc<_>| !self.gpus.iter().any(|known| Arc::ptr_eq(known, gpu));
+            self.gpus.extend(buffer.gpu.as_ref().filter(is_new).cloned());
+            self.buffers.insert(id, Arc::new(buffer));
+            Reply::default()
+        });
+        self.reply(id, result);
+    }
+
+    pub(super) fn release(&mut self, id: u64, buffer: u64) -> Result<Pending> {
+        self.buffers.remove(&buffer).ok_or_else(|| unknown("buffer", buffer))?;
+        self.releasing.insert(buffer, id);
+        Ok(Pending::Other)
+    }
+
+    pub(super) fn released(&mut self, buffer: u64) {
+        if let Some(id) = self.releasing.remove(&buffer) {
+            self.reply(id, Ok(Reply::default()));
+        }
+    }
+
+    /// Where a file that is not a handle comes from, and the pool that opens it.
+    pub(super) fn locate(&mut self, source: Option<file::Source>) -> Result<(Source, Arc<Label>, Workers)> {
+        let (source, label, workers) = match source {
+            Some(file::Source::Path(proto::FolderPath { folder: name, path })) => {
+                let folder = self.daemon.folders.get(&name)?;
+                (Source::Folder(folder.clone()), Label { folder: name, path }, &folder.drive.opens)
+            }
+            Some(file::Source::Passed(proto::PassedFile { descriptors, path })) => {
+                let descriptors = self.side.claim(descriptors)?;
+                if !self.daemon.description.accepts_descriptors {
+                    return Err(Error::new(
+                        libc::EACCES,
+                        "this daemon serves only files in its folders; `gpuferry status` lists them",
+                    ));
+                }
+                (Source::Passed(descriptors), Label { folder: String::new(), path }, &self.workers)
+            }
+            _ => return Err(invalid("a file must be given by its folder and path, or passed")),
+        };
+        if label.path.len() >= libc::PATH_MAX as usize {
+            return Err(Error::new(libc::ENAMETOOLONG, "a path holds at most 4095 bytes"));
+        }
+        Ok((source, Arc::new(label), workers.clone()))
+    }
+
+    pub(super) fn open(&mut self, id: u64, open: proto::Open) -> Result<Pending> {
+        let (source, label, workers) = self.locate(open.file.and_then(|file| file.source))?;
+        self.check_running()?;
+        check_limit(self.handles.len() + self.pending.len(), LIMITS.handles, "open handles")?;
+        let mode = known(open.mode, "write mode")?;
+        let write = (known::<Direction>(open.direction, "direction")? == Direction::Write).then_some(mode);
+        let purpose = Purpose {
+            write,
+            as_handle: true,
+            permissions: permissions(open.permissions),
+            expected_size: open.expected_size,
+        };
+        let (daemon, answers) = (self.daemon.clone(), self.answers());
+        workers.spawn(move || {
+            answers.send(Answer::Opened(id, files::open(source, label, purpose, &daemon.drives)))
+        });
+        Ok(Pending::Open(write.unwrap_or(WriteMode::InPlace)))
+    }
+
+    pub(super) fn opened(&mut self, id: u64, file: Result<Arc<File>>) {
+        let Some(&Pending::Open(mode)) = self.pending.get(&id) else { return };
+        let result = file.map(|file| {
+            let reply = Reply { error: None, file: Some(file.state) };
+            self.handles.insert(id, Handle { file, mode, in_use: 0, failed: None });
+            reply
+        });
+        self.reply(id, result);
+    }
+
+    pub(super) fn flush(&mut self, id: u64, handle: u64) -> Result<Pending> {
+        let answers = self.answers();
+        let open = self.handles.get_mut(&handle).ok_or_else(|| unknown("handle", handle))?;
+        open.in_use += 1;
+        let file = open.file.clone();
+        open.file.drive.syncs.spawn(move || {
+            let result = file.flush();
+            drop(file);
+            answers.send(Answer::Done(id, result));
+        });
+        Ok(Pending::Flush { handle })
+    }
+
+    pub(super) fn close(&mut self, id: u64, close: proto::Close) -> Result<Pending> {
+        if self.handles.get(&close.handle).is_some_and(|handle| handle.in_use > 0) {
+            return Err(Error::new(
+                libc::EBUSY,
+                "the handle has transfers in flight; wait for them before closing it",
+            ));
+        }
+        let Handle { file, mode, failed, .. } =
+            self.handles.remove(&close.handle).ok_or_else(|| unknown("handle", close.handle))?;
+        let syncs = close.commit && mode != WriteMode::InPlace;
+        let (drive, answers) = (file.drive.clone(), self.answers());
+        (if syncs { &drive.syncs } else { &drive.opens }).spawn(move || {
+            let result = match failed.filter(|_| close.commit) {
+                Some(Error { errno, message }) => Err(Error::new(
+                    errno,
+                    format!("{} is not committed, since a write failed: {message}", file.label),
+                )),
+                None if syncs => file.commit(),
+                None => Ok(()),
+            };
+            file.drop_here();
+            answers.send(Answer::Done(id, result));
+        });
+        Ok(Pending::Other)
+    }
+}

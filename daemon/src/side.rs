@@ -1,0 +1,182 @@
+//! The side socket, which carries the descriptors that gRPC cannot.
+
+use std::{
+    collections::HashMap,
+    io,
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+    time::Duration,
+};
+
+use gpuferry_os::socket::{self, Packet, PacketSocket};
+use gpuferry_proto::{Descriptors, Error, SideEvent, side_event::Kind};
+use parking_lot::Mutex;
+use prost::Message;
+use rustix::net::SocketFlags;
+use tokio::{
+    io::Interest,
+    sync::{Semaphore, oneshot},
+};
+
+use crate::{Result, invalid, service::Caller};
+
+const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
+const MOST_HANDSHAKES: usize = 256;
+/// Packets read ahead of their commands. Past this they wait in the socket, which blocks the sender.
+const MOST_UNCLAIMED: usize = 2048;
+
+pub type Token = [u8; 32];
+
+/// Matches connections on the side socket with the streams that wait for them.
+pub struct Desk {
+    waiting: Mutex<HashMap<Token, (Caller, oneshot::Sender<PacketSocket>)>>,
+    /// The read end of the pipe that tells clients when a dead daemon's I/O has stopped.
+    lifeline: OwnedFd,
+}
+
+fn packet(kind: Kind) -> Vec<u8> {
+    SideEvent { kind: Some(kind) }.encode_to_vec()
+}
+
+impl Desk {
+    pub fn new(lifeline: OwnedFd) -> Self {
+        Self { waiting: Mutex::default(), lifeline }
+    }
+
+    pub fn expect(self: &Arc<Self>, caller: Caller) -> Side {
+        let token = rand::random();
+        let (sender, arrival) = oneshot::channel();
+        self.waiting.lock().insert(token, (caller, sender));
+        Side {
+            desk: self.clone(),
+            token,
+            arrival: Some(arrival),
+            socket: None,
+            open: true,
+            unclaimed: HashMap::new(),
+        }
+    }
+
+    pub async fn serve(self: Arc<Self>, listener: OwnedFd) -> io::Result<()> {
+        let listener = socket::watch(listener)?;
+        let handshakes = Arc::new(Semaphore::new(MOST_HANDSHAKES));
+        while let Ok(permit) = handshakes.clone().acquire_owned().await {
+            let accept = |listener: &OwnedFd| {
+                Ok(rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?)
+            };
+            match listener.async_io(Interest::READABLE, accept).await.and_then(PacketSocket::new) {
+                Ok(connection) => {
+                    let desk = self.clone();
+                    tokio::spawn(async move {
+                        let _ = tokio::time::timeout(HANDSHAKE_DEADLINE, desk.greet(connection)).await;
+                        drop(permit);
+                    });
+                }
+                Err(error) => crate::server::pause_after_failed_accept(&error).await,
+            }
+        }
+        Ok(())
+    }
+
+    async fn greet(&self, connection: PacketSocket) -> io::Result<()> {
+        let Some(first) = connection.receive().await? else { return Ok(()) };
+        let peer = connection.peer()?;
+        let token: Token = Descriptors::decode(&first.bytes[..])
+            .ok()
+            .and_then(|it| it.token.try_into().ok())
+            .unwrap_or_default();
+        let mut waiting = self.waiting.lock();
+        let is_theirs = waiting.get(&token).is_some_and(|(caller, _)| *caller == peer);
+        match is_theirs.then(|| waiting.remove(&token)).flatten() {
+            // Under the lock, which a stream takes before it looks for its connection.
+            Some((_, stream)) => {
+                connection.try_send(&packet(Kind::Joined(true)), &[self.lifeline.as_fd()])?;
+                let _ = stream.send(connection);
+                Ok(())
+            }
+            None => connection.try_send(
+                &packet(Kind::Refused("the token belongs to no waiting stream of this process".into())),
+                &[],
+            ),
+        }
+    }
+}
+
+/// One stream's end of the side socket.
+pub struct Side {
+    desk: Arc<Desk>,
+    pub token: Token,
+    arrival: Option<oneshot::Receiver<PacketSocket>>,
+    socket: Option<PacketSocket>,
+    open: bool,
+    unclaimed: HashMap<u64, Packet>,
+}
+
+impl Side {
+    /// Reads one packet ahead, so that a client can send a large batch's descriptors before the batch.
+    /// Never returns if there is nothing to do.
+    pub async fn read_ahead(&mut self) {
+        if let Some(arrival) = &mut self.arrival {
+            self.socket = arrival.await.ok();
+            self.arrival = None;
+        } else if let Some(socket) =
+            self.socket.as_ref().filter(|_| self.open && self.unclaimed.len() < MOST_UNCLAIMED)
+        {
+            let received = socket.receive().await;
+            self.keep(received);
+        } else {
+            std::future::pending().await
+        }
+    }
+
+    fn keep(&mut self, received: io::Result<Option<Packet>>) -> bool {
+        match received {
+            Ok(Some(packet)) => {
+                self.unclaimed
+                    .extend(Descriptors::decode(&packet.bytes[..]).ok().map(|header| (header.id, packet)));
+                return true;
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            _ => self.open = false,
+        }
+        false
+    }
+
+    /// The descriptors that a command refers to. They were sent before it, so they are here or in the
+    /// socket, and no round trip is needed.
+    pub fn claim(&mut self, id: u64) -> Result<Vec<OwnedFd>> {
+        if let Some(arrival) = &mut self.arrival {
+            let _greeting_is_over = self.desk.waiting.lock();
+            self.socket = arrival.try_recv().ok();
+            self.arrival.take_if(|_| self.socket.is_some());
+        }
+        while !self.unclaimed.contains_key(&id)
+            && self.unclaimed.len() <= MOST_UNCLAIMED
+            && self.socket.as_ref().map(PacketSocket::try_receive).is_some_and(|received| self.keep(received))
+        {
+        }
+        match self.unclaimed.remove(&id) {
+            Some(packet) if packet.truncated => Err(Error::new(
+                libc::EMFILE,
+                "passed descriptors were lost: send at most 3 at once, or raise the daemon's limit (ulimit -n, LimitNOFILE)",
+            )),
+            Some(packet) => Ok(packet.descriptors),
+            None => Err(invalid(format!(
+                "descriptors {id} have not arrived; send them on the side socket before the command"
+            ))),
+        }
+    }
+
+    /// Tells the client that none of its memory is touched any more.
+    pub fn say_drained(&self) {
+        if let Some(socket) = &self.socket {
+            let _ = socket.try_send(&packet(Kind::Drained(true)), &[]);
+        }
+    }
+}
+
+impl Drop for Side {
+    fn drop(&mut self) {
+        self.desk.waiting.lock().remove(&self.token);
+    }
+}

@@ -1,0 +1,325 @@
+//! A transfer's life outside the I/O thread: from a checked request to its drive, and from there to
+//! its completion.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant, SystemTime},
+};
+
+use gpuferry_proto::{Completion, Engine, Error, Progress, Route, Timing, Tuning, WriteMode};
+
+use crate::{
+    Result,
+    buffers::Buffer,
+    drive::Message,
+    files::File,
+    gpus::Gpu,
+    plan::{Alignment, Extent, Rules, SLOT},
+    route::{self, Lane, Notes},
+    session::{Answer, Answers},
+};
+
+/// The right and the duty to complete one transfer. Completing consumes it, so that happens once.
+pub struct Ticket {
+    id: u64,
+    answers: Answers,
+    cancel: Arc<AtomicBool>,
+    received: Instant,
+    received_at: SystemTime,
+}
+
+impl Ticket {
+    pub fn new(id: u64, answers: Answers, cancel: Arc<AtomicBool>) -> Self {
+        Self { id, answers, cancel, received: Instant::now(), received_at: SystemTime::now() }
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.cancel.load(Ordering::SeqCst)
+    }
+
+    pub fn progress(&self, progress: Progress) {
+        self.answers.send(Answer::Progress(self.id, progress));
+    }
+
+    /// Completes a transfer that never got a route.
+    pub fn refuse(self, error: Error) {
+        self.complete(
+            Completion { error: Some(error), ..Completion::default() },
+            &Outcome::default(),
+            Duration::ZERO,
+        );
+    }
+
+    fn complete(self, mut completion: Completion, outcome: &Outcome, sync: Duration) {
+        let nanoseconds = |time: Duration| time.as_nanos() as u64;
+        let now = Instant::now();
+        completion.timing = Some(Timing {
+            start_unix_ns: self.received_at.duration_since(SystemTime::UNIX_EPOCH).map_or(0, nanoseconds),
+            queued_ns: nanoseconds(outcome.first_issued.unwrap_or(now - sync) - self.received),
+            storage_ns: nanoseconds(outcome.storage),
+            copy_ns: nanoseconds(outcome.copy),
+            sync_ns: nanoseconds(sync),
+            total_ns: nanoseconds(now - self.received),
+        });
+        self.answers.send(Answer::Completion(self.id, completion));
+    }
+}
+
+pub fn cancelled() -> Error {
+    Error::new(libc::ECANCELED, "the transfer was cancelled")
+}
+
+/// A transfer whose ranges have been checked against its buffers.
+pub struct Request {
+    pub extents: Vec<Extent>,
+    pub buffers: Vec<Arc<Buffer>>,
+    pub gpu: Option<Arc<Gpu>>,
+    /// `None` to read.
+    pub write: Option<WriteMode>,
+    pub on_handle: bool,
+    pub route: Route,
+    pub tuning: Tuning,
+    pub strict: bool,
+}
+
+impl Request {
+    /// Chooses the route and hands the transfer to the file's drive. This never blocks.
+    pub fn start(mut self, file: Arc<File>, ticket: Ticket) {
+        let mut notes = Notes::default();
+        match self.gpu.take() {
+            Some(gpu) if route::wants_gds(self.route, &self.extents) => {
+                gpu.workers.clone().spawn(move || match route::with_gds(self.route, gpu, &file, &mut notes) {
+                    Ok(lane) => self.send_to_drive(lane, notes, file, ticket),
+                    Err(error) => {
+                        file.drop_here();
+                        ticket.refuse(error);
+                    }
+                })
+            }
+            gpu => {
+                let lane = route::without_gds(self.route, gpu, &mut notes);
+                self.send_to_drive(lane, notes, file, ticket);
+            }
+        }
+    }
+
+    fn send_to_drive(self, lane: Lane, mut notes: Notes, file: Arc<File>, ticket: Ticket) {
+        let is_gds = matches!(lane, Lane::Gds(..));
+        // Writes go direct in whole pages only, so that no page is ever written both ways. cuFile is
+        // slower on less than a page.
+        let least = if self.write.is_some() || is_gds { rustix::param::page_size() as u64 } else { 1 };
+        let rules = Rules {
+            write: self.write.is_some(),
+            host_memory: lane.gpu().is_none(),
+            direct: file.alignment.map(|it| Alignment { file: it.file.max(least), ..it }),
+            block: if self.tuning.block_size == 0 { SLOT } else { self.tuning.block_size.into() },
+        };
+        let window = match self.tuning.queue_depth {
+            // cuFile's 16 calls stay busy while other slots are being copied.
+            0 => Window { chunks: 128, bytes: if is_gds { 48 << 20 } else { 32 << 20 } },
+            chunks => Window { chunks, bytes: u64::MAX },
+        };
+
+        if let Some(why) = file.drive.engine.fallback.as_ref().filter(|_| !is_gds) {
+            notes.fall_back("no_io_uring", why);
+        }
+        if rules.direct.is_none() {
+            notes.fall_back(
+                "no_direct_io",
+                "the file's filesystem or descriptor has no O_DIRECT, so the page cache is used",
+            );
+        } else if self.extents.iter().any(|&extent| rules.is_misaligned(extent)) {
+            let remedy = "give the address and the file offset the same remainder modulo 4096";
+            notes
+                .fall_back("misaligned", format!("misaligned memory goes through a bounce buffer; {remedy}"));
+        }
+
+        let end = self.extents.iter().map(Extent::file_end).max().unwrap_or(0);
+        let mailbox = file.drive.mailbox.clone();
+        mailbox.post(Message::Start(Box::new(Transfer {
+            len: self.extents.iter().map(|extent| extent.len).sum(),
+            grows_file: rules.write && !file.unpublished && end > file.known_size(),
+            extents: self.extents,
+            buffers: self.buffers,
+            write: self.write,
+            on_handle: self.on_handle,
+            strict: self.strict,
+            end,
+            rules,
+            window,
+            lane,
+            notes,
+            file,
+            ticket,
+        })));
+    }
+}
+
+/// How much of one transfer may be in flight.
+pub struct Window {
+    pub chunks: u32,
+    pub bytes: u64,
+}
+
+/// A transfer with its file and route. It keeps both, and the client's memory, alive.
+pub struct Transfer {
+    pub extents: Vec<Extent>,
+    pub buffers: Vec<Arc<Buffer>>,
+    pub len: u64,
+    pub grows_file: bool,
+    pub rules: Rules,
+    pub window: Window,
+    pub lane: Lane,
+    pub notes: Notes,
+    pub file: Arc<File>,
+    pub ticket: Ticket,
+    write: Option<WriteMode>,
+    on_handle: bool,
+    strict: bool,
+    /// The highest file offset that it reaches.
+    end: u64,
+}
+
+pub enum Failure {
+    /// File I/O failed at this offset.
+    Storage(u64, Error),
+    EndOfFile,
+    Error(Error),
+}
+
+/// What a drive did for a transfer.
+#[derive(Default)]
+pub struct Outcome {
+    /// The prefix done.
+    pub bytes: u64,
+    pub bounced: u64,
+    /// Bytes that went through the page cache.
+    pub cached: u64,
+    pub failure: Option<Failure>,
+    pub first_issued: Option<Instant>,
+    pub storage: Duration,
+    pub copy: Duration,
+}
+
+impl Transfer {
+    /// Whether direct I/O can go on after so many bytes of a chunk.
+    pub fn is_aligned(&self, bytes: u64) -> bool {
+        self.rules.direct.is_none_or(|it| bytes.is_multiple_of(it.file))
+    }
+
+    pub fn ends_with_sync(&self) -> bool {
+        matches!(self.write, Some(WriteMode::Sync | WriteMode::Atomic))
+    }
+
+    /// Checked last, when every fallback is known and no byte has moved.
+    pub fn may_start(&self) -> Result<()> {
+        match self.notes.fallbacks.first() {
+            _ if self.ticket.is_cancelled() => Err(cancelled()),
+            Some(fallback) if self.strict => Err(Error::new(
+                libc::EOPNOTSUPP,
+                format!("strict mode forbids this fallback: {}", fallback.message),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn refuse(self: Box<Self>, error: Error) {
+        self.conclude(Outcome { failure: Some(Failure::Error(error)), ..Outcome::default() });
+    }
+
+    /// Called on the I/O thread when no chunk is in flight. What can block goes to a pool.
+    pub fn conclude(mut self: Box<Self>, outcome: Outcome) {
+        self.buffers.clear();
+        let blocks = matches!(outcome.failure, Some(Failure::EndOfFile))
+            || (self.rules.write && !self.on_handle)
+            || self.must_push(&outcome);
+        let drive = &self.file.drive;
+        match self.ends_with_sync().then_some(&drive.syncs).or(blocks.then_some(&drive.opens)).cloned() {
+            Some(workers) => workers.spawn(move || self.complete(outcome, true)),
+            None => self.complete(outcome, false),
+        }
+    }
+
+    fn must_push(&self, outcome: &Outcome) -> bool {
+        self.rules.write && outcome.cached > 0 && self.file.may_be_remote()
+    }
+
+    fn complete(mut self: Box<Self>, mut outcome: Outcome, may_block: bool) {
+        let mut sync = Duration::ZERO;
+        let result = match (outcome.failure.take(), self.write) {
+            (Some(failure), _) => Err(self.explain(failure)),
+            (None, None) => Ok(()),
+            (None, Some(mode)) => {
+                self.file.note_written(self.end);
+                let started = Instant::now();
+                let result = match mode {
+                    WriteMode::InPlace if self.must_push(&outcome) => self.file.push_to_server(),
+                    WriteMode::InPlace => Ok(()),
+                    WriteMode::Sync => self.file.sync(),
+                    WriteMode::Atomic => self.file.commit(),
+                };
+                sync = if self.ends_with_sync() { started.elapsed() } else { sync };
+                // Which bytes were lost is not known, so none count as done.
+                result.inspect_err(|_| outcome.bytes = 0)
+            }
+        };
+
+        if outcome.bounced > 0
+            && self.rules.host_memory
+            && self.notes.fallbacks.iter().all(|it| it.kind != "misaligned")
+        {
+            self.notes.reasons.push("edges and small ranges went through a bounce buffer".into());
+        }
+        if outcome.cached > 0 && self.rules.direct.is_some() {
+            self.notes.reasons.push("partial pages went through the page cache".into());
+        }
+        let Self { lane, notes, file, ticket, .. } = *self;
+        let completion = Completion {
+            bytes: outcome.bytes,
+            bytes_bounced: outcome.bounced,
+            error: result.err(),
+            route: lane.route().into(),
+            engine: if lane.route() == Route::Gds { Engine::Cufile } else { file.drive.engine.engine }.into(),
+            reason: notes.reasons.join("; "),
+            fallbacks: notes.fallbacks,
+            timing: None,
+        };
+        // By the completion, a written file is closed and a failed temporary is gone.
+        drop(lane);
+        if may_block {
+            file.drop_here()
+        } else {
+            drop(file)
+        }
+        ticket.complete(completion, &outcome, sync);
+    }
+
+    fn explain(&self, failure: Failure) -> Error {
+        let label = &self.file.label;
+        match failure {
+            Failure::Error(error) => error,
+            Failure::Storage(offset, Error { errno, message }) => {
+                let verb = if self.rules.write { "write" } else { "read" };
+                let remedy = if matches!(errno, libc::ENOSPC | libc::EDQUOT) {
+                    "; free some space and write it again"
+                } else {
+                    ""
+                };
+                Error::new(errno, format!("cannot {verb} {label} at offset {offset}: {message}{remedy}"))
+            }
+            Failure::EndOfFile => match self.file.size() {
+                Ok(size) => Error::new(
+                    libc::ENODATA,
+                    format!(
+                        "cannot read past the end of {label}: the read needs {} bytes and the file has {size}",
+                        self.end
+                    ),
+                ),
+                Err(error) => error,
+            },
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Finding GPUs. Ordinals differ between processes, so a GPU's identity is its UUID.
+
+use std::{ffi::CStr, fmt, str::FromStr};
+
+use cudarc::driver::sys::{CUdevice, CUuuid};
+
+use crate::{
+    Error, Result,
+    driver::{Driver, cuda},
+};
+
+/// A GPU's UUID, or that of a MIG instance. It prints as `nvidia-smi` prints a GPU's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Uuid(u128);
+
+impl fmt::Display for Uuid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let hex = format!("{:032x}", self.0);
+        write!(f, "GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
+    }
+}
+
+impl FromStr for Uuid {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let lower = text.to_ascii_lowercase();
+        let hex =
+            lower.strip_prefix("gpu-").or(lower.strip_prefix("mig-")).unwrap_or(&lower).replace('-', "");
+        match u128::from_str_radix(&hex, 16) {
+            Ok(value) if hex.len() == 32 && !hex.starts_with('+') => Ok(Self(value)),
+            _ => Err("expected host, a GPU's number, or its UUID as `nvidia-smi -L` prints it".into()),
+        }
+    }
+}
+
+/// A GPU that this process can see.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Gpu {
+    pub(crate) device: CUdevice,
+    uuid: Uuid,
+}
+
+impl Gpu {
+    /// Every visible GPU, in this process's CUDA order.
+    pub fn all() -> Result<Vec<Self>> {
+        (0..Self::count()?).map(Self::by_ordinal).collect()
+    }
+
+    /// The GPU that CUDA numbers so in this process, after `CUDA_VISIBLE_DEVICES`.
+    pub fn by_ordinal(ordinal: u32) -> Result<Self> {
+        let count = Self::count()?;
+        if ordinal >= count {
+            return Err(Error::UnknownOrdinal { ordinal, count });
+        }
+        let driver = Driver::get()?;
+        let (mut device, mut uuid) = (0, CUuuid { bytes: [0; 16] });
+        // SAFETY: both calls only fill in the locals given.
+        unsafe {
+            cuda!(driver, cuDeviceGet(&mut device, ordinal as i32))?;
+            cuda!(driver, cuDeviceGetUuid_v2(&mut uuid, device))?;
+        }
+        Ok(Self { device, uuid: Uuid(u128::from_be_bytes(uuid.bytes.map(|byte| byte.to_ne_bytes()[0]))) })
+    }
+
+    /// The GPU with this UUID.
+    pub fn by_uuid(uuid: Uuid) -> Result<Self> {
+        Self::all()?.into_iter().find(|gpu| gpu.uuid == uuid).ok_or(Error::UnknownUuid(uuid))
+    }
+
+    /// Its identity across processes.
+    pub fn uuid(&self) -> Uuid {
+        self.uuid
+    }
+
+    /// Its model.
+    pub fn name(&self) -> Result<String> {
+        let driver = Driver::get()?;
+        let mut name = [0u8; 256];
+        // SAFETY: the driver writes at most the given length, which leaves the last zero in place.
+        unsafe { cuda!(driver, cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.device)) }?;
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    fn count() -> Result<u32> {
+        let driver = Driver::get()?;
+        let mut count = 0;
+        // SAFETY: only fills in the local.
+        unsafe { cuda!(driver, cuDeviceGetCount(&mut count)) }?;
+        Ok(count as u32)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn uuids_parse_as_people_paste_them() {
+        let text = "GPU-0a1b2c3d-0000-4444-8888-0123456789ab";
+        for form in [text.to_owned(), text.to_uppercase(), text[4..].to_owned(), text.replace("GPU", "MIG")] {
+            assert_eq!(form.parse::<Uuid>().unwrap().to_string(), text);
+        }
+        for bad in ["", "GPU-0a1b", "7", &"é".repeat(16)] {
+            assert!(bad.parse::<Uuid>().is_err());
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! What can go wrong with a GPU, and the errno that each case maps to.
+
+use crate::Uuid;
+
+/// A result with this crate's error.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure of CUDA, cuFile or NVML.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The driver is missing or unusable.
+    #[error(
+        "no usable NVIDIA driver: {0}; install the driver (in a container, pass the GPU in), or use host memory"
+    )]
+    NoDriver(String),
+    /// No GPU has this number.
+    #[error(
+        "unknown device {ordinal}: {count} GPU(s) are visible, numbered from 0; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    )]
+    UnknownOrdinal {
+        /// The number asked for.
+        ordinal: u32,
+        /// How many there are.
+        count: u32,
+    },
+    /// No GPU has this UUID.
+    #[error("unknown device {0}: no visible GPU has this UUID; `gpuferry status` lists the daemon's GPUs")]
+    UnknownUuid(Uuid),
+    /// A range is not inside one GPU allocation.
+    #[error("{0}")]
+    BadRange(String),
+    /// CUDA IPC cannot share this memory.
+    #[error(
+        "CUDA IPC cannot share this memory (it comes from a pool, expandable segments or managed memory)"
+    )]
+    NotExportable,
+    /// A driver call failed.
+    #[error("{call} failed with {name} ({code})")]
+    Cuda {
+        /// The call.
+        call: &'static str,
+        /// Its `CUresult`.
+        code: u32,
+        /// The driver's name for that.
+        name: String,
+    },
+    /// GPUDirect Storage cannot be used at all.
+    #[error("{0}")]
+    NoGds(String),
+    /// A cuFile call failed.
+    #[error("{call} failed: {}", crate::cufile::explain(*.code))]
+    CuFile {
+        /// The call.
+        call: &'static str,
+        /// An errno, or a cuFile code above 5000.
+        code: u32,
+    },
+}
+
+impl Error {
+    /// The closest Linux error number.
+    pub fn errno(&self) -> i32 {
+        match self {
+            Self::NoDriver(_) | Self::UnknownOrdinal { .. } | Self::UnknownUuid(_) => libc::ENODEV,
+            Self::BadRange(_) => libc::EINVAL,
+            Self::NotExportable | Self::NoGds(_) => libc::EOPNOTSUPP,
+            Self::Cuda { code: 2, .. } => libc::ENOMEM,
+            Self::CuFile { code: code @ 1..=4095, .. } => *code as i32,
+            Self::Cuda { .. } | Self::CuFile { .. } => libc::EIO,
+        }
+    }
+
+    /// Whether CUDA stays broken in this process until it restarts.
+    pub fn is_sticky(&self) -> bool {
+        matches!(self, Self::Cuda { code: 226 | 700 | 702 | 714..=719 | 721 | 810 | 911, .. })
+    }
+}

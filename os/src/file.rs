@@ -1,0 +1,89 @@
+//! Descriptor helpers.
+
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd, OwnedFd},
+};
+
+use rustix::{
+    fs::{FileType, Mode, OFlags},
+    io::Errno,
+};
+
+/// Opens the same file again with the same access and a description of its own, so that `O_DIRECT` can
+/// differ between the two.
+pub fn reopen(file: impl AsFd, direct: bool) -> io::Result<OwnedFd> {
+    let mut flags = rustix::fs::fcntl_getfl(&file)? & OFlags::ACCMODE | OFlags::CLOEXEC;
+    flags.set(OFlags::DIRECT, direct);
+    Ok(rustix::fs::open(format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()), flags, Mode::empty())?)
+}
+
+/// Flags that keep an open from blocking on a FIFO or adopting a terminal. Follow with [`settle`].
+pub const CAUTIOUS: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+
+/// Clears `O_NONBLOCK`, which cuFile refuses and which makes io_uring fail where it should wait. With
+/// `direct`, also turns `O_DIRECT` on if the filesystem allows it.
+pub fn settle(file: impl AsFd, direct: bool) -> io::Result<()> {
+    if !direct || rustix::fs::fcntl_setfl(&file, OFlags::DIRECT).is_err() {
+        rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
+    }
+    Ok(())
+}
+
+/// Refuses what is not a regular file, with the errors that opening one can give too.
+pub fn require_regular(kind: FileType) -> io::Result<()> {
+    match kind {
+        FileType::RegularFile => Ok(()),
+        FileType::Directory => Err(Errno::ISDIR.into()),
+        _ => Err(Errno::NXIO.into()),
+    }
+}
+
+/// The errno to report for a failed open, and its cause with the remedy.
+pub fn explain_open(error: &io::Error) -> (i32, String) {
+    let remedy = match Errno::from_io_error(error) {
+        Some(Errno::NXIO) => {
+            return (libc::EINVAL, "it is not a regular file, and only those can be transferred".into());
+        }
+        Some(Errno::NOENT) => "; check the path",
+        Some(Errno::ISDIR) => "; name a file",
+        Some(Errno::ACCESS) => "; check its permissions, and its directory's",
+        Some(Errno::MFILE) => "; raise the limit (ulimit -n, LimitNOFILE)",
+        Some(Errno::NOSPC | Errno::DQUOT) => "; free some space",
+        _ => "",
+    };
+    (error.raw_os_error().unwrap_or(libc::EINVAL), format!("{error}{remedy}"))
+}
+
+/// This process's umask. Reading it with `umask` itself would change it under other threads.
+pub fn umask() -> u32 {
+    let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
+    status
+        .lines()
+        .find_map(|line| u32::from_str_radix(line.strip_prefix("Umask:")?.trim(), 8).ok())
+        .unwrap_or(0o022)
+}
+
+/// Raises this process's limit on open files as far as it may.
+pub fn raise_open_file_limit() {
+    use rustix::process::{Resource, getrlimit, setrlimit};
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    // On failure the old limit stands, and opens past it report EMFILE.
+    let _ = setrlimit(Resource::Nofile, limit);
+}
+
+const TEMPORARY_PREFIX: &str = ".gpuferry-";
+
+/// A name for an atomic write's unfinished file. `boot` tells which running kernel made it.
+pub fn temporary_name(boot: u64, unique: u64) -> String {
+    format!("{TEMPORARY_PREFIX}{boot:016x}-{unique:016x}.tmp")
+}
+
+/// The `boot` of a name that [`temporary_name`] made. Such names are reserved: they get swept.
+pub fn temporary_boot(name: &[u8]) -> Option<u64> {
+    let middle = str::from_utf8(name).ok()?.strip_prefix(TEMPORARY_PREFIX)?.strip_suffix(".tmp")?;
+    let (boot, unique) = middle.split_once('-')?;
+    let (boot, unique) = (u64::from_str_radix(boot, 16).ok()?, u64::from_str_radix(unique, 16).ok()?);
+    (temporary_name(boot, unique).as_bytes() == name).then_some(boot)
+}

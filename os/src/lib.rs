@@ -1,0 +1,12 @@
+//! Linux primitives that the daemon and the client both need.
+
+pub mod file;
+pub mod mapping;
+pub mod socket;
+pub mod text;
+
+/// User and system CPU time that this process has used.
+pub fn cpu_time() -> std::time::Duration {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
+    time.try_into().unwrap_or_default()
+}

@@ -1,0 +1,169 @@
+//! Memory for I/O, on huge pages where the kernel allows.
+//!
+//! Huge pages matter: a drive takes a limited number of segments per request, so on 4 KiB pages the
+//! kernel splits large I/O and throughput can halve.
+
+use std::{
+    ffi::c_void,
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    ptr,
+};
+
+use rustix::{
+    fs::{MemfdFlags, SealFlags},
+    mm::{self, MapFlags, ProtFlags},
+};
+
+/// The size of a transparent huge page.
+pub const HUGE_PAGE: usize = 2 << 20;
+
+/// From Linux 6.1; glibc's headers alone define it in the `libc` crate.
+const MADV_COLLAPSE: i32 = 25;
+
+/// A readable and writable mapping that starts on a huge-page boundary, unmapped on drop.
+#[derive(Debug)]
+pub struct Mapping {
+    address: usize,
+    len: usize,
+}
+
+impl Mapping {
+    /// Private zeroed memory with every page present.
+    pub fn anonymous(len: usize) -> io::Result<Self> {
+        let mapping = Self::map(len, None)?;
+        mapping.populate()?;
+        Ok(mapping)
+    }
+
+    /// Maps the start of a memfd whose pages exist, and fills this process's page tables.
+    pub fn of(memfd: impl AsFd, len: usize) -> io::Result<Self> {
+        let mapping = Self::map(len, Some(memfd.as_fd()))?;
+        mapping.populate()?;
+        Ok(mapping)
+    }
+
+    /// Zeroed memory to share: a memfd sealed at its size, with every page present and charged to
+    /// this process. From 1 MiB up it is rounded to whole huge pages.
+    pub fn shareable(len: usize) -> io::Result<(OwnedFd, Self)> {
+        // The kernel would accept any size and then kill something while populating it.
+        let machine = rustix::system::sysinfo();
+        if len as u128 > u128::from(machine.totalram) * u128::from(machine.mem_unit) {
+            return Err(io::Error::from_raw_os_error(libc::ENOMEM));
+        }
+        let unit = if len >= HUGE_PAGE / 2 { HUGE_PAGE } else { rustix::param::page_size() };
+        let len = len.max(1).next_multiple_of(unit);
+        let memfd = rustix::fs::memfd_create("gpuferry", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::fs::ftruncate(&memfd, len as u64)?;
+        rustix::fs::fcntl_add_seals(&memfd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let mapping = Self::map(len, Some(memfd.as_fd()))?;
+        // A collapse works even with shmem_enabled=never, but needs one page present. Giving it only
+        // one saves allocating 511 small pages just to copy them.
+        for start in (0..len / HUGE_PAGE).map(|page| page * HUGE_PAGE) {
+            mapping.touch(start);
+            if mapping.advise(start, HUGE_PAGE, MADV_COLLAPSE).is_err_and(|e| is_unsupported(&e)) {
+                break;
+            }
+        }
+        mapping.populate()?;
+        Ok((memfd, mapping))
+    }
+
+    /// The first byte. Others may write the memory at any time, so no reference to it is handed out.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.address as *mut u8
+    }
+
+    /// The address of the first byte.
+    pub fn address(&self) -> u64 {
+        self.address as u64
+    }
+
+    /// The mapped size, which is a whole number of pages.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    fn map(len: usize, file: Option<BorrowedFd<'_>>) -> io::Result<Self> {
+        let too_large = || io::Error::from_raw_os_error(libc::ENOMEM);
+        let len = len.checked_next_multiple_of(rustix::param::page_size()).ok_or_else(too_large)?;
+        let padded = len.checked_add(HUGE_PAGE).ok_or_else(too_large)?;
+        // SAFETY: the kernel picks an unused range, which this function owns from here on.
+        let reserved =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), padded, ProtFlags::empty(), MapFlags::PRIVATE) }?
+                as usize;
+        let mapping = Self { address: reserved.next_multiple_of(HUGE_PAGE), len };
+        let end = mapping.address + len;
+        drop(Self { address: reserved, len: mapping.address - reserved });
+        drop(Self { address: end, len: reserved + padded - end });
+
+        let (at, access) = (mapping.as_ptr().cast(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: this replaces only the range reserved above, which `mapping` owns and nothing uses yet.
+        unsafe {
+            match file {
+                Some(file) => mm::mmap(at, len, access, MapFlags::SHARED | MapFlags::FIXED, file, 0),
+                None => mm::mmap_anonymous(at, len, access, MapFlags::PRIVATE | MapFlags::FIXED),
+            }
+        }?;
+        // Without huge pages the memory is only slower.
+        let _ = mapping.advise(0, len, libc::MADV_HUGEPAGE);
+        Ok(mapping)
+    }
+
+    fn populate(&self) -> io::Result<()> {
+        match self.advise(0, self.len, libc::MADV_POPULATE_WRITE) {
+            // Before Linux 5.14.
+            Err(error) if is_unsupported(&error) => {
+                (0..self.len).step_by(rustix::param::page_size()).for_each(|offset| self.touch(offset));
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
+    fn touch(&self, offset: usize) {
+        // SAFETY: callers stay inside the mapping, which `self` keeps alive; a read changes no content.
+        unsafe { self.as_ptr().add(offset).read_volatile() };
+    }
+
+    fn advise(&self, offset: usize, len: usize, advice: i32) -> io::Result<()> {
+        // SAFETY: the range is inside the mapping, and no advice used here changes its content.
+        match unsafe { libc::madvise((self.address + offset) as *mut c_void, len, advice) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+fn is_unsupported(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EINVAL)
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.len > 0 {
+            // SAFETY: `self` owns the range, and whoever took a pointer into it kept `self` alive.
+            let _ = unsafe { mm::munmap(self.as_ptr().cast(), self.len) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shareable_memory_is_aligned_populated_and_sealed() {
+        let (memfd, mapping) = Mapping::shareable(3 * HUGE_PAGE + 1).unwrap();
+        assert_eq!((mapping.address % HUGE_PAGE, mapping.size()), (0, 4 * HUGE_PAGE));
+        assert_eq!(rustix::fs::fstat(&memfd).unwrap().st_blocks as usize * 512, 4 * HUGE_PAGE);
+        assert!(rustix::fs::ftruncate(&memfd, 0).is_err());
+    }
+
+    #[test]
+    fn more_than_the_machine_has_is_refused() {
+        for len in [1 << 50, usize::MAX] {
+            assert_eq!(Mapping::shareable(len).unwrap_err().raw_os_error(), Some(libc::ENOMEM));
+        }
+    }
+}

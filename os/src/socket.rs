@@ -1,0 +1,131 @@
+//! Unix sockets: addresses, and packets that carry descriptors.
+
+use std::{
+    ffi::OsString,
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    os::{
+        fd::{BorrowedFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::{Path, PathBuf},
+};
+
+pub use rustix::net::SocketType;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags,
+};
+use tokio::io::{Interest, unix::AsyncFd};
+
+/// Where daemons listen unless told otherwise.
+pub const RUN_DIRECTORY: &str = "/run/gpuferry";
+
+/// The most descriptors in one packet.
+pub const MAX_DESCRIPTORS: usize = 3;
+const MAX_PACKET: usize = 512;
+
+/// The path of the side socket that belongs to a gRPC socket.
+pub fn side_path(socket: &Path) -> PathBuf {
+    let mut path = OsString::from(socket);
+    path.push(".fd");
+    path.into()
+}
+
+/// The name of an abstract socket, which is written with a leading `@` and leaves no file behind.
+pub fn abstract_name(path: &Path) -> Option<&[u8]> {
+    path.as_os_str().as_bytes().strip_prefix(b"@")
+}
+
+/// The address that a path stands for.
+pub fn address(path: &Path) -> io::Result<SocketAddrUnix> {
+    let address = match abstract_name(path) {
+        Some(name) => SocketAddrUnix::new_abstract_name(name),
+        None => SocketAddrUnix::new(path),
+    };
+    address.map_err(|_| io::Error::other("a socket's path holds at most 104 bytes; choose a shorter one"))
+}
+
+/// A new non-blocking socket.
+pub fn new(kind: SocketType) -> io::Result<OwnedFd> {
+    Ok(net::socket_with(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
+}
+
+/// A non-blocking connection. A Unix socket connects at once or not at all.
+pub fn connect(path: &Path, kind: SocketType) -> io::Result<OwnedFd> {
+    let socket = new(kind)?;
+    net::connect(&socket, &address(path)?)?;
+    Ok(socket)
+}
+
+/// Lets tokio wait on a descriptor. Needs a runtime.
+pub fn watch(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: the `AsyncFd` owns the descriptor, so it stays open for as long as it is registered.
+    Ok(unsafe { AsyncFd::register(descriptor) }?)
+}
+
+/// A received packet.
+#[derive(Debug)]
+pub struct Packet {
+    /// Its data.
+    pub bytes: Vec<u8>,
+    /// The descriptors that arrived with it.
+    pub descriptors: Vec<OwnedFd>,
+    /// Whether some were lost: too many were sent, or this process is out of descriptors.
+    pub truncated: bool,
+}
+
+/// A connected `SOCK_SEQPACKET` socket. Unlike a stream, it keeps descriptors with their message.
+#[derive(Debug)]
+pub struct PacketSocket(AsyncFd<OwnedFd>);
+
+impl PacketSocket {
+    /// Adopts a non-blocking socket. Needs a tokio runtime.
+    pub fn new(socket: OwnedFd) -> io::Result<Self> {
+        watch(socket).map(Self)
+    }
+
+    /// The process at the other end.
+    pub fn peer(&self) -> io::Result<net::UCred> {
+        Ok(net::sockopt::socket_peercred(&self.0)?)
+    }
+
+    /// Sends a packet, which must not be empty, if there is room for it now.
+    pub fn try_send(&self, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
+            return Err(io::Error::from_raw_os_error(libc::ETOOMANYREFS));
+        }
+        net::sendmsg(&self.0, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?;
+        Ok(())
+    }
+
+    /// Sends a packet, which must not be empty.
+    pub async fn send(&self, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.0.async_io(Interest::WRITABLE, |_| self.try_send(bytes, descriptors)).await
+    }
+
+    /// Takes a packet that has already arrived. `None` means that the peer has closed.
+    pub fn try_receive(&self) -> io::Result<Option<Packet>> {
+        let mut bytes = vec![0; MAX_PACKET];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let received =
+            net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+        let mut descriptors = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = message {
+                descriptors.extend(rights);
+            }
+        }
+        bytes.truncate(received.bytes);
+        let truncated = received.flags.contains(ReturnFlags::CTRUNC) || descriptors.len() > MAX_DESCRIPTORS;
+        Ok((!bytes.is_empty()).then_some(Packet { bytes, descriptors, truncated }))
+    }
+
+    /// Waits for a packet. `None` means that the peer has closed.
+    pub async fn receive(&self) -> io::Result<Option<Packet>> {
+        self.0.async_io(Interest::READABLE, |_| self.try_receive()).await
+    }
+}

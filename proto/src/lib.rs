@@ -1,0 +1,106 @@
+//! The `gpuferry.v1` protocol: generated types, and the rules that both ends compute alike.
+
+use std::{fmt, io};
+
+#[allow(clippy::large_enum_variant)]
+mod generated {
+    tonic::include_proto!("gpuferry.v1");
+}
+pub use generated::*;
+
+/// The encoded `FileDescriptorSet`, for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+
+/// The device name of host memory.
+pub const HOST: &str = "host";
+
+/// The credits that a transfer holds while in flight. They stand for the daemon's memory (segments)
+/// and descriptors (a file opened for this transfer alone).
+pub fn credit_cost(segments: usize, on_handle: bool) -> u32 {
+    let for_segments = u32::try_from(segments / 64).unwrap_or(u32::MAX);
+    for_segments.saturating_add(if on_handle { 1 } else { 16 })
+}
+
+/// Whether a folder may have this name. Nothing else before a colon makes `FOLDER:path` of a path.
+pub fn is_folder_name(name: &str) -> bool {
+    let allowed = |c: char| c.is_alphanumeric() || matches!(c, '_' | '-' | '.');
+    name.len() <= 64
+        && name.starts_with(|c: char| c.is_alphanumeric() || c == '_')
+        && name.chars().all(allowed)
+}
+
+impl Error {
+    /// An error with a Linux error number.
+    pub fn new(errno: i32, message: impl Into<String>) -> Self {
+        Self { errno, message: message.into() }
+    }
+
+    /// A failed system call, as "`doing`: cause".
+    pub fn os(doing: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        const EINVAL: i32 = 22;
+        let cause = cause.into();
+        Self::new(cause.raw_os_error().unwrap_or(EINVAL), format!("{doing}: {cause}"))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Gives an enum the lower-case names that users read.
+macro_rules! names {
+    ($type:ident { $($variant:ident => $name:literal),* }) => {
+        impl $type {
+            /// The name that users read and type.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name),* }
+            }
+        }
+
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(self.name())
+            }
+        }
+
+        impl std::str::FromStr for $type {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                match text {
+                    $($name => Ok(Self::$variant),)*
+                    _ => Err(format!("expected one of {}", [$($name),*].join(", "))),
+                }
+            }
+        }
+    };
+}
+
+names!(Route { Auto => "auto", Host => "host", Staged => "staged", Gds => "gds" });
+names!(Engine { Unspecified => "none", IoUring => "io_uring", Threads => "threads", Cufile => "cufile" });
+names!(Direction { Read => "read", Write => "write" });
+names!(WriteMode { InPlace => "in_place", Sync => "sync", Atomic => "atomic" });
+names!(Priority { Urgent => "urgent", Normal => "normal", Bulk => "bulk" });
+names!(Availability { Untried => "untried", Usable => "usable", Unusable => "unusable" });
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_field_value_and_call_has_a_comment() {
+        let source = include_str!("../gpuferry/v1/ferry.proto");
+        let lines: Vec<&str> = source.lines().map(str::trim).collect();
+        let declarations: Vec<_> = lines
+            .windows(2)
+            .filter(|pair| !pair[1].starts_with("//"))
+            .filter(|pair| pair[1].contains(" = ") || pair[1].contains('{') || pair[1].starts_with("rpc"))
+            .collect();
+        assert!(declarations.len() > 100);
+        for pair in declarations {
+            assert!(pair[0].starts_with("//"), "no comment on `{}`", pair[1]);
+        }
+    }
+}

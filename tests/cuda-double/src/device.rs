@@ -1,0 +1,100 @@
+//! Initialisation and the list of GPUs. Inside the double a GPU is its physical index.
+
+use std::{env, sync::OnceLock};
+
+use crate::{
+    INVALID_DEVICE, INVALID_VALUE, NO_DEVICE, NOT_INITIALIZED, Out, Outcome, export, settings::SETTINGS,
+    ungated,
+};
+
+pub const NAME: &str = "gpuferry test double";
+
+/// The process that initialised CUDA, and the GPUs that it sees.
+static VISIBLE: OnceLock<(u32, Vec<usize>)> = OnceLock::new();
+
+fn uuid(gpu: usize) -> u128 {
+    0xd0b1_e000_0000_4000_8000_0000_0000_0000 + gpu as u128
+}
+
+pub fn uuid_text(gpu: usize) -> String {
+    format!("GPU-d0b1e000-0000-4000-8000-{gpu:012x}")
+}
+
+/// Like the driver, this stops at the first entry that names no GPU.
+fn read_visible() -> Vec<usize> {
+    let Ok(list) = env::var("CUDA_VISIBLE_DEVICES") else { return (0..SETTINGS.gpus).collect() };
+    let find =
+        |entry: &str| (0..SETTINGS.gpus).find(|&gpu| entry == gpu.to_string() || entry == uuid_text(gpu));
+    list.split(',').map(str::trim).map_while(find).collect()
+}
+
+/// CUDA works only after `cuInit`, and not in a child forked after it.
+fn visible() -> Outcome<&'static [usize]> {
+    match VISIBLE.get() {
+        Some((pid, gpus)) if *pid == std::process::id() && !gpus.is_empty() => Ok(gpus),
+        _ => Err(NOT_INITIALIZED),
+    }
+}
+
+pub fn initialised() -> Outcome {
+    visible().map(drop)
+}
+
+pub fn physical(ordinal: i32) -> Outcome<usize> {
+    visible()?.get(ordinal as usize).copied().ok_or(INVALID_DEVICE)
+}
+
+pub fn ordinal(gpu: usize) -> Outcome<i32> {
+    visible()?.iter().position(|&visible| visible == gpu).map(|index| index as i32).ok_or(INVALID_DEVICE)
+}
+
+export! { ungated;
+    fn cuInit(flags: u32) {
+        if flags != 0 {
+            return Err(INVALID_VALUE);
+        }
+        let (_, gpus) = VISIBLE.get_or_init(|| (std::process::id(), read_visible()));
+        if gpus.is_empty() { Err(NO_DEVICE) } else { initialised() }
+    }
+
+    fn cuDriverGetVersion(version: Out<i32>) {
+        version.set(12020)
+    }
+
+    fn cuGetErrorName(code: u32, name: Out<*const std::ffi::c_char>) {
+        let text = match code {
+            0 => c"CUDA_SUCCESS",
+            1 => c"CUDA_ERROR_INVALID_VALUE",
+            2 => c"CUDA_ERROR_OUT_OF_MEMORY",
+            3 => c"CUDA_ERROR_NOT_INITIALIZED",
+            100 => c"CUDA_ERROR_NO_DEVICE",
+            101 => c"CUDA_ERROR_INVALID_DEVICE",
+            201 => c"CUDA_ERROR_INVALID_CONTEXT",
+            400 => c"CUDA_ERROR_INVALID_HANDLE",
+            500 => c"CUDA_ERROR_NOT_FOUND",
+            700 => c"CUDA_ERROR_ILLEGAL_ADDRESS",
+            _ => return name.set(std::ptr::null()).and(Err(INVALID_VALUE)),
+        };
+        name.set(text.as_ptr())
+    }
+}
+
+export! { initialised;
+    fn cuDeviceGetCount(count: Out<i32>) {
+        count.set(visible()?.len() as i32)
+    }
+
+    fn cuDeviceGet(device: Out<i32>, ordinal: i32) {
+        physical(ordinal)?;
+        device.set(ordinal)
+    }
+
+    fn cuDeviceGetName(name: Out<u8>, capacity: i32, device: i32) {
+        physical(device)?;
+        name.set_text(NAME, capacity as usize)
+    }
+
+    fn cuDeviceGetUuid_v2(bytes: Out<[u8; 16]>, device: i32) {
+        bytes.set(uuid(physical(device)?).to_be_bytes())
+    }
+}

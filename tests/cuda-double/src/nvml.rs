@@ -1,0 +1,53 @@
+//! NVML's list of GPUs, which ignores `CUDA_VISIBLE_DEVICES`. A device handle is its index plus one.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::{Out, Outcome, device, export, settings::SETTINGS, ungated};
+
+const UNINITIALIZED: u32 = 1;
+const INVALID_ARGUMENT: u32 = 2;
+
+static USERS: AtomicUsize = AtomicUsize::new(0);
+
+fn initialised() -> Outcome {
+    if USERS.load(Ordering::SeqCst) == 0 { Err(UNINITIALIZED) } else { Ok(()) }
+}
+
+fn gpu(handle: usize) -> Outcome<usize> {
+    handle.checked_sub(1).filter(|&gpu| gpu < SETTINGS.gpus).ok_or(INVALID_ARGUMENT)
+}
+
+export! { ungated;
+    fn nvmlInit_v2() {
+        USERS.fetch_add(1, Ordering::SeqCst);
+        Ok(())
+    }
+}
+
+export! { initialised;
+    fn nvmlShutdown() {
+        USERS.fetch_sub(1, Ordering::SeqCst);
+        Ok(())
+    }
+
+    fn nvmlSystemGetDriverVersion(text: Out<u8>, capacity: u32) {
+        text.set_text("535.0.0", capacity as usize)
+    }
+
+    fn nvmlDeviceGetCount_v2(count: Out<u32>) {
+        count.set(SETTINGS.gpus as u32)
+    }
+
+    fn nvmlDeviceGetHandleByIndex_v2(index: u32, handle: Out<usize>) {
+        handle.set(gpu(index as usize + 1)? + 1)
+    }
+
+    fn nvmlDeviceGetUUID(handle: usize, text: Out<u8>, capacity: u32) {
+        text.set_text(&device::uuid_text(gpu(handle)?), capacity as usize)
+    }
+
+    fn nvmlDeviceGetName(handle: usize, text: Out<u8>, capacity: u32) {
+        gpu(handle)?;
+        text.set_text(device::NAME, capacity as usize)
+    }
+}
