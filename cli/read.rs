@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gpuferry_client::{Buffer, Device, FileRef, Open, Transfer};
+use gpuferry_client::{Buffer, Device, FileRef, Open, Transfer, proto};
 
 use crate::{
     connect::{Daemon, Via},
@@ -41,10 +41,7 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
     let file = client.open(Open::read(&name))?;
     let size = file.state().size;
     let end = arguments.length.map_or(size.max(arguments.offset), |length| arguments.offset + length);
-    ensure!(
-        end <= size,
-        "cannot read past the end of {name}: the read needs {end} bytes and the file has {size}"
-    );
+    ensure!(end <= size, proto::Error::past_end(&name, end, size));
     if size == 0 {
         futures::executor::block_on(pieces::check_end(
             client.as_async(),

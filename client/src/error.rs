@@ -12,12 +12,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     errno: i32,
     message: String,
+    file_size: Option<u64>,
     completion: Option<Box<Completion>>,
 }
 
 impl Error {
     pub(crate) fn new(errno: i32, message: impl Into<String>) -> Self {
-        Self { errno, message: message.into(), completion: None }
+        Self { errno, message: message.into(), file_size: None, completion: None }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -42,6 +43,11 @@ impl Error {
         self.errno
     }
 
+    /// For a read past the end of a file: its length.
+    pub fn file_size(&self) -> Option<u64> {
+        self.file_size
+    }
+
     /// How a failed transfer ran, if it reached the daemon.
     pub fn completion(&self) -> Option<&Completion> {
         self.completion.as_deref()
@@ -63,7 +69,7 @@ impl std::error::Error for Error {}
 
 impl From<proto::Error> for Error {
     fn from(error: proto::Error) -> Self {
-        Self::new(error.errno, error.message)
+        Self { file_size: error.file_size, ..Self::new(error.errno, error.message) }
     }
 }
 

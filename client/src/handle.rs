@@ -95,6 +95,7 @@ impl Handle {
 
 pub(crate) struct OpenHandle {
     id: u64,
+    pub name: String,
     connection: Arc<Connection>,
     pub state: proto::FileState,
     /// `None` if it only reads.
@@ -123,6 +124,7 @@ impl OpenHandle {
         let (id, reply) = connection.ask(Kind::Open(open)).await?;
         Ok(Arc::new(Self {
             id,
+            name: file.to_string(),
             connection: connection.clone(),
             state: reply.file.unwrap_or_default(),
             mode: purpose.write,
@@ -154,7 +156,7 @@ impl OpenHandle {
         failed.map_or(Ok(()), |error| {
             Err(Error::new(
                 error.errno(),
-                format!("the file is not committed, since a write failed: {error}"),
+                format!("{} is not committed, since a write failed: {error}", self.name),
             ))
         })
     }

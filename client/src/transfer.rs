@@ -57,6 +57,12 @@ impl Transfer {
         Self { file: file.into(), segments: Vec::new(), settings, stream: None }
     }
 
+    /// The highest file offset that it reaches.
+    pub(crate) fn end(&self) -> u64 {
+        let filled = self.segments.iter().filter(|(_, slice)| slice.len > 0);
+        filled.map(|(offset, slice)| offset + slice.len as u64).max().unwrap_or(0)
+    }
+
     /// Adds a range of the file and its memory: a whole buffer, or a slice of one. Any offset, length
     /// and address will do. Segments in file order merge best.
     pub fn segment(self, file_offset: u64, memory: impl Into<Slice>) -> Self {

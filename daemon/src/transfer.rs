@@ -301,7 +301,7 @@ impl Transfer {
         let label = &self.file.label;
         match failure {
             Failure::Error(error) => error,
-            Failure::Storage(offset, Error { errno, message }) => {
+            Failure::Storage(offset, Error { errno, message, .. }) => {
                 let verb = if self.rules.write { "write" } else { "read" };
                 let remedy = if matches!(errno, libc::ENOSPC | libc::EDQUOT) {
                     "; free some space and write it again"
@@ -310,16 +310,9 @@ impl Transfer {
                 };
                 Error::new(errno, format!("cannot {verb} {label} at offset {offset}: {message}{remedy}"))
             }
-            Failure::EndOfFile => match self.file.size() {
-                Ok(size) => Error::new(
-                    libc::ENODATA,
-                    format!(
-                        "cannot read past the end of {label}: the read needs {} bytes and the file has {size}",
-                        self.end
-                    ),
-                ),
-                Err(error) => error,
-            },
+            Failure::EndOfFile => {
+                self.file.size().map_or_else(|error| error, |size| Error::past_end(label, self.end, size))
+            }
         }
     }
 }

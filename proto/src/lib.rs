@@ -32,7 +32,16 @@ pub fn is_folder_name(name: &str) -> bool {
 impl Error {
     /// An error with a Linux error number.
     pub fn new(errno: i32, message: impl Into<String>) -> Self {
-        Self { errno, message: message.into() }
+        Self { errno, message: message.into(), file_size: None }
+    }
+
+    /// A read that needs a file to be longer than it is.
+    pub fn past_end(file: impl fmt::Display, needed: u64, size: u64) -> Self {
+        const ENODATA: i32 = 61;
+        let message = format!(
+            "cannot read past the end of {file}: the read needs {needed} bytes and the file has {size}"
+        );
+        Self { errno: ENODATA, message, file_size: Some(size) }
     }
 
     /// A failed system call, as "`doing`: cause".

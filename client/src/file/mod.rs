@@ -216,7 +216,8 @@ impl fmt::Display for FileRef {
         match &self.0 {
             Name::Typed(local) | Name::Local(local) => printable(&local.given).fmt(f),
             Name::InFolder(folder, path) => write!(f, "{}:{}", printable(folder), printable(path)),
-            Name::Descriptor(_) | Name::Handle(_) => f.write_str("an open file"),
+            Name::Descriptor(_) => f.write_str("a passed descriptor"),
+            Name::Handle(handle) => f.write_str(&handle.name),
         }
     }
 }

@@ -85,10 +85,11 @@ pub(crate) async fn run(
     total.timing.storage = covered(&mut storage);
     total.timing.copy = covered(&mut copies);
     total.timing.total = started.elapsed();
-    match result {
-        Ok(()) => Ok(total),
-        Err(error) => Err(error.with(total)),
-    }
+    let Err(error) = result else { return Ok(total) };
+    // The daemon knows only what one piece needed.
+    let restated =
+        error.file_size().map(|size| proto::Error::past_end(&transfer.file, transfer.end(), size).into());
+    Err(restated.unwrap_or(error).with(total))
 }
 
 type Spans = Vec<(Instant, Instant)>;
@@ -127,8 +128,6 @@ impl Pipeline<'_> {
         transfer: &Transfer,
         total: &mut Completion,
     ) -> Result<()> {
-        let end =
-            transfer.segments.iter().map(|(offset, slice)| offset + slice.len as u64).max().unwrap_or(0);
         let (handle, is_ours) = match &self.file.0 {
             Name::Handle(handle) => (handle.clone(), false),
             _ => {
@@ -144,8 +143,9 @@ impl Pipeline<'_> {
         self.settings.mode = WriteMode::InPlace;
 
         // A visible file must not reach its full length while an earlier piece can still fail.
-        let grows =
-            self.settings.writes() && handle.mode != Some(WriteMode::Atomic) && end > handle.state.size;
+        let grows = self.settings.writes()
+            && handle.mode != Some(WriteMode::Atomic)
+            && transfer.end() > handle.state.size;
         let last = pieces.pop_if(|_| grows);
         let mut result = self.run_all(pieces, total).await;
         if result.is_ok() {

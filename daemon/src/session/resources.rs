@@ -199,7 +199,7 @@ impl Session {
         let (drive, answers) = (file.drive.clone(), self.answers());
         (if syncs { &drive.syncs } else { &drive.opens }).spawn(move || {
             let result = match failed.filter(|_| close.commit) {
-                Some(Error { errno, message }) => Err(Error::new(
+                Some(Error { errno, message, .. }) => Err(Error::new(
                     errno,
                     format!("{} is not committed, since a write failed: {message}", file.label),
                 )),

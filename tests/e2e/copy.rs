@@ -1,0 +1,161 @@
+//! `gpuferry cp`.
+
+use std::{
+    fs::{self, File, Permissions},
+    os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink},
+    process::{Command, Stdio},
+};
+
+use gpuferry_client::Engine;
+
+use crate::support::{
+    daemon::Daemon,
+    rig::{Memory, Rig},
+    *,
+};
+
+fn assert_verified_copy(daemon: &Daemon, flags: &str, route: &str, len: u64) {
+    let done = daemon.command(&format!("cp a b --verify --json {flags}")).json();
+    assert_eq!((&done["bytes"], &done["route"]), (&len.into(), &route.into()));
+    assert!(
+        done["seconds"].as_f64().unwrap() > 0.0 && done["engine"].is_string() && done["reason"].is_string()
+    );
+    Command::new("cmp").args([daemon.path("a"), daemon.path("b")]).succeeds();
+    if route == "host" || cuda::on_double() {
+        let peak_kib: u64 =
+            process_status(daemon.child.id(), "VmHWM").trim_end_matches(" kB").parse().unwrap();
+        assert!(peak_kib < 512 << 10, "the daemon held {peak_kib} KiB");
+    }
+}
+
+#[test]
+fn five_gibibytes_copy_exactly_in_bounded_memory() {
+    let (daemon, len) = (Daemon::start(), (5 << 30) + 12345);
+    let space = rustix::fs::statvfs(&daemon.directory).unwrap();
+    require!(space.f_bavail * space.f_frsize > 8 << 30, "it needs 8 GiB of free space");
+    // Mostly holes, with different bytes across every boundary between pieces.
+    let file = File::create(daemon.path("a")).unwrap();
+    for offset in (4 << 20..len).step_by(4 * MIB).chain([5000, len - 5000]) {
+        file.write_all_at(&random(offset, 10_000), offset - 5000).unwrap();
+    }
+    assert_verified_copy(&daemon, "--device host", "host", len);
+}
+
+#[test]
+fn an_odd_file_copies_exactly_through_a_gpu() {
+    for rig in [Memory::Staged, Memory::Gds]
+        .into_iter()
+        .filter_map(|memory| Rig::new(memory, Engine::IoUring, |_| {}))
+    {
+        rig.daemon.put("a", &random(1, 300 * MIB + 4099));
+        assert_verified_copy(
+            &rig.daemon,
+            &format!("--device 0 --route {}", rig.route()),
+            rig.route().name(),
+            (300 << 20) + 4099,
+        );
+    }
+}
+
+#[test]
+fn a_file_goes_into_a_directory_with_its_permissions() {
+    let daemon = Daemon::start();
+    fs::create_dir_all(daemon.path("d/e")).unwrap();
+    daemon.put("d/e/empty", b"");
+    daemon.put("a:b", b"colon");
+    fs::set_permissions(daemon.path("a:b"), Permissions::from_mode(0o700)).unwrap();
+    assert_mentions(
+        &String::from_utf8(daemon.command("cp a:b d").succeeds().stdout).unwrap(),
+        &["1 file", "route host"],
+    );
+    daemon.command("cp data:d/e/empty data: --verify --priority bulk").succeeds();
+    assert_eq!((daemon.get("d/a:b"), daemon.get("empty")), (b"colon".into(), Vec::new()));
+    assert_eq!(fs::metadata(daemon.path("d/a:b")).unwrap().mode() & 0o777, 0o700);
+}
+
+#[test]
+fn mistakes_change_nothing() {
+    let daemon = Daemon::start();
+    daemon.put("a", b"precious");
+    fs::hard_link(daemon.path("a"), daemon.path("hard")).unwrap();
+    symlink("a", daemon.path("soft")).unwrap();
+    for same in ["a", "data:a", "hard", "soft", "."] {
+        daemon.command(&format!("cp a {same}")).fails(1, &["same file"]);
+    }
+    daemon.command("cp missing a").fails(1, &["missing", "No such file"]);
+    daemon.command("cp a nvme9:b").fails(1, &["unknown folder 'nvme9'"]);
+    daemon.command("cp a new/").fails(1, &["new/"]);
+    daemon.command("cp . b").fails(1, &["-r"]);
+    daemon.command("cp -r . inner").fails(1, &["into itself"]);
+    daemon.command("cp -r data:.. b").fails(1, &["outside its folder"]);
+    daemon.command("cp /proc/version a").fails(1, &["holds more than its size"]);
+    daemon.command("cp a b --device host --route gds").fails(1, &["for GPU memory"]);
+    daemon.command("cp a b --device gpu").fails(2, &["expected host"]);
+    assert_eq!(
+        (names_in(&daemon.directory), daemon.get("a")),
+        (["a", "hard", "soft"].map(String::from).into(), b"precious".into())
+    );
+}
+
+#[test]
+fn a_tree_copies_with_links_and_reports_what_it_cannot() {
+    let daemon = Daemon::start();
+    fs::create_dir_all(daemon.path("t/sub/empty")).unwrap();
+    for index in 0..60 {
+        daemon.put(&format!("t/sub/{index}"), &random(index, (index * index * index * 50) as usize));
+    }
+    symlink("sub/7", daemon.path("t/link")).unwrap();
+    symlink("nowhere", daemon.path("t/dangling")).unwrap();
+    let assert_equal = |copy: &str| {
+        Command::new("diff")
+            .args(["-r", "--no-dereference"])
+            .args([daemon.path("t"), daemon.path(copy)])
+            .succeeds()
+    };
+    assert_eq!(daemon.command("cp -r data:t data:u --verify --json").json()["files"], 60);
+    assert_equal("u");
+    daemon.command("cp -r t/. u").succeeds();
+    assert_equal("u");
+
+    rustix::fs::mkfifoat(rustix::fs::CWD, daemon.path("t/fifo"), rustix::fs::Mode::RWXU).unwrap();
+    daemon.command("cp -r t u").fails(1, &["fifo", "not a regular file", "1 entries were not copied"]);
+    fs::remove_file(daemon.path("t/fifo")).unwrap();
+    assert_equal("u/t");
+}
+
+/// Starts a copy that is slow enough to interfere with, and returns once its first piece is written.
+fn start_slow_copy(flags: &str) -> (Daemon, std::process::Child, File) {
+    let daemon = Daemon::with(|serve| _ = serve.env("CUDA_DOUBLE_COPY_US", "10000"));
+    daemon.put("a", &vec![1; 128 * MIB]);
+    daemon.put("b", b"old");
+    let copy = daemon.command(&format!("cp a b --device 0 {flags}")).stderr(Stdio::piped()).spawn().unwrap();
+    eventually("the temporary appears", || names_in(&daemon.directory).len() == 3);
+    let temporary =
+        File::options().read(true).write(true).open(daemon.path(&names_in(&daemon.directory)[0])).unwrap();
+    eventually("the copy starts", || rustix::fs::seek(&temporary, rustix::fs::SeekFrom::Data(0)) == Ok(0));
+    (daemon, copy, temporary)
+}
+
+#[test]
+fn verify_catches_a_wrong_byte_and_keeps_the_old_file() {
+    require!(cuda::on_double(), cuda::NOT_DOUBLE);
+    let (daemon, copy, temporary) = start_slow_copy("--verify");
+    temporary.write_all_at(&[2], 77).unwrap();
+    let output = copy.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert_mentions(&String::from_utf8_lossy(&output.stderr), &["did not verify", "offset 77"]);
+    assert_eq!((names_in(&daemon.directory).len(), daemon.get("b")), (2, b"old".into()));
+}
+
+#[test]
+fn a_killed_copy_leaves_the_old_file_and_no_import() {
+    require!(cuda::on_double(), cuda::NOT_DOUBLE);
+    let (daemon, mut copy, _) = start_slow_copy("--route staged");
+    copy.kill().unwrap();
+    copy.wait().unwrap();
+    eventually("the temporary goes", || names_in(&daemon.directory).len() == 2);
+    eventually("the imports are closed", || {
+        daemon.cuda_count("import-closed") == daemon.cuda_count("imported")
+    });
+    assert_eq!(daemon.get("b"), b"old");
+}
