@@ -12,7 +12,7 @@ use tonic::Streaming;
 
 use crate::{
     Buffer, Completion, Device, Error, FileRef, Handle, Open, Options, Pending, Result, Transfer,
-    connection::Connection,
+    connection::{self, Connection},
     discover::{self, Found},
     pending::Status,
     proto, registration, staging, submit,
@@ -123,7 +123,7 @@ impl Client {
         Ok(matches!(reach, registration::Reach::Registered(_)))
     }
 
-    /// Waits until the daemon has let go of a buffer, after the transfers submitted so far that use it.
+    /// Waits until the daemon has let go of a buffer, and no transfer uses it.
     /// The buffer can be used again. Dropping a buffer does the same without waiting.
     pub async fn release(&self, buffer: &Buffer) -> Result<()> {
         let (connection, buffer) = (self.0.core.connection.clone(), buffer.clone());
@@ -159,9 +159,12 @@ impl Client {
 
     /// Every completion from now on, of all the daemon's clients.
     pub async fn watch(&self) -> Result<Watch> {
-        let mut calls = self.0.core.connection.calls.clone();
-        let events =
-            self.spawn(async move { calls.watch(proto::WatchRequest {}).await }).await??.into_inner();
+        // On a connection of its own, so that leaving it unread cannot stall transfers.
+        let socket = self.socket().to_owned();
+        let watch = async move {
+            Result::<_>::Ok(connection::dial(&socket).await?.watch(proto::WatchRequest {}).await?)
+        };
+        let events = self.spawn(watch).await??.into_inner();
         Ok(Watch { events, _client: self.clone() })
     }
 

@@ -63,17 +63,7 @@ enum Waiter {
 
 impl Connection {
     pub async fn open(path: &Path) -> Result<Arc<Self>> {
-        let unreachable = |error| Error::os(format!("no daemon answers at {}", printable(path)), error);
-        let stream = socket::connect(path, SocketType::STREAM)
-            .and_then(|socket| tokio::net::UnixStream::from_std(socket.into()));
-        // The channel gets this one connection: another would be a different stream, or a different daemon.
-        let mut stream = Some(stream.map_err(unreachable)?);
-        let connector = tower::service_fn(move |_| {
-            std::future::ready(stream.take().map(TokioIo::new).ok_or("the connection has closed"))
-        });
-        let channel = Endpoint::from_static("http://localhost").connect_with_connector(connector).await;
-        let mut calls = FerryClient::new(channel.map_err(|error| unreachable(std::io::Error::other(error)))?);
-
+        let mut calls = dial(path).await?;
         let (commands, queued) = mpsc::unbounded_channel();
         let mut responses = calls.attach(batches(queued)).await?.into_inner();
         let first = responses.message().await?.and_then(|response| response.events.into_iter().next()?.kind);
@@ -130,9 +120,17 @@ impl Connection {
     /// A killed daemon's reads can land after its socket has closed. So no transfer fails until a
     /// living daemon has said that it is drained, or a dead one's pipe has closed.
     async fn wait_until_untouched(&self, lifeline: OwnedFd) {
-        while let Ok(Some(packet)) = self.side.receive().await {
-            if let Some(side_event::Kind::Drained(_)) = side_event(&packet.bytes) {
-                return;
+        loop {
+            match self.side.receive().await {
+                Ok(Some(packet))
+                    if matches!(side_event(&packet.bytes), Some(side_event::Kind::Drained(_))) =>
+                {
+                    return;
+                }
+                Ok(Some(_)) => {}
+                // The daemon closed with packets unread. That is reported once, ahead of what it sent.
+                Err(error) if error.kind() == std::io::ErrorKind::ConnectionReset => {}
+                Ok(None) | Err(_) => break,
             }
         }
         // Nothing is ever written to the pipe, so a read returns only at its end.
@@ -232,6 +230,23 @@ impl Connection {
         };
         completion.map_err(|_| self.failure())
     }
+}
+
+/// A new gRPC connection.
+pub(crate) async fn dial(path: &Path) -> Result<FerryClient<Channel>> {
+    let unreachable = |error| Error::os(format!("no daemon answers at {}", printable(path)), error);
+    let stream = socket::connect(path, SocketType::STREAM)
+        .and_then(|socket| tokio::net::UnixStream::from_std(socket.into()));
+    // The channel gets this one connection: another might reach a different daemon.
+    let mut stream = Some(stream.map_err(unreachable)?);
+    let connector = tower::service_fn(move |_| {
+        std::future::ready(stream.take().map(TokioIo::new).ok_or("the connection has closed"))
+    });
+    let endpoint = Endpoint::from_static("http://localhost")
+        .initial_connection_window_size(proto::CONNECTION_WINDOW)
+        .initial_stream_window_size(proto::STREAM_WINDOW);
+    let channel = endpoint.connect_with_connector(connector).await;
+    Ok(FerryClient::new(channel.map_err(|error| unreachable(std::io::Error::other(error)))?))
 }
 
 /// Puts all the commands that are waiting into one request.

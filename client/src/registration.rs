@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     Buffer, Error, Result,
@@ -46,11 +46,16 @@ type Cell = Arc<OnceCell<Reach>>;
 
 /// A buffer's standing with each connection that has used it.
 #[derive(Default)]
-pub(crate) struct Registrations(Mutex<Vec<(Weak<Connection>, Cell)>>);
+pub(crate) struct Registrations {
+    cells: Mutex<Vec<(Weak<Connection>, Cell)>>,
+    /// The transfers that use the buffer, from submission to their end.
+    pub transfers: TaskTracker,
+    releasing: tokio::sync::Mutex<()>,
+}
 
 impl Registrations {
     fn cell(&self, connection: &Arc<Connection>) -> Cell {
-        let mut cells = self.0.lock();
+        let mut cells = self.cells.lock();
         if let Some((_, cell)) = cells.iter().find(|(known, _)| known.as_ptr() == Arc::as_ptr(connection)) {
             return cell.clone();
         }
@@ -68,11 +73,16 @@ pub(crate) async fn reach(connection: &Arc<Connection>, buffer: &Buffer) -> Resu
 
 /// Waits until the daemon has let go of a buffer, which is after the transfers that use it.
 pub(crate) async fn release(connection: &Arc<Connection>, buffer: &Buffer) {
-    let Some(Reach::Registered(registration)) = buffer.registrations().cell(connection).get().cloned() else {
+    let registrations = buffer.registrations();
+    let _one_at_a_time = registrations.releasing.lock().await;
+    // Closing only lets the wait end; the tracker goes on counting.
+    registrations.transfers.close();
+    registrations.transfers.wait().await;
+    let Some(Reach::Registered(registration)) = registrations.cell(connection).get().cloned() else {
         return;
     };
     let released = registration.released.clone();
-    buffer.registrations().0.lock().retain(|(known, _)| known.as_ptr() != Arc::as_ptr(connection));
+    registrations.cells.lock().retain(|(known, _)| known.as_ptr() != Arc::as_ptr(connection));
     drop(registration);
     released.cancelled().await;
 }

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use gpuferry_gpu::{Context, Event};
-use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     Buffer, Completion, Error, FileRef, Result, Slice, Transfer, WriteMode,
@@ -32,7 +32,10 @@ pub(crate) fn begin(
 ) -> impl Future<Output = Result<Completion>> {
     let prepared = prepare(&transfer, &status);
     let handle = if let Name::Handle(handle) = &transfer.file.0 { Some(handle.clone()) } else { None };
-    let in_use: Option<TaskTrackerToken> = handle.as_ref().map(|handle| handle.users.token());
+    let buffers =
+        prepared.iter().flat_map(|(buffers, _)| buffers).map(|buffer| &buffer.registrations().transfers);
+    let in_use: Vec<_> =
+        buffers.chain(handle.as_ref().map(|handle| &handle.users)).map(TaskTracker::token).collect();
     async move {
         let result = async { run(&core, &transfer, prepared?, &status).await }.await;
         if let (Some(handle), Err(error), true) = (handle, &result, transfer.settings.writes()) {

@@ -58,7 +58,8 @@ impl Buffer {
                 "a host buffer has pages missing; touch or fallocate all of it before registering it",
             ));
         }
-        let mapping = Mapping::of(&memfd, len as usize)
+        // The kernel maps a hugetlb memfd in whole pages, whatever length it is given.
+        let mapping = Mapping::of(&memfd, len.next_multiple_of(stat.st_blksize as u64).min(size) as usize)
             .map_err(|error| Error::os("cannot map a buffer for reading and writing", error))?;
         Ok(Self::new(mapping.address(), len, None, workers.defer(Box::new((mapping, notice)))))
     }

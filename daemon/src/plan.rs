@@ -43,6 +43,19 @@ impl Extent {
     }
 }
 
+/// Moves the last page that a write reaches to the end of its extents, so that it can be held back.
+/// Returns how many of the transfer's bytes came before it: the most that a failed one can have done.
+pub fn put_file_end_last(extents: &mut Vec<Extent>, page: u64) -> u64 {
+    let bytes = |extents: &[Extent]| extents.iter().map(|extent| extent.len).sum::<u64>();
+    let highest = (0..extents.len()).max_by_key(|&index| extents[index].file_end());
+    let Some(index) = highest.filter(|index| index + 1 < extents.len()) else { return bytes(extents) };
+    let extent = extents[index];
+    let kept = round_down(extent.file_end() - 1, page).saturating_sub(extent.file);
+    extents.splice(index..=index, (kept > 0).then_some(Extent { len: kept, ..extent }));
+    extents.push(extent.skip(kept));
+    bytes(&extents[..index]) + kept
+}
+
 /// What direct I/O demands. Both are powers of two, at most 64 KiB.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Alignment {

@@ -174,6 +174,9 @@ async fn run(
     let (accepted, connections) = mpsc::channel(1);
     let server = tokio::spawn(
         tonic::transport::Server::builder()
+            .initial_connection_window_size(proto::CONNECTION_WINDOW)
+            .initial_stream_window_size(proto::STREAM_WINDOW)
+            .max_concurrent_streams(16)
             .add_service(ferry)
             .add_service(health_service)
             .add_service(reflection().build_v1().map_err(io::Error::other)?)

@@ -3,26 +3,13 @@
 use std::{pin::Pin, sync::Arc};
 
 use gpuferry_proto::{self as proto, Availability, Route, RouteState, ferry_server::Ferry};
-use rustix::net::UCred;
 use tokio::sync::{broadcast::error::RecvError, mpsc};
 use tokio_stream::{Stream, wrappers::ReceiverStream};
 use tonic::{Request, Response, Status, Streaming, transport::server::UdsConnectInfo};
 
 use crate::{server::Daemon, session::Session};
 
-/// The process at the other end of a connection.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Caller {
-    pub uid: u32,
-    pub gid: u32,
-    pub pid: u32,
-}
-
-impl PartialEq<UCred> for Caller {
-    fn eq(&self, peer: &UCred) -> bool {
-        *self == Self { uid: peer.uid.as_raw(), gid: peer.gid.as_raw(), pid: peer.pid.as_raw_pid() as u32 }
-    }
-}
+pub type Caller = gpuferry_os::socket::Peer;
 
 /// Files are opened with the daemon's own rights, so only its own user is served.
 fn authorise<T>(request: &Request<T>) -> Result<Caller, Status> {

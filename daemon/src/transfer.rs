@@ -17,7 +17,7 @@ use crate::{
     drive::Message,
     files::File,
     gpus::Gpu,
-    plan::{Alignment, Extent, Rules, SLOT},
+    plan::{Alignment, Extent, Rules, SLOT, put_file_end_last},
     route::{self, Lane, Notes},
     session::{Answer, Answers},
 };
@@ -106,7 +106,7 @@ impl Request {
         }
     }
 
-    fn send_to_drive(self, lane: Lane, mut notes: Notes, file: Arc<File>, ticket: Ticket) {
+    fn send_to_drive(mut self, lane: Lane, mut notes: Notes, file: Arc<File>, ticket: Ticket) {
         let is_gds = matches!(lane, Lane::Gds(..));
         // Writes go direct in whole pages only, so that no page is ever written both ways. cuFile is
         // slower on less than a page.
@@ -138,10 +138,13 @@ impl Request {
         }
 
         let end = self.extents.iter().map(Extent::file_end).max().unwrap_or(0);
+        let grows_file = rules.write && !file.unpublished && end > file.known_size();
+        let longest_prefix = if grows_file { put_file_end_last(&mut self.extents, least) } else { u64::MAX };
         let mailbox = file.drive.mailbox.clone();
         mailbox.post(Message::Start(Box::new(Transfer {
             len: self.extents.iter().map(|extent| extent.len).sum(),
-            grows_file: rules.write && !file.unpublished && end > file.known_size(),
+            grows_file,
+            longest_prefix,
             extents: self.extents,
             buffers: self.buffers,
             write: self.write,
@@ -181,6 +184,8 @@ pub struct Transfer {
     strict: bool,
     /// The highest file offset that it reaches.
     end: u64,
+    /// The extents are in the client's order up to here.
+    longest_prefix: u64,
 }
 
 pub enum Failure {
@@ -250,7 +255,10 @@ impl Transfer {
     fn complete(mut self: Box<Self>, mut outcome: Outcome, may_block: bool) {
         let mut sync = Duration::ZERO;
         let result = match (outcome.failure.take(), self.write) {
-            (Some(failure), _) => Err(self.explain(failure)),
+            (Some(failure), _) => {
+                outcome.bytes = outcome.bytes.min(self.longest_prefix);
+                Err(self.explain(failure))
+            }
             (None, None) => Ok(()),
             (None, Some(mode)) => {
                 self.file.note_written(self.end);

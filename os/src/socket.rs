@@ -5,7 +5,7 @@ use std::{
     io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
     os::{
-        fd::{BorrowedFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
     path::{Path, PathBuf},
@@ -64,6 +64,39 @@ pub fn watch(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register(descriptor) }?)
 }
 
+/// The process at the other end of a connection, as it was when it connected.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+pub struct Peer {
+    /// Its effective user.
+    pub uid: u32,
+    /// Its effective group.
+    pub gid: u32,
+    /// 0 if it is outside this process's PID namespace, which rustix's own type cannot hold.
+    pub pid: u32,
+}
+
+impl Peer {
+    /// Asks the kernel.
+    pub fn of(socket: impl AsFd) -> io::Result<Self> {
+        let mut words = [0; 3];
+        read_option(socket.as_fd(), libc::SO_PEERCRED, &mut words)?;
+        let [pid, uid, gid] = words;
+        Ok(Self { uid, gid, pid })
+    }
+}
+
+/// Reads an option that is a list of 32-bit words, and returns how many there are.
+fn read_option(socket: BorrowedFd<'_>, option: i32, words: &mut [u32]) -> io::Result<usize> {
+    let mut len = size_of_val(words) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `len` bytes to `words`, during the call.
+    match unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, option, words.as_mut_ptr().cast(), &mut len)
+    } {
+        0 => Ok(len as usize / size_of::<u32>()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
 /// A received packet.
 #[derive(Debug)]
 pub struct Packet {
@@ -86,8 +119,8 @@ impl PacketSocket {
     }
 
     /// The process at the other end.
-    pub fn peer(&self) -> io::Result<net::UCred> {
-        Ok(net::sockopt::socket_peercred(&self.0)?)
+    pub fn peer(&self) -> io::Result<Peer> {
+        Peer::of(&self.0)
     }
 
     /// Sends a packet, which must not be empty, if there is room for it now.

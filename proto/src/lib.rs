@@ -14,6 +14,14 @@ pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors"
 /// The device name of host memory.
 pub const HOST: &str = "host";
 
+/// The HTTP/2 window of a stream.
+pub const STREAM_WINDOW: u32 = 1 << 20;
+
+/// The HTTP/2 window of a connection. The `h2` crate counts each small unread frame as 256 bytes
+/// against half of this, and closes the connection when that is spent. So this must cover a stream's
+/// window full of the smallest messages.
+pub const CONNECTION_WINDOW: u32 = 64 << 20;
+
 /// The credits that a transfer holds while in flight. They stand for the daemon's memory (segments)
 /// and descriptors (a file opened for this transfer alone).
 pub fn credit_cost(segments: usize, on_handle: bool) -> u32 {

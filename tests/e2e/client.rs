@@ -142,3 +142,14 @@ fn a_private_daemon_lives_as_long_as_its_client() {
         &["private daemon", "GPUFERRY_BIN"],
     );
 }
+
+#[test]
+fn an_unread_watch_costs_only_its_own_events() {
+    let daemon = Daemon::start();
+    let (client, buffer) = (daemon.client(), Buffer::new(Device::Host, 1).unwrap());
+    let (watch, file) = (client.watch().unwrap(), client.open(Open::read(daemon.put("f", b""))).unwrap());
+    for _ in 0..40_000 {
+        client.run(Transfer::read(&file).segment(0, buffer.slice(0, 0))).unwrap();
+    }
+    assert!(watch.map(Result::unwrap).any(|event| event.missed > 0));
+}

@@ -163,3 +163,24 @@ fn another_user_is_refused() {
     fs::set_permissions(&daemon.socket, fs::Permissions::from_mode(0o666)).unwrap();
     stranger.fails(1, &["serves only user 0"]);
 }
+
+#[test]
+fn a_client_outside_the_daemons_pid_namespace_is_served() {
+    require!(is_root(), "it needs to mount a /proc");
+    let daemon = Daemon::start();
+    let socket = daemon.socket.with_file_name("inner.sock");
+    let mut inner = Command::new("unshare");
+    inner
+        .args(["--pid", "--mount-proc", "--kill-child"])
+        .arg(program())
+        .arg("serve")
+        .arg("--socket")
+        .arg(&socket);
+    let mut inner = inner.stderr(std::process::Stdio::null()).spawn().unwrap();
+    eventually("it listens", || std::os::unix::net::UnixStream::connect(&socket).is_ok());
+    daemon.put("f", b"abc");
+    let read = daemon.command("read f").env("GPUFERRY_SOCKET", &socket).output().unwrap();
+    inner.kill().unwrap();
+    inner.wait().unwrap();
+    assert_eq!(read.stdout, b"abc", "{read:?}");
+}

@@ -24,6 +24,7 @@ on_every_route!(
     more_in_flight_than_the_pools_hold,
     a_full_drive_fails_the_write_and_not_the_next,
     timing_adds_up,
+    a_release_waits_for_transfers,
 );
 
 fn odd_lengths_are_written_exactly(rig: &Rig) {
@@ -251,6 +252,11 @@ fn a_full_drive_fails_the_write_and_not_the_next(rig: &Rig) {
     assert!(done <= 10 * MIB && written.len() < bytes.len(), "a failed write must not look complete");
     assert_same(&written[..done], &bytes[..done]);
 
+    rig.daemon.put("f", b"");
+    let end_first = rig.write("data:f").segment(64 << 20, buffer.slice(0, 5000)).segment(0, &buffer);
+    assert!(assert_fails(rig.client.run(end_first), libc::ENOSPC, &[]).bytes_done() < 5000);
+    assert!(rig.daemon.get("f").len() < 64 * MIB + 5000, "a failed write must not look complete");
+
     std::fs::remove_file(rig.daemon.path("f")).unwrap();
     eventually("the next write works", || {
         rig.client.run(rig.write("data:g").segment(0, buffer.slice(0, MIB))).is_ok()
@@ -267,4 +273,13 @@ fn timing_adds_up(rig: &Rig) {
         assert_eq!(timing.copy.is_zero(), rig.memory == Memory::Shared, "{timing:?}");
         assert!(timing.queued + timing.storage.max(timing.copy) + timing.sync <= timing.total, "{timing:?}");
     }
+}
+
+fn a_release_waits_for_transfers(rig: &Rig) {
+    let bytes = random(1, 16 * MIB);
+    let buffer = rig.buffer(&vec![0; bytes.len()]);
+    let pending = rig.client.submit(rig.read(rig.daemon.put("f", &bytes)).segment(0, &buffer));
+    rig.client.release(&buffer).unwrap();
+    assert_same(&contents(&buffer), &bytes);
+    pending.wait().unwrap();
 }

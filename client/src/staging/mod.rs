@@ -128,6 +128,9 @@ impl Pipeline<'_> {
         transfer: &Transfer,
         total: &mut Completion,
     ) -> Result<()> {
+        let end = transfer.end();
+        let turn = self.core.staging.turn(self.settings.priority);
+        let _turn = self.status.cancel.run_until_cancelled(turn).await.ok_or_else(Error::cancelled)?;
         let (handle, is_ours) = match &self.file.0 {
             Name::Handle(handle) => (handle.clone(), false),
             _ => {
@@ -143,13 +146,19 @@ impl Pipeline<'_> {
         self.settings.mode = WriteMode::InPlace;
 
         // A visible file must not reach its full length while an earlier piece can still fail.
-        let grows = self.settings.writes()
-            && handle.mode != Some(WriteMode::Atomic)
-            && transfer.end() > handle.state.size;
-        let last = pieces.pop_if(|_| grows);
+        let grows =
+            self.settings.writes() && handle.mode != Some(WriteMode::Atomic) && end > handle.state.size;
+        let reaches_end = |piece: &Piece| piece.ranges().iter().any(|(offset, len)| offset + len == end);
+        let held_back = grows.then(|| pieces.iter().rposition(reaches_end)).flatten();
+        let bytes_before = |index| pieces[..index].iter().flat_map(Piece::ranges).map(|(_, len)| len).sum();
+        let longest_prefix = held_back.map_or(u64::MAX, bytes_before);
+        let last = held_back.map(|index| pieces.remove(index));
         let mut result = self.run_all(pieces, total).await;
         if result.is_ok() {
             result = self.run_all(last, total).await;
+        }
+        if result.is_err() {
+            total.bytes = total.bytes.min(longest_prefix);
         }
 
         let syncs =

@@ -13,6 +13,16 @@ pub enum Piece {
     Staged(Vec<Part>),
 }
 
+impl Piece {
+    /// Its ranges of the file, each as offset and length.
+    pub fn ranges(&self) -> Vec<(u64, u64)> {
+        match self {
+            Self::Direct(_, segments) => segments.iter().map(|it| (it.file_offset, it.length)).collect(),
+            Self::Staged(parts) => parts.iter().map(|it| (it.file_offset, it.slice.len as u64)).collect(),
+        }
+    }
+}
+
 pub struct Part {
     pub file_offset: u64,
     pub slice: Slice,

@@ -11,10 +11,13 @@ use crate::{Buffer, Device, Priority, Result};
 
 /// Buffers for each priority, so that urgent work never waits for one behind bulk work.
 const BUFFERS: usize = 6;
+/// Transfers of several pieces under way for each priority. Each holds its file open.
+const TRANSFERS: usize = 32;
 
 /// Buffers are made on first use, and kept.
 pub(crate) struct Pool {
     permits: [Semaphore; 3],
+    turns: [Semaphore; 3],
     idle: Mutex<Vec<Arc<Staging>>>,
 }
 
@@ -33,11 +36,19 @@ pub struct Loan<'a> {
 
 impl Default for Pool {
     fn default() -> Self {
-        Self { permits: std::array::from_fn(|_| Semaphore::new(BUFFERS)), idle: Mutex::default() }
+        Self {
+            permits: std::array::from_fn(|_| Semaphore::new(BUFFERS)),
+            turns: std::array::from_fn(|_| Semaphore::new(TRANSFERS)),
+            idle: Mutex::default(),
+        }
     }
 }
 
 impl Pool {
+    pub async fn turn(&self, priority: Priority) -> Option<SemaphorePermit<'_>> {
+        self.turns[priority as usize].acquire().await.ok()
+    }
+
     pub async fn borrow(&self, priority: Priority) -> Result<Loan<'_>> {
         let _permit = self.permits[priority as usize].acquire().await.ok();
         let idle = self.idle.lock().pop();

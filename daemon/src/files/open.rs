@@ -105,7 +105,9 @@ fn alignment(stat: &fs::Statx) -> Option<Alignment> {
     [file, memory]
         .iter()
         .all(|unit| unit.is_power_of_two() && *unit <= 64 << 10)
-        .then_some(Alignment { file, memory })
+        // NVMe claims to take almost any address, but many kernels also want each page's part of a
+        // registered buffer to be whole blocks.
+        .then_some(Alignment { file, memory: memory.max(file) })
 }
 
 fn open_beneath(folder: &Folder, path: &[u8], purpose: Purpose) -> io::Result<Opened> {
