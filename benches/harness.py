@@ -43,10 +43,15 @@ def reserved_huge_pages(mebibytes: int) -> Iterator[None]:
         HUGE_PAGES.write_text(str(before))
 
 
-def fio(*options: str) -> list[dict[str, Any]]:
-    """Runs fio on io_uring with registered huge-page buffers, and returns its jobs' results."""
+def fio(*options: str, mebibytes: int = 160) -> list[dict[str, Any]]:
+    """Runs fio on io_uring with registered huge-page buffers, and returns its jobs' results.
+
+    In a virtual machine some memory is faster than other. gpuferry gets new memory for each run, so
+    fio does too: one reservation for all runs would give it one draw, lucky or not.
+    """
     best = ["--ioengine=io_uring", "--direct=1", "--iomem=mmaphuge", "--fixedbufs", "--registerfiles"]
-    jobs: list[dict[str, Any]] = json.loads(run(["fio", "--output-format=json", *best, *options]))["jobs"]
+    with reserved_huge_pages(mebibytes):
+        jobs: list[dict[str, Any]] = json.loads(run(["fio", "--output-format=json", *best, *options]))["jobs"]
     return jobs
 
 

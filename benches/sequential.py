@@ -8,7 +8,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from harness import build, fio, lay_out, reserved_huge_pages, run
+from harness import build, fio, lay_out, run
 
 FIO_SETTINGS = [("1M", 8), ("1M", 32), ("2M", 4), ("4M", 8), ("8M", 16)]
 
@@ -49,10 +49,10 @@ def compare(program: Path, folder: Path, operation: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a directory on the drive to measure")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     program = build() / "gpuferry"
-    with reserved_huge_pages(256), tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as folder:
+    with tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as folder:
         for operation in ("read", "write"):
             compare(program, Path(folder), operation, arguments.rounds)
 
