@@ -12,7 +12,8 @@ use gpuferry_client::{
 use rand::{RngCore, SeedableRng, rngs::SmallRng};
 use serde_json::json;
 
-use crate::{connect::Daemon, pieces, say, size};
+use crate::{connect::Daemon, pieces, say};
+use gpuferry_os::size;
 
 const GIB: f64 = (1u64 << 30) as f64;
 

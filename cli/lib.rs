@@ -7,7 +7,7 @@ mod logging;
 mod pieces;
 mod read;
 mod serve;
-mod size;
+
 mod status;
 mod write;
 

@@ -14,8 +14,8 @@ use gpuferry_client::{Buffer, Device, FileRef, Open, Transfer, proto};
 use crate::{
     connect::{Daemon, Via},
     pieces::{self, PIECE},
-    size,
 };
+use gpuferry_os::size;
 
 const PIECES_AHEAD: usize = 4;
 

@@ -58,9 +58,20 @@ fn as_text(
         } else {
             format!(", device {}", folder.default_device)
         };
+        let access = if folder.read_only { ", read-only" } else { "" };
+        let limit = if folder.bytes_per_second == 0 {
+            String::new()
+        } else {
+            format!(", at most {}/s", HumanBytes(folder.bytes_per_second))
+        };
         line(
             "folder",
-            format!("{} = {} (drive {}{device})", folder.name, Printable(&folder.path), folder.drive),
+            format!(
+                "{} = {} (drive {}{device}{access}{limit})",
+                folder.name,
+                Printable(&folder.path),
+                folder.drive
+            ),
         )?;
     }
     for gpu in &described.gpus {
@@ -107,7 +118,11 @@ fn as_json(
     let daemon = client.daemon();
     let folders = daemon.folders.iter().map(|folder| {
         let device = Some(&folder.default_device).filter(|device| !device.is_empty());
-        json!({"name": folder.name, "path": String::from_utf8_lossy(&folder.path), "drive": folder.drive, "device": device})
+        let limit = Some(folder.bytes_per_second).filter(|&limit| limit > 0);
+        json!({
+            "name": folder.name, "path": String::from_utf8_lossy(&folder.path), "drive": folder.drive,
+            "device": device, "read_only": folder.read_only, "bytes_per_second": limit,
+        })
     });
     let gpus =
         described.gpus.iter().map(|gpu| json!({"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name}));

@@ -12,8 +12,8 @@ use gpuferry_client::{Buffer, Device, FileRef, Open, Pending, Transfer, WriteMod
 use crate::{
     connect::{Daemon, Via},
     pieces::{self, PIECE, Piece},
-    size,
 };
+use gpuferry_os::size;
 
 const PIECES_IN_FLIGHT: usize = 4;
 

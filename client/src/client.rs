@@ -11,11 +11,10 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::Streaming;
 
 use crate::{
-    Buffer, Completion, Device, Error, FileRef, Handle, Open, Options, Pending, Result, Transfer,
-    connection::{self, Connection},
-    discover::{self, Found},
+    Buffer, Completion, Device, Error, FileRef, Handle, Open, Options, Pending, Result, Transfer, connection,
+    link::{Core, Link},
     pending::Status,
-    proto, registration, staging, submit,
+    proto, registration, submit,
 };
 
 /// Threads for opening files, copying staged memory and waiting for GPUs.
@@ -29,20 +28,11 @@ const BLOCKING_THREADS: usize = 32;
 pub struct Client(Arc<Owner>);
 
 struct Owner {
-    core: Arc<Core>,
+    link: Arc<Link>,
     runtime: runtime::Handle,
     tasks: TaskTracker,
     closing: CancellationToken,
     thread: Option<thread::JoinHandle<()>>,
-}
-
-/// What the client's tasks share.
-pub(crate) struct Core {
-    pub connection: Arc<Connection>,
-    pub strict: bool,
-    pub staging: staging::Pool,
-    socket: PathBuf,
-    is_private: bool,
 }
 
 impl Client {
@@ -71,9 +61,9 @@ impl Client {
             .map_err(failed)?;
         // If this future is dropped, the thread must not wait for a client that will never exist.
         let abandoned = closing.drop_guard();
-        let core = connected.await.map_err(|_| Error::new(libc::EIO, "the client's thread ended"))??;
+        let link = connected.await.map_err(|_| Error::new(libc::EIO, "the client's thread ended"))??;
         Ok(Self(Arc::new(Owner {
-            core,
+            link,
             runtime: handle,
             tasks,
             closing: abandoned.disarm(),
@@ -81,26 +71,26 @@ impl Client {
         })))
     }
 
-    /// The daemon's version, folders and limits.
-    pub fn daemon(&self) -> &proto::Daemon {
-        &self.0.core.connection.daemon
+    /// The version, folders and limits of the daemon last connected to.
+    pub fn daemon(&self) -> Arc<proto::Daemon> {
+        self.0.link.current().connection.daemon.clone()
     }
 
     /// The daemon's socket.
     pub fn socket(&self) -> &Path {
-        &self.0.core.socket
+        &self.0.link.socket
     }
 
     /// Whether this client started a daemon of its own.
     pub fn is_private(&self) -> bool {
-        self.0.core.is_private
+        self.0.link.is_private
     }
 
     /// Starts a transfer, without blocking. Transfers submitted close together reach the daemon as
     /// one batch; those beyond the daemon's credits wait here.
     pub fn submit(&self, transfer: Transfer) -> Pending {
         let status = Arc::new(Status::default());
-        let task = self.spawn(submit::begin(self.0.core.clone(), transfer, status.clone()));
+        let task = self.spawn(submit::begin(self.0.link.clone(), transfer, status.clone()));
         Pending { task, status, _client: self.clone() }
     }
 
@@ -111,53 +101,62 @@ impl Client {
 
     /// Opens a file for many transfers, which saves opening it for each.
     pub async fn open(&self, open: Open) -> Result<Handle> {
-        let open = self.spawn(open.send(self.0.core.connection.clone())).await??;
+        let open = self.persist(move |core| open.clone().send(core)).await?;
         Ok(Handle { open, client: self.clone() })
     }
 
     /// Registers a buffer now, so that its first transfer need not. Returns whether the daemon can
     /// reach it; if not, the client will stage its bytes.
     pub async fn register(&self, buffer: &Buffer) -> Result<bool> {
-        let (connection, buffer) = (self.0.core.connection.clone(), buffer.clone());
-        let reach = self.spawn(async move { registration::reach(&connection, &buffer).await }).await??;
+        let buffer = buffer.clone();
+        let reach = self
+            .persist(move |core| {
+                let buffer = buffer.clone();
+                async move { registration::reach(&core.connection, &buffer).await }
+            })
+            .await?;
         Ok(matches!(reach, registration::Reach::Registered(_)))
     }
 
     /// Waits until the daemon has let go of a buffer, and no transfer uses it.
     /// The buffer can be used again. Dropping a buffer does the same without waiting.
     pub async fn release(&self, buffer: &Buffer) -> Result<()> {
-        let (connection, buffer) = (self.0.core.connection.clone(), buffer.clone());
-        Ok(self.spawn(async move { registration::release(&connection, &buffer).await }).await?)
+        let (link, buffer) = (self.0.link.clone(), buffer.clone());
+        Ok(self.spawn(async move { registration::release(&link, &buffer).await }).await?)
     }
 
     /// The default device of the folder that holds a file, if there is one. This looks at the filesystem.
     pub fn default_device(&self, file: &FileRef) -> Result<Option<Device>> {
-        file.default_device(self.daemon())
+        file.default_device(&self.daemon())
     }
 
     /// The path at which this process sees a file, also one named `FOLDER:path`. This looks at the filesystem.
     pub fn local_path(&self, file: &FileRef) -> Result<PathBuf> {
-        file.local_path(self.daemon())
+        file.local_path(&self.daemon())
     }
 
     /// The last component of a file's path, also of one named `FOLDER:path`.
     pub fn file_name(&self, file: &FileRef) -> Option<std::ffi::OsString> {
-        file.file_name(self.daemon())
+        file.file_name(&self.daemon())
     }
 
     /// The daemon's GPUs, and which routes it can run.
     pub async fn describe(&self) -> Result<proto::DescribeResponse> {
-        let mut calls = self.0.core.connection.calls.clone();
-        Ok(self.spawn(async move { calls.describe(proto::DescribeRequest {}).await }).await??.into_inner())
+        self.persist(|core| async move {
+            Ok(core.connection.calls()?.describe(proto::DescribeRequest {}).await?.into_inner())
+        })
+        .await
     }
 
     /// The daemon's counters.
     pub async fn stats(&self) -> Result<proto::StatsResponse> {
-        let mut calls = self.0.core.connection.calls.clone();
-        Ok(self.spawn(async move { calls.stats(proto::StatsRequest {}).await }).await??.into_inner())
+        self.persist(|core| async move {
+            Ok(core.connection.calls()?.stats(proto::StatsRequest {}).await?.into_inner())
+        })
+        .await
     }
 
-    /// Every completion from now on, of all the daemon's clients.
+    /// Every completion of this user from now on; for root and operators, everyone's. It ends with the daemon.
     pub async fn watch(&self) -> Result<Watch> {
         // On a connection of its own, so that leaving it unread cannot stall transfers.
         let socket = self.socket().to_owned();
@@ -168,10 +167,16 @@ impl Client {
         Ok(Watch { events, _client: self.clone() })
     }
 
-    pub(crate) fn spawn<T: Send + 'static>(
+    /// Runs work on the client's thread, and again if the daemon is lost under it.
+    pub(crate) async fn persist<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
         &self,
-        task: impl Future<Output = T> + Send + 'static,
-    ) -> JoinHandle<T> {
+        work: impl Fn(Arc<Core>) -> F + Send + Sync + 'static,
+    ) -> Result<T> {
+        let link = self.0.link.clone();
+        self.spawn(async move { link.persist(work).await }).await?
+    }
+
+    fn spawn<T: Send + 'static>(&self, task: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
         self.0.tasks.spawn_on(task, &self.0.runtime)
     }
 }
@@ -181,28 +186,17 @@ async fn live(
     options: Options,
     tasks: TaskTracker,
     closing: CancellationToken,
-    report: oneshot::Sender<Result<Arc<Core>>>,
+    report: oneshot::Sender<Result<Arc<Link>>>,
 ) {
-    let strict = options.strict;
-    let Found { connection, socket, private } = match discover::find(options).await {
-        Ok(found) => found,
+    let link = match Link::open(options).await {
+        Ok(link) => Arc::new(link),
         Err(error) => return drop(report.send(Err(error))),
     };
-    let core = Core {
-        connection: connection.clone(),
-        strict,
-        staging: Default::default(),
-        socket,
-        is_private: private.is_some(),
-    };
-    let _ = report.send(Ok(Arc::new(core)));
+    let _ = report.send(Ok(link.clone()));
     closing.cancelled().await;
     tasks.close();
     tasks.wait().await;
-    connection.close().await;
-    drop(connection);
-    // On another thread, so that this one can still answer the daemon's goodbye.
-    let _ = tokio::task::spawn_blocking(move || drop(private)).await;
+    link.close().await;
 }
 
 impl Drop for Owner {

@@ -6,10 +6,11 @@ use std::{
     os::fd::{BorrowedFd, OwnedFd},
     path::Path,
     sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
+        Arc, OnceLock,
+        atomic::{AtomicU64, AtomicUsize, Ordering},
     },
     task::Poll,
+    time::Instant,
 };
 
 use gpuferry_os::{
@@ -19,6 +20,7 @@ use gpuferry_os::{
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use prost::Message;
+use rustix::event::{PollFd, PollFlags, poll};
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 use tonic::{
@@ -32,19 +34,19 @@ use crate::{
     proto::{self, Command, command::Kind, event, ferry_client::FerryClient, side_event},
 };
 
-/// A batch stops growing at this size, so that even with the largest transfer it fits the daemon's limit.
-const BATCH_BYTES: usize = 1 << 20;
-
 pub(crate) struct Connection {
-    pub daemon: proto::Daemon,
+    pub daemon: Arc<proto::Daemon>,
+    /// Whether the daemon takes only files that we have opened.
+    pub descriptors_only: bool,
     pub limits: proto::Limits,
-    pub calls: FerryClient<Channel>,
+    calls: FerryClient<Channel>,
     side: PacketSocket,
     credits: [Semaphore; 3],
     next_id: AtomicU64,
     state: Mutex<State>,
     /// The stream has ended and the daemon no longer touches our memory.
     ended: CancellationToken,
+    ended_at: OnceLock<Instant>,
 }
 
 struct State {
@@ -65,9 +67,12 @@ impl Connection {
     pub async fn open(path: &Path) -> Result<Arc<Self>> {
         let mut calls = dial(path).await?;
         let (commands, queued) = mpsc::unbounded_channel();
-        let mut responses = calls.attach(batches(queued)).await?.into_inner();
+        let batch_bytes = Arc::new(AtomicUsize::new(0));
+        let mut responses = calls.attach(batches(queued, batch_bytes.clone())).await?.into_inner();
         let first = responses.message().await?.and_then(|response| response.events.into_iter().next()?.kind);
-        let Some(event::Kind::Welcome(proto::Welcome { token, daemon: Some(daemon) })) = first else {
+        let Some(event::Kind::Welcome(proto::Welcome { token, daemon: Some(daemon), descriptors_only })) =
+            first
+        else {
             return Err(Error::new(
                 libc::EPROTO,
                 format!("{} is not a gpuferry daemon's socket", printable(path)),
@@ -79,8 +84,11 @@ impl Connection {
         let labels = proto::Labels { job: label("GPUFERRY_JOB"), rank: label("RANK") };
         let _ = commands.send(Command { id: 0, kind: Some(Kind::Labels(labels)) });
         let limits = daemon.limits.unwrap_or_default();
+        // A batch stops growing here, so that even with the largest transfer it fits the daemon's limit.
+        batch_bytes.store(limits.message_bytes as usize / 16, Ordering::Relaxed);
         let connection = Arc::new(Self {
-            daemon,
+            daemon: daemon.into(),
+            descriptors_only,
             limits,
             calls,
             side,
@@ -88,6 +96,7 @@ impl Connection {
             next_id: 1.into(),
             state: Mutex::new(State { commands: Some(commands), waiters: HashMap::new(), failure: None }),
             ended: CancellationToken::new(),
+            ended_at: OnceLock::new(),
         });
         tokio::spawn(connection.clone().listen(responses, lifeline));
         Ok(connection)
@@ -99,12 +108,23 @@ impl Connection {
         self.ended.cancelled().await;
     }
 
+    /// For the calls besides Attach.
+    pub fn calls(&self) -> Result<FerryClient<Channel>> {
+        self.state.lock().failure.clone().map_or_else(|| Ok(self.calls.clone()), Err)
+    }
+
+    /// Waits until the stream has ended and its I/O has stopped, and returns when that was.
+    pub async fn ended(&self) -> Instant {
+        self.ended.cancelled().await;
+        *self.ended_at.get_or_init(Instant::now)
+    }
+
     async fn listen(self: Arc<Self>, mut responses: Streaming<proto::AttachResponse>, lifeline: OwnedFd) {
         let failure = loop {
             match responses.message().await {
                 Ok(Some(response)) => response.events.into_iter().for_each(|event| self.deliver(event)),
-                Ok(None) => break Error::new(libc::ECONNRESET, "the connection to the daemon is closed"),
-                Err(status) => break status.into(),
+                Ok(None) => break Error::lost("it closed the stream"),
+                Err(status) => break Error::broken_stream(&status),
             }
         };
         drop(responses);
@@ -112,6 +132,7 @@ impl Connection {
         self.state.lock().commands = None;
         self.credits.iter().for_each(Semaphore::close);
         self.wait_until_untouched(lifeline).await;
+        self.ended_at.get_or_init(Instant::now);
         self.ended.cancel();
         let waiters = std::mem::take(&mut self.state.lock().waiters);
         drop(waiters);
@@ -133,8 +154,8 @@ impl Connection {
                 Ok(None) | Err(_) => break,
             }
         }
-        // Nothing is ever written to the pipe, so a read returns only at its end.
-        let wait = move || rustix::io::retry_on_intr(|| rustix::io::read(&lifeline, &mut [0; 1]));
+        // Only the hang-up counts: other clients share this pipe, and can change what a read does.
+        let wait = move || while poll(&mut [PollFd::new(&lifeline, PollFlags::empty())], None) != Ok(1) {};
         let _ = tokio::task::spawn_blocking(wait).await;
     }
 
@@ -160,7 +181,7 @@ impl Connection {
         }
     }
 
-    fn failure(&self) -> Error {
+    pub fn failure(&self) -> Error {
         self.state
             .lock()
             .failure
@@ -252,13 +273,18 @@ pub(crate) async fn dial(path: &Path) -> Result<FerryClient<Channel>> {
 /// Puts all the commands that are waiting into one request.
 fn batches(
     mut queued: mpsc::UnboundedReceiver<Command>,
+    most_bytes: Arc<AtomicUsize>,
 ) -> impl futures::Stream<Item = proto::AttachRequest> {
     futures::stream::poll_fn(move |context| {
         let Some(first) = std::task::ready!(queued.poll_recv(context)) else { return Poll::Ready(None) };
         let mut bytes = first.encoded_len();
         let mut commands = vec![first];
-        while let Some(command) = (bytes < BATCH_BYTES).then(|| queued.try_recv().ok()).flatten() {
-            bytes += command.encoded_len();
+        while let Some(command) = (bytes < most_bytes.load(Ordering::Relaxed)
+            && commands.len() < proto::MOST_COMMANDS)
+            .then(|| queued.try_recv().ok())
+            .flatten()
+        {
+            bytes += command.encoded_len() + 8;
             commands.push(command);
         }
         Poll::Ready(Some(proto::AttachRequest { commands }))

@@ -9,7 +9,10 @@ use std::{
     time::Duration,
 };
 
-use gpuferry_os::{socket::RUN_DIRECTORY, text::printable};
+use gpuferry_os::{
+    socket::{RUN_DIRECTORY, abstract_name, address, side_path},
+    text::printable,
+};
 
 use crate::{Error, Result, completion::fall_back, connection::Connection, private::PrivateDaemon};
 
@@ -27,6 +30,9 @@ pub struct Options {
     /// The program, with its first arguments, that is `gpuferry` for a private daemon. If empty:
     /// `GPUFERRY_BIN`, else `gpuferry` beside this program, else on `PATH`.
     pub daemon_command: Vec<OsString>,
+    /// How long transfers wait for a lost daemon to come back; zero fails them at once. By default
+    /// `GPUFERRY_RECONNECT_SECONDS`, else 30 seconds.
+    pub reconnect: Duration,
 }
 
 impl Default for Options {
@@ -36,6 +42,7 @@ impl Default for Options {
             socket: env::var_os("GPUFERRY_SOCKET").filter(|path| !path.is_empty()).map(PathBuf::from),
             strict: !matches!(strict.as_str(), "" | "0" | "false" | "no" | "off"),
             daemon_command: Vec::new(),
+            reconnect: reconnect_from_environment(),
         }
     }
 }
@@ -53,39 +60,57 @@ pub(crate) struct Found {
     pub private: Option<PrivateDaemon>,
 }
 
-pub(crate) async fn find(options: Options) -> Result<Found> {
-    if let Some(socket) = options.socket {
-        let remedy = "start one there with `gpuferry serve`, or name another socket";
-        return open(socket, None).await.map_err(|error| match error.errno() {
-            libc::ENOENT | libc::ECONNREFUSED => Error::new(error.errno(), format!("{error}; {remedy}")),
-            _ => error,
-        });
+pub(crate) async fn find(options: &Options) -> Result<Found> {
+    if let Some(socket) = options.socket.clone() {
+        // It must mean the same after a change of directory, for reconnecting.
+        let socket = if abstract_name(&socket).is_some() { socket } else { pinned(socket) };
+        return Ok(Found { connection: connect(&socket).await?, socket, private: None });
     }
     let mut why = format!("no daemon is running under {RUN_DIRECTORY}");
     for socket in sockets_in(Path::new(RUN_DIRECTORY)) {
-        match open(socket, None).await {
-            Ok(found) => return Ok(found),
+        match connect(&socket).await {
+            Ok(connection) => return Ok(Found { connection, socket, private: None }),
             Err(error) => why = error.to_string(),
         }
     }
     fall_back(options.strict, "private_daemon", &format!("using a private daemon, since {why}"))?;
-    let private = PrivateDaemon::start(&options.daemon_command)?;
-    open(private.socket.clone(), Some(private)).await
+    // Abstract, so that not even a killed daemon leaves a file.
+    let socket = PathBuf::from(format!("@gpuferry-{:032x}", rand::random::<u128>()));
+    let private = PrivateDaemon::start(&options.daemon_command, socket.clone())?;
+    Ok(Found { connection: connect(&socket).await?, socket, private: Some(private) })
 }
 
-async fn open(socket: PathBuf, private: Option<PrivateDaemon>) -> Result<Found> {
-    let late = |_| {
-        Error::new(
+pub(crate) async fn connect(socket: &Path) -> Result<Arc<Connection>> {
+    match tokio::time::timeout(CONNECT_DEADLINE, Connection::open(socket)).await {
+        Ok(Err(error)) if matches!(error.errno(), libc::ENOENT | libc::ECONNREFUSED) => Err(Error::new(
+            error.errno(),
+            format!("{error}; start one there with `gpuferry serve`, or name another socket"),
+        )),
+        Ok(result) => result,
+        Err(_) => Err(Error::new(
             libc::ETIMEDOUT,
             format!(
                 "the daemon at {} did not answer within {CONNECT_DEADLINE:?}; see its log",
-                printable(&socket)
+                printable(socket)
             ),
-        )
-    };
-    let connection =
-        tokio::time::timeout(CONNECT_DEADLINE, Connection::open(&socket)).await.map_err(late)??;
-    Ok(Found { connection, socket, private })
+        )),
+    }
+}
+
+/// The absolute path, unless that is too long for a socket.
+fn pinned(socket: PathBuf) -> PathBuf {
+    std::path::absolute(&socket).ok().filter(|path| address(&side_path(path)).is_ok()).unwrap_or(socket)
+}
+
+fn reconnect_from_environment() -> Duration {
+    const DEFAULT: Duration = Duration::from_secs(30);
+    let Ok(text) = env::var("GPUFERRY_RECONNECT_SECONDS") else { return DEFAULT };
+    text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or_else(
+        || {
+            tracing::warn!("GPUFERRY_RECONNECT_SECONDS is not a number of seconds; using {DEFAULT:?}");
+            DEFAULT
+        },
+    )
 }
 
 fn sockets_in(directory: &Path) -> Vec<PathBuf> {

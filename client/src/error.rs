@@ -13,12 +13,14 @@ pub struct Error {
     errno: i32,
     message: String,
     file_size: Option<u64>,
+    /// The daemon has gone or is going, which says nothing of the work itself.
+    pub(crate) is_loss: bool,
     completion: Option<Box<Completion>>,
 }
 
 impl Error {
     pub(crate) fn new(errno: i32, message: impl Into<String>) -> Self {
-        Self { errno, message: message.into(), file_size: None, completion: None }
+        Self { errno, message: message.into(), file_size: None, is_loss: false, completion: None }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -31,6 +33,17 @@ impl Error {
 
     pub(crate) fn cancelled() -> Self {
         Self::new(libc::ECANCELED, "the transfer was cancelled")
+    }
+
+    pub(crate) fn lost(how: &str) -> Self {
+        Self { is_loss: true, ..Self::new(libc::ECONNRESET, format!("lost the daemon: {how}")) }
+    }
+
+    pub(crate) fn broken_stream(status: &tonic::Status) -> Self {
+        // These codes are the transport's account of a closed socket.
+        let has_closed =
+            matches!(status.code(), tonic::Code::Unknown | tonic::Code::Internal | tonic::Code::Cancelled);
+        Self::lost(if has_closed { "its socket closed" } else { status.message() })
     }
 
     pub(crate) fn with(self, completion: Completion) -> Self {
@@ -69,7 +82,11 @@ impl std::error::Error for Error {}
 
 impl From<proto::Error> for Error {
     fn from(error: proto::Error) -> Self {
-        Self { file_size: error.file_size, ..Self::new(error.errno, error.message) }
+        Self {
+            file_size: error.file_size,
+            is_loss: error.daemon_stopping,
+            ..Self::new(error.errno, error.message)
+        }
     }
 }
 
@@ -83,10 +100,9 @@ impl From<tonic::Status> for Error {
     fn from(status: tonic::Status) -> Self {
         match status.code() {
             tonic::Code::PermissionDenied => Self::new(libc::EACCES, status.message()),
-            _ => Self::new(
-                libc::ECONNRESET,
-                format!("lost the daemon: {}; see its log, and connect again", status.message()),
-            ),
+            tonic::Code::ResourceExhausted => Self::new(libc::EUSERS, status.message()),
+            // One call's failure does not show that the stream has ended.
+            _ => Self { is_loss: false, ..Self::broken_stream(&status) },
         }
     }
 }

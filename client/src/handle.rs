@@ -1,9 +1,6 @@
 //! A file kept open for many transfers.
 
-use std::sync::{
-    Arc, OnceLock,
-    atomic::{AtomicBool, Ordering},
-};
+use std::sync::{Arc, OnceLock};
 
 use tokio_util::task::TaskTracker;
 
@@ -11,6 +8,8 @@ use crate::{
     Client, Direction, Error, FileRef, Result, WriteMode,
     connection::Connection,
     file::Purpose,
+    lanes::Lanes,
+    link::Core,
     proto::{self, command::Kind},
 };
 
@@ -45,9 +44,9 @@ impl Open {
         Self { permissions: bits, ..self }
     }
 
-    pub(crate) async fn send(self, connection: Arc<Connection>) -> Result<Arc<OpenHandle>> {
+    pub(crate) async fn send(self, core: Arc<Core>) -> Result<Arc<OpenHandle>> {
         let purpose = Purpose { write: self.write, as_handle: true, permissions: self.permissions };
-        OpenHandle::open(&connection, &self.file, purpose, self.expected_size).await
+        OpenHandle::open(&core, &self.file, purpose, self.expected_size).await
     }
 }
 
@@ -68,12 +67,17 @@ impl Handle {
     /// the next read comes from the drive.
     pub async fn flush(&self) -> Result<()> {
         let (open, in_use) = (self.open.clone(), self.open.users.token());
-        self.client
-            .spawn(async move {
+        let flush = move |core: Arc<Core>| {
+            let (open, in_use) = (open.clone(), in_use.clone());
+            async move {
                 let _in_use = in_use;
-                open.connection.ask(Kind::Flush(proto::Flush { handle: open.id })).await.map(drop)
-            })
-            .await?
+                core.connection
+                    .ask(Kind::Flush(proto::Flush { handle: open.id_on(&core).await? }))
+                    .await
+                    .map(drop)
+            }
+        };
+        self.client.persist(flush).await
     }
 
     /// Waits for the transfers submitted so far, carries out the write mode, and closes the file. It
@@ -89,14 +93,16 @@ impl Handle {
 
     async fn finish(self, commit: bool) -> Result<()> {
         let open = self.open.clone();
-        self.client.spawn(async move { open.close(commit).await }).await?
+        let close = move |core: Arc<Core>| {
+            let open = open.clone();
+            async move { open.close(&core, commit).await }
+        };
+        self.client.persist(close).await
     }
 }
 
 pub(crate) struct OpenHandle {
-    id: u64,
     pub name: String,
-    connection: Arc<Connection>,
     pub state: proto::FileState,
     /// `None` if it only reads.
     pub mode: Option<WriteMode>,
@@ -104,55 +110,104 @@ pub(crate) struct OpenHandle {
     pub users: TaskTracker,
     /// The first write that failed, also if it never reached the daemon.
     pub failed: OnceLock<Error>,
-    closed: AtomicBool,
+    file: FileRef,
+    purpose: Purpose,
+    /// Tells its client from any other.
+    client: Arc<Lanes>,
+    /// The connection that has it open, and its number there. `None` once it is closed.
+    binding: tokio::sync::Mutex<Option<(Arc<Connection>, u64)>>,
+}
+
+async fn send_open(
+    connection: &Arc<Connection>,
+    file: &FileRef,
+    purpose: Purpose,
+    expected_size: u64,
+) -> Result<(u64, proto::FileState)> {
+    let open = proto::Open {
+        file: Some(file.send(connection, purpose).await?),
+        direction: purpose.write.map_or(Direction::Read, |_| Direction::Write).into(),
+        mode: purpose.write.unwrap_or_default().into(),
+        expected_size,
+        permissions: purpose.masked_permissions(),
+    };
+    let (id, reply) = connection.ask(Kind::Open(open)).await?;
+    Ok((id, reply.file.unwrap_or_default()))
+}
+
+fn discard(connection: &Connection, handle: u64) {
+    connection.tell(Kind::Close(proto::Close { handle, commit: false }), ());
 }
 
 impl OpenHandle {
     pub async fn open(
-        connection: &Arc<Connection>,
+        core: &Core,
         file: &FileRef,
         purpose: Purpose,
         expected_size: u64,
     ) -> Result<Arc<Self>> {
-        let open = proto::Open {
-            file: Some(file.send(connection, purpose).await?),
-            direction: purpose.write.map_or(Direction::Read, |_| Direction::Write).into(),
-            mode: purpose.write.unwrap_or_default().into(),
-            expected_size,
-            permissions: purpose.masked_permissions(),
-        };
-        let (id, reply) = connection.ask(Kind::Open(open)).await?;
+        let (id, state) = send_open(&core.connection, file, purpose, expected_size).await?;
         Ok(Arc::new(Self {
-            id,
             name: file.to_string(),
-            connection: connection.clone(),
-            state: reply.file.unwrap_or_default(),
+            state,
             mode: purpose.write,
             users: TaskTracker::new(),
             failed: OnceLock::new(),
-            closed: false.into(),
+            file: file.clone(),
+            purpose,
+            client: core.lanes.clone(),
+            binding: Some((core.connection.clone(), id)).into(),
         }))
     }
 
-    /// On another connection the same number would be another file.
-    pub fn id_on(&self, connection: &Arc<Connection>) -> Result<u64> {
-        if !Arc::ptr_eq(&self.connection, connection) {
+    /// Its number on a connection. After a restart the file is opened again, if it is still the same.
+    pub async fn id_on(&self, core: &Core) -> Result<u64> {
+        if !Arc::ptr_eq(&self.client, &core.lanes) {
             return Err(Error::new(
                 libc::EBADF,
                 "the handle belongs to another client; open the file with this one",
             ));
         }
-        Ok(self.id)
+        let stale = |why| Error::new(libc::ESTALE, format!("the daemon restarted, and {} {why}", self.name));
+        let mut binding = self.binding.lock().await;
+        match &*binding {
+            Some((connection, id)) if Arc::ptr_eq(connection, &core.connection) => return Ok(*id),
+            None => {
+                return Err(Error::new(libc::EBADF, format!("{} has been closed; open it again", self.name)));
+            }
+            Some(_) if self.mode == Some(WriteMode::Atomic) => {
+                return Err(stale("lost its unfinished atomic write; write it again"));
+            }
+            Some(_) => {}
+        }
+        let (id, now) = send_open(&core.connection, &self.file, self.purpose, 0).await?;
+        let identity = |state: proto::FileState| (state.filesystem, state.inode, state.birth_unix_ns);
+        if identity(now) != identity(self.state) {
+            discard(&core.connection, id);
+            return Err(stale("is another file by now; open it again"));
+        }
+        *binding = Some((core.connection.clone(), id));
+        Ok(id)
     }
 
-    pub async fn close(&self, commit: bool) -> Result<()> {
+    pub async fn close(&self, core: &Core, commit: bool) -> Result<()> {
         self.users.close();
         self.users.wait().await;
-        self.closed.store(true, Ordering::Relaxed);
         let failed = self.failed.get().filter(|_| commit);
-        self.connection
-            .ask(Kind::Close(proto::Close { handle: self.id, commit: commit && failed.is_none() }))
-            .await?;
+        if commit && failed.is_none() && self.mode.is_some_and(|mode| mode != WriteMode::InPlace) {
+            let result = core
+                .connection
+                .ask(Kind::Close(proto::Close { handle: self.id_on(core).await?, commit }))
+                .await;
+            if !result.as_ref().is_err_and(|error| error.is_loss) {
+                *self.binding.lock().await = None;
+            }
+            return result.map(drop);
+        }
+        if let Some((connection, handle)) = self.binding.lock().await.take() {
+            // A daemon that is gone has closed it too.
+            let _ = connection.ask(Kind::Close(proto::Close { handle, commit: false })).await;
+        }
         failed.map_or(Ok(()), |error| {
             Err(Error::new(
                 error.errno(),
@@ -164,8 +219,8 @@ impl OpenHandle {
 
 impl Drop for OpenHandle {
     fn drop(&mut self) {
-        if !*self.closed.get_mut() {
-            self.connection.tell(Kind::Close(proto::Close { handle: self.id, commit: false }), ());
+        if let Some((connection, handle)) = self.binding.get_mut() {
+            discard(connection, *handle);
         }
     }
 }

@@ -26,6 +26,8 @@ mod discover;
 mod error;
 mod file;
 mod handle;
+mod lanes;
+mod link;
 mod pending;
 mod private;
 mod registration;

@@ -10,7 +10,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::task::JoinHandle;
+use tokio::{sync::Notify, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
 use crate::{Client, Completion, Result, blocking::block_on, buffer::Claim};
@@ -19,18 +19,52 @@ use crate::{Client, Completion, Result, blocking::block_on, buffer::Claim};
 #[derive(Default)]
 pub(crate) struct Status {
     pub cancel: CancellationToken,
-    pub claims: Mutex<Vec<Claim>>,
-    reusable: CancellationToken,
+    memory: Mutex<Memory>,
+    freed: Notify,
     bytes: AtomicU64,
 }
 
+#[derive(Default)]
+struct Memory {
+    claims: Vec<Claim>,
+    /// The attempt under way needs it no more.
+    is_free: bool,
+    /// The caller has been told so, and may have changed it.
+    is_given_back: bool,
+}
+
 impl Status {
+    pub fn hold(&self, claims: Vec<Claim>) {
+        self.memory.lock().claims = claims;
+    }
+
     pub fn advance(&self, bytes: u64, reusable: bool) {
         self.bytes.fetch_max(bytes, Ordering::Relaxed);
         if reusable {
-            self.claims.lock().clear();
-            self.reusable.cancel();
+            self.memory.lock().is_free = true;
+            self.freed.notify_waiters();
         }
+    }
+
+    pub fn end(&self, bytes: u64) {
+        self.memory.lock().claims.clear();
+        self.advance(bytes, true);
+    }
+
+    /// Takes the memory for another attempt, unless the caller has it back.
+    pub fn take_again(&self) -> bool {
+        let mut memory = self.memory.lock();
+        memory.is_free = memory.is_given_back;
+        !memory.is_given_back
+    }
+
+    fn give_back(&self) -> bool {
+        let mut memory = self.memory.lock();
+        if memory.is_free {
+            memory.is_given_back = true;
+            memory.claims.clear();
+        }
+        memory.is_free
     }
 }
 
@@ -60,8 +94,15 @@ impl Pending {
     }
 
     /// Resolves once its memory may be changed: for a write, often well before the data is durable.
+    /// From then on the write cannot be sent again, so it fails if the daemon is lost.
     pub async fn reusable(&self) {
-        self.status.reusable.cancelled().await;
+        loop {
+            let freed = self.status.freed.notified();
+            if self.status.give_back() {
+                return;
+            }
+            freed.await;
+        }
     }
 
     /// Blocks until its memory may be changed.

@@ -16,21 +16,19 @@ use crate::{Error, Result};
 /// Stops when its standard input closes: on drop, or when this process dies in any way.
 pub(crate) struct PrivateDaemon {
     child: Child,
-    /// Abstract, so that not even a killed daemon leaves a file.
-    pub socket: PathBuf,
 }
 
 impl PrivateDaemon {
     /// Starts it and waits until it listens. `command` is the program and its first arguments.
-    pub fn start(command: &[OsString]) -> Result<Self> {
+    pub fn start(command: &[OsString], socket: PathBuf) -> Result<Self> {
         let (program, arguments) = command
             .split_first()
             .map_or_else(|| (find_program(), command), |(first, rest)| (first.into(), rest));
-        let socket = PathBuf::from(format!("@gpuferry-{:032x}", rand::random::<u128>()));
+
         let child = Command::new(&program)
             .args(arguments)
             .args(["serve", "--private", "--socket"])
-            .arg(&socket)
+            .arg(socket)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             // Out of Ctrl-C's reach, so that a parent that handles it can go on.
@@ -43,7 +41,7 @@ impl PrivateDaemon {
                     error,
                 )
             })?;
-        let mut daemon = Self { child, socket };
+        let mut daemon = Self { child };
         let ready = daemon.child.stdout.take().and_then(|stdout| BufReader::new(stdout).lines().next()?.ok());
         match ready {
             Some(_) => Ok(daemon),

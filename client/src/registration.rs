@@ -13,6 +13,7 @@ use crate::{
     Buffer, Error, Result,
     buffer::{Place, Storage},
     connection::Connection,
+    link::Link,
     proto::{self, command::Kind, register_buffer::Memory},
 };
 
@@ -72,12 +73,14 @@ pub(crate) async fn reach(connection: &Arc<Connection>, buffer: &Buffer) -> Resu
 }
 
 /// Waits until the daemon has let go of a buffer, which is after the transfers that use it.
-pub(crate) async fn release(connection: &Arc<Connection>, buffer: &Buffer) {
+pub(crate) async fn release(link: &Link, buffer: &Buffer) {
     let registrations = buffer.registrations();
     let _one_at_a_time = registrations.releasing.lock().await;
     // Closing only lets the wait end; the tracker goes on counting.
     registrations.transfers.close();
     registrations.transfers.wait().await;
+    // Any earlier connection had ended before this one was made.
+    let connection = &link.current().connection;
     let Some(Reach::Registered(registration)) = registrations.cell(connection).get().cloned() else {
         return;
     };

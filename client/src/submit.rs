@@ -8,9 +8,10 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use crate::{
     Buffer, Completion, Error, FileRef, Result, Slice, Transfer, WriteMode,
     buffer::Use,
-    client::Core,
     completion::log_fallback,
     file::Name,
+    lanes::Lane,
+    link::{Core, Link},
     pending::Status,
     proto,
     registration::{Reach, reach},
@@ -26,7 +27,7 @@ enum Earlier {
 
 /// The part of submitting that happens at once, on the caller's thread. The rest is the returned future.
 pub(crate) fn begin(
-    core: Arc<Core>,
+    link: Arc<Link>,
     transfer: Transfer,
     status: Arc<Status>,
 ) -> impl Future<Output = Result<Completion>> {
@@ -37,11 +38,11 @@ pub(crate) fn begin(
     let in_use: Vec<_> =
         buffers.chain(handle.as_ref().map(|handle| &handle.users)).map(TaskTracker::token).collect();
     async move {
-        let result = async { run(&core, &transfer, prepared?, &status).await }.await;
+        let result = async { run(&link, &transfer, prepared?, &status).await }.await;
         if let (Some(handle), Err(error), true) = (handle, &result, transfer.settings.writes()) {
             handle.failed.get_or_init(|| error.clone());
         }
-        status.advance(result.as_ref().map_or(0, |completion| completion.bytes), true);
+        status.end(result.as_ref().map_or(0, |completion| completion.bytes));
         drop(in_use);
         result
     }
@@ -69,7 +70,7 @@ fn prepare(transfer: &Transfer, status: &Status) -> Result<(Vec<Buffer>, Vec<Ear
     buffers.sort_by_key(Buffer::identity);
     buffers.dedup_by_key(|buffer| buffer.identity());
     let usage = if settings.writes() { Use::Source } else { Use::Destination };
-    *status.claims.lock() = buffers.iter().map(|buffer| buffer.claim(usage)).collect::<Result<_>>()?;
+    status.hold(buffers.iter().map(|buffer| buffer.claim(usage)).collect::<Result<_>>()?);
 
     let mut gpus: Vec<&Context> = Vec::new();
     for context in buffers.iter().filter_map(|buffer| buffer.storage().gpu()) {
@@ -90,19 +91,11 @@ fn prepare(transfer: &Transfer, status: &Status) -> Result<(Vec<Buffer>, Vec<Ear
 }
 
 async fn run(
-    core: &Core,
+    link: &Link,
     transfer: &Transfer,
     (buffers, earlier): (Vec<Buffer>, Vec<Earlier>),
     status: &Arc<Status>,
 ) -> Result<Completion> {
-    let found = futures::future::join_all(buffers.iter().map(|buffer| reach(&core.connection, buffer))).await;
-    let reaches = Reaches(
-        buffers
-            .iter()
-            .zip(found)
-            .map(|(buffer, reach)| Ok((buffer.identity(), reach?)))
-            .collect::<Result<_>>()?,
-    );
     if !earlier.is_empty() {
         let wait = tokio::task::spawn_blocking(move || {
             earlier.iter().try_for_each(|earlier| match earlier {
@@ -113,15 +106,53 @@ async fn run(
         status.cancel.run_until_cancelled(wait).await.ok_or_else(Error::cancelled)???;
     }
 
+    let may_repeat = |lost: &Error| match status.take_again() {
+        true => Ok(()),
+        false => Err(Error::new(
+            libc::ECONNRESET,
+            format!(
+                "{lost}; the write to {} may be incomplete and its buffer had been given back, so write it again",
+                transfer.file
+            ),
+        )),
+    };
+    link.attempt(&status.cancel, may_repeat, |core| attempt(core, transfer, &buffers, status)).await
+}
+
+async fn attempt(
+    core: Arc<Core>,
+    transfer: &Transfer,
+    buffers: &[Buffer],
+    status: &Arc<Status>,
+) -> Result<Completion> {
+    let found = futures::future::join_all(buffers.iter().map(|buffer| reach(&core.connection, buffer))).await;
+    let reaches = Reaches(
+        buffers
+            .iter()
+            .zip(found)
+            .map(|(buffer, reach)| Ok((buffer.identity(), reach?)))
+            .collect::<Result<_>>()?,
+    );
+    let filesystem = transfer.file.filesystem(&core.connection.daemon).await?;
+    let (core, lane) =
+        (&*core, core.lanes.get(filesystem, transfer.settings.priority, &core.connection.limits));
     let fits = transfer.segments.len() <= core.connection.limits.segments as usize
         && buffers.windows(2).all(|pair| pair[0].device() == pair[1].device());
     let segments = transfer.segments.iter().map(|(file_offset, slice)| reaches.segment(*file_offset, slice));
     match fits.then(|| segments.collect::<Option<Vec<_>>>()).flatten() {
         Some(segments) => {
-            send(core, &transfer.file, transfer.settings, segments, Some(status.clone()), &status.cancel)
-                .await
+            send(
+                core,
+                &lane,
+                &transfer.file,
+                transfer.settings,
+                segments,
+                Some(status.clone()),
+                &status.cancel,
+            )
+            .await
         }
-        None => staging::run(core, transfer, &reaches, status).await,
+        None => staging::run(core, &lane, transfer, &reaches, status).await,
     }
 }
 
@@ -144,6 +175,7 @@ impl Reaches {
 /// Has the daemon run one transfer of registered memory.
 pub(crate) async fn send(
     core: &Core,
+    lane: &Lane,
     file: &FileRef,
     settings: Settings,
     segments: Vec<proto::Segment>,
@@ -153,11 +185,21 @@ pub(crate) async fn send(
     let connection = &core.connection;
     let on_handle = matches!(file.0, Name::Handle(_));
     // The file is opened only with credits in hand, which bounds this process's descriptors too.
-    let credits = connection.credits(settings.priority, proto::credit_cost(segments.len(), on_handle));
+    let cost = proto::credit_cost(segments.len(), on_handle);
+    let credits = async {
+        let in_lane = lane.credits.acquire_many(cost.min(lane.most_credits)).await;
+        connection.credits(settings.priority, cost).await.map(|credits| (in_lane, credits))
+    };
     let _credits = cancel.run_until_cancelled(credits).await.ok_or_else(Error::cancelled)??;
     let purpose = settings.purpose(false);
+    let file = match &file.0 {
+        Name::Handle(handle) => {
+            proto::File { source: Some(proto::file::Source::Handle(handle.id_on(core).await?)) }
+        }
+        _ => file.send(connection, purpose).await?,
+    };
     let transfer = proto::Transfer {
-        file: Some(file.send(connection, purpose).await?),
+        file: Some(file),
         direction: settings.direction.into(),
         segments,
         device: String::new(),

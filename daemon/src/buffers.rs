@@ -58,8 +58,13 @@ impl Buffer {
                 "a host buffer has pages missing; touch or fallocate all of it before registering it",
             ));
         }
-        // The kernel maps a hugetlb memfd in whole pages, whatever length it is given.
-        let mapping = Mapping::of(&memfd, len.next_multiple_of(stat.st_blksize as u64).min(size) as usize)
+        // Its owner could punch a hole that no huge page is left to fill, and a copy would then kill us.
+        if rustix::fs::fstatfs(&memfd).is_ok_and(|mount| mount.f_type == libc::HUGETLBFS_MAGIC) {
+            return Err(invalid(
+                "a host buffer cannot be a hugetlb memfd; use a plain one, with MADV_COLLAPSE",
+            ));
+        }
+        let mapping = Mapping::of(&memfd, len as usize)
             .map_err(|error| Error::os("cannot map a buffer for reading and writing", error))?;
         Ok(Self::new(mapping.address(), len, None, workers.defer(Box::new((mapping, notice)))))
     }

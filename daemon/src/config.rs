@@ -13,7 +13,7 @@ use gpuferry_gpu::Uuid;
 use gpuferry_os::text::printable;
 use serde::Deserialize;
 
-use crate::StartError;
+use crate::{StartError, limits::Limits};
 
 /// What the daemon serves, and how.
 #[derive(Debug, Clone, Deserialize)]
@@ -30,6 +30,80 @@ pub struct Config {
     pub accept_descriptors: bool,
     /// The served directories, by name.
     pub folders: BTreeMap<String, FolderConfig>,
+    pub(crate) socket_mode: Option<SocketMode>,
+    pub(crate) socket_group: Option<Group>,
+    pub(crate) operator_group: Option<Group>,
+    pub(crate) drain_seconds: u32,
+    pub(crate) limits: Limits,
+    pub(crate) scheduler: QueueTimes,
+}
+
+/// How much of a drive's time one party may have queued while others want the drive.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct QueueTimes {
+    pub queue_time_us: u32,
+    /// For network and FUSE mounts, where even an idle one takes milliseconds.
+    pub network_queue_time_us: u32,
+}
+
+impl Default for QueueTimes {
+    fn default() -> Self {
+        Self { queue_time_us: 1000, network_queue_time_us: 20_000 }
+    }
+}
+
+/// Bytes, as a number or as text such as `"1.5G"`.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub(crate) struct Size(pub u64);
+
+/// A group, by name or number.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub(crate) struct Group(pub u32);
+
+/// Permission bits as octal text. A number is refused, since 660 would be decimal.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub(crate) struct SocketMode(pub u32);
+
+/// A string's text, or any other value as it is written.
+fn text_of(value: &toml::Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), Into::into)
+}
+
+impl TryFrom<toml::Value> for Size {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        Some(gpuferry_os::size::parse(&text_of(&value))?)
+            .filter(|&bytes| bytes > 0)
+            .map(Self)
+            .ok_or("0 would allow nothing; leave it out instead".into())
+    }
+}
+
+impl TryFrom<toml::Value> for Group {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        let name = text_of(&value);
+        let by_name = || Some(nix::unistd::Group::from_name(&name).ok()??.gid.as_raw());
+        let gid = name.parse().ok().filter(|&gid| gid != u32::MAX).or_else(by_name);
+        gid.map(Self).ok_or("there is no such group; create it, or give its number".into())
+    }
+}
+
+impl TryFrom<toml::Value> for SocketMode {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        let bits = value.as_str().and_then(|text| u32::from_str_radix(text, 8).ok());
+        bits.filter(|&bits| bits <= 0o777)
+            .map(Self)
+            .ok_or("expected octal digits in quotes, such as \"0660\"")
+    }
 }
 
 impl Default for Config {
@@ -40,6 +114,12 @@ impl Default for Config {
             engine: EngineChoice::Auto,
             accept_descriptors: true,
             folders: BTreeMap::new(),
+            socket_mode: None,
+            socket_group: None,
+            operator_group: None,
+            drain_seconds: 10,
+            limits: Limits::default(),
+            scheduler: QueueTimes::default(),
         }
     }
 }
@@ -53,6 +133,9 @@ pub struct FolderConfig {
     pub path: PathBuf,
     #[serde(default)]
     pub(crate) device: Option<Device>,
+    #[serde(default)]
+    pub(crate) read_only: bool,
+    pub(crate) bytes_per_second: Option<Size>,
 }
 
 /// A device as an operator names it.
@@ -92,6 +175,7 @@ impl Config {
         let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
         let text = text.ok_or_else(|| failed(&"it is not UTF-8 text; save it as UTF-8"))?;
         let mut config: Self = toml::from_str(&text).map_err(|error| failed(&error))?;
+        config.limits.check().map_err(|why| failed(&why))?;
         let base = path.parent().unwrap_or(Path::new(""));
         for (name, folder) in &mut config.folders {
             check_name(name).map_err(|why| failed(&why))?;
@@ -134,7 +218,10 @@ impl FolderConfig {
             Some((&rest[..colon], Some(str::from_utf8(&rest[colon + 1..]).ok()?.parse().ok()?)))
         });
         let (path, device) = with_device.unwrap_or((rest, None));
-        Ok((name, Self { path: OsStr::from_bytes(path).into(), device }))
+        Ok((
+            name,
+            Self { path: OsStr::from_bytes(path).into(), device, read_only: false, bytes_per_second: None },
+        ))
     }
 }
 
@@ -154,7 +241,7 @@ impl TryFrom<toml::Value> for Device {
     type Error = String;
 
     fn try_from(value: toml::Value) -> Result<Self, String> {
-        value.as_str().map_or_else(|| value.to_string().parse(), str::parse)
+        text_of(&value).parse()
     }
 }
 
@@ -206,7 +293,7 @@ mod tests {
         let config =
             load("\u{feff}engine = 'threads'\r\n[folders.a]\r\npath = '/x'\r\ndevice = 1\r\n").unwrap();
         assert_eq!(config.engine, EngineChoice::Threads);
-        assert_eq!(config.folders["a"], FolderConfig { path: "/x".into(), device: Some(Device::Index(1)) });
+        assert_eq!(config.folders["a"], FolderConfig::parse("a=/x:1".as_ref()).unwrap().1);
     }
 
     #[test]
@@ -214,5 +301,8 @@ mod tests {
         assert!(load("\nnuma_nod = 1").unwrap_err().contains("line 2"));
         assert!(load("[folders.a]\npath = '/x'\ndevice = -1").unwrap_err().contains("GPU's number"));
         assert!(load("[folders.'a b']\npath = '/x'").unwrap_err().contains("cannot name a folder"));
+        assert!(load("socket_mode = 660").unwrap_err().contains("octal"));
+        assert!(load("socket_group = 'no such group'").unwrap_err().contains("no such group;"));
+        assert!(load("[limits]\ncredits = 1").unwrap_err().contains("from 64"));
     }
 }

@@ -2,7 +2,10 @@
 
 use std::{
     collections::BTreeMap,
-    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
     path::PathBuf,
     sync::Arc,
 };
@@ -15,6 +18,7 @@ use crate::{
     FolderConfig, Result, StartError,
     config::Device,
     drive::{Drive, Drives},
+    scheduler::RateLimit,
 };
 
 pub struct Folder {
@@ -22,17 +26,20 @@ pub struct Folder {
     pub path: PathBuf,
     pub drive: Arc<Drive>,
     pub description: proto::Folder,
+    pub limit: Option<RateLimit>,
 }
 
 pub struct Folders(BTreeMap<String, Arc<Folder>>);
 
 impl Folders {
     pub fn open(configs: &BTreeMap<String, FolderConfig>, drives: &Drives) -> Result<Self, StartError> {
-        let open = |(name, config): (&String, &FolderConfig)| match Folder::open(name, config, drives) {
+        let open = |(index, (name, config)): (usize, (&String, &FolderConfig))| match Folder::open(
+            index, name, config, drives,
+        ) {
             Ok(folder) => Ok((name.clone(), Arc::new(folder))),
             Err(error) => Err(StartError::Host(format!("cannot serve folder {name}: {error}"))),
         };
-        configs.iter().map(open).collect::<Result<_, _>>().map(Self)
+        configs.iter().enumerate().map(open).collect::<Result<_, _>>().map(Self)
     }
 
     pub fn get(&self, name: &str) -> Result<&Arc<Folder>> {
@@ -52,7 +59,7 @@ impl Folders {
 }
 
 impl Folder {
-    fn open(name: &str, config: &FolderConfig, drives: &Drives) -> Result<Self> {
+    fn open(index: usize, name: &str, config: &FolderConfig, drives: &Drives) -> Result<Self> {
         let failed = |error: std::io::Error| {
             Error::os(format!("{} must be a directory", printable(&config.path)), error)
         };
@@ -60,7 +67,7 @@ impl Folder {
         let root = rustix::fs::open(&path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
         let root = root.map_err(|error| failed(error.into()))?;
         let stat = rustix::fs::fstat(&root).map_err(|error| failed(error.into()))?;
-        let drive = drives.of(stat.st_dev)?;
+        let drive = drives.of(stat.st_dev, root.as_fd())?;
         let description = proto::Folder {
             name: name.into(),
             path: path.as_os_str().as_bytes().into(),
@@ -73,8 +80,11 @@ impl Folder {
                 .map_err(crate::gpu_error)?
                 .unwrap_or_default(),
             drive: drive.name.clone(),
+            read_only: config.read_only,
+            bytes_per_second: config.bytes_per_second.map_or(0, |size| size.0),
         };
-        Ok(Self { root, path, drive, description })
+        let limit = config.bytes_per_second.map(|size| RateLimit { folder: index, bytes_per_second: size.0 });
+        Ok(Self { root, path, drive, description, limit })
     }
 }
 

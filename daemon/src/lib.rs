@@ -1,5 +1,6 @@
 //! The gpuferry daemon. [`serve`] runs it; `docs/architecture.md` is the map.
 
+mod accept;
 mod buffers;
 mod config;
 mod drive;
@@ -8,6 +9,8 @@ mod events;
 mod files;
 mod folders;
 mod gpus;
+mod identity;
+mod limits;
 mod listen;
 mod numa;
 mod plan;
@@ -26,7 +29,7 @@ pub use server::{Launch, serve};
 /// Every failure that a client sees has an errno and a message.
 type Result<T, E = gpuferry_proto::Error> = std::result::Result<T, E>;
 
-/// Why the daemon could not start.
+/// Why the daemon could not start, or could not go on.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum StartError {
@@ -38,8 +41,15 @@ pub enum StartError {
     Host(String),
 }
 
+/// Every CUDA failure passes through here, so this is where one that cannot be recovered from is seen.
 fn gpu_error(error: gpuferry_gpu::Error) -> gpuferry_proto::Error {
-    gpuferry_proto::Error::new(error.errno(), error.to_string())
+    let mut message = error.to_string();
+    if error.is_sticky() {
+        gpus::BROKEN.get_or_init(|| message.clone());
+        gpus::HAS_BROKEN.notify_one();
+        message += "; CUDA is unusable until the daemon has restarted";
+    }
+    gpuferry_proto::Error::new(error.errno(), message)
 }
 
 fn invalid(message: impl Into<String>) -> gpuferry_proto::Error {

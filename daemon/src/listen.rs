@@ -16,7 +16,23 @@ use gpuferry_os::{
 };
 use rustix::fs::Mode;
 
-use crate::StartError;
+use crate::{Config, StartError, identity};
+
+/// Who may connect.
+#[derive(Clone, Copy)]
+pub struct Access {
+    mode: u32,
+    group: Option<u32>,
+}
+
+impl Access {
+    /// By default: the configured group, else everyone if the daemon can act as them, else its own user.
+    pub fn of(config: &Config) -> Self {
+        let group = config.socket_group.map(|group| group.0);
+        let default = group.map_or(if identity::can_switch() { 0o666 } else { 0o600 }, |_| 0o660);
+        Self { mode: config.socket_mode.map_or(default, |mode| mode.0), group }
+    }
+}
 
 /// The listeners, and their files.
 pub struct Sockets {
@@ -40,7 +56,7 @@ fn inode(path: &Path) -> Option<u64> {
     fs::symlink_metadata(path).ok().map(|metadata| metadata.ino())
 }
 
-pub fn listen(path: &Path) -> Result<Sockets, StartError> {
+pub fn listen(path: &Path, access: Access) -> Result<Sockets, StartError> {
     let failed = |error: io::Error| {
         let remedy = if error.raw_os_error().is_some() { "; choose another path with --socket" } else { "" };
         StartError::Host(format!("cannot listen on {}: {error}{remedy}", printable(path)))
@@ -51,8 +67,8 @@ pub fn listen(path: &Path) -> Result<Sockets, StartError> {
     clear(path, SocketType::STREAM)
         .and_then(|()| clear(&side_path, SocketType::SEQPACKET))
         .map_err(failed)?;
-    let (side, side_file) = bind(&side_path, SocketType::SEQPACKET).map_err(failed)?;
-    let (grpc, grpc_file) = bind(path, SocketType::STREAM).map_err(failed)?;
+    let (side, side_file) = bind(&side_path, SocketType::SEQPACKET, access).map_err(failed)?;
+    let (grpc, grpc_file) = bind(path, SocketType::STREAM, access).map_err(failed)?;
     Ok(Sockets { grpc, side, files: [grpc_file, side_file] })
 }
 
@@ -95,12 +111,20 @@ fn clear(path: &Path, kind: SocketType) -> io::Result<()> {
     }
 }
 
-fn bind(path: &Path, kind: SocketType) -> io::Result<(OwnedFd, SocketFile)> {
+fn bind(path: &Path, kind: SocketType, access: Access) -> io::Result<(OwnedFd, SocketFile)> {
     let listener = socket::new(kind)?;
-    // The file takes this mode as it is made, so it is never open to others.
-    rustix::fs::fchmod(&listener, Mode::RUSR | Mode::WUSR)?;
+    // The file takes this mode as it is made. Nobody can connect before the listen below.
+    rustix::fs::fchmod(&listener, Mode::from_raw_mode(access.mode))?;
     rustix::net::bind(&listener, &socket::address(path)?)?;
     let file = SocketFile(path.into(), inode(path).filter(|_| socket::abstract_name(path).is_none()));
+    if file.1.is_some() && access.group.is_some() {
+        let remedy = |error| {
+            io::Error::other(format!(
+                "cannot give it socket_group: {error}; add the daemon's user to that group"
+            ))
+        };
+        std::os::unix::fs::lchown(path, None, access.group).map_err(remedy)?;
+    }
     rustix::net::listen(&listener, 4096)?;
     Ok((listener, file))
 }

@@ -20,23 +20,22 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    Config, StartError,
+    Config, StartError, accept,
     drive::Drives,
     events::Events,
     files,
     folders::Folders,
-    gpus::Gpus,
-    listen::{self, Sockets},
+    gpus::{self, Gpus},
+    identity,
+    limits::Ledger,
+    listen::{self, Access, Sockets},
     numa,
     service::Service,
-    session::LIMITS,
     side::Desk,
     workers,
 };
 
-/// After SIGTERM, transfers in flight get this long before they are cancelled.
-const DRAIN_DEADLINE: Duration = Duration::from_secs(10);
-/// Then each step of cleaning up gets this long, since a drive or a GPU may be stuck.
+/// Once work in flight has been cancelled, each step of cleaning up gets this long: a drive may be stuck.
 const CLEANUP_DEADLINE: Duration = Duration::from_secs(5);
 
 /// What the program around the daemon supplies.
@@ -61,6 +60,10 @@ pub struct Daemon {
     pub gpus: Gpus,
     pub events: Events,
     pub desk: Arc<Desk>,
+    pub ledger: Arc<Ledger>,
+    pub operator_group: Option<u32>,
+    /// Whether it serves only its own user.
+    is_private: bool,
     pub sessions: TaskTracker,
     /// No new work is taken.
     pub draining: CancellationToken,
@@ -81,11 +84,15 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
 
     let (lifeline_read, lifeline_write) =
         rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC).map_err(|error| host(error.into()))?;
-    let drives = Arc::new(Drives::new(config.engine, lifeline_write));
+    let drives = Arc::new(Drives::new(config.engine, config.scheduler, lifeline_write));
     let engine = drives.probe().map_err(StartError::Host)?;
     // A private daemon's client says so itself.
     if let Some(why) = engine.fallback.as_ref().filter(|_| launch.parent.is_none()) {
         tracing::warn!("{why}");
+    }
+    let is_private = launch.parent.is_some();
+    if !identity::can_switch() {
+        tracing::info!("without CAP_SETUID and CAP_SETGID, paths are opened only for this daemon's own user");
     }
     let folders = Folders::open(&config.folders, &drives)?;
     let daemon = Arc::new(Daemon {
@@ -96,7 +103,7 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
             engine: engine.engine.into(),
             engine_reason: engine.fallback.unwrap_or_default(),
             folders: folders.iter().map(|folder| folder.description.clone()).collect(),
-            limits: Some(LIMITS),
+            limits: Some(config.limits.for_clients()),
             accepts_descriptors: config.accept_descriptors,
         },
         folders,
@@ -105,6 +112,9 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
         events: Events::new(),
         desk: Arc::new(Desk::new(lifeline_read)),
         sessions: TaskTracker::new(),
+        ledger: Arc::new(Ledger::new(&config.limits)),
+        operator_group: config.operator_group.map(|group| group.0),
+        is_private,
         draining: CancellationToken::new(),
         stopped: CancellationToken::new(),
     });
@@ -120,9 +130,9 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
         .map_err(host)?;
     let drained = runtime.block_on(async {
         // Before the sockets exist, so that no signal can leave them behind.
-        let stop = stop_request(launch.parent).map_err(host)?;
+        let stop = stop_request(launch.parent, Duration::from_secs(config.drain_seconds.into())).map_err(host)?;
         let path = config.socket_path();
-        let sockets = listen::listen(&path)?;
+        let sockets = listen::listen(&path, Access::of(config))?;
         for folder in daemon.folders.iter().cloned() {
             tracing::info!(folder = %folder.description.name, path = %printable(&folder.path), drive = %folder.drive.name, "serving");
             std::thread::Builder::new().name("ferry-sweep".into()).spawn(move || files::sweep_tree(&folder.path)).map_err(host)?;
@@ -137,20 +147,26 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     }
     daemon.drives.stop();
     workers::wait_until_idle(Instant::now() + CLEANUP_DEADLINE);
+    if let Some(error) = gpus::BROKEN.get() {
+        return Err(StartError::Host(format!(
+            "CUDA cannot recover from this until the daemon is started again: {error}"
+        )));
+    }
     tracing::info!("stopped");
     Ok(())
 }
 
 /// Resolves, when it is time to stop, to how long work in flight may go on.
-fn stop_request(parent: Option<OwnedFd>) -> io::Result<impl Future<Output = Duration>> {
+fn stop_request(parent: Option<OwnedFd>, drain: Duration) -> io::Result<impl Future<Output = Duration>> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // With a handler in place, a write past RLIMIT_FSIZE fails instead of killing the process.
     drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
     let parent = parent.map(gpuferry_os::socket::watch).transpose()?;
     Ok(async move {
         tokio::select! {
-            _ = terminate.recv() => DRAIN_DEADLINE,
-            _ = interrupt.recv() => DRAIN_DEADLINE,
+            _ = terminate.recv() => drain,
+            _ = interrupt.recv() => drain,
+            () = gpus::HAS_BROKEN.notified() => Duration::ZERO,
             Some(_) = async { parent.as_ref()?.readable().await.ok().map(drop) } => Duration::ZERO,
         }
     })
@@ -169,8 +185,8 @@ async fn run(
             .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let ferry =
-        FerryServer::new(Service(daemon.clone())).max_decoding_message_size(LIMITS.message_bytes as usize);
+    let ferry = FerryServer::new(Service(daemon.clone()))
+        .max_decoding_message_size(daemon.description.limits.unwrap_or_default().message_bytes as usize);
     let (accepted, connections) = mpsc::channel(1);
     let server = tokio::spawn(
         tonic::transport::Server::builder()
@@ -187,18 +203,10 @@ async fn run(
             ),
     );
     let listener = UnixListener::from_std(sockets.grpc.into())?;
-    let accept = async {
-        loop {
-            match listener.accept().await {
-                Ok((connection, _)) => drop(accepted.send(io::Result::Ok(connection)).await),
-                Err(error) => pause_after_failed_accept(&error).await,
-            }
-        }
-    };
     let patience = tokio::select! {
         patience = stop => patience,
-        () = accept => unreachable!("accepting never ends"),
-        result = daemon.desk.clone().serve(sockets.side) => result.map(|()| Duration::ZERO)?,
+        () = accept::accept(&listener, &daemon.ledger, daemon.is_private, &accepted) => unreachable!("accepting never ends"),
+        result = daemon.desk.clone().serve(sockets.side, daemon.ledger.clone()) => match result? {},
     };
 
     tracing::info!("stopping");
@@ -210,13 +218,8 @@ async fn run(
     let _ = timeout(patience, daemon.sessions.wait()).await;
     daemon.stopped.cancel();
     let drained = timeout(CLEANUP_DEADLINE, daemon.sessions.wait()).await.is_ok();
+    daemon.events.close();
     // Time for the last completions to reach their clients.
     let _ = timeout(Duration::from_millis(500), server).await;
     Ok(drained)
-}
-
-/// Out of descriptors, an accept fails at once for as long as that lasts.
-pub async fn pause_after_failed_accept(error: &io::Error) {
-    tracing::warn!("cannot accept a connection: {error}");
-    tokio::time::sleep(Duration::from_millis(200)).await;
 }

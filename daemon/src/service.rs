@@ -3,29 +3,36 @@
 use std::{pin::Pin, sync::Arc};
 
 use gpuferry_proto::{self as proto, Availability, Route, RouteState, ferry_server::Ferry};
-use tokio::sync::{broadcast::error::RecvError, mpsc};
-use tokio_stream::{Stream, wrappers::ReceiverStream};
-use tonic::{Request, Response, Status, Streaming, transport::server::UdsConnectInfo};
+use tokio::sync::mpsc;
+use tokio_stream::{Stream, StreamExt, wrappers::ReceiverStream};
+use tonic::{Request, Response, Status, Streaming};
 
-use crate::{server::Daemon, session::Session};
+use crate::{
+    accept::Admission,
+    identity::Caller,
+    limits::{Charge, Resource},
+    server::Daemon,
+    session::Session,
+};
 
-pub type Caller = gpuferry_os::socket::Peer;
-
-/// Files are opened with the daemon's own rights, so only its own user is served.
-fn authorise<T>(request: &Request<T>) -> Result<Caller, Status> {
-    let peer = request.extensions().get::<UdsConnectInfo>().and_then(|info| info.peer_cred);
-    let peer = peer.ok_or_else(|| Status::unauthenticated("the connection has no peer credentials"))?;
-    let own = rustix::process::geteuid().as_raw();
-    if peer.uid() != own {
-        return Err(Status::permission_denied(format!(
-            "this daemon serves only user {own}, not {}; run one as yourself",
-            peer.uid()
-        )));
-    }
-    Ok(Caller { uid: peer.uid(), gid: peer.gid(), pid: peer.pid().unwrap_or(0) as u32 })
+fn authorise<T>(request: &Request<T>) -> Admission {
+    request
+        .extensions()
+        .get::<Admission>()
+        .cloned()
+        .unwrap_or_else(|| Err(Status::unauthenticated("the connection has no peer credentials")))
 }
 
 pub struct Service(pub Arc<Daemon>);
+
+impl Service {
+    fn charge_stream(&self, caller: &Caller) -> Result<Charge, Status> {
+        self.0
+            .ledger
+            .charge(caller.peer.uid, Resource::Streams, 1)
+            .map_err(|error| Status::resource_exhausted(error.message))
+    }
+}
 
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
@@ -48,29 +55,22 @@ impl Ferry for Service {
             return Err(Status::unavailable("the daemon is stopping"));
         }
         let (sender, responses) = mpsc::channel(1);
-        self.0.sessions.spawn(Session::run(self.0.clone(), caller, request.into_inner(), sender));
+        let charge = self.charge_stream(&caller)?;
+        let session = Session::run(self.0.clone(), caller, request.into_inner(), sender);
+        self.0.sessions.spawn(async move { (session.await, drop(charge)) });
         Ok(Response::new(Box::pin(ReceiverStream::new(responses))))
     }
 
     async fn watch(&self, request: Request<proto::WatchRequest>) -> Reply<Self::WatchStream> {
-        authorise(&request)?;
-        let mut events = self.0.events.watch();
-        let (sender, responses) = mpsc::channel(64);
-        let stopped = self.0.stopped.clone();
-        tokio::spawn(stopped.run_until_cancelled_owned(async move {
-            let mut missed = 0;
-            loop {
-                tokio::select! {
-                    event = events.recv() => match event {
-                        Ok(event) => drop(sender.send(Ok(proto::WatchResponse { missed: std::mem::take(&mut missed), ..*event })).await),
-                        Err(RecvError::Lagged(count)) => missed += count,
-                        Err(RecvError::Closed) => return,
-                    },
-                    () = sender.closed() => return,
-                }
-            }
-        }));
-        Ok(Response::new(Box::pin(ReceiverStream::new(responses))))
+        let caller = authorise(&request)?;
+        let sees_all =
+            caller.peer.uid == 0 || self.0.operator_group.is_some_and(|group| caller.is_in_group(group));
+        let charge = self.charge_stream(&caller)?;
+        let events = self.0.events.watch((!sees_all).then_some(caller.peer.uid));
+        Ok(Response::new(Box::pin(events.map(move |event| {
+            let _held_by_the_stream = &charge;
+            Ok(event)
+        }))))
     }
 
     async fn stats(&self, request: Request<proto::StatsRequest>) -> Reply<proto::StatsResponse> {

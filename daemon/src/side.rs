@@ -2,34 +2,35 @@
 
 use std::{
     collections::HashMap,
+    convert::Infallible,
     io,
     os::fd::{AsFd, OwnedFd},
     sync::Arc,
     time::Duration,
 };
 
-use gpuferry_os::socket::{self, Packet, PacketSocket};
+use gpuferry_os::socket::{self, Packet, PacketSocket, Peer};
 use gpuferry_proto::{Descriptors, Error, SideEvent, side_event::Kind};
 use parking_lot::Mutex;
 use prost::Message;
 use rustix::net::SocketFlags;
-use tokio::{
-    io::Interest,
-    sync::{Semaphore, oneshot},
+use tokio::{io::Interest, sync::oneshot};
+
+use crate::{
+    Result, invalid,
+    limits::{Ledger, Resource},
+    workers::{Deferred, Workers},
 };
 
-use crate::{Result, invalid, service::Caller};
-
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
-const MOST_HANDSHAKES: usize = 256;
 /// Packets read ahead of their commands. Past this they wait in the socket, which blocks the sender.
-const MOST_UNCLAIMED: usize = 2048;
+const MOST_UNCLAIMED: usize = 256;
 
 pub type Token = [u8; 32];
 
 /// Matches connections on the side socket with the streams that wait for them.
 pub struct Desk {
-    waiting: Mutex<HashMap<Token, (Caller, oneshot::Sender<PacketSocket>)>>,
+    waiting: Mutex<HashMap<Token, (Peer, oneshot::Sender<PacketSocket>)>>,
     /// The read end of the pipe that tells clients when a dead daemon's I/O has stopped.
     lifeline: OwnedFd,
 }
@@ -43,7 +44,7 @@ impl Desk {
         Self { waiting: Mutex::default(), lifeline }
     }
 
-    pub fn expect(self: &Arc<Self>, caller: Caller) -> Side {
+    pub fn expect(self: &Arc<Self>, caller: Peer, workers: Workers) -> Side {
         let token = rand::random();
         let (sender, arrival) = oneshot::channel();
         self.waiting.lock().insert(token, (caller, sender));
@@ -54,37 +55,38 @@ impl Desk {
             socket: None,
             open: true,
             unclaimed: HashMap::new(),
+            workers,
         }
     }
 
-    pub async fn serve(self: Arc<Self>, listener: OwnedFd) -> io::Result<()> {
+    pub async fn serve(self: Arc<Self>, listener: OwnedFd, ledger: Arc<Ledger>) -> io::Result<Infallible> {
         let listener = socket::watch(listener)?;
-        let handshakes = Arc::new(Semaphore::new(MOST_HANDSHAKES));
-        while let Ok(permit) = handshakes.clone().acquire_owned().await {
+        loop {
             let accept = |listener: &OwnedFd| {
                 Ok(rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?)
             };
             match listener.async_io(Interest::READABLE, accept).await.and_then(PacketSocket::new) {
                 Ok(connection) => {
-                    let desk = self.clone();
+                    let charge = connection
+                        .peer()
+                        .ok()
+                        .and_then(|peer| ledger.charge(peer.uid, Resource::Streams, 1).ok());
+                    let (Some(charge), desk) = (charge, self.clone()) else { continue };
                     tokio::spawn(async move {
                         let _ = tokio::time::timeout(HANDSHAKE_DEADLINE, desk.greet(connection)).await;
-                        drop(permit);
+                        drop(charge);
                     });
                 }
-                Err(error) => crate::server::pause_after_failed_accept(&error).await,
+                Err(error) => crate::accept::pause_after_failure(&error).await,
             }
         }
-        Ok(())
     }
 
     async fn greet(&self, connection: PacketSocket) -> io::Result<()> {
-        let Some(first) = connection.receive().await? else { return Ok(()) };
+        let Some(first) = connection.receive_bytes().await? else { return Ok(()) };
         let peer = connection.peer()?;
-        let token: Token = Descriptors::decode(&first.bytes[..])
-            .ok()
-            .and_then(|it| it.token.try_into().ok())
-            .unwrap_or_default();
+        let token: Token =
+            Descriptors::decode(&first[..]).ok().and_then(|it| it.token.try_into().ok()).unwrap_or_default();
         let mut waiting = self.waiting.lock();
         let is_theirs = waiting.get(&token).is_some_and(|(caller, _)| *caller == peer);
         match is_theirs.then(|| waiting.remove(&token)).flatten() {
@@ -109,7 +111,10 @@ pub struct Side {
     arrival: Option<oneshot::Receiver<PacketSocket>>,
     socket: Option<PacketSocket>,
     open: bool,
-    unclaimed: HashMap<u64, Packet>,
+    /// Each with whether some of its descriptors were lost.
+    unclaimed: HashMap<u64, (Deferred<Vec<OwnedFd>>, bool)>,
+    /// Closing a client's descriptor can block, on its FUSE server for one.
+    workers: Workers,
 }
 
 impl Side {
@@ -132,9 +137,11 @@ impl Side {
     fn keep(&mut self, received: io::Result<Option<Packet>>) -> bool {
         match received {
             Ok(Some(packet)) => {
-                self.unclaimed
-                    .extend(Descriptors::decode(&packet.bytes[..]).ok().map(|header| (header.id, packet)));
-                return true;
+                let kept = (self.workers.defer(packet.descriptors), packet.truncated);
+                // A packet that is garbled or repeats a number ends this socket's use.
+                let id = Descriptors::decode(&packet.bytes[..]).map(|header| header.id);
+                self.open = id.is_ok_and(|id| self.unclaimed.insert(id, kept).is_none());
+                return self.open;
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             _ => self.open = false,
@@ -144,23 +151,24 @@ impl Side {
 
     /// The descriptors that a command refers to. They were sent before it, so they are here or in the
     /// socket, and no round trip is needed.
-    pub fn claim(&mut self, id: u64) -> Result<Vec<OwnedFd>> {
+    pub fn claim(&mut self, id: u64) -> Result<Deferred<Vec<OwnedFd>>> {
         if let Some(arrival) = &mut self.arrival {
             let _greeting_is_over = self.desk.waiting.lock();
             self.socket = arrival.try_recv().ok();
             self.arrival.take_if(|_| self.socket.is_some());
         }
-        while !self.unclaimed.contains_key(&id)
+        while self.open
+            && !self.unclaimed.contains_key(&id)
             && self.unclaimed.len() <= MOST_UNCLAIMED
             && self.socket.as_ref().map(PacketSocket::try_receive).is_some_and(|received| self.keep(received))
         {
         }
         match self.unclaimed.remove(&id) {
-            Some(packet) if packet.truncated => Err(Error::new(
+            Some((_, true)) => Err(Error::new(
                 libc::EMFILE,
                 "passed descriptors were lost: send at most 3 at once, or raise the daemon's limit (ulimit -n, LimitNOFILE)",
             )),
-            Some(packet) => Ok(packet.descriptors),
+            Some((descriptors, false)) => Ok(descriptors),
             None => Err(invalid(format!(
                 "descriptors {id} have not arrived; send them on the side socket before the command"
             ))),

@@ -19,6 +19,7 @@ use crate::{
     gpus::Gpu,
     plan::{Alignment, Extent, Rules, SLOT, put_file_end_last},
     route::{self, Lane, Notes},
+    scheduler::Owner,
     session::{Answer, Answers},
 };
 
@@ -83,6 +84,7 @@ pub struct Request {
     pub route: Route,
     pub tuning: Tuning,
     pub strict: bool,
+    pub owner: Owner,
 }
 
 impl Request {
@@ -91,13 +93,23 @@ impl Request {
         let mut notes = Notes::default();
         match self.gpu.take() {
             Some(gpu) if route::wants_gds(self.route, &self.extents) => {
-                gpu.workers.clone().spawn(move || match route::with_gds(self.route, gpu, &file, &mut notes) {
+                // Opening cuFile must not hold the drive's threads, nor a stuck drive the GPU's.
+                let opens = file.drive.opens.clone();
+                let untried = Some(gpu.clone()).filter(|gpu| !gpu.has_tried_cufile());
+                let choose = move || match route::with_gds(self.route, gpu, &file, &mut notes) {
                     Ok(lane) => self.send_to_drive(lane, notes, file, ticket),
                     Err(error) => {
                         file.drop_here();
                         ticket.refuse(error);
                     }
-                })
+                };
+                match untried {
+                    Some(gpu) => gpu.workers.clone().spawn(move || {
+                        let _ = gpu.cufile();
+                        opens.spawn(choose);
+                    }),
+                    None => opens.spawn(choose),
+                }
             }
             gpu => {
                 let lane = route::without_gds(self.route, gpu, &mut notes);
@@ -150,6 +162,7 @@ impl Request {
             write: self.write,
             on_handle: self.on_handle,
             strict: self.strict,
+            owner: Owner { limit: file.limit, ..self.owner },
             end,
             rules,
             window,
@@ -179,6 +192,7 @@ pub struct Transfer {
     pub notes: Notes,
     pub file: Arc<File>,
     pub ticket: Ticket,
+    pub owner: Owner,
     write: Option<WriteMode>,
     on_handle: bool,
     strict: bool,

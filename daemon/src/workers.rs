@@ -32,6 +32,8 @@ struct Pool {
 #[derive(Default)]
 struct State {
     queue: VecDeque<Box<dyn FnOnce() + Send>>,
+    /// How many at the front of the queue are urgent.
+    urgent: usize,
     threads: usize,
     idle: usize,
 }
@@ -42,9 +44,16 @@ impl Workers {
     }
 
     pub fn spawn(&self, job: impl FnOnce() + Send + 'static) {
+        self.queue(false, job);
+    }
+
+    /// An urgent job goes ahead of those that are not.
+    pub fn queue(&self, is_urgent: bool, job: impl FnOnce() + Send + 'static) {
         UNFINISHED.fetch_add(1, Ordering::SeqCst);
         let mut state = self.0.state.lock();
-        state.queue.push_back(Box::new(job));
+        let place = if is_urgent { state.urgent } else { state.queue.len() };
+        state.queue.insert(place, Box::new(job));
+        state.urgent += usize::from(is_urgent);
         let wants_thread = state.queue.len() > state.idle && state.threads < self.0.most_threads;
         state.threads += usize::from(wants_thread);
         drop(state);
@@ -69,6 +78,7 @@ impl Pool {
         let mut state = self.state.lock();
         loop {
             while let Some(job) = state.queue.pop_front() {
+                state.urgent = state.urgent.saturating_sub(1);
                 MutexGuard::unlocked(&mut state, job);
                 UNFINISHED.fetch_sub(1, Ordering::SeqCst);
             }
@@ -97,11 +107,13 @@ pub struct Deferred<T: Send + 'static> {
 }
 
 impl<T: Send + 'static> Deferred<T> {
+    pub fn into_inner(mut self) -> T {
+        self.value.take().expect("the value is taken only once")
+    }
+
     /// Drops the value here and now, if this is its last holder.
     pub fn drop_here(self: Arc<Self>) {
-        if let Some(mut last) = Arc::into_inner(self) {
-            last.value = None;
-        }
+        drop(Arc::into_inner(self).map(Self::into_inner));
     }
 }
 
@@ -109,7 +121,7 @@ impl<T: Send + 'static> Deref for Deferred<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        self.value.as_ref().expect("the value is taken only on drop")
+        self.value.as_ref().expect("the value is taken only as this goes")
     }
 }
 

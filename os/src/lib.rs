@@ -2,6 +2,7 @@
 
 pub mod file;
 pub mod mapping;
+pub mod size;
 pub mod socket;
 pub mod text;
 

@@ -85,6 +85,15 @@ impl Peer {
     }
 }
 
+/// The supplementary groups that the peer had when it connected.
+pub fn peer_groups(socket: impl AsFd) -> io::Result<Vec<u32>> {
+    let read = |room| {
+        let mut groups = vec![0; room];
+        read_option(socket.as_fd(), libc::SO_PEERGROUPS, &mut groups).map(|count| groups[..count].to_vec())
+    };
+    read(64).or_else(|_| read(65536))
+}
+
 /// Reads an option that is a list of 32-bit words, and returns how many there are.
 fn read_option(socket: BorrowedFd<'_>, option: i32, words: &mut [u32]) -> io::Result<usize> {
     let mut len = size_of_val(words) as libc::socklen_t;
@@ -154,7 +163,15 @@ impl PacketSocket {
         }
         bytes.truncate(received.bytes);
         let truncated = received.flags.contains(ReturnFlags::CTRUNC) || descriptors.len() > MAX_DESCRIPTORS;
-        Ok((!bytes.is_empty()).then_some(Packet { bytes, descriptors, truncated }))
+        Ok((!bytes.is_empty() || !descriptors.is_empty()).then_some(Packet { bytes, descriptors, truncated }))
+    }
+
+    /// Waits for a packet, and has the kernel discard any descriptors that came with it.
+    pub async fn receive_bytes(&self) -> io::Result<Option<Vec<u8>>> {
+        let mut bytes = [0; MAX_PACKET];
+        let len =
+            self.0.async_io(Interest::READABLE, |socket| Ok(rustix::io::read(socket, &mut bytes)?)).await?;
+        Ok((len > 0).then(|| bytes[..len].to_vec()))
     }
 
     /// Waits for a packet. `None` means that the peer has closed.

@@ -6,7 +6,9 @@ use std::{fmt, io};
 mod generated {
     tonic::include_proto!("gpuferry.v1");
 }
+mod request;
 pub use generated::*;
+pub use request::{AttachRequest, MOST_COMMANDS};
 
 /// The encoded `FileDescriptorSet`, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
@@ -40,7 +42,7 @@ pub fn is_folder_name(name: &str) -> bool {
 impl Error {
     /// An error with a Linux error number.
     pub fn new(errno: i32, message: impl Into<String>) -> Self {
-        Self { errno, message: message.into(), file_size: None }
+        Self { errno, message: message.into(), file_size: None, daemon_stopping: false }
     }
 
     /// A read that needs a file to be longer than it is.
@@ -49,7 +51,7 @@ impl Error {
         let message = format!(
             "cannot read past the end of {file}: the read needs {needed} bytes and the file has {size}"
         );
-        Self { errno: ENODATA, message, file_size: Some(size) }
+        Self { file_size: Some(size), ..Self::new(ENODATA, message) }
     }
 
     /// A failed system call, as "`doing`: cause".

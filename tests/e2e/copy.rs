@@ -22,8 +22,7 @@ fn assert_verified_copy(daemon: &Daemon, flags: &str, route: &str, len: u64) {
     );
     Command::new("cmp").args([daemon.path("a"), daemon.path("b")]).succeeds();
     if route == "host" || cuda::on_double() {
-        let peak_kib: u64 =
-            process_status(daemon.child.id(), "VmHWM").trim_end_matches(" kB").parse().unwrap();
+        let peak_kib = resident_kib(daemon.child.id(), "VmHWM");
         assert!(peak_kib < 512 << 10, "the daemon held {peak_kib} KiB");
     }
 }

@@ -7,7 +7,7 @@ use proptest::{
     test_runner::{Config, RngSeed, TestRunner},
 };
 
-use crate::support::{MIB, contents, random, rig::Rig};
+use crate::support::{MIB, contents, random, rig::Rig, setting};
 
 on_every_route!(transfers_match_the_model);
 
@@ -76,8 +76,7 @@ fn lay_out(step: &Step) -> Vec<(usize, usize, usize, usize)> {
 }
 
 fn transfers_match_the_model(rig: &Rig) {
-    let setting = |name, default| std::env::var(name).map_or(default, |value: String| value.parse().unwrap());
-    let (seed, cases) = (setting("GPUFERRY_TEST_SEED", 1), setting("GPUFERRY_TEST_CASES", 40) as u32);
+    let (seed, cases) = (setting("SEED", 1), setting("CASES", 40) as u32);
     let config = Config {
         cases,
         rng_seed: RngSeed::Fixed(seed),

@@ -70,9 +70,8 @@ fn paths_match_folders_by_identity_and_others_are_passed() {
 
 #[test]
 fn an_operator_can_turn_passed_files_off() {
-    let outside = scratch();
-    fs::write(outside.path().join("c.toml"), "accept_descriptors = false").unwrap();
-    let daemon = Daemon::with(|serve| _ = serve.arg("--config").arg(outside.path().join("c.toml")));
+    let (daemon, outside) = (Daemon::configured("accept_descriptors = false"), scratch());
+    fs::write(outside.path().join("c.toml"), "text").unwrap();
     let client = daemon.client();
     assert_fails(
         client.write_from(outside.path().join("f"), 0, b"x"),

@@ -14,13 +14,12 @@ use crate::support::{
 
 /// Makes one system call fail in a command, as a container's seccomp profile does.
 pub fn deny(command: &mut Command, call: i64, errno: i32) {
+    filter(command, call, SeccompAction::Errno(errno as u32));
+}
+
+pub fn filter(command: &mut Command, call: i64, action: SeccompAction) {
     let architecture = std::env::consts::ARCH.try_into().unwrap();
-    let filter = SeccompFilter::new(
-        [(call, vec![])].into(),
-        SeccompAction::Allow,
-        SeccompAction::Errno(errno as u32),
-        architecture,
-    );
+    let filter = SeccompFilter::new([(call, vec![])].into(), SeccompAction::Allow, action, architecture);
     let program: BpfProgram = filter.unwrap().try_into().unwrap();
     // SAFETY: between fork and exec this only makes two system calls.
     unsafe {
@@ -65,7 +64,8 @@ fn a_live_socket_is_refused_and_a_stale_one_replaced() {
 #[test]
 fn sigterm_finishes_what_is_in_flight_and_removes_the_sockets() {
     let mut daemon = Daemon::start();
-    let (client, _idle, buffer) = (daemon.client(), daemon.client(), Buffer::new(Device::Host, MIB).unwrap());
+    let (client, _idle, buffer) =
+        (daemon.impatient_client(), daemon.client(), Buffer::new(Device::Host, MIB).unwrap());
     let rounds = std::iter::repeat_n((0, (&buffer).into()), 40);
     let pending = client.submit(
         Transfer::read(daemon.put("f", &random(1, MIB))).segments(rounds).block_size(4096).queue_depth(1),
@@ -84,7 +84,7 @@ fn nothing_lands_after_a_killed_daemons_transfer_has_failed() {
     {
         let Some(rig) = Rig::new(Memory::Shared, engine, |_| {}) else { return };
         let (file, buffer) = (rig.daemon.put("f", &vec![1; 64 * MIB]), rig.buffer(&vec![0; 64 * MIB]));
-        let pending = rig.client.submit(
+        let pending = rig.daemon.impatient_client().submit(
             rig.read(file).segments(std::iter::repeat_n((0, (&buffer).into()), 1000)).queue_depth(64),
         );
         eventually("the read makes progress", || pending.progress() > 0);
@@ -142,26 +142,6 @@ fn a_configuration_file_serves_folders_and_flags_override_it() {
     serve(&["--config=/missing.toml"]).fails(2, &["/missing.toml"]);
     serve(&["--folder=a=/", "--folder=a=/tmp"]).fails(2, &["two folders are named a"]);
     serve(&["--folder=/tmp"]).fails(2, &["NAME=DIR"]);
-}
-
-#[test]
-fn another_user_is_refused() {
-    use std::os::unix::fs::PermissionsExt;
-    require!(is_root(), "it needs a second user");
-    let daemon = Daemon::start();
-    let directory = daemon.socket.parent().unwrap();
-    fs::copy(program(), directory.join("gpuferry")).unwrap();
-    fs::set_permissions(directory, fs::Permissions::from_mode(0o755)).unwrap();
-    let mut stranger = Command::new(directory.join("gpuferry"));
-    stranger
-        .arg("status")
-        .env("GPUFERRY_SOCKET", &daemon.socket)
-        .env_remove("LD_PRELOAD")
-        .uid(12345)
-        .gid(12345);
-    stranger.fails(1, &["Permission denied"]);
-    fs::set_permissions(&daemon.socket, fs::Permissions::from_mode(0o666)).unwrap();
-    stranger.fails(1, &["serves only user 0"]);
 }
 
 #[test]

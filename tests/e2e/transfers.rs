@@ -113,7 +113,7 @@ fn misaligned_memory_works_and_is_reported(rig: &Rig) {
 
 fn a_filesystem_without_direct_io_works_and_is_reported(rig: &Rig) {
     require!(can_mount() && (is_root() || rig.route() == Route::Host), "it needs to mount a ramfs");
-    let rig = rig.remounted("-t ramfs");
+    let rig = rig.remounted(daemon::RAMFS);
     let route = if rig.memory == Memory::Gds { Route::Auto } else { rig.route() };
     assert_mentions(&read_to_offset_64(&rig, route).reason, &["O_DIRECT", "page cache"]);
 
@@ -234,7 +234,7 @@ fn more_in_flight_than_the_pools_hold(rig: &Rig) {
 fn a_full_drive_fails_the_write_and_not_the_next(rig: &Rig) {
     require!(can_mount() && (is_root() || rig.route() == Route::Host), "it needs to mount a small tmpfs");
     require!(rig.memory != Memory::Gds || cuda::on_double(), "tmpfs has no GPUDirect Storage");
-    let rig = rig.remounted("-t tmpfs -o size=10m");
+    let rig = rig.remounted(r#"mount -t tmpfs -o size=10m none "$0""#);
     let bytes = random(1, 64 * MIB);
     let buffer = rig.buffer(&bytes);
     rig.daemon.put("old", b"old");

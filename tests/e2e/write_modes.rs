@@ -126,7 +126,7 @@ fn abandoned_temporaries_are_swept_and_live_ones_kept() {
     let (survivor, outside) = (Daemon::start(), scratch());
     fs::create_dir(daemon.path("sub")).unwrap();
     daemon.put("sub/.gpuferry-notes.tmp", b"not ours");
-    let (doomed, living) = (daemon.client(), survivor.client());
+    let (doomed, living) = (daemon.impatient_client(), survivor.client());
     let abandon = |path| doomed.open(Open::write(path, WriteMode::Atomic)).unwrap();
     let _abandoned = [abandon(daemon.path("sub/a")), abandon(outside.path().join("b"))];
     let live = living.open(Open::write(daemon.path("sub/live"), WriteMode::Atomic)).unwrap();

@@ -161,6 +161,25 @@ impl FileRef {
         }
     }
 
+    /// The `st_dev` that the file is, or would be made, on; 0 if there is no telling.
+    pub(crate) async fn filesystem(&self, daemon: &proto::Daemon) -> Result<u64> {
+        let look: Box<dyn FnOnce() -> Option<u64> + Send> = match self.settled(daemon)? {
+            Name::Handle(handle) => return Ok(handle.state.filesystem),
+            Name::InFolder(name, _) => {
+                return Ok(daemon
+                    .folders
+                    .iter()
+                    .find(|folder| folder.name == name)
+                    .map_or(0, |folder| folder.filesystem));
+            }
+            Name::Descriptor(file) => Box::new(move || Some(rustix::fs::fstat(&file).ok()?.st_dev)),
+            Name::Typed(local) | Name::Local(local) => Box::new(move || {
+                local.absolute.ancestors().find_map(|path| Some(rustix::fs::stat(path).ok()?.st_dev))
+            }),
+        };
+        Ok(tokio::task::spawn_blocking(look).await?.unwrap_or(0))
+    }
+
     /// Makes the file known to the daemon. One command must use the result.
     pub(crate) async fn send(&self, connection: &Arc<Connection>, purpose: Purpose) -> Result<proto::File> {
         let in_folder = |folder: &str, path: &Path| {
@@ -178,7 +197,7 @@ impl FileRef {
             }))
         };
         let source = match self.settled(&connection.daemon)? {
-            Name::Handle(handle) => Source::Handle(handle.id_on(connection)?),
+            Name::Handle(_) => return Err(Error::invalid("a handle is open already; use it as it is")),
             Name::InFolder(folder, path) if path.as_os_str().is_empty() => in_folder(&folder, Path::new(".")),
             Name::InFolder(folder, path) => in_folder(&folder, &path),
             Name::Descriptor(file) => {
@@ -190,7 +209,9 @@ impl FileRef {
                     &connection.daemon,
                     &local.absolute,
                     purpose.write.is_some(),
-                ) {
+                )
+                .filter(|_| !connection.descriptors_only)
+                {
                     Some((folder, path)) => Ok(Ok(in_folder(&folder.name, &path))),
                     None if connection.daemon.accepts_descriptors => local::open(&local, purpose).map(Err),
                     None => Err(Error::new(

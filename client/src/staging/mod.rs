@@ -19,10 +19,11 @@ pub(crate) use pool::Pool;
 
 use crate::{
     Completion, Error, FileRef, Result, Route, Transfer, WriteMode,
-    client::Core,
     completion::fall_back,
     file::Name,
     handle::OpenHandle,
+    lanes::Lane,
+    link::Core,
     pending::Status,
     proto,
     registration::{Reach, reach},
@@ -34,6 +35,7 @@ const PIECES_AT_ONCE: usize = 4;
 
 pub(crate) async fn run(
     core: &Core,
+    lane: &Lane,
     transfer: &Transfer,
     reaches: &Reaches,
     status: &Status,
@@ -61,6 +63,7 @@ pub(crate) async fn run(
     let mut pieces = pieces::cut(&transfer.segments, reaches, core.connection.limits.segments as usize);
     let mut pipeline = Pipeline {
         core,
+        lane,
         status,
         file: transfer.file.clone(),
         settings: transfer.settings,
@@ -110,6 +113,7 @@ fn covered(spans: &mut Spans) -> Duration {
 
 struct Pipeline<'a> {
     core: &'a Core,
+    lane: &'a Lane,
     status: &'a Status,
     file: FileRef,
     settings: Settings,
@@ -129,17 +133,13 @@ impl Pipeline<'_> {
         total: &mut Completion,
     ) -> Result<()> {
         let end = transfer.end();
-        let turn = self.core.staging.turn(self.settings.priority);
+        let turn = self.lane.turns.acquire();
         let _turn = self.status.cancel.run_until_cancelled(turn).await.ok_or_else(Error::cancelled)?;
         let (handle, is_ours) = match &self.file.0 {
             Name::Handle(handle) => (handle.clone(), false),
             _ => {
                 let bytes = transfer.segments.iter().map(|(_, slice)| slice.len as u64).sum();
-                (
-                    OpenHandle::open(&self.core.connection, &self.file, self.settings.purpose(true), bytes)
-                        .await?,
-                    true,
-                )
+                (OpenHandle::open(self.core, &self.file, self.settings.purpose(true), bytes).await?, true)
             }
         };
         self.file = FileRef(Name::Handle(handle.clone()));
@@ -165,12 +165,18 @@ impl Pipeline<'_> {
             result.is_ok() && transfer.settings.writes() && transfer.settings.mode != WriteMode::InPlace;
         let started = Instant::now();
         let ended = match (is_ours, syncs) {
-            (true, _) => handle.close(syncs).await,
-            (false, true) => {
-                send(self.core, &self.file, transfer.settings, Vec::new(), None, &self.status.cancel)
-                    .await
-                    .map(drop)
-            }
+            (true, _) => handle.close(self.core, syncs).await,
+            (false, true) => send(
+                self.core,
+                self.lane,
+                &self.file,
+                transfer.settings,
+                Vec::new(),
+                None,
+                &self.status.cancel,
+            )
+            .await
+            .map(drop),
             (false, false) => Ok(()),
         };
         if syncs {
@@ -209,7 +215,7 @@ impl Pipeline<'_> {
     }
 
     async fn run_staged(&self, parts: Arc<[Part]>) -> Result<Completion> {
-        let loan = self.core.staging.borrow(self.settings.priority);
+        let loan = self.core.staging.borrow(self.lane);
         let loan = self.status.cancel.run_until_cancelled(loan).await.ok_or_else(Error::cancelled)??;
         let buffer = &loan.staging.buffer;
         let reaches = Reaches([(buffer.identity(), reach(&self.core.connection, buffer).await?)].into());
@@ -239,7 +245,8 @@ impl Pipeline<'_> {
     }
 
     async fn send(&self, segments: Vec<proto::Segment>) -> Result<Completion> {
-        let result = send(self.core, &self.file, self.settings, segments, None, &self.status.cancel).await;
+        let result =
+            send(self.core, self.lane, &self.file, self.settings, segments, None, &self.status.cancel).await;
         if let Some(Completion { timing, .. }) = result.as_ref().map_or_else(Error::completion, Some) {
             let end = Instant::now() - timing.sync;
             self.storage.lock().push((end - timing.storage, end));

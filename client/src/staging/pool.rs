@@ -4,20 +4,14 @@ use std::sync::{Arc, OnceLock};
 
 use gpuferry_gpu::Pinned;
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::SemaphorePermit;
 
 use super::pieces::{Part, STAGING_BYTES};
-use crate::{Buffer, Device, Priority, Result};
+use crate::{Buffer, Device, Result, lanes::Lane};
 
-/// Buffers for each priority, so that urgent work never waits for one behind bulk work.
-const BUFFERS: usize = 6;
-/// Transfers of several pieces under way for each priority. Each holds its file open.
-const TRANSFERS: usize = 32;
-
-/// Buffers are made on first use, and kept.
+/// Buffers are made on first use, and kept. Each lane limits how many it has on loan.
+#[derive(Default)]
 pub(crate) struct Pool {
-    permits: [Semaphore; 3],
-    turns: [Semaphore; 3],
     idle: Mutex<Vec<Arc<Staging>>>,
 }
 
@@ -34,23 +28,9 @@ pub struct Loan<'a> {
     _permit: Option<SemaphorePermit<'a>>,
 }
 
-impl Default for Pool {
-    fn default() -> Self {
-        Self {
-            permits: std::array::from_fn(|_| Semaphore::new(BUFFERS)),
-            turns: std::array::from_fn(|_| Semaphore::new(TRANSFERS)),
-            idle: Mutex::default(),
-        }
-    }
-}
-
 impl Pool {
-    pub async fn turn(&self, priority: Priority) -> Option<SemaphorePermit<'_>> {
-        self.turns[priority as usize].acquire().await.ok()
-    }
-
-    pub async fn borrow(&self, priority: Priority) -> Result<Loan<'_>> {
-        let _permit = self.permits[priority as usize].acquire().await.ok();
+    pub async fn borrow<'a>(&'a self, lane: &'a Lane) -> Result<Loan<'a>> {
+        let _permit = lane.staging.acquire().await.ok();
         let idle = self.idle.lock().pop();
         let staging = match idle {
             Some(staging) => staging,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use gpuferry_proto::{Error, Progress};
 
 use crate::{
-    plan::{Chunk, Cursor},
+    plan::{Chunk, Cursor, Rules},
     transfer::{Failure, Outcome, Transfer},
 };
 
@@ -36,6 +36,8 @@ impl Stopwatch {
 pub struct Active {
     pub transfer: Box<Transfer>,
     pub arrival: u64,
+    /// How the engine knows the credentials to issue its I/O with.
+    pub personality: Option<u16>,
     pub storage: Stopwatch,
     pub copy: Stopwatch,
     cursor: Cursor,
@@ -49,11 +51,12 @@ pub struct Active {
 }
 
 impl Active {
-    pub fn new(transfer: Box<Transfer>, arrival: u64) -> Self {
+    pub fn new(transfer: Box<Transfer>, arrival: u64, personality: Option<u16>) -> Self {
         Self {
             outcome: Outcome { bytes: transfer.len, ..Outcome::default() },
             transfer,
             arrival,
+            personality,
             storage: Stopwatch::default(),
             copy: Stopwatch::default(),
             cursor: Cursor::default(),
@@ -74,8 +77,8 @@ impl Active {
         self.chunks_in_flight == 0 && !self.has_more()
     }
 
-    /// The next chunk, unless it must wait for one of this transfer's own.
-    pub fn next_chunk(&self) -> Option<Chunk> {
+    /// The next chunk, of at most this size, unless it must wait for one of this transfer's own.
+    pub fn next_chunk(&self, most_bytes: u64) -> Option<Chunk> {
         let transfer = &self.transfer;
         if !self.has_more()
             || self.chunks_in_flight >= transfer.window.chunks
@@ -83,7 +86,8 @@ impl Active {
         {
             return None;
         }
-        let chunk = transfer.rules.chunk_at(&transfer.extents, self.cursor)?;
+        let chunk = Rules { block: transfer.rules.block.min(most_bytes), ..transfer.rules }
+            .chunk_at(&transfer.extents, self.cursor)?;
         // A file must not reach its full length while an earlier chunk can still fail.
         let is_last = self.cursor.position + chunk.payload == transfer.len;
         (!(is_last && transfer.grows_file && self.chunks_in_flight > 0)).then_some(chunk)

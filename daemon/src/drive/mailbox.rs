@@ -46,6 +46,8 @@ pub enum Message {
     ForgetBuffer(u64),
     /// No transfer will use the GPU with this serial number again.
     ForgetGpu(u64),
+    /// The stream with this number has no transfer left, and will have none.
+    ForgetStream(u64),
     Stop,
 }
 

@@ -2,6 +2,7 @@
 //! pools of threads for the calls that block.
 
 mod active;
+mod cufile;
 mod mailbox;
 mod pool;
 mod registry;
@@ -10,8 +11,9 @@ mod thread;
 use std::{
     collections::HashMap,
     fs,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{Arc, mpsc},
+    time::Duration,
 };
 
 use gpuferry_proto::Error;
@@ -20,12 +22,15 @@ use parking_lot::Mutex;
 
 use crate::{
     EngineChoice, Result,
+    config::QueueTimes,
     engine::{self, Selection},
     workers::Workers,
 };
 
 /// Past this many, further drives share one thread.
 const MOST_DRIVES: usize = 64;
+/// Past this many, unused drives make way for a new one: every container brings mounts of its own.
+const KEPT_DRIVES: usize = 16;
 
 /// A whole disk, an array, or a mount that has no block device.
 pub struct Drive {
@@ -41,6 +46,7 @@ pub struct Drive {
 /// The drives in use. Each starts on first use.
 pub struct Drives {
     choice: EngineChoice,
+    queue_times: QueueTimes,
     /// The write end of the pipe that tells clients when a dead daemon's I/O has stopped.
     lifeline: Arc<OwnedFd>,
     started: Mutex<Started>,
@@ -53,9 +59,20 @@ struct Started {
     threads: Vec<std::thread::JoinHandle<()>>,
 }
 
+impl Started {
+    /// Stops the drives that no folder or open file refers to.
+    fn retire_unused(&mut self) {
+        self.by_filesystem.clear();
+        self.by_name
+            .extract_if(|_, drive| Arc::strong_count(drive) == 1)
+            .for_each(|(_, drive)| drive.mailbox.post(Message::Stop));
+        self.threads.retain(|thread| !thread.is_finished());
+    }
+}
+
 impl Drives {
-    pub fn new(choice: EngineChoice, lifeline: OwnedFd) -> Self {
-        Self { choice, lifeline: Arc::new(lifeline), started: Mutex::default() }
+    pub fn new(choice: EngineChoice, queue_times: QueueTimes, lifeline: OwnedFd) -> Self {
+        Self { choice, queue_times, lifeline: Arc::new(lifeline), started: Mutex::default() }
     }
 
     /// The engine that a drive would get.
@@ -64,20 +81,28 @@ impl Drives {
         engine::start(self.choice, &mailbox, self.lifeline.as_fd()).map(|(_, selection)| selection)
     }
 
-    /// The drive behind an `st_dev`.
-    pub fn of(&self, filesystem: u64) -> Result<Arc<Drive>> {
-        let mut started = self.started.lock();
-        if let Some(drive) = started.by_filesystem.get(&filesystem) {
+    /// The drive behind a file with this `st_dev`. The first call for a mount can block on it.
+    pub fn of(&self, filesystem: u64, file: BorrowedFd<'_>) -> Result<Arc<Drive>> {
+        if let Some(drive) = self.started.lock().by_filesystem.get(&filesystem) {
             return Ok(drive.clone());
         }
+        let micros = if is_network(file) {
+            self.queue_times.network_queue_time_us
+        } else {
+            self.queue_times.queue_time_us
+        };
+        let mut started = self.started.lock();
         let mut name = drive_name(filesystem);
+        if started.by_name.len() >= KEPT_DRIVES && !started.by_name.contains_key(&name) {
+            started.retire_unused();
+        }
         if started.by_name.len() >= MOST_DRIVES && !started.by_name.contains_key(&name) {
             name = "others".into();
         }
         let drive = match started.by_name.get(&name) {
             Some(drive) => drive.clone(),
             None => {
-                let (drive, thread) = self.start(name.clone())?;
+                let (drive, thread) = self.start(name.clone(), Duration::from_micros(micros.into()))?;
                 started.threads.push(thread);
                 started.by_name.entry(name).or_insert(drive).clone()
             }
@@ -88,7 +113,7 @@ impl Drives {
         Ok(drive)
     }
 
-    fn start(&self, name: String) -> Result<(Arc<Drive>, std::thread::JoinHandle<()>)> {
+    fn start(&self, name: String, queue_time: Duration) -> Result<(Arc<Drive>, std::thread::JoinHandle<()>)> {
         let failed = |error| Error::os(format!("cannot start the I/O thread of drive {name}"), error);
         let (mailbox, inbox) = Mailbox::new().map_err(failed)?;
         let (choice, lifeline, own_mailbox) = (self.choice, self.lifeline.clone(), mailbox.clone());
@@ -97,7 +122,7 @@ impl Drives {
         let run = move || match engine::start(choice, &own_mailbox, lifeline.as_fd()) {
             Ok((engine, selection)) => {
                 let _ = report.send(Ok(selection));
-                thread::IoThread::new(engine, own_mailbox).run(inbox);
+                thread::IoThread::new(engine, own_mailbox, queue_time).run(inbox);
             }
             Err(why) => drop(report.send(Err(why))),
         };
@@ -129,4 +154,21 @@ fn drive_name(filesystem: u64) -> String {
         device.pop();
     }
     device.file_name().map_or(number, |name| name.to_string_lossy().into_owned())
+}
+
+fn is_network(file: BorrowedFd<'_>) -> bool {
+    // NFS, FUSE, Lustre, GPFS, BeeGFS, WekaFS, Ceph, CIFS, SMB2 and 9P.
+    const MAGIC: [u32; 10] = [
+        0x6969,
+        0x6573_5546,
+        0x0bd0_0bd0,
+        0x4750_4653,
+        0x1983_0326,
+        0x1803_1977,
+        0x00c3_6400,
+        0xff53_4d42,
+        0xfe53_4d42,
+        0x0102_1997,
+    ];
+    rustix::fs::fstatfs(file).is_ok_and(|mount| MAGIC.contains(&(mount.f_type as u32)))
 }

@@ -7,7 +7,7 @@ use std::{
     collections::{HashMap, VecDeque},
     ptr,
     sync::mpsc::Receiver,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use gpuferry_gpu::CopyKind;
@@ -17,17 +17,17 @@ use slab::Slab;
 use super::{
     Mailbox, Message,
     active::Active,
-    pool::{Memory, Pool, PoolKey, Slot},
+    cufile::CufileCall,
+    pool::{Pool, PoolKey, Slot},
     registry::Registry,
 };
 use crate::{
     Result,
     engine::{Engine, Io, Wait},
-    gpu_error,
     gpus::CopyOrder,
     plan::Chunk,
     route::Lane,
-    scheduler::Scheduler,
+    scheduler::{Next, Scheduler},
     transfer::{Failure, Transfer, cancelled},
     workers::Workers,
 };
@@ -56,6 +56,13 @@ pub struct IoThread {
     engine: Box<dyn Engine>,
     mailbox: Mailbox,
     scheduler: Scheduler,
+    /// The scheduler's clock counts from `started`, and is read once a turn.
+    started: Instant,
+    now: Duration,
+    /// When a rate limit lets more through.
+    alarm: Option<Duration>,
+    /// The engine's numbers for streams' credentials.
+    personalities: HashMap<u64, u16>,
     transfers: Slab<Active>,
     arrivals: u64,
     flights: Slab<Flight>,
@@ -69,11 +76,15 @@ pub struct IoThread {
 }
 
 impl IoThread {
-    pub fn new(engine: Box<dyn Engine>, mailbox: Mailbox) -> Self {
+    pub fn new(engine: Box<dyn Engine>, mailbox: Mailbox, queue_time: Duration) -> Self {
         Self {
             engine,
             mailbox,
-            scheduler: Scheduler::default(),
+            scheduler: Scheduler::new(queue_time),
+            started: Instant::now(),
+            now: Duration::ZERO,
+            alarm: None,
+            personalities: HashMap::new(),
             transfers: Slab::new(),
             arrivals: 0,
             flights: Slab::new(),
@@ -103,11 +114,12 @@ impl IoThread {
                     wait = Wait::No;
                 }
             }
-            let idle_since = (wait == Wait::AtMost(POOL_IDLE)).then(std::time::Instant::now);
+            let idle_since = (wait != Wait::No && self.transfers.is_empty()).then_some(self.now);
             self.engine.turn(wait, &mut results);
             self.mailbox.set_sleeping(false);
+            self.now = self.started.elapsed();
             results.drain(..).for_each(|(tag, result)| self.stored(tag, result));
-            if idle_since.is_some_and(|since| since.elapsed() >= POOL_IDLE) {
+            if idle_since.is_some_and(|since| self.now - since >= POOL_IDLE) {
                 self.close_pool(PoolKey::Host);
             }
         }
@@ -119,7 +131,7 @@ impl IoThread {
         } else if self.transfers.is_empty() && self.pools.contains_key(&PoolKey::Host) {
             Wait::AtMost(POOL_IDLE)
         } else {
-            Wait::Forever
+            self.alarm.map_or(Wait::Forever, |alarm| Wait::AtMost(alarm.saturating_sub(self.now)))
         }
     }
 
@@ -149,6 +161,9 @@ impl IoThread {
             Message::ForgetGpu(gpu) => {
                 [PoolKey::Pinned(gpu), PoolKey::Device(gpu)].into_iter().for_each(|key| self.close_pool(key))
             }
+            Message::ForgetStream(stream) => {
+                self.personalities.remove(&stream).into_iter().for_each(|it| self.engine.forget_caller(it))
+            }
             Message::Stop => self.stopping = true,
         }
     }
@@ -159,21 +174,31 @@ impl IoThread {
                 transfer.notes.fall_back("unregistered", why);
             }
         }
-        if let Err(error) = transfer.may_start() {
-            return transfer.refuse(error);
-        }
+        let personality = match transfer.may_start().and_then(|()| self.personality(&transfer)) {
+            Ok(personality) => personality,
+            Err(error) => return transfer.refuse(error),
+        };
         self.arrivals += 1;
-        let key = self.transfers.insert(Active::new(transfer, self.arrivals));
+        let key = self.transfers.insert(Active::new(transfer, self.arrivals, personality));
         self.review(key);
+    }
+
+    fn personality(&mut self, transfer: &Transfer) -> Result<Option<u16>> {
+        let (caller, stream) = (&transfer.file.caller, transfer.owner.connection);
+        if caller.differs_from_daemon() && !self.personalities.contains_key(&stream) {
+            self.personalities
+                .extend(self.engine.learn_caller(caller)?.map(|personality| (stream, personality)));
+        }
+        Ok(self.personalities.get(&stream).copied())
     }
 
     /// Concludes a transfer that is over, and otherwise tells the scheduler where it stands.
     fn review(&mut self, key: usize) {
         let active = &self.transfers[key];
         if active.has_more() {
-            return self.scheduler.ready(active.arrival, key);
+            return self.scheduler.ready(&active.transfer.owner, active.arrival, key, self.now);
         }
-        self.scheduler.withdraw(active.arrival);
+        self.scheduler.withdraw(&active.transfer.owner, active.arrival, self.now);
         if active.is_over() {
             self.transfers.remove(key).conclude();
         }
@@ -197,7 +222,7 @@ impl IoThread {
     /// Fails a waiter of a pool that could get no memory. Its key may belong to another transfer by now.
     fn starve(&mut self, waiter: usize, pool: PoolKey, error: &Error) {
         let Some(active) = self.transfers.get_mut(waiter) else { return };
-        if active.next_chunk().is_some_and(|chunk| pool_for(&active.transfer, &chunk) == Some(pool)) {
+        if active.next_chunk(u64::MAX).is_some_and(|chunk| pool_for(&active.transfer, &chunk) == Some(pool)) {
             active.stop(error.clone());
         }
         self.review(waiter);
@@ -206,7 +231,7 @@ impl IoThread {
     fn wake_waiters(&mut self, pool: PoolKey) {
         for key in self.pools.get_mut(&pool).into_iter().flat_map(|pool| pool.waiters.drain(..)) {
             if let Some(active) = self.transfers.get(key).filter(|active| active.has_more()) {
-                self.scheduler.ready(active.arrival, key);
+                self.scheduler.ready(&active.transfer.owner, active.arrival, key, self.now);
             }
         }
     }
@@ -219,10 +244,14 @@ impl IoThread {
 
     fn issue_chunks(&mut self) {
         let mut misses = 0;
-        while let Some(key) = self.scheduler.next().filter(|_| misses < MISSES_PER_TURN) {
+        while misses < MISSES_PER_TURN {
+            let (key, most_bytes) = match self.scheduler.next(self.now) {
+                Next::Chunk { key, most_bytes } => (key, most_bytes),
+                Next::Wait(alarm) => return self.alarm = alarm,
+            };
             let active = &mut self.transfers[key];
-            let Some(chunk) = active.next_chunk() else {
-                self.scheduler.withdraw(active.arrival);
+            let Some(chunk) = active.next_chunk(most_bytes) else {
+                self.scheduler.withdraw(&active.transfer.owner, active.arrival, self.now);
                 continue;
             };
             let mut slot = None;
@@ -232,13 +261,16 @@ impl IoThread {
                 if slot.is_none() {
                     pool.grow(active.transfer.lane.gpu().cloned(), &self.allocator, &self.mailbox);
                     pool.waiters.push(key);
-                    self.scheduler.withdraw(active.arrival);
+                    self.scheduler.withdraw(&active.transfer.owner, active.arrival, self.now);
                     misses += 1;
                     continue;
                 }
             }
             active.issued(&chunk);
-            self.scheduler.issued(chunk.len);
+            self.scheduler.issued(&active.transfer.owner, chunk.len, self.now);
+            if !active.has_more() {
+                self.scheduler.withdraw(&active.transfer.owner, active.arrival, self.now);
+            }
             let copy_first = active.transfer.rules.write && slot.is_some();
             let tag = self.flights.insert(Flight { transfer: key, chunk, slot, moved: 0, failure: None });
             match slot {
@@ -246,6 +278,8 @@ impl IoThread {
                 _ => self.begin_storage(tag),
             }
         }
+        // Others may be waiting behind those that missed, whose pools may never free a slot.
+        self.alarm = Some(self.now + Duration::from_millis(1));
     }
 
     fn begin_storage(&mut self, tag: usize) {
@@ -258,29 +292,17 @@ impl IoThread {
             return self.submit(tag);
         };
         let pool = &self.pools[&slot.pool];
-        let (file, arena, mailbox, write) =
-            (file.clone(), pool.arena_of(slot), self.mailbox.clone(), active.transfer.rules.write);
+        let call = CufileCall {
+            file: file.clone(),
+            arena: pool.arena_of(slot),
+            caller: active.transfer.file.caller.clone(),
+            write: active.transfer.rules.write,
+            address: slot.address,
+            chunk,
+        };
+        let mailbox = self.mailbox.clone();
         pool.cufile_calls.spawn(move || {
-            let mut moved = 0;
-            let mut result = Ok(());
-            while let (Memory::Device(arena), true) = (&**arena, moved < chunk.needed) {
-                let (address, len, offset) =
-                    (slot.address + moved, chunk.len - moved, chunk.file_offset + moved);
-                match if write {
-                    file.write(arena, address, len, offset)
-                } else {
-                    file.read(arena, address, len, offset)
-                } {
-                    Ok(0) => break,
-                    Ok(count) => moved += count,
-                    Err(error) => {
-                        result = Err(gpu_error(error));
-                        break;
-                    }
-                }
-            }
-            // The file must be closable once the transfer has ended.
-            drop(file);
+            let (moved, result) = call.run();
             mailbox.post(Message::StoredByCufile { tag, moved, result });
         });
     }
@@ -288,7 +310,7 @@ impl IoThread {
     /// Gives the engine what is left of a chunk's I/O.
     fn submit(&mut self, tag: usize) {
         let Flight { transfer, chunk, slot, moved, .. } = self.flights[tag];
-        let transfer = &self.transfers[transfer].transfer;
+        let Active { transfer, personality, .. } = &self.transfers[transfer];
         let (address, registered) = match (chunk.in_place, slot) {
             (Some(extent), _) => (
                 extent.address,
@@ -305,9 +327,10 @@ impl IoThread {
             len: (chunk.len - moved) as u32,
             offset: chunk.file_offset + moved,
             registered,
+            personality: *personality,
         };
         // SAFETY: the flight, and with it the file, the buffers and the slot, stays until the result.
-        unsafe { self.engine.push(io) };
+        unsafe { self.engine.push(io, &transfer.file.caller) };
     }
 
     fn stored(&mut self, tag: usize, result: Result<u64, i32>) {
@@ -410,7 +433,7 @@ impl IoThread {
         if active.transfer.rules.write && slot.is_none() {
             active.source_released();
         }
-        self.scheduler.finished(chunk.len);
+        self.scheduler.finished(&active.transfer.owner, chunk.len, self.now);
         if let Some((slot, pool)) = slot.and_then(|slot| Some((slot, self.pools.get_mut(&slot.pool)?))) {
             pool.give_back(slot);
             self.wake_waiters(slot.pool);

@@ -6,12 +6,13 @@ mod uring;
 use std::{
     io,
     os::fd::{BorrowedFd, RawFd},
+    sync::Arc,
     time::Duration,
 };
 
 use gpuferry_proto as proto;
 
-use crate::{EngineChoice, drive::Mailbox};
+use crate::{EngineChoice, drive::Mailbox, identity::Caller};
 
 /// One read or write.
 #[derive(Debug, Clone, Copy)]
@@ -25,6 +26,8 @@ pub struct Io {
     pub offset: u64,
     /// The registration that covers the memory, if any.
     pub registered: Option<u16>,
+    /// What `learn_caller` returned.
+    pub personality: Option<u16>,
 }
 
 /// How long a turn may sleep.
@@ -36,11 +39,11 @@ pub enum Wait {
 }
 
 pub trait Engine {
-    /// Queues an I/O. Its result comes from a later turn, or by mail.
+    /// Queues an I/O, to be issued as the caller. Its result comes from a later turn, or by mail.
     ///
     /// # Safety
     /// The descriptor and the memory stay valid until that result has arrived.
-    unsafe fn push(&mut self, io: Io);
+    unsafe fn push(&mut self, io: Io, caller: &Arc<Caller>);
 
     /// Submits what is queued, sleeps until there is a result or mail, and appends results: a count, or
     /// an errno.
@@ -55,6 +58,13 @@ pub trait Engine {
     }
 
     fn unregister(&mut self, _registration: u16) {}
+
+    /// Stores a caller's credentials under a number. `None` if this engine switches for each I/O instead.
+    fn learn_caller(&mut self, _caller: &Caller) -> crate::Result<Option<u16>> {
+        Ok(None)
+    }
+
+    fn forget_caller(&mut self, _personality: u16) {}
 }
 
 /// The engine in use, and why, if it is not the one preferred.

@@ -1,10 +1,11 @@
 //! `pread` and `pwrite` on a pool of threads, for hosts that block io_uring.
 
-use std::io;
+use std::{io, sync::Arc};
 
 use super::{Engine, Io, Wait};
 use crate::{
     drive::{Mailbox, Message},
+    identity::Caller,
     workers::Workers,
 };
 
@@ -20,9 +21,13 @@ impl Threads {
 }
 
 impl Engine for Threads {
-    unsafe fn push(&mut self, io: Io) {
-        let mailbox = self.mailbox.clone();
+    unsafe fn push(&mut self, io: Io, caller: &Arc<Caller>) {
+        let (mailbox, caller) = (self.mailbox.clone(), caller.clone());
         self.workers.spawn(move || {
+            let _as_caller = match caller.assume() {
+                Ok(assumed) => assumed,
+                Err(error) => return mailbox.post(Message::Stored { tag: io.tag, result: Err(error.errno) }),
+            };
             let (len, offset) = (io.len as usize, io.offset as i64);
             // SAFETY: the caller of `push` keeps the descriptor and memory until the mail below arrives.
             let count = unsafe {

@@ -3,6 +3,7 @@
 use std::{
     fs, io,
     os::fd::{AsRawFd, BorrowedFd},
+    sync::Arc,
     thread,
     time::Duration,
 };
@@ -13,10 +14,10 @@ use io_uring::{
 };
 
 use super::{Engine, Io, Wait};
-use crate::{drive::Mailbox, scheduler::MOST_CHUNKS};
+use crate::{drive::Mailbox, identity::Caller, scheduler::MOST_CHUNKS};
 
 /// Room for every chunk in flight and the read of the bell.
-const ENTRIES: u32 = 2 * MOST_CHUNKS;
+const ENTRIES: u32 = 4 * MOST_CHUNKS;
 const REGISTRATIONS: u16 = 16384;
 const BELL: u64 = u64::MAX;
 
@@ -71,7 +72,7 @@ impl Uring {
 }
 
 impl Engine for Uring {
-    unsafe fn push(&mut self, io: Io) {
+    unsafe fn push(&mut self, io: Io, _caller: &Arc<Caller>) {
         let (file, at) = (Fd(io.descriptor), io.address as *mut u8);
         let entry = match (io.write, io.registered) {
             (false, None) => opcode::Read::new(file, at, io.len).offset(io.offset).build(),
@@ -81,7 +82,7 @@ impl Engine for Uring {
         };
         self.in_flight += 1;
         // SAFETY: as the caller promised.
-        unsafe { self.queue(entry.user_data(io.tag as u64)) };
+        unsafe { self.queue(entry.user_data(io.tag as u64).personality(io.personality.unwrap_or(0))) };
     }
 
     fn turn(&mut self, wait: Wait, results: &mut Vec<(usize, Result<u64, i32>)>) {
@@ -115,6 +116,18 @@ impl Engine for Uring {
         // SAFETY: as the caller promised.
         unsafe { self.ring.submitter().register_buffers_update(index.into(), &[memory], None) }?;
         Ok(self.free_registrations.pop())
+    }
+
+    fn learn_caller(&mut self, caller: &Caller) -> crate::Result<Option<u16>> {
+        let _as_caller = caller.assume()?;
+        let personality = self.ring.submitter().register_personality();
+        personality
+            .map(Some)
+            .map_err(|error| gpuferry_proto::Error::os("io_uring cannot act as the client", error))
+    }
+
+    fn forget_caller(&mut self, personality: u16) {
+        let _ = self.ring.submitter().unregister_personality(personality);
     }
 
     fn unregister(&mut self, index: u16) {

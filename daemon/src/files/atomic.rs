@@ -6,6 +6,7 @@
 use std::{
     io,
     os::fd::{AsFd, OwnedFd},
+    sync::Arc,
 };
 
 use gpuferry_os::file::{CAUTIOUS, require_regular, temporary_name};
@@ -15,11 +16,13 @@ use rustix::{
 };
 
 use super::{sweep, sync_directory};
+use crate::identity::Caller;
 
 const ACL: &str = "system.posix_acl_access";
 
 /// A temporary that is removed on drop unless it was published.
 pub struct Replacement {
+    caller: Arc<Caller>,
     directory: OwnedFd,
     name: Vec<u8>,
     temporary: Option<String>,
@@ -31,11 +34,19 @@ pub struct Replacement {
 }
 
 impl Replacement {
-    pub fn begin(directory: OwnedFd, name: Vec<u8>, new_mode: Mode, expected_size: u64) -> io::Result<Self> {
+    /// The thread must be acting as the caller, here and in the other methods.
+    pub fn begin(
+        caller: Arc<Caller>,
+        directory: OwnedFd,
+        name: Vec<u8>,
+        new_mode: Mode,
+        expected_size: u64,
+    ) -> io::Result<Self> {
         let (old, old_acl) = examine_old(&directory, &name)?.unzip();
-        sweep::sweep_now_and_then(directory.as_fd());
+        sweep::sweep_now_and_then(directory.as_fd(), caller.peer.uid);
         let (temporary, file) = create_locked(&directory)?;
         let this = Self {
+            caller,
             directory,
             name,
             temporary: Some(temporary),
@@ -92,7 +103,9 @@ impl Replacement {
 
 impl Drop for Replacement {
     fn drop(&mut self) {
-        if let Some(temporary) = &self.temporary {
+        if let Some(temporary) = &self.temporary
+            && let Ok(_as_caller) = self.caller.assume()
+        {
             // If this fails, a sweep takes it.
             let _ = fs::unlinkat(&self.directory, temporary, AtFlags::empty());
         }

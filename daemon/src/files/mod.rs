@@ -22,7 +22,10 @@ pub use open::{Purpose, Source, open};
 use parking_lot::Mutex;
 pub use sweep::sweep_tree;
 
-use crate::{Result, drive::Drive, gpu_error, plan::Alignment, workers::Deferred};
+use crate::{
+    Result, drive::Drive, gpu_error, identity::Caller, plan::Alignment, scheduler::RateLimit,
+    workers::Deferred,
+};
 
 /// A file as its client named it.
 #[derive(Debug, Default)]
@@ -46,7 +49,11 @@ pub type File = Deferred<OpenFile>;
 
 pub struct OpenFile {
     pub label: Arc<Label>,
+    /// Whoever opened it, and as whom everything is done to it.
+    pub caller: Arc<Caller>,
     pub drive: Arc<Drive>,
+    /// That of the folder that it was named in.
+    pub limit: Option<RateLimit>,
     pub state: FileState,
     pub readable: bool,
     pub writable: bool,
@@ -93,11 +100,14 @@ impl OpenFile {
 
     /// The file's length now. This blocks, as do all the methods below.
     pub fn size(&self) -> Result<u64> {
+        let _as_caller = self.caller.assume()?;
         Ok(rustix::fs::fstat(&self.main).map_err(|error| self.error("examine", error))?.st_size as u64)
     }
 
     pub fn cufile(&self, cufile: &CuFile) -> Result<Arc<cufile::File>> {
         let register = || {
+            // cuFile opens the file again.
+            let _as_caller = self.caller.assume()?;
             let descriptor = self.main.try_clone().map_err(|error| self.error("open", error))?;
             cufile::File::new(cufile, descriptor).map(Arc::new).map_err(gpu_error)
         };
@@ -106,6 +116,7 @@ impl OpenFile {
 
     /// Sends cached writes to a network filesystem's server and reports its verdict, as closing does.
     pub fn push_to_server(&self) -> Result<()> {
+        let _as_caller = self.caller.assume()?;
         let copy = self
             .buffered
             .as_ref()
@@ -121,6 +132,7 @@ impl OpenFile {
 
     /// Makes finished writes durable, and the file's name.
     pub fn sync(&self) -> Result<()> {
+        let _as_caller = self.caller.assume()?;
         self.sync_locked(&mut self.durability.lock())
     }
 
@@ -151,6 +163,7 @@ impl OpenFile {
 
     /// Syncs, and puts an atomic write's file in place of the old one.
     pub fn commit(&self) -> Result<()> {
+        let _as_caller = self.caller.assume()?;
         let mut durability = self.durability.lock();
         let Some(replacement) = durability.replacement.take() else {
             return self.sync_locked(&mut durability);

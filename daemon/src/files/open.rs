@@ -1,4 +1,4 @@
-//! Opening a client's file. All of this blocks.
+//! Opening a client's file, as that client. All of this blocks.
 
 use std::{
     io,
@@ -14,12 +14,12 @@ use rustix::{
 };
 
 use super::{Durability, File, Label, OpenFile, atomic::Replacement, beneath};
-use crate::{Result, drive::Drives, folders::Folder, plan::Alignment};
+use crate::{Result, drive::Drives, folders::Folder, identity::Caller, plan::Alignment, workers::Deferred};
 
 /// Where a file comes from.
 pub enum Source {
     Folder(Arc<Folder>),
-    Passed(Vec<OwnedFd>),
+    Passed(Deferred<Vec<OwnedFd>>),
 }
 
 /// What a file is opened for.
@@ -41,14 +41,39 @@ struct Opened {
     durability: Durability,
 }
 
-pub fn open(source: Source, label: Arc<Label>, purpose: Purpose, drives: &Drives) -> Result<Arc<File>> {
-    let failed = |error| explain(&label, error);
-    let opened = match source {
-        _ if purpose.write.is_some() && temporary_boot(beneath::split(&label.path).1).is_some() => {
-            Err(io::Error::other("that name is reserved for temporaries; choose another"))
+/// Refuses what the folder's settings or the daemon's own rights rule out.
+fn check_allowed(source: &Source, label: &Label, purpose: Purpose, caller: &Caller) -> Result<()> {
+    let refuse = |errno, why| Err(Error::new(errno, format!("cannot open {label}: {why}")));
+    let by_name = matches!(source, Source::Folder(_)) || purpose.write == Some(WriteMode::Atomic);
+    match source {
+        _ if by_name && !caller.may_open_paths() => refuse(
+            libc::EACCES,
+            "this daemon opens paths and writes atomically only for its own user; give it CAP_SETUID and CAP_SETGID, or use an ordinary path in place",
+        ),
+        Source::Folder(folder) if folder.description.read_only && purpose.write.is_some() => {
+            refuse(libc::EROFS, "its folder is served read-only; write elsewhere")
         }
-        Source::Folder(folder) => open_beneath(&folder, &label.path, purpose),
-        Source::Passed(descriptors) => adopt(descriptors, &label.path, purpose),
+        _ if purpose.write.is_some() && temporary_boot(beneath::split(&label.path).1).is_some() => {
+            refuse(libc::EINVAL, "that name is reserved for temporaries; choose another")
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn open(
+    source: Source,
+    label: Arc<Label>,
+    purpose: Purpose,
+    caller: Arc<Caller>,
+    drives: &Drives,
+) -> Result<Arc<File>> {
+    check_allowed(&source, &label, purpose, &caller)?;
+    let failed = |error| explain(&label, error);
+    let limit = if let Source::Folder(folder) = &source { folder.limit } else { None };
+    let as_caller = caller.assume()?;
+    let opened = match source {
+        Source::Folder(folder) => open_beneath(&folder, &label.path, purpose, &caller),
+        Source::Passed(descriptors) => adopt(descriptors.into_inner(), &label.path, purpose, &caller),
     };
     let Opened { direct, buffered, durability } = opened.map_err(failed)?;
 
@@ -56,7 +81,7 @@ pub fn open(source: Source, label: Arc<Label>, purpose: Purpose, drives: &Drives
         .as_ref()
         .or(buffered.as_ref())
         .ok_or_else(|| failed(io::Error::other("no descriptor of a regular file was passed")))?;
-    let wanted = StatxFlags::BASIC_STATS | StatxFlags::DIOALIGN;
+    let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::DIOALIGN;
     let stat = fs::statx(examined, "", AtFlags::EMPTY_PATH, wanted).map_err(|error| failed(error.into()))?;
     let access = fs::fcntl_getfl(examined).map_err(|error| failed(error.into()))? & OFlags::ACCMODE;
     let alignment = direct.as_ref().and_then(|_| alignment(&stat));
@@ -68,20 +93,33 @@ pub fn open(source: Source, label: Arc<Label>, purpose: Purpose, drives: &Drives
 
     let filesystem = fs::makedev(stat.stx_dev_major, stat.stx_dev_minor);
     let state = match &durability.replacement {
-        Some(Replacement { old: Some(old), .. }) => {
-            FileState { size: 0, permissions: old.st_mode & 0o7777, filesystem, inode: old.st_ino }
+        Some(Replacement { old: Some(old), .. }) => FileState {
+            size: 0,
+            permissions: old.st_mode & 0o7777,
+            filesystem,
+            inode: old.st_ino,
+            birth_unix_ns: 0,
+        },
+        Some(_) => {
+            FileState { size: 0, permissions: purpose.permissions, filesystem, inode: 0, birth_unix_ns: 0 }
         }
-        Some(_) => FileState { size: 0, permissions: purpose.permissions, filesystem, inode: 0 },
         None => FileState {
             size: stat.stx_size,
             permissions: u32::from(stat.stx_mode) & 0o7777,
             filesystem,
             inode: stat.stx_ino,
+            birth_unix_ns: (stat.stx_btime.tv_sec as u64)
+                .wrapping_mul(1_000_000_000)
+                .wrapping_add(stat.stx_btime.tv_nsec.into()),
         },
     };
-    let drive = drives.of(filesystem)?;
+    // This may start threads.
+    drop(as_caller);
+    let drive = drives.of(filesystem, main.as_fd())?;
     Ok(Arc::new(drive.opens.defer(OpenFile {
         label,
+        caller,
+        limit,
         drive: drive.clone(),
         state,
         readable: access != OFlags::WRONLY,
@@ -110,13 +148,13 @@ fn alignment(stat: &fs::Statx) -> Option<Alignment> {
         .then_some(Alignment { file, memory: memory.max(file) })
 }
 
-fn open_beneath(folder: &Folder, path: &[u8], purpose: Purpose) -> io::Result<Opened> {
+fn open_beneath(folder: &Folder, path: &[u8], purpose: Purpose, caller: &Arc<Caller>) -> io::Result<Opened> {
     let root = folder.root.as_fd();
     let open = |flags| beneath::open(root, path, flags | CAUTIOUS, Mode::from_raw_mode(purpose.permissions));
     let file = match purpose.write {
         Some(WriteMode::Atomic) => {
             let (directory, name) = beneath::locate(root, path)?;
-            return replace(directory, name, purpose);
+            return replace(directory, name, purpose, caller);
         }
         Some(_) if purpose.as_handle => {
             open(OFlags::RDWR | OFlags::CREATE).or_else(|_| open(OFlags::WRONLY | OFlags::CREATE))?
@@ -137,7 +175,12 @@ fn open_beneath(folder: &Folder, path: &[u8], purpose: Purpose) -> io::Result<Op
     Ok(opened)
 }
 
-fn adopt(descriptors: Vec<OwnedFd>, path: &[u8], purpose: Purpose) -> io::Result<Opened> {
+fn adopt(
+    descriptors: Vec<OwnedFd>,
+    path: &[u8],
+    purpose: Purpose,
+    caller: &Arc<Caller>,
+) -> io::Result<Opened> {
     let mut opened = Opened::default();
     let mut identity = None;
     for descriptor in descriptors {
@@ -168,7 +211,7 @@ fn adopt(descriptors: Vec<OwnedFd>, path: &[u8], purpose: Purpose) -> io::Result
             let directory = opened.durability.directory.ok_or_else(no_directory)?;
             match beneath::split(path).1 {
                 b"" | b"." | b".." => Err(Errno::ISDIR.into()),
-                name => replace(directory, name.to_vec(), purpose),
+                name => replace(directory, name.to_vec(), purpose, caller),
             }
         }
         Some(_) if opened.buffered.is_none() => {
@@ -178,9 +221,14 @@ fn adopt(descriptors: Vec<OwnedFd>, path: &[u8], purpose: Purpose) -> io::Result
     }
 }
 
-fn replace(directory: OwnedFd, name: Vec<u8>, purpose: Purpose) -> io::Result<Opened> {
-    let replacement =
-        Replacement::begin(directory, name, Mode::from_raw_mode(purpose.permissions), purpose.expected_size)?;
+fn replace(directory: OwnedFd, name: Vec<u8>, purpose: Purpose, caller: &Arc<Caller>) -> io::Result<Opened> {
+    let replacement = Replacement::begin(
+        caller.clone(),
+        directory,
+        name,
+        Mode::from_raw_mode(purpose.permissions),
+        purpose.expected_size,
+    )?;
     Ok(Opened {
         direct: reopen(&replacement.file, true).ok(),
         buffered: Some(replacement.file.try_clone()?),

@@ -5,10 +5,11 @@ use std::{
     fs::File,
     os::{
         fd::{AsFd, BorrowedFd},
-        unix::ffi::OsStrExt,
+        unix::{ffi::OsStrExt, fs::MetadataExt},
     },
     path::Path,
     sync::LazyLock,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -35,52 +36,69 @@ pub fn this_boot() -> u64 {
     *BOOT
 }
 
-/// Sweeps a directory, unless that was done lately.
-pub fn sweep_now_and_then(directory: BorrowedFd<'_>) {
-    static SWEPT: Mutex<BTreeMap<(u64, u64), Instant>> = Mutex::new(BTreeMap::new());
+/// Sweeps a directory as the user that this thread acts for, unless they did that lately.
+pub fn sweep_now_and_then(directory: BorrowedFd<'_>, uid: u32) {
+    static SWEPT: Mutex<BTreeMap<(u64, u64, u32), Instant>> = Mutex::new(BTreeMap::new());
     let Ok(stat) = fs::fstat(directory) else { return };
     {
         let mut swept = SWEPT.lock();
-        if swept.get(&(stat.st_dev, stat.st_ino)).is_some_and(|when| when.elapsed() < INTERVAL) {
+        if swept.get(&(stat.st_dev, stat.st_ino, uid)).is_some_and(|when| when.elapsed() < INTERVAL) {
             return;
         }
         if swept.len() >= 4096 {
             swept.clear();
         }
-        swept.insert((stat.st_dev, stat.st_ino), Instant::now());
+        swept.insert((stat.st_dev, stat.st_ino, uid), Instant::now());
     }
     let readable =
         fs::openat(directory, ".", OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
     for entry in readable.and_then(fs::Dir::new).into_iter().flatten().map_while(Result::ok) {
-        remove_if_abandoned(directory, entry.file_name().to_bytes());
+        sweep_one(directory, entry.file_name().to_bytes());
     }
 }
 
-/// Sweeps a folder and the directories beneath it.
+/// Sweeps a folder and the directories beneath it. A daemon that has only just died keeps its locks
+/// until the kernel has stopped its I/O, so what is locked is tried again for a while.
 pub fn sweep_tree(root: &Path) {
-    for entry in walkdir::WalkDir::new(root).same_file_system(true).into_iter().take(MOST_ENTRIES).flatten() {
-        let name = entry.file_name().as_bytes();
-        if let Some(directory) = temporary_boot(name).and_then(|_| File::open(entry.path().parent()?).ok()) {
-            remove_if_abandoned(directory.as_fd(), name);
+    let entries = walkdir::WalkDir::new(root).same_file_system(true).into_iter().take(MOST_ENTRIES).flatten();
+    let mut temporaries: Vec<_> =
+        entries.filter(|entry| temporary_boot(entry.file_name().as_bytes()).is_some()).collect();
+    for milliseconds in [0, 20, 200, 2000, 20_000] {
+        if temporaries.is_empty() {
+            return;
         }
+        thread::sleep(Duration::from_millis(milliseconds));
+        temporaries.retain(|entry| {
+            let directory = entry.path().parent().and_then(|parent| File::open(parent).ok());
+            directory.is_some_and(|directory| {
+                sweep_one(directory.as_fd(), entry.file_name().as_bytes()) == Some(Found::Locked)
+            })
+        });
     }
 }
 
-fn remove_if_abandoned(directory: BorrowedFd<'_>, name: &[u8]) {
-    let Some(boot) = temporary_boot(name) else { return };
-    let Ok(file) = fs::openat(directory, name, OFlags::RDONLY | OFlags::NOFOLLOW | CAUTIOUS, Mode::empty())
-    else {
-        return;
-    };
-    let file = File::from(file);
-    let Ok(metadata) = file.metadata() else { return };
-    let is_local = fs::major(std::os::unix::fs::MetadataExt::dev(&metadata)) != 0;
+#[derive(PartialEq)]
+enum Found {
+    Locked,
+    Removed,
+}
+
+/// `None` for anything that is not ours to remove.
+fn sweep_one(directory: BorrowedFd<'_>, name: &[u8]) -> Option<Found> {
+    let boot = temporary_boot(name)?;
+    let file = File::from(
+        fs::openat(directory, name, OFlags::RDONLY | OFlags::NOFOLLOW | CAUTIOUS, Mode::empty()).ok()?,
+    );
+    let metadata = file.metadata().ok()?;
+    let is_local = fs::major(metadata.dev()) != 0;
     let is_old = metadata.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > FOREIGN_AGE));
-    if metadata.is_file()
-        && (boot == this_boot() || is_local || is_old)
-        && fs::flock(&file, FlockOperation::NonBlockingLockShared).is_ok()
-        && fs::unlinkat(directory, name, AtFlags::empty()).is_ok()
-    {
-        tracing::info!(name = %Printable(name), "removed an abandoned temporary");
+    if !metadata.is_file() || !(boot == this_boot() || is_local || is_old) {
+        return None;
     }
+    if fs::flock(&file, FlockOperation::NonBlockingLockShared).is_err() {
+        return Some(Found::Locked);
+    }
+    fs::unlinkat(directory, name, AtFlags::empty()).ok()?;
+    tracing::info!(name = %Printable(name), "removed an abandoned temporary");
+    Some(Found::Removed)
 }

@@ -26,6 +26,10 @@ use crate::{
 
 const CUFILE_DEADLINE: Duration = Duration::from_secs(20);
 
+/// The error after which CUDA cannot work again in this process.
+pub static BROKEN: OnceLock<String> = OnceLock::new();
+pub static HAS_BROKEN: tokio::sync::Notify = tokio::sync::Notify::const_new();
+
 /// Whether GPUDirect Storage is real on this host, once that is known. A failure stands until restart.
 type Verdict = Arc<Mutex<Option<Result<()>>>>;
 
@@ -102,13 +106,18 @@ impl OpenGpu {
         if write { &self.from_gpu } else { &self.to_gpu }
     }
 
+    /// Whether `cufile` would return at once.
+    pub fn has_tried_cufile(&self) -> bool {
+        self.cufile.get().is_some()
+    }
+
     /// cuFile, or why there is no real GPUDirect Storage. The first call blocks.
     pub fn cufile(&self) -> Result<CuFile> {
         let open = || {
             let _one_at_a_time = self.opening_cufile.lock();
             self.gds.lock().clone().unwrap_or(Ok(()))?;
             let opened = CuFile::open(&self.context, CUFILE_DEADLINE)
-                .map_err(|error| Error::new(libc::EOPNOTSUPP, error.to_string()));
+                .map_err(|error| Error { errno: libc::EOPNOTSUPP, ..gpu_error(error) });
             *self.gds.lock() = Some(opened.as_ref().map(drop).map_err(Error::clone));
             opened.inspect_err(|error| tracing::info!("the gds route is not available: {error}"))
         };

@@ -6,12 +6,15 @@ mod transfers;
 
 use std::{
     collections::HashMap,
-    sync::{Arc, atomic::Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
 use gpuferry_proto::{
-    AttachRequest, AttachResponse, Command, Completion, Error, Event, Labels, Limits, Progress, Reply,
+    AttachRequest, AttachResponse, Command, Completion, Error, Event, Labels, MOST_COMMANDS, Progress, Reply,
     Welcome, command, event,
 };
 use resources::Handle;
@@ -20,12 +23,9 @@ use tonic::{Status, Streaming};
 use transfers::{InFlight, Opens};
 
 use crate::{
-    Result, buffers::Buffer, drive::Message, files::File, gpus::Gpu, invalid, server::Daemon,
-    service::Caller, side::Side, workers::Workers,
+    Result, buffers::Buffer, drive::Message, files::File, gpus::Gpu, identity::Caller, invalid,
+    server::Daemon, side::Side, workers::Workers,
 };
-
-pub const LIMITS: Limits =
-    Limits { credits: 8192, segments: 1 << 18, buffers: 16384, handles: 4096, message_bytes: 16 << 20 };
 
 /// A client with this many unread events, or unfinished commands besides transfers, is not read from.
 const MOST_BACKLOG: usize = 1 << 15;
@@ -61,7 +61,9 @@ type Responses = mpsc::Sender<Result<AttachResponse, Status>>;
 
 pub struct Session {
     daemon: Arc<Daemon>,
-    caller: Caller,
+    caller: Arc<Caller>,
+    /// Differs for every stream.
+    number: u64,
     labels: Labels,
     side: Side,
     /// For blocking calls that belong to no drive yet.
@@ -83,19 +85,22 @@ pub struct Session {
 impl Session {
     pub async fn run(
         daemon: Arc<Daemon>,
-        caller: Caller,
+        caller: Arc<Caller>,
         requests: Streaming<AttachRequest>,
         responses: Responses,
     ) {
         daemon.events.clients.fetch_add(1, Ordering::Relaxed);
-        tracing::debug!(pid = caller.pid, "a client attached");
+        tracing::debug!(pid = caller.peer.pid, "a client attached");
         let (sender, mut answers) = mpsc::unbounded_channel();
+        static NUMBERS: AtomicU64 = AtomicU64::new(0);
+        let workers = Workers::new("ferry-client", 4);
         let mut session = Self {
-            side: daemon.desk.expect(caller),
+            side: daemon.desk.expect(caller.peer, workers.clone()),
             daemon: daemon.clone(),
-            caller,
+            caller: caller.clone(),
+            number: NUMBERS.fetch_add(1, Ordering::Relaxed),
             labels: Labels::default(),
-            workers: Workers::new("ferry-client", 4),
+            workers,
             answers: sender.downgrade(),
             outbox: Default::default(),
             pending: HashMap::new(),
@@ -106,14 +111,21 @@ impl Session {
             credits_used: [0; 3],
             gpus: Vec::new(),
         };
-        let welcome = Welcome { token: session.side.token.into(), daemon: Some(daemon.description.clone()) };
+        let welcome = Welcome {
+            token: session.side.token.into(),
+            daemon: Some(daemon.description.clone()),
+            descriptors_only: !caller.may_open_paths(),
+        };
         session.emit(0, event::Kind::Welcome(welcome));
 
         let ending = session.converse(requests, &responses, &mut answers).await;
         drop(sender);
         session.drain(&mut answers).await;
+        if caller.differs_from_daemon() {
+            daemon.drives.broadcast(|| Message::ForgetStream(session.number));
+        }
         daemon.events.clients.fetch_sub(1, Ordering::Relaxed);
-        tracing::debug!(pid = caller.pid, "a client detached");
+        tracing::debug!(pid = caller.peer.pid, "a client detached");
 
         let farewell = async {
             while !session.outbox.is_empty() && responses.send(Ok(session.next_response())).await.is_ok() {}
@@ -188,6 +200,11 @@ impl Session {
     }
 
     fn obey(&mut self, commands: Vec<Command>) -> Result<(), Status> {
+        if commands.len() > MOST_COMMANDS {
+            return Err(Status::invalid_argument(format!(
+                "a request may have at most {MOST_COMMANDS} commands; split it"
+            )));
+        }
         let mut opens = Opens::default();
         let mut has_cancels = false;
         let result = commands.into_iter().try_for_each(|Command { id, kind }| {
@@ -218,7 +235,7 @@ impl Session {
             }
             Ok(())
         });
-        opens.start(&self.daemon);
+        opens.start(&self.daemon, &self.caller);
         if has_cancels {
             self.daemon.drives.broadcast(|| Message::Cancelled);
         }
@@ -252,7 +269,7 @@ impl Session {
 
     fn check_running(&self) -> Result<()> {
         if self.daemon.draining.is_cancelled() {
-            return Err(Error::new(libc::ESHUTDOWN, "the daemon is stopping; try again when it is back"));
+            return Err(stopping());
         }
         Ok(())
     }
@@ -276,4 +293,11 @@ impl Session {
 /// Reads an enum field. A value from a newer client must not be taken for the default.
 fn known<T: TryFrom<i32>>(value: i32, what: &str) -> Result<T> {
     T::try_from(value).map_err(|_| invalid(format!("{what} {value} is unknown to this daemon; upgrade it")))
+}
+
+fn stopping() -> Error {
+    Error {
+        daemon_stopping: true,
+        ..Error::new(libc::ESHUTDOWN, "the daemon is stopping; try again when it is back")
+    }
 }

@@ -6,12 +6,13 @@ use gpuferry_proto::{
     self as proto, Direction, Error, Reply, WriteMode, event, file, register_buffer::Memory,
 };
 
-use super::{Answer, Answers, LIMITS, Session, known};
+use super::{Answer, Answers, Session, known};
 use crate::{
     Result,
     buffers::Buffer,
     files::{self, File, Label, Purpose, Source},
     invalid,
+    limits::{Charge, Resource},
     workers::Workers,
 };
 
@@ -22,12 +23,13 @@ pub struct Handle {
     pub in_use: usize,
     /// The first write that failed, which bars a commit.
     pub failed: Option<Error>,
+    _charges: [Charge; 2],
 }
 
 /// What an unfinished command is.
 pub enum Pending {
     Register,
-    Open(WriteMode),
+    Open(WriteMode, [Charge; 2]),
     Flush { handle: u64 },
     Other,
 }
@@ -39,16 +41,6 @@ impl Drop for ReleaseNotice {
     fn drop(&mut self) {
         self.1.send(Answer::Released(self.0));
     }
-}
-
-fn check_limit(count: usize, limit: u32, what: &str) -> Result<()> {
-    if count >= limit as usize {
-        return Err(Error::new(
-            libc::EMFILE,
-            format!("a client may have at most {limit} {what}; give some back first"),
-        ));
-    }
-    Ok(())
 }
 
 pub fn unknown(what: &str, id: u64) -> Error {
@@ -78,16 +70,29 @@ impl Session {
         );
     }
 
+    fn charge(&self, resource: Resource, amount: u64) -> Result<Charge> {
+        self.daemon.ledger.charge(self.caller.peer.uid, resource, amount)
+    }
+
+    /// A file open for writing has a direct and a buffered descriptor, and perhaps a lock's and a directory's.
+    pub(super) fn charge_descriptors(&self, write: bool) -> Result<Charge> {
+        self.charge(Resource::Descriptors, if write { 4 } else { 1 })
+    }
+
     pub(super) fn register(&mut self, id: u64, register: proto::RegisterBuffer) -> Result<Pending> {
         let memory = register.memory.ok_or_else(|| invalid("a buffer needs host or GPU memory"))?;
-        let mut descriptors =
-            if let Memory::Host(host) = &memory { self.side.claim(host.descriptors)? } else { Vec::new() };
+        let (descriptors, len) = match &memory {
+            Memory::Host(host) => (Some(self.side.claim(host.descriptors)?), host.length),
+            Memory::Gpu(gpu) => (None, gpu.length),
+        };
         self.check_running()?;
-        check_limit(self.buffers.len() + self.pending.len(), LIMITS.buffers, "buffers")?;
+        let mappings = self.charge(Resource::Mappings, descriptors.is_some().into())?;
+        let charges =
+            [mappings, self.charge(Resource::Buffers, 1)?, self.charge(Resource::RegisteredBytes, len)?];
         let (daemon, workers, answers) = (self.daemon.clone(), self.workers.clone(), self.answers());
         self.workers.spawn(move || {
-            let notice = ReleaseNotice(id, answers.clone());
-            let buffer = match (memory, descriptors.pop()) {
+            let notice = (charges, ReleaseNotice(id, answers.clone()));
+            let buffer = match (memory, descriptors.and_then(|passed| passed.into_inner().pop())) {
                 (Memory::Host(host), Some(memfd)) => Buffer::host(memfd, host.length, &workers, notice),
                 (Memory::Host(_), None) => Err(invalid("the packet for a host buffer carried no memfd")),
                 (Memory::Gpu(memory), _) => Buffer::gpu(&memory, &daemon.gpus, notice),
@@ -147,33 +152,44 @@ impl Session {
     pub(super) fn open(&mut self, id: u64, open: proto::Open) -> Result<Pending> {
         let (source, label, workers) = self.locate(open.file.and_then(|file| file.source))?;
         self.check_running()?;
-        check_limit(self.handles.len() + self.pending.len(), LIMITS.handles, "open handles")?;
+
         let mode = known(open.mode, "write mode")?;
         let write = (known::<Direction>(open.direction, "direction")? == Direction::Write).then_some(mode);
+        let charges = [self.charge(Resource::OpenFiles, 1)?, self.charge_descriptors(write.is_some())?];
         let purpose = Purpose {
             write,
             as_handle: true,
             permissions: permissions(open.permissions),
             expected_size: open.expected_size,
         };
-        let (daemon, answers) = (self.daemon.clone(), self.answers());
+        let (daemon, answers, caller) = (self.daemon.clone(), self.answers(), self.caller.clone());
         workers.spawn(move || {
-            answers.send(Answer::Opened(id, files::open(source, label, purpose, &daemon.drives)))
+            answers.send(Answer::Opened(id, files::open(source, label, purpose, caller, &daemon.drives)))
         });
-        Ok(Pending::Open(write.unwrap_or(WriteMode::InPlace)))
+        Ok(Pending::Open(write.unwrap_or(WriteMode::InPlace), charges))
     }
 
     pub(super) fn opened(&mut self, id: u64, file: Result<Arc<File>>) {
-        let Some(&Pending::Open(mode)) = self.pending.get(&id) else { return };
+        let Some(Pending::Open(mode, _charges)) = self.pending.remove(&id) else { return };
         let result = file.map(|file| {
             let reply = Reply { error: None, file: Some(file.state) };
-            self.handles.insert(id, Handle { file, mode, in_use: 0, failed: None });
+            self.handles.insert(id, Handle { file, mode, in_use: 0, failed: None, _charges });
             reply
         });
         self.reply(id, result);
     }
 
     pub(super) fn flush(&mut self, id: u64, handle: u64) -> Result<Pending> {
+        // They queue on the file's lock, and each holds one of the drive's threads meanwhile.
+        if self
+            .pending
+            .values()
+            .filter(|it| matches!(it, Pending::Flush { handle: other } if *other == handle))
+            .count()
+            >= 4
+        {
+            return Err(Error::new(libc::EBUSY, "the handle has four flushes under way; wait for one"));
+        }
         let answers = self.answers();
         let open = self.handles.get_mut(&handle).ok_or_else(|| unknown("handle", handle))?;
         open.in_use += 1;

@@ -15,16 +15,19 @@ use gpuferry_proto::{
 };
 
 use super::{
-    LIMITS, Session, known,
+    Session, known,
     resources::{permissions, unknown},
+    stopping,
 };
 use crate::{
     Result,
     files::{self, Label, Purpose, Source},
+    identity::Caller,
     invalid,
+    limits::Charge,
     plan::Extent,
     route,
-    scheduler::MOST_CHUNKS,
+    scheduler::{MOST_CHUNKS, Owner},
     server::Daemon,
     transfer::{Request, Ticket, cancelled},
     workers::Workers,
@@ -41,6 +44,8 @@ pub struct InFlight {
     direction: Direction,
     priority: Priority,
     credits: u32,
+    /// For a file that is opened for it.
+    descriptors: Option<Charge>,
     handle: Option<u64>,
     label: Option<Arc<Label>>,
     /// The GPU's name, or `Some(None)` for host memory, once the buffers have been checked.
@@ -84,13 +89,14 @@ impl Opens {
         &mut self.opens[index].waiting
     }
 
-    pub fn start(self, daemon: &Arc<Daemon>) {
+    pub fn start(self, daemon: &Arc<Daemon>, caller: &Arc<Caller>) {
         for Open { source, label, purpose, workers, waiting } in self.opens {
-            let daemon = daemon.clone();
-            workers.spawn(move || {
+            let (daemon, caller) = (daemon.clone(), caller.clone());
+            let is_urgent = waiting.iter().any(|(request, _)| request.owner.priority == Priority::Urgent);
+            workers.queue(is_urgent, move || {
                 let wanted = waiting.iter().any(|(_, ticket)| !ticket.is_cancelled());
                 let file = if wanted {
-                    files::open(source, label, purpose, &daemon.drives)
+                    files::open(source, label, purpose, caller, &daemon.drives)
                 } else {
                     Err(cancelled())
                 };
@@ -150,6 +156,7 @@ impl Session {
             source => {
                 let place = self.locate(source)?;
                 record.label = Some(place.1.clone());
+                record.descriptors = Some(self.charge_descriptors(record.direction == Direction::Write)?);
                 return Ok(Target::Unopened(place));
             }
         };
@@ -176,6 +183,7 @@ impl Session {
         self.check_running()?;
         let write = known::<Direction>(transfer.direction, "direction")? == Direction::Write;
         let priority: Priority = known(transfer.priority, "priority")?;
+        let limits = self.daemon.description.limits.unwrap_or_default();
         let tuning = transfer.tuning.unwrap_or_default();
         if !tuning.block_size.is_multiple_of(4096)
             || tuning.block_size > LARGEST_BLOCK
@@ -185,14 +193,14 @@ impl Session {
                 "the block size must be a multiple of 4 KiB up to 64 MiB, and the queue depth at most {MOST_CHUNKS}"
             )));
         }
-        if transfer.segments.len() > LIMITS.segments as usize {
+        if transfer.segments.len() > limits.segments as usize {
             return Err(Error::new(
                 libc::E2BIG,
-                format!("a transfer may have at most {} segments; split it", LIMITS.segments),
+                format!("a transfer may have at most {} segments; split it", limits.segments),
             ));
         }
         let credits = proto::credit_cost(transfer.segments.len(), record.handle.is_some());
-        if self.credits_used[priority as usize] + credits > LIMITS.credits {
+        if self.credits_used[priority as usize] + credits > limits.credits {
             return Err(Error::new(
                 libc::EAGAIN,
                 format!("this stream's {priority} credits are spent; wait for a completion"),
@@ -208,6 +216,7 @@ impl Session {
             route: known(transfer.route, "route")?,
             tuning,
             strict: transfer.strict,
+            owner: Owner { priority, job: self.caller.job, connection: self.number, limit: None },
         };
         self.add_segments(&transfer.segments, &mut request)?;
         if let Some(first) = request.buffers.first() {
@@ -258,7 +267,15 @@ impl Session {
         Ok(())
     }
 
-    pub(super) fn completed(&mut self, id: u64, completion: Completion) {
+    pub(super) fn completed(&mut self, id: u64, mut completion: Completion) {
+        // The client did not ask for this cancel, and may send the transfer to the next daemon.
+        if let Some(error) = completion
+            .error
+            .as_mut()
+            .filter(|error| error.errno == libc::ECANCELED && self.daemon.stopped.is_cancelled())
+        {
+            *error = stopping();
+        }
         let Some(record) = self.transfers.remove(&id) else { return };
         self.credits_used[record.priority as usize] -= record.credits;
         if let Some(handle) = record.handle.and_then(|handle| self.handles.get_mut(&handle)) {
@@ -268,9 +285,9 @@ impl Session {
             }
         }
         if let Some(error) = &completion.error {
-            tracing::debug!(pid = self.caller.pid, errno = error.errno, "a transfer failed: {error}");
+            tracing::debug!(pid = self.caller.peer.pid, errno = error.errno, "a transfer failed: {error}");
         }
-        self.daemon.events.record(record.direction, &completion, || {
+        self.daemon.events.record(self.caller.peer.uid, record.direction, &completion, || {
             let label = record.label.unwrap_or_default();
             WatchResponse {
                 folder: label.folder.clone(),
@@ -281,7 +298,7 @@ impl Session {
                     .unwrap_or_default(),
                 direction: record.direction.into(),
                 priority: record.priority.into(),
-                pid: self.caller.pid,
+                pid: self.caller.peer.pid,
                 labels: Some(self.labels.clone()),
                 ..WatchResponse::default()
             }

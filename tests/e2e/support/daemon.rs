@@ -24,16 +24,19 @@ pub struct Daemon {
     data: TempDir,
 }
 
-/// Mounts a filesystem that only the daemon sees. Root needs no user namespace, which CUDA IPC cannot cross.
-fn in_own_mount(mount: &str, at: &str) -> Command {
+/// Runs a script, with `at` as its `$0`, in a new mount namespace, and then the arguments that follow.
+/// Root needs no user namespace, which CUDA IPC cannot cross.
+fn in_own_mounts(script: &str, at: &str) -> Command {
     let mut unshare = Command::new("unshare");
     unshare.arg(if is_root() { "-m" } else { "-Urm" });
-    unshare.args(["sh", "-c", &format!(r#"mount {mount} none "$0" && exec "$@""#), at]);
+    unshare.args(["sh", "-c", &format!(r#"{script} && exec "$@""#), at]);
     unshare
 }
 
+pub const RAMFS: &str = r#"mount -t ramfs none "$0""#;
+
 pub fn can_mount() -> bool {
-    in_own_mount("-t ramfs", "/tmp").arg("true").output().is_ok_and(|output| output.status.success())
+    in_own_mounts(RAMFS, "/tmp").arg("true").output().is_ok_and(|output| output.status.success())
 }
 
 impl Daemon {
@@ -45,11 +48,18 @@ impl Daemon {
         Self::on_mount(None, adjust)
     }
 
-    /// `mount` is the options of a filesystem to put over the folder, such as `-t ramfs`.
+    /// With these settings besides its socket and folder.
+    pub fn configured(toml: &str) -> Self {
+        let config = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&config, toml).unwrap();
+        Self::with(|serve| _ = serve.arg("--config").arg(config.path()))
+    }
+
+    /// `mount` is a script that mounts a filesystem over the folder, `$0`, for the daemon alone.
     pub fn on_mount(mount: Option<&str>, adjust: impl FnOnce(&mut Command)) -> Self {
         let (run, data) = (tempfile::tempdir_in("/tmp").unwrap(), scratch());
         let mut serve =
-            mount.map_or_else(command, |mount| in_own_mount(mount, data.path().to_str().unwrap()));
+            mount.map_or_else(command, |mount| in_own_mounts(mount, data.path().to_str().unwrap()));
         serve.args(mount.map(|_| program()));
         Self::prepare(&mut serve, &run, &data);
         adjust(&mut serve);
@@ -79,6 +89,7 @@ impl Daemon {
 
     /// Starts a plain daemon in place of one that has ended.
     pub fn restart(&mut self) {
+        self.child.wait().unwrap();
         let mut serve = command();
         Self::prepare(&mut serve, &self.run, &self.data);
         self.child = serve.spawn().unwrap();
@@ -93,6 +104,13 @@ impl Daemon {
 
     pub fn client(&self) -> Client {
         Client::connect_with(self.options()).unwrap()
+    }
+
+    /// A client that does not wait for a lost daemon.
+    pub fn impatient_client(&self) -> Client {
+        let mut options = self.options();
+        options.reconnect = std::time::Duration::ZERO;
+        Client::connect_with(options).unwrap()
     }
 
     /// A client command that uses this daemon, run in the folder.

@@ -1,3 +1,4 @@
+pub mod child;
 pub mod cuda;
 pub mod daemon;
 pub mod raw;
@@ -120,6 +121,15 @@ pub fn eventually(what: &str, mut has_happened: impl FnMut() -> bool) {
 pub fn process_status(pid: u32, field: &str) -> String {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap().trim().into()
+}
+
+/// A number from the environment, for tests whose length or seed can be chosen.
+pub fn setting(name: &str, default: u64) -> u64 {
+    env::var(format!("GPUFERRY_TEST_{name}")).map_or(default, |value| value.parse().unwrap())
+}
+
+pub fn resident_kib(pid: u32, field: &str) -> u64 {
+    process_status(pid, field).trim_end_matches(" kB").parse().unwrap()
 }
 
 pub trait Run {

@@ -1,0 +1,37 @@
+//! Keeps one client's work on a slow filesystem from holding what its work on others needs.
+
+use std::{collections::HashMap, sync::Arc};
+
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use crate::{Priority, proto};
+
+/// What the transfers of one priority on one filesystem may hold at once.
+pub(crate) struct Lane {
+    /// A quarter of the stream's credits.
+    pub credits: Semaphore,
+    pub most_credits: u32,
+    /// Staging buffers.
+    pub staging: Semaphore,
+    /// Staged transfers of several pieces, each of which holds its file open.
+    pub turns: Semaphore,
+}
+
+#[derive(Default)]
+pub(crate) struct Lanes(Mutex<HashMap<(u64, Priority), Arc<Lane>>>);
+
+impl Lanes {
+    pub fn get(&self, filesystem: u64, priority: Priority, limits: &proto::Limits) -> Arc<Lane> {
+        let most_credits = (limits.credits / 4).max(1);
+        let new = || {
+            Arc::new(Lane {
+                credits: Semaphore::new(most_credits as usize),
+                most_credits,
+                staging: Semaphore::new(6),
+                turns: Semaphore::new(32),
+            })
+        };
+        self.0.lock().entry((filesystem, priority)).or_insert_with(new).clone()
+    }
+}

@@ -1,0 +1,129 @@
+//! Accepting gRPC connections: who is calling, and whether there is room for them.
+
+use std::{
+    io,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::{UnixListener, UnixStream},
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc},
+    time::{Sleep, sleep},
+};
+use tonic::{Status, transport::server::Connected};
+
+use crate::{
+    identity::Caller,
+    limits::{Charge, Ledger, Resource},
+};
+
+/// A refused connection stays this long, to be told why. Past so many of those, more are just closed.
+const REFUSAL_TIME: Duration = Duration::from_secs(2);
+const MOST_REFUSALS: usize = 64;
+
+/// Comes with each request: its caller, or the answer for a connection that was refused.
+pub type Admission = Result<Arc<Caller>, Status>;
+
+pub struct Connection {
+    stream: UnixStream,
+    admission: Admission,
+    place: Place,
+}
+
+enum Place {
+    Admitted { _charge: Charge },
+    Refused { until: Pin<Box<Sleep>>, _permit: OwnedSemaphorePermit },
+}
+
+/// Never returns.
+pub async fn accept(
+    listener: &UnixListener,
+    ledger: &Arc<Ledger>,
+    own_user_only: bool,
+    to: &mpsc::Sender<io::Result<Connection>>,
+) {
+    let refusals = Arc::new(Semaphore::new(MOST_REFUSALS));
+    loop {
+        let (caller, stream) =
+            match listener.accept().await.and_then(|(stream, _)| Ok((Caller::of(&stream)?, stream))) {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    pause_after_failure(&error).await;
+                    continue;
+                }
+            };
+        let charge = if own_user_only && !caller.is_own_user() {
+            Err(Status::permission_denied("this is another user's private daemon"))
+        } else {
+            ledger
+                .charge(caller.peer.uid, Resource::Connections, 1)
+                .map_err(|error| Status::resource_exhausted(error.message))
+        };
+        let (admission, place) = match charge {
+            Ok(_charge) => (Ok(Arc::new(caller)), Place::Admitted { _charge }),
+            Err(status) => {
+                let Ok(_permit) = refusals.clone().try_acquire_owned() else { continue };
+                (Err(status), Place::Refused { until: Box::pin(sleep(REFUSAL_TIME)), _permit })
+            }
+        };
+        let _ = to.send(Ok(Connection { stream, admission, place })).await;
+    }
+}
+
+/// Out of descriptors, an accept fails at once for as long as that lasts.
+pub async fn pause_after_failure(error: &io::Error) {
+    tracing::warn!("cannot accept a connection: {error}");
+    sleep(Duration::from_millis(200)).await;
+}
+
+impl Connected for Connection {
+    type ConnectInfo = Admission;
+
+    fn connect_info(&self) -> Admission {
+        self.admission.clone()
+    }
+}
+
+impl Connection {
+    /// The stream, unless a refused connection's time is up.
+    fn stream(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut UnixStream>> {
+        if let Place::Refused { until, .. } = &mut self.place
+            && until.as_mut().poll(context).is_ready()
+        {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        Ok(Pin::new(&mut self.stream))
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.stream(context)?.poll_read(context, into)
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.stream(context)?.poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream(context)?.poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream(context)?.poll_shutdown(context)
+    }
+}

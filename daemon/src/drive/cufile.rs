@@ -1,0 +1,44 @@
+//! One chunk's I/O on the `gds` route.
+
+use std::sync::Arc;
+
+use gpuferry_gpu::cufile;
+
+use super::pool::{Arena, Memory};
+use crate::{Result, gpu_error, identity::Caller, plan::Chunk};
+
+pub struct CufileCall {
+    pub file: Arc<cufile::File>,
+    pub arena: Arc<Arena>,
+    pub caller: Arc<Caller>,
+    pub write: bool,
+    /// Of the chunk's slot.
+    pub address: u64,
+    pub chunk: Chunk,
+}
+
+impl CufileCall {
+    /// Blocks until the chunk has what it needs, the file ends, or a call fails. Returns the bytes moved.
+    /// It lets go of the file first, which must be closable once its transfer has ended.
+    pub fn run(self) -> (u64, Result<()>) {
+        let mut moved = 0;
+        let result = self.go_on(&mut moved);
+        (moved, result)
+    }
+
+    fn go_on(&self, moved: &mut u64) -> Result<()> {
+        let Memory::Device(arena) = &**self.arena else {
+            unreachable!("the slot is from a pool of device memory")
+        };
+        let _as_caller = self.caller.assume()?;
+        let call = if self.write { cufile::File::write } else { cufile::File::read };
+        while *moved < self.chunk.needed {
+            let (len, offset) = (self.chunk.len - *moved, self.chunk.file_offset + *moved);
+            match call(&self.file, arena, self.address + *moved, len, offset).map_err(gpu_error)? {
+                0 => break,
+                count => *moved += count,
+            }
+        }
+        Ok(())
+    }
+}

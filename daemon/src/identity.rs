@@ -1,0 +1,194 @@
+//! Acting as a client: its user, group and supplementary groups, and none of the daemon's capabilities.
+//!
+//! Credentials are switched for one thread at a time, by the raw system calls; libc's own would change
+//! every thread. The effective ids change, not only the filesystem ones, since FUSE checks those. The
+//! real and saved ones stay, so a client gains no right to signal or trace us.
+
+use std::{
+    cell::Cell,
+    fs,
+    hash::{BuildHasher, RandomState},
+    io,
+    marker::PhantomData,
+    os::fd::AsFd,
+    sync::LazyLock,
+};
+
+use gpuferry_os::socket::{Peer, peer_groups};
+use gpuferry_proto::Error;
+use rustix::{
+    process::{Gid, Uid, getegid, geteuid, getgroups},
+    thread::{
+        CapabilitySet, CapabilitySets, capabilities, set_capabilities, set_thread_groups, set_thread_res_gid,
+        set_thread_res_uid,
+    },
+};
+
+use crate::Result;
+
+#[derive(Debug, Clone, PartialEq)]
+struct Credentials {
+    uid: u32,
+    gid: u32,
+    /// Sorted.
+    groups: Vec<Gid>,
+    capabilities: CapabilitySet,
+}
+
+struct Own {
+    credentials: Credentials,
+    sets: CapabilitySets,
+    can_switch: bool,
+}
+
+/// First read on the main thread, before any thread has switched.
+static OWN: LazyLock<Own> = LazyLock::new(|| {
+    let none = CapabilitySet::empty();
+    let sets =
+        capabilities(None).unwrap_or(CapabilitySets { effective: none, permitted: none, inheritable: none });
+    let groups = sorted(getgroups().unwrap_or_default());
+    // A user namespace may grant the capabilities and still forbid this call.
+    let can_switch = sets.effective.contains(CapabilitySet::SETUID | CapabilitySet::SETGID)
+        && set_thread_groups(&groups).is_ok();
+    Own {
+        credentials: Credentials {
+            uid: geteuid().as_raw(),
+            gid: getegid().as_raw(),
+            groups,
+            capabilities: sets.effective,
+        },
+        sets,
+        can_switch,
+    }
+});
+
+thread_local! {
+    static IS_SWITCHED: Cell<bool> = const { Cell::new(false) };
+}
+
+fn sorted(mut groups: Vec<Gid>) -> Vec<Gid> {
+    groups.sort_by_key(|group| group.as_raw());
+    groups
+}
+
+/// Whether this daemon can act as other users.
+pub fn can_switch() -> bool {
+    OWN.can_switch
+}
+
+/// The process at the other end of a connection.
+#[derive(Debug)]
+pub struct Caller {
+    pub peer: Peer,
+    /// Its user and cgroup, as one number.
+    pub job: u64,
+    groups: Vec<Gid>,
+    /// What a thread becomes to work for it, unless that is what the daemon is anyway.
+    acting: Option<Credentials>,
+}
+
+impl Caller {
+    pub fn of(socket: impl AsFd) -> io::Result<Self> {
+        static JOBS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let peer = Peer::of(&socket)?;
+        let groups = sorted(peer_groups(&socket)?.into_iter().map(Gid::from_raw_unchecked).collect());
+        let cgroup = fs::read(format!("/proc/{}/cgroup", peer.pid)).unwrap_or_default();
+        let own = &OWN.credentials;
+        let capabilities = root_capabilities(peer).unwrap_or(CapabilitySet::empty()) & own.capabilities;
+        let acting = if OWN.can_switch {
+            Credentials { uid: peer.uid, gid: peer.gid, groups: groups.clone(), capabilities }
+        } else {
+            Credentials { capabilities, ..own.clone() }
+        };
+        Ok(Self {
+            peer,
+            job: JOBS.hash_one((peer.uid, cgroup)),
+            groups,
+            acting: Some(acting).filter(|acting| acting != own),
+        })
+    }
+
+    pub fn is_own_user(&self) -> bool {
+        self.peer.uid == OWN.credentials.uid
+    }
+
+    /// Whether the daemon can open files with no more than this caller's rights.
+    pub fn may_open_paths(&self) -> bool {
+        OWN.can_switch || self.is_own_user()
+    }
+
+    pub fn is_in_group(&self, group: u32) -> bool {
+        self.peer.gid == group || self.groups.iter().any(|member| member.as_raw() == group)
+    }
+
+    pub fn differs_from_daemon(&self) -> bool {
+        self.acting.is_some()
+    }
+
+    /// Makes this thread act as the caller until the result is dropped. A thread started meanwhile
+    /// would stay the caller for good, so start none.
+    pub fn assume(&self) -> Result<Assumed> {
+        let Some(acting) = self.acting.as_ref().filter(|_| !IS_SWITCHED.get()) else {
+            return Ok(Assumed(false, PhantomData));
+        };
+        IS_SWITCHED.set(true);
+        let assumed = Assumed(true, PhantomData);
+        let failed = |error| {
+            Error::new(
+                libc::EPERM,
+                format!(
+                    "the daemon cannot act as user {}: {error}; see its user namespace and seccomp profile",
+                    acting.uid
+                ),
+            )
+        };
+        acting.apply().map(|()| assumed).map_err(failed)
+    }
+}
+
+/// Root's rights over files are its capabilities, so root alone keeps those that it has itself. Those
+/// of another user namespace mean nothing in ours.
+fn root_capabilities(peer: Peer) -> Option<CapabilitySet> {
+    let user_namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/user")).ok();
+    if peer.uid != 0 || user_namespace(&peer.pid.to_string()) != user_namespace("self") {
+        return None;
+    }
+    let status = fs::read_to_string(format!("/proc/{}/status", peer.pid)).ok()?;
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
+    // The number may have passed to another process since it connected.
+    field("Uid:")?.split_whitespace().nth(1).filter(|&effective| effective == "0")?;
+    u64::from_str_radix(field("CapEff:")?.trim(), 16).ok().map(CapabilitySet::from_bits_retain)
+}
+
+impl Credentials {
+    /// Needs the daemon's own capabilities to be in effect.
+    fn apply(&self) -> io::Result<()> {
+        if OWN.can_switch {
+            set_thread_groups(&self.groups)?;
+            set_thread_res_gid(None, Gid::from_raw_unchecked(self.gid), None)?;
+            set_thread_res_uid(None, Uid::from_raw_unchecked(self.uid), None)?;
+        }
+        set_capabilities(None, CapabilitySets { effective: self.capabilities, ..OWN.sets })?;
+        let (uid, gid, capabilities) =
+            (geteuid().as_raw(), getegid().as_raw(), capabilities(None)?.effective);
+        if *self != (Self { uid, gid, groups: sorted(getgroups()?), capabilities }) {
+            return Err(io::Error::other("its credentials did not change as asked"));
+        }
+        Ok(())
+    }
+}
+
+/// Makes its thread the daemon again on drop.
+pub struct Assumed(bool, PhantomData<*const ()>);
+
+impl Drop for Assumed {
+    fn drop(&mut self) {
+        if self.0 {
+            let restored = set_capabilities(None, OWN.sets)
+                .map_err(io::Error::from)
+                .and_then(|()| OWN.credentials.apply());
+            restored.expect("a thread that is stuck as one client must not work for the next");
+            IS_SWITCHED.set(false);
+        }
+    }
+}

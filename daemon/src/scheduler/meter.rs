@@ -1,0 +1,62 @@
+//! Measures a drive's speed, which turns its queue time into bytes.
+
+use std::time::Duration;
+
+use super::shares::{Scale, footprint};
+
+/// The short queue stays within these, however slow or fast the drive seems.
+const LEAST_SHORT: u64 = 2 << 20;
+const MOST_SHORT: u64 = 64 << 20;
+
+/// The busy time that makes one sample.
+const SAMPLE: Duration = Duration::from_millis(20);
+
+pub struct Meter {
+    queue_time: Duration,
+    short: u64,
+    chunks: u32,
+    last_event: Duration,
+    busy: Duration,
+    moved: u64,
+}
+
+impl Meter {
+    pub fn new(queue_time: Duration) -> Self {
+        Self {
+            queue_time,
+            short: LEAST_SHORT,
+            chunks: 0,
+            last_event: Duration::ZERO,
+            busy: Duration::ZERO,
+            moved: 0,
+        }
+    }
+
+    pub fn scale(&self) -> Scale {
+        Scale { short: self.short, queue_time: self.queue_time }
+    }
+
+    pub fn issued(&mut self, now: Duration) {
+        self.pass_time(now);
+        self.chunks += 1;
+    }
+
+    /// A queue that is too short to fill the drive finishes within the queue time, and so grows.
+    pub fn finished(&mut self, bytes: u64, now: Duration) {
+        self.pass_time(now);
+        self.chunks -= 1;
+        self.moved += footprint(bytes);
+        if self.busy >= SAMPLE {
+            let sample = (self.moved as f64 * self.queue_time.div_duration_f64(self.busy)) as u64;
+            self.short = ((3 * self.short + sample.min(2 * MOST_SHORT)) / 4).clamp(LEAST_SHORT, MOST_SHORT);
+            (self.busy, self.moved) = (Duration::ZERO, 0);
+        }
+    }
+
+    fn pass_time(&mut self, now: Duration) {
+        if self.chunks > 0 {
+            self.busy += now.saturating_sub(self.last_event);
+        }
+        self.last_event = now;
+    }
+}

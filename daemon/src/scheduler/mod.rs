@@ -1,0 +1,175 @@
+//! Decides whose chunk a drive takes next, and how large. It is pure: it is handed events and the
+//! time, and returns decisions. `docs/scheduling.md` gives the rules as users meet them.
+//!
+//! A drive serves its own queue roughly in order, so both a share of the drive and the delay that it
+//! causes others follow from the bytes that somebody has in that queue. Every rule here is therefore a
+//! cap on those bytes, in units of the *short queue*: what the drive moves in its queue time.
+
+mod meter;
+mod rates;
+mod shares;
+#[cfg(test)]
+mod simulation;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use gpuferry_proto::Priority;
+use meter::Meter;
+pub use rates::RateLimit;
+use rates::{Queue, Rates};
+use shares::{Load, Scale, Shares};
+
+/// The most chunks that each priority has in flight on a drive.
+pub const MOST_CHUNKS: u32 = 256;
+
+/// A priority holds lower ones back for this long after its last chunk: urgent, normal, bulk.
+const PRESENCE: [Duration; 3] = [Duration::from_secs(1), Duration::from_millis(100), Duration::ZERO];
+
+/// A priority that has waited this long is asked first.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+/// Chunks are never cut below this, and only to multiples of half of it.
+const LEAST_CHUNK: u64 = 128 << 10;
+
+/// Whose work a transfer is.
+#[derive(Debug, Clone, Copy)]
+pub struct Owner {
+    pub priority: Priority,
+    pub job: u64,
+    pub connection: u64,
+    pub limit: Option<RateLimit>,
+}
+
+/// What the drive should do now.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Next {
+    /// Issue a chunk of this transfer, of at most this size.
+    Chunk { key: usize, most_bytes: u64 },
+    /// Nothing until a chunk finishes, a transfer becomes ready, or this time.
+    Wait(Option<Duration>),
+}
+
+#[derive(Default)]
+struct Class {
+    jobs: Shares<Shares<Vec<Queue>>>,
+    load: Load,
+    last_issued: Duration,
+}
+
+/// One drive's scheduler. Times count from any fixed moment.
+pub struct Scheduler {
+    /// Urgent, normal, bulk.
+    classes: [Class; 3],
+    meter: Meter,
+    rates: Rates,
+}
+
+impl Owner {
+    fn rank(&self) -> usize {
+        match self.priority {
+            Priority::Urgent => 0,
+            Priority::Normal => 1,
+            Priority::Bulk => 2,
+        }
+    }
+}
+
+impl Scheduler {
+    /// `queue_time` is how much of the drive's time one party may have queued while others want it.
+    pub fn new(queue_time: Duration) -> Self {
+        Self { classes: Default::default(), meter: Meter::new(queue_time), rates: Rates::default() }
+    }
+
+    /// A transfer has a chunk to issue. Within its connection it keeps the place that its arrival gave it.
+    pub fn ready(&mut self, owner: &Owner, arrival: u64, key: usize, now: Duration) {
+        self.update(owner, 0, now, |ready| ready.insert(arrival, key).is_none(), |load| load.ready += 1);
+    }
+
+    /// A transfer has nothing to issue for now.
+    pub fn withdraw(&mut self, owner: &Owner, arrival: u64, now: Duration) {
+        self.update(owner, 0, now, |ready| ready.remove(&arrival).is_some(), |load| load.ready -= 1);
+    }
+
+    pub fn issued(&mut self, owner: &Owner, bytes: u64, now: Duration) {
+        let scale = self.meter.scale();
+        self.meter.issued(now);
+        self.classes[owner.rank()].last_issued = now;
+        self.update(owner, bytes, now, |_| true, |load| load.issued(bytes, scale, now));
+    }
+
+    pub fn finished(&mut self, owner: &Owner, bytes: u64, now: Duration) {
+        self.meter.finished(bytes, now);
+        self.update(owner, 0, now, |_| true, |load| load.finished(bytes, now));
+    }
+
+    /// Changes a connection's ready transfers and, if that did anything, the load at all three levels.
+    fn update(
+        &mut self,
+        owner: &Owner,
+        issued: u64,
+        now: Duration,
+        change: impl FnOnce(&mut BTreeMap<u64, usize>) -> bool,
+        count: impl Fn(&mut Load),
+    ) {
+        let scale = self.meter.scale();
+        let class = &mut self.classes[owner.rank()];
+        let job = class.jobs.member(owner.job, scale, now);
+        let connection = job.inner.member(owner.connection, scale, now);
+        let queues = &mut connection.inner;
+        let index = queues.iter().position(|queue| queue.limit == owner.limit).unwrap_or_else(|| {
+            queues.push(Queue::new(owner.limit));
+            queues.len() - 1
+        });
+        if change(&mut queues[index].ready) {
+            self.rates.update(&mut queues[index], issued, now);
+            [&mut connection.load, &mut job.load, &mut class.load].into_iter().for_each(count);
+        }
+    }
+
+    pub fn next(&mut self, now: Duration) -> Next {
+        self.classes.iter_mut().for_each(|class| {
+            class.jobs.forget_idle(now, |connections| connections.forget_idle(now, |_| {}));
+        });
+        let mut order = [0, 1, 2];
+        order.sort_by_key(|&rank| now.saturating_sub(self.classes[rank].last_issued) < PATIENCE || rank == 0);
+        if let Some((key, most_bytes)) = order.into_iter().find_map(|rank| self.next_of(rank, now)) {
+            return Next::Chunk { key, most_bytes };
+        }
+        Next::Wait(self.rates.next_allowance(now))
+    }
+
+    fn next_of(&self, rank: usize, now: Duration) -> Option<(usize, u64)> {
+        let (class, scale) = (&self.classes[rank], self.meter.scale());
+        if class.load.ready == 0 || class.load.chunks >= MOST_CHUNKS {
+            return None;
+        }
+        let cap = self.cap_below_others(rank, scale, now);
+        if class.load.queued >= cap {
+            return None;
+        }
+        class.jobs.pick(cap, scale, now, |connections, cap| {
+            connections.pick(cap, scale, now, |queues, cap| {
+                let heads = queues.iter().filter_map(|queue| {
+                    Some((self.rates.turn(queue, now)?, queue.ready.first_key_value()?, queue.most_bytes()))
+                });
+                let (_, (_, &key), by_rate) = heads.min()?;
+                // Two chunks to a cap keep the drive busy while one is being replaced.
+                let by_cap = if cap >= scale.deep() { u64::MAX } else { cap / 2 };
+                Some((key, by_cap.min(by_rate).max(LEAST_CHUNK) / (LEAST_CHUNK / 2) * (LEAST_CHUNK / 2)))
+            })
+        })
+    }
+
+    /// A priority's cap. It is never zero, so nobody starves.
+    fn cap_below_others(&self, rank: usize, scale: Scale, now: Duration) -> u64 {
+        let above = self.classes[..rank]
+            .iter()
+            .zip(PRESENCE)
+            .filter(|(class, presence)| class.load.is_present(*presence, now));
+        above.fold(u64::MAX, |cap, (class, _)| {
+            let cap = if cap == u64::MAX { scale.short } else { cap / 2 };
+            // Work that is waiting for the drive wants its bandwidth too, not just a short queue.
+            if class.load.ready > 0 { cap / 4 } else { cap }
+        })
+    }
+}

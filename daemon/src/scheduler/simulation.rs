@@ -1,0 +1,251 @@
+//! The scheduler against a simulated drive and simulated clients, on a virtual clock.
+
+use std::{cmp::Reverse, collections::BinaryHeap, time::Duration};
+
+use gpuferry_proto::Priority::{self, Bulk, Normal, Urgent};
+use rand::{Rng, SeedableRng, rngs::StdRng};
+use slab::Slab;
+
+use super::{MOST_CHUNKS, Next, Owner, RateLimit, Scheduler};
+
+const MIB: u64 = 1 << 20;
+const RUN: Duration = Duration::from_secs(4);
+/// The first moments belong to whoever had the drive alone, and are not measured.
+const SETTLED: Duration = Duration::from_millis(500);
+
+/// Keeps `depth` transfers of `size` going, with a pause between one's end and the next.
+#[derive(Clone, Copy)]
+struct Client {
+    owner: Owner,
+    size: u64,
+    depth: usize,
+    pause: Duration,
+}
+
+fn client(priority: Priority, job: u64, connection: u64, size: u64, depth: usize) -> Client {
+    Client {
+        owner: Owner { priority, job, connection, limit: None },
+        size,
+        depth,
+        pause: Duration::from_micros(80),
+    }
+}
+
+#[derive(Default, Debug)]
+struct Served {
+    /// Of the drive's bandwidth.
+    share: f64,
+    slowest: Duration,
+    longest_gap: Duration,
+    last: Duration,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Event {
+    Submit(usize),
+    Finish(usize, u64),
+    Wake,
+}
+
+struct Transfer {
+    client: usize,
+    arrival: u64,
+    submitted: Duration,
+    unissued: u64,
+    unfinished: u64,
+}
+
+/// The drive moves one chunk at a time, in order, and reports each a little later.
+fn simulate(seed: u64, bytes_per_second: f64, clients: &[Client]) -> Vec<Served> {
+    let mut random = StdRng::seed_from_u64(seed);
+    let mut scheduler = Scheduler::new(Duration::from_millis(1));
+    let mut events: BinaryHeap<_> = (0..clients.len())
+        .flat_map(|index| std::iter::repeat_n(index, clients[index].depth))
+        .map(|index| Reverse((Duration::from_micros(random.random_range(0..2000)), Event::Submit(index))))
+        .collect();
+    let mut served: Vec<Served> = clients.iter().map(|_| Served::default()).collect();
+    let (mut transfers, mut arrivals, mut drive_free, mut in_flight, mut alarm) =
+        (Slab::new(), 0, Duration::ZERO, 0, None);
+
+    while let Some(Reverse((now, event))) = events.pop() {
+        match event {
+            Event::Submit(index) if now < RUN => {
+                let Client { owner, size, .. } = clients[index];
+                arrivals += 1;
+                let key = transfers.insert(Transfer {
+                    client: index,
+                    arrival: arrivals,
+                    submitted: now,
+                    unissued: size,
+                    unfinished: size,
+                });
+                scheduler.ready(&owner, arrivals, key, now);
+            }
+            Event::Finish(key, bytes) => {
+                let transfer = &mut transfers[key];
+                let (client, tally) = (clients[transfer.client], &mut served[transfer.client]);
+                scheduler.finished(&client.owner, bytes, now);
+                in_flight -= 1;
+                if (SETTLED..RUN).contains(&now) {
+                    tally.share += bytes as f64 / bytes_per_second / (RUN - SETTLED).as_secs_f64();
+                    (tally.longest_gap, tally.last) =
+                        (tally.longest_gap.max(now - tally.last.max(SETTLED)), now);
+                }
+                transfer.unfinished -= bytes;
+                if transfer.unfinished == 0 {
+                    if (SETTLED..RUN).contains(&transfer.submitted) {
+                        tally.slowest = tally.slowest.max(now - transfer.submitted);
+                    }
+                    let pause = client.pause.mul_f64(random.random_range(0.5..1.5));
+                    events.push(Reverse((now + pause, Event::Submit(transfers.remove(key).client))));
+                }
+            }
+            Event::Submit(_) | Event::Wake => {}
+        }
+        loop {
+            let (key, most_bytes) = match scheduler.next(now) {
+                Next::Chunk { key, most_bytes } => (key, most_bytes),
+                Next::Wait(until) => {
+                    events.extend(until.filter(|_| until != alarm).map(|time| Reverse((time, Event::Wake))));
+                    alarm = until;
+                    break;
+                }
+            };
+            let transfer = &mut transfers[key];
+            let (owner, bytes) =
+                (clients[transfer.client].owner, transfer.unissued.min(most_bytes).min(2 * MIB));
+            scheduler.issued(&owner, bytes, now);
+            transfer.unissued -= bytes;
+            if transfer.unissued == 0 {
+                scheduler.withdraw(&owner, transfer.arrival, now);
+            }
+            in_flight += 1;
+            assert!(bytes > 0 && in_flight <= 3 * MOST_CHUNKS, "seed {seed}");
+            let work = Duration::from_secs_f64(
+                bytes.max(16 << 10) as f64 / bytes_per_second * random.random_range(0.9..1.1),
+            );
+            drive_free = drive_free.max(now) + work;
+            events.push(Reverse((drive_free + Duration::from_micros(100), Event::Finish(key, bytes))));
+        }
+    }
+    assert!(transfers.is_empty(), "seed {seed}: work was left with nothing to wake it");
+    served.iter_mut().for_each(|tally| tally.longest_gap = tally.longest_gap.max(RUN - tally.last));
+    served
+}
+
+/// Runs on a slow, an ordinary and a very fast drive, each with its own seed.
+fn on_every_drive(clients: &[Client], holds: impl Fn(&[Served], f64) -> bool) {
+    for (seed, speed) in [(1, 0.5e9), (2, 4e9), (3, 12e9)] {
+        let served = simulate(seed, speed, clients);
+        assert!(holds(&served, speed), "seed {seed}, {speed} bytes a second: {served:#?}");
+    }
+}
+
+fn total(served: &[Served]) -> f64 {
+    served.iter().map(|tally| tally.share).sum()
+}
+
+fn are_close(a: f64, b: f64) -> bool {
+    a.max(b) < 1.1 * a.min(b)
+}
+
+#[test]
+fn any_priority_alone_gets_the_whole_drive() {
+    for priority in [Urgent, Normal, Bulk] {
+        on_every_drive(&[client(priority, 1, 1, 64 * MIB, 2)], |served, _| total(served) > 0.99);
+    }
+}
+
+#[test]
+fn an_urgent_reader_waits_for_a_short_queue_and_the_drive_stays_busy() {
+    on_every_drive(&[client(Urgent, 1, 1, 2 * MIB, 1), client(Bulk, 2, 2, 32 * MIB, 8)], |served, speed| {
+        let short = (speed / 1000.0).max(2.1e6);
+        served[0].slowest.as_secs_f64() < (2.0 * short + 2.1e6) / speed && total(served) > 0.95
+    });
+}
+
+#[test]
+fn a_deeper_queue_buys_nothing() {
+    for (size, depth) in [(2 * MIB, 1), (MIB, 2), (8 * MIB, 4)] {
+        for other_job in [1, 2] {
+            let clients = [client(Normal, 1, 1, size, depth), client(Normal, other_job, 2, size, 16 * depth)];
+            on_every_drive(&clients, |served, _| {
+                are_close(served[0].share, served[1].share) && total(served) > 0.85
+            });
+        }
+    }
+}
+
+#[test]
+fn more_connections_buy_nothing() {
+    let clients: Vec<_> = (0..17).map(|index| client(Normal, index.min(1), index, 4 * MIB, 4)).collect();
+    on_every_drive(&clients, |served, _| {
+        are_close(served[0].share, total(&served[1..]))
+            && served[1..].iter().all(|it| are_close(it.share, served[1].share))
+            && total(served) > 0.97
+    });
+}
+
+#[test]
+fn a_light_job_does_not_slow_a_heavy_one() {
+    let paced = Client { pause: Duration::from_millis(20), ..client(Normal, 1, 1, 2 * MIB, 1) };
+    for light in [client(Normal, 1, 1, 4096, 1), paced] {
+        on_every_drive(&[light, client(Normal, 2, 2, 64 * MIB, 2)], |served, _| {
+            total(served) > 0.95 && served[0].slowest < Duration::from_millis(15)
+        });
+    }
+}
+
+#[test]
+fn priorities_are_in_order_and_nobody_starves() {
+    let clients = [Urgent, Normal, Bulk].map(|priority| client(priority, 1, 1, 32 * MIB, 8));
+    on_every_drive(&clients, |served, _| {
+        served[0].share > 0.8
+            && served[1].share > served[2].share
+            && served[2].longest_gap < Duration::from_millis(300)
+    });
+}
+
+#[test]
+fn a_rate_limit_is_shared_and_holds_up_nothing_else() {
+    let limited = |mut client: Client| {
+        client.owner.limit = Some(RateLimit { folder: 0, bytes_per_second: 100_000_000 });
+        client
+    };
+    let clients = [
+        limited(client(Normal, 1, 1, MIB, 32)),
+        limited(client(Normal, 2, 2, MIB, 2)),
+        limited(client(Bulk, 3, 3, MIB, 2)),
+    ];
+    on_every_drive(&clients, |served, speed| {
+        (0.97..1.03).contains(&(total(served) * speed / 1e8))
+            && are_close(served[0].share, served[1].share)
+            && served[2].longest_gap < Duration::from_millis(400)
+    });
+    let many: Vec<_> = (0..65).map(|index| limited(client(Normal, index.min(1), index, MIB, 2))).collect();
+    on_every_drive(&many, |served, _| are_close(served[0].share, total(&served[1..])));
+    // The same connection also uses a folder with no limit.
+    on_every_drive(&[clients[0], client(Normal, 1, 1, 8 * MIB, 8)], |served, _| total(served) > 0.97);
+}
+
+#[test]
+fn any_mix_finishes_and_serves_everyone() {
+    for seed in 0..60 {
+        let mut random = StdRng::seed_from_u64(seed);
+        let any_client = |connection| {
+            let priority = [Urgent, Normal, Bulk][random.random_range(0..3)];
+            let mut client = client(
+                priority,
+                random.random_range(0..4),
+                connection,
+                4096 << random.random_range(0..13),
+                random.random_range(1..20),
+            );
+            client.owner.limit =
+                random.random_bool(0.2).then_some(RateLimit { folder: 0, bytes_per_second: 50_000_000 });
+            client
+        };
+        let served = simulate(seed, 1e9, &Vec::from_iter((0..2 + seed / 5).map(any_client)));
+        assert!(served.iter().all(|tally| tally.share > 0.0), "seed {seed}: {served:#?}");
+    }
+}

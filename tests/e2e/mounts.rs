@@ -1,0 +1,180 @@
+//! Containers, and filesystems that are not local.
+
+use std::{
+    fs,
+    path::PathBuf,
+    process::{Child, Command},
+};
+
+use gpuferry_client::{Buffer, Device, Engine, Transfer, WriteMode};
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use crate::support::{daemon::Daemon, *};
+
+/// A FUSE mount of a scratch directory, which stands in for a network filesystem.
+struct Fuse {
+    server: Child,
+    backing: TempDir,
+    point: TempDir,
+}
+
+impl Fuse {
+    fn mount() -> Option<Self> {
+        let (backing, point) = (scratch(), scratch());
+        let server = is_root()
+            .then(|| Command::new("bindfs").arg("-f").args([backing.path(), point.path()]).spawn().ok())
+            .flatten();
+        let Some(server) = server else {
+            skip("it needs to mount bindfs");
+            return None;
+        };
+        fs::write(backing.path().join("mounted"), "").unwrap();
+        eventually("it is mounted", || point.path().join("mounted").exists());
+        Some(Self { server, backing, point })
+    }
+
+    fn serve(&self, engine: Engine) -> Daemon {
+        Daemon::with(|serve| {
+            _ = serve
+                .arg(format!("--folder=far={}", self.point.path().display()))
+                .args(["--engine", engine.name()])
+        })
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.server), signal).unwrap();
+    }
+}
+
+impl Drop for Fuse {
+    fn drop(&mut self) {
+        let _ = (self.server.kill(), self.server.wait());
+        let _ = Command::new("umount").arg("-l").arg(self.point.path()).status();
+    }
+}
+
+/// Lets the filesystem go on, also when a test fails, so that nothing stays stuck in it.
+struct Stall<'a>(&'a Fuse);
+
+impl Drop for Stall<'_> {
+    fn drop(&mut self) {
+        self.0.signal(Signal::CONT);
+    }
+}
+
+#[test]
+fn a_fuse_mount_is_one_drive_and_takes_every_write_mode() {
+    let Some(fuse) = Fuse::mount() else { return };
+    for engine in [Engine::IoUring, Engine::Threads] {
+        let daemon = fuse.serve(engine);
+        let client = daemon.client();
+        let folders = &client.as_async().daemon().folders;
+        assert!(folders[1].drive.starts_with("0:") && folders[1].drive != folders[0].drive);
+        for (seed, mode) in [WriteMode::InPlace, WriteMode::Sync, WriteMode::Atomic].into_iter().enumerate() {
+            let bytes = random(seed as u64, 9 * MIB + 77);
+            let buffer = Buffer::new(Device::Host, bytes.len()).unwrap();
+            buffer.copy_from(0, &bytes).unwrap();
+            client.run(Transfer::write("far:f").segment(0, &buffer).mode(mode)).unwrap();
+            assert_same(&fs::read(fuse.backing.path().join("f")).unwrap(), &bytes);
+            let mut read = vec![0; bytes.len() - 5];
+            client.read_into("far:f", 5, &mut read).unwrap();
+            assert_same(&read, &bytes[5..]);
+        }
+        assert_eq!(names_in(fuse.backing.path()), ["f", "mounted"]);
+    }
+}
+
+#[test]
+fn a_stuck_drive_holds_up_no_other() {
+    let Some(fuse) = Fuse::mount() else { return };
+    for engine in [Engine::IoUring, Engine::Threads] {
+        let (daemon, bytes) = (fuse.serve(engine), random(1, 64 * MIB + 1));
+        let (client, fast) = (daemon.client(), daemon.put("f", &bytes[1..]));
+        fs::write(fuse.backing.path().join("f"), &bytes).unwrap();
+        let far = client.open(gpuferry_client::Open::read("far:f")).unwrap();
+        let mut buffers = vec![Buffer::new(Device::Host, bytes.len()).unwrap(), vec![0; bytes.len()].into()];
+        buffers.extend(Buffer::new(Device::Gpu(0), bytes.len()));
+
+        // Misaligned, heap and GPU memory, so that every kind of bounce buffer is wanted. By handle
+        // and by path, so that both the I/O and the opens are stuck.
+        let stall = Stall(&fuse);
+        fuse.signal(Signal::STOP);
+        let stuck = |index: usize| {
+            let read = if index.is_multiple_of(2) { Transfer::read(&far) } else { Transfer::read("far:f") };
+            client.submit(read.segment(0, buffers[index % buffers.len()].slice(1, 2 * MIB)))
+        };
+        let queued: Vec<_> = (0..2048).map(stuck).collect();
+        eventually("they reach the daemon", || client.stats().unwrap().transfers_in_flight > 100);
+        for buffer in &buffers {
+            let pending = client.submit(Transfer::read(&fast).segment(0, buffer.slice(1, 64 * MIB)));
+            eventually("the other drive's read ends", || pending.is_done());
+            pending.wait().unwrap();
+        }
+        assert!(!queued.iter().any(|pending| pending.is_done()));
+        queued.iter().for_each(|pending| pending.cancel());
+        drop(stall);
+        queued.into_iter().for_each(|pending| {
+            assert!(pending.wait().err().is_none_or(|error| error.errno() == libc::ECANCELED))
+        });
+    }
+}
+
+#[test]
+fn a_container_uses_its_own_paths() {
+    require!(daemon::can_mount(), "it needs to mount in a user namespace");
+    let (daemon, inside) = (Daemon::start(), scratch());
+    let client = daemon.client();
+    let watch = client.watch().unwrap();
+    fs::create_dir(daemon.path("sub")).unwrap();
+    let bytes = random(1, 3 * MIB + 1);
+    daemon.put("sub/a", &bytes);
+    let contained = |source: PathBuf, options: &str, script: &str| {
+        // The daemon's own path to the folder leads to an empty directory here.
+        let mounts = format!(
+            "mount -o {options} {} {1} && mount -t tmpfs none {2} && cd {1}",
+            source.display(),
+            inside.path().display(),
+            daemon.directory.display()
+        );
+        let mut unshare = Command::new("unshare");
+        unshare
+            .args(["-Urm", "sh", "-c", &format!("{mounts} && {script}")])
+            .arg(program())
+            .env("GPUFERRY_SOCKET", &daemon.socket);
+        unshare
+    };
+
+    for (source, prefix) in [("sub", ""), (".", "sub/")] {
+        contained(daemon.path(source), "bind", &format!("$0 cp --verify {prefix}a {prefix}b")).succeeds();
+        assert_same(&daemon.get("sub/b"), &bytes);
+        let read_only = |script: String| contained(daemon.path(source), "bind,ro", &script);
+        assert_same(&read_only(format!("$0 read {prefix}b")).succeeds().stdout, &bytes);
+        for command in ["write", "write --offset 0"] {
+            read_only(format!("echo x | $0 {command} {prefix}b")).fails(1, &["Read-only file system"]);
+        }
+        assert_same(&daemon.get("sub/b"), &bytes);
+        fs::remove_file(daemon.path("sub/b")).unwrap();
+    }
+    // The whole folder is recognised wherever it is mounted.
+    assert!(watch.map(Result::unwrap).any(|event| event.folder == "data" && event.path == b"sub/b"));
+}
+
+#[test]
+fn containers_mounts_do_not_pile_up_as_drives() {
+    require!(daemon::can_mount(), "it needs to mount in a user namespace");
+    let (daemon, inside) = (Daemon::start(), scratch());
+    let script = "for n in $(seq 40); do mkdir $n && mount -t tmpfs none $n && echo $n | $0 write $n/f && $0 read $n/f || exit; done";
+    let mut unshare = Command::new("unshare");
+    unshare
+        .args(["-Urm", "sh", "-c", script])
+        .arg(program())
+        .current_dir(&inside)
+        .env("GPUFERRY_SOCKET", &daemon.socket);
+    assert!(unshare.succeeds().stdout.ends_with(b"39\n40\n"));
+    let threads = names_in(format!("/proc/{}/task", daemon.child.id()).as_ref());
+    let is_drive = |thread: &&String| {
+        fs::read_to_string(format!("/proc/{thread}/comm")).is_ok_and(|name| name.starts_with("io-"))
+    };
+    assert!((2..=17).contains(&threads.iter().filter(is_drive).count()));
+}

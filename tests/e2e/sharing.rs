@@ -1,0 +1,48 @@
+//! The scheduler on a real drive. These check order and amounts; `benches/` measures the times.
+
+use gpuferry_client::{Buffer, Device, Pending, Priority, Transfer, blocking::Client};
+
+use crate::support::{daemon::Daemon, *};
+
+#[test]
+fn a_reader_does_not_wait_behind_eight_gibibytes_of_writes() {
+    let daemon = Daemon::start();
+    let (writer, reader) = (daemon.client(), daemon.client());
+    let (source, block) =
+        (Buffer::new(Device::Host, 32 * MIB).unwrap(), Buffer::new(Device::Host, 2 * MIB).unwrap());
+    let file = daemon.put("in", &random(1, 2 * MIB));
+    for (writes, reads) in [(Priority::Bulk, Priority::Urgent), (Priority::Normal, Priority::Normal)] {
+        let queued: Vec<_> = (0..256)
+            .map(|_| writer.submit(Transfer::write("data:out").segment(0, &source).priority(writes)))
+            .collect();
+        eventually("the writes are under way", || queued.iter().any(Pending::is_done));
+        for _ in 0..20 {
+            reader.run(Transfer::read(&file).segment(0, &block).priority(reads)).unwrap();
+        }
+        let written = queued.iter().filter(|pending| pending.is_done()).count();
+        assert!(written < 128, "20 reads waited for {written} of 256 writes");
+        queued.iter().for_each(Pending::cancel);
+        queued.into_iter().for_each(|pending| drop(pending.wait()));
+    }
+}
+
+#[test]
+fn a_folders_rate_limit_is_kept_and_shared_equally() {
+    let directory = scratch();
+    std::fs::write(directory.path().join("f"), random(1, MIB)).unwrap();
+    let daemon = Daemon::configured(&format!(
+        "[folders.slow]\npath = {:?}\nbytes_per_second = '20M'",
+        directory.path()
+    ));
+    let buffer = Buffer::new(Device::Host, MIB).unwrap();
+    let queue = |client: Client, count| {
+        Vec::from_iter((0..count).map(|_| client.submit(Transfer::read("slow:f").segment(0, &buffer))))
+    };
+    let started = std::time::Instant::now();
+    let (deep, shallow) = (queue(daemon.client(), 400), queue(daemon.client(), 25));
+    shallow.into_iter().for_each(|pending| drop(pending.wait().unwrap()));
+    let done = deep.iter().filter(|pending| pending.is_done()).count();
+    assert!((20..60).contains(&done), "the deep queue got {done} while the shallow one got 25");
+    assert!((done + 25 - 3) as f64 / started.elapsed().as_secs_f64() < 20.0);
+    deep.iter().for_each(Pending::cancel);
+}
