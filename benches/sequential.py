@@ -10,14 +10,15 @@ from pathlib import Path
 
 from harness import build, fio, lay_out, run
 
-FIO_SETTINGS = [("1M", 8), ("1M", 32), ("2M", 4), ("4M", 8), ("8M", 16)]
+# Block size in MiB, and depth. fio reuses that much memory; only the last fills 1 GiB, as gpuferry does.
+FIO_SETTINGS = [(1, 8), (1, 32), (2, 4), (4, 8), (4, 256)]
 
 
-def fio_rate(file: Path, operation: str, block: str, depth: int) -> float:
+def fio_rate(file: Path, operation: str, block: int, depth: int) -> float:
     """One pass to warm up and three timed, as in `gpuferry bench`."""
-    job = ["--name=job", f"--filename={file}", f"--rw={operation}", f"--bs={block}", f"--iodepth={depth}"]
-    fio(*job)
-    return float(fio(*job, "--loops=3")[0][operation]["bw_bytes"])
+    job = ["--name=job", f"--filename={file}", f"--rw={operation}", f"--bs={block}M", f"--iodepth={depth}"]
+    fio(*job, mebibytes=block * depth + 32)
+    return float(fio(*job, "--loops=3", mebibytes=block * depth + 32)[0][operation]["bw_bytes"])
 
 
 def describe(rates: list[float]) -> str:
@@ -27,7 +28,7 @@ def describe(rates: list[float]) -> str:
 def compare(program: Path, folder: Path, operation: str, rounds: int) -> None:
     bench = [str(program), "bench", f"--folder={folder}", "--io_size=1G", "--json"]
     ours: list[dict[str, float]] = []
-    theirs: defaultdict[tuple[str, int], list[float]] = defaultdict(list)
+    theirs: defaultdict[tuple[int, int], list[float]] = defaultdict(list)
     for turn in range(rounds):
         # gpuferry gets a new file each time, so fio does too.
         file = folder / "fio"
@@ -38,12 +39,13 @@ def compare(program: Path, folder: Path, operation: str, rounds: int) -> None:
             theirs[setting].append(fio_rate(file, operation, *setting))
         file.unlink()
 
-    (block, depth), best = max(theirs.items(), key=lambda item: statistics.median(item[1]))
+    best = max(theirs.values(), key=statistics.median)
     rates = [result["bytes_per_second"] for result in ours]
     cpu = statistics.median(result["cpu_seconds_per_gib"] for result in ours)
-    print(f"{operation}: {statistics.median(rates) / statistics.median(best):.2f}x fio")
+    print(f"{operation}: {statistics.median(rates) / statistics.median(best):.2f}x the best of fio")
     print(f"  gpuferry      {describe(rates)}, {cpu * 1000:.1f} ms of CPU per GiB")
-    print(f"  fio {block} x {depth:<4} {describe(best)}", flush=True)
+    for (block, depth), their_rates in theirs.items():
+        print(f"  fio {block}M x {depth:<4} {describe(their_rates)}", flush=True)
 
 
 def main() -> None:
