@@ -111,9 +111,11 @@ fn a_write_whose_buffer_was_given_back_is_never_sent_again() {
     let (client, buffer) = (daemon.client(), Buffer::from(b"new".to_vec()));
     let pending =
         client.submit(Transfer::write(daemon.put("f", b"old")).segment(0, &buffer).mode(WriteMode::Atomic));
-    pending.wait_reusable();
-    buffer.copy_from(0, b"bad").unwrap();
-    daemon.restart();
+    thread::scope(|scope| {
+        scope.spawn(|| daemon.restart());
+        pending.wait_reusable();
+        buffer.copy_from(0, b"bad").unwrap();
+    });
     // The client may have seen the loss first, and then it kept the buffer until it had written it again.
     match pending.wait() {
         Ok(_) => assert_eq!(daemon.get("f"), b"new"),

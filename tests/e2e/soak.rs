@@ -79,6 +79,7 @@ fn sixty_four_clients_leave_the_daemon_as_they_found_it() {
         let (slot, seed) = task.split_once(' ').unwrap();
         return work(&client, slot, seed.parse().unwrap());
     }
+    let _alone = take_the_machine();
     let (daemon, seed) = (Daemon::start(), setting("SEED", 1));
     let (pid, mut dice) = (daemon.child.id(), SmallRng::seed_from_u64(seed));
     // What stays for good is loaded by now: CUDA, and the double's own thread.

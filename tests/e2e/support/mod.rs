@@ -123,6 +123,12 @@ pub fn process_status(pid: u32, field: &str) -> String {
     status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap().trim().into()
 }
 
+/// Keeps the soak, which takes every core, apart from tests that compare two clients' progress.
+pub fn take_the_machine() -> std::sync::MutexGuard<'static, ()> {
+    static MACHINE: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    MACHINE.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
 /// A number from the environment, for tests whose length or seed can be chosen.
 pub fn setting(name: &str, default: u64) -> u64 {
     env::var(format!("GPUFERRY_TEST_{name}")).map_or(default, |value| value.parse().unwrap())
