@@ -12,13 +12,18 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    pub fn connect(self) -> Result<Client> {
-        let mut options = self.socket.map_or_else(Options::default, Options::at);
-        options.daemon_command = self.own_command;
+    pub fn connect(&self) -> Result<Client> {
+        Ok(Client::connect_with(self.options()?)?)
+    }
+
+    /// The daemon's command in these is this same program, and is never empty.
+    pub fn options(&self) -> Result<Options> {
+        let mut options = self.socket.clone().map_or_else(Options::default, Options::at);
+        options.daemon_command.clone_from(&self.own_command);
         if options.daemon_command.is_empty() {
             options.daemon_command.push(std::env::current_exe()?.into());
         }
-        Ok(Client::connect_with(options)?)
+        Ok(options)
     }
 }
 

@@ -7,8 +7,9 @@ mod logging;
 mod pieces;
 mod read;
 mod serve;
-
 mod status;
+mod tune;
+mod usage;
 mod write;
 
 use std::{
@@ -44,8 +45,13 @@ enum Command {
     Read(read::Arguments),
     /// Write standard input to a file, through host or GPU memory
     Write(write::Arguments),
-    /// Measure how fast a folder reads or writes
-    Bench(bench::Arguments),
+    /// Measure how fast folders read or write. It takes the flags of DeepSpeed's ds_io
+    Bench(Box<bench::Arguments>),
+    /// Find the best settings for a drive. It takes the flags of DeepSpeed's ds_nvme_tune
+    Tune(tune::Arguments),
+    /// One process of bench or tune
+    #[command(hide = true)]
+    BenchWorker,
     /// Show the daemon's folders, GPUs, routes and counters
     Status(status::Arguments),
 }
@@ -56,7 +62,8 @@ enum Command {
 /// # Safety
 /// No other thread reads or writes the environment meanwhile, since `serve` changes it.
 pub unsafe fn run(arguments: impl IntoIterator<Item = OsString>, own_command: Vec<OsString>) -> u8 {
-    let Arguments { socket, command } = match Arguments::try_parse_from(arguments) {
+    let mut problems = usage::Problems::default();
+    let Arguments { socket, command } = match problems.parse(arguments.into_iter().collect()) {
         Ok(arguments) => arguments,
         Err(error) => {
             let _ = error.print();
@@ -71,7 +78,9 @@ pub unsafe fn run(arguments: impl IntoIterator<Item = OsString>, own_command: Ve
         Command::Cp(arguments) => cp::run(&arguments, daemon),
         Command::Read(arguments) => read::run(&arguments, daemon),
         Command::Write(arguments) => write::run(&arguments, daemon),
-        Command::Bench(arguments) => bench::run(&arguments, daemon),
+        Command::Bench(arguments) => bench::run(&arguments, problems, &daemon),
+        Command::Tune(arguments) => tune::run(&arguments, problems, &daemon),
+        Command::BenchWorker => bench::work(&daemon),
         Command::Status(arguments) => status::run(&arguments, daemon),
     };
     let Err(error) = result else { return 0 };
@@ -79,12 +88,23 @@ pub unsafe fn run(arguments: impl IntoIterator<Item = OsString>, own_command: Ve
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return 0;
     }
+    // Clean-up is done, and a shell's loop must see that this was no ordinary failure.
+    if let Some(&bench::Interrupted(signal)) = error.downcast_ref() {
+        let _ = signal_hook::low_level::emulate_default_handler(signal);
+    }
     complain(&error);
-    if matches!(error.downcast_ref(), Some(gpuferry_daemon::StartError::Config(_))) { 2 } else { 1 }
+    let is_usage = error.is::<usage::Problems>()
+        || matches!(error.downcast_ref(), Some(gpuferry_daemon::StartError::Config(_)));
+    if is_usage { 2 } else { 1 }
 }
 
 fn complain(error: &anyhow::Error) {
-    let _ = writeln!(io::stderr(), "gpuferry: {error:#}");
+    tell(format_args!("gpuferry: {error:#}"));
+}
+
+/// Prints progress. Unlike `eprintln!`, this does not panic when standard error is closed.
+fn tell(text: impl std::fmt::Display) {
+    let _ = writeln!(io::stderr(), "{text}");
 }
 
 /// Prints a result. Unlike `println!`, this does not panic when standard output is closed.
@@ -92,7 +112,11 @@ fn say(text: impl std::fmt::Display) -> anyhow::Result<()> {
     Ok(writeln!(io::stdout(), "{text}")?)
 }
 
-fn describe_route(completion: &gpuferry_client::Completion) -> String {
-    let separator = if completion.reason.is_empty() { "" } else { ": " };
-    format!("route {}, engine {}{separator}{}", completion.route, completion.engine, completion.reason)
+fn describe_route(route: &str, engine: &str, reason: &str) -> String {
+    format!("route {route}, engine {engine}{}{reason}", if reason.is_empty() { "" } else { ": " })
+}
+
+/// Reads a text file that any editor may have saved: UTF-8, or UTF-16 with its byte order mark.
+fn read_text(path: &std::path::Path) -> io::Result<String> {
+    Ok(encoding_rs::UTF_8.decode(&std::fs::read(path)?).0.into_owned())
 }

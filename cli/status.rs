@@ -8,7 +8,7 @@ use gpuferry_os::text::{Printable, printable};
 use indicatif::{HumanBytes, HumanDuration};
 use serde_json::json;
 
-use crate::{connect::Daemon, say};
+use crate::{bench::Settings, connect::Daemon, say};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -22,6 +22,16 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
     let (described, stats) = (client.describe()?, client.stats()?);
     let show = if arguments.json { as_json } else { as_text };
     say(show(client.as_async(), &described, &stats)?.trim_end())
+}
+
+/// Each as its drive, the memory that it is for, and its settings.
+fn profiles(described: &proto::DescribeResponse) -> impl Iterator<Item = (&str, &str, proto::Tuned)> {
+    described.drives.iter().flat_map(|drive| {
+        let proto::Profile { host, gpu } = drive.profile.unwrap_or_default();
+        [("host", host), ("gpu", gpu)]
+            .into_iter()
+            .filter_map(|(memory, tuned)| Some((&*drive.name, memory, tuned?)))
+    })
 }
 
 fn as_text(
@@ -72,6 +82,13 @@ fn as_text(
                 Printable(&folder.path),
                 folder.drive
             ),
+        )?;
+    }
+    for (drive, memory, tuned) in profiles(described) {
+        let route = if memory == "gpu" { format!(", route {}", tuned.route()) } else { String::new() };
+        line(
+            "profile",
+            format!("{drive}, {memory} memory: {}{route}", Settings::from(tuned.tuning.unwrap_or_default())),
         )?;
     }
     for gpu in &described.gpus {
@@ -133,7 +150,15 @@ fn as_json(
             "fallbacks": it.fallbacks, "bytes": it.bytes, "bytes_bounced": it.bytes_bounced,
         })
     });
+    let profiles = profiles(described).map(|(drive, memory, tuned)| {
+        json!({
+            "drive": drive, "memory": memory, "route": tuned.route().name(),
+            "settings": Settings::from(tuned.tuning.unwrap_or_default()),
+            "read_bytes_per_second": tuned.read_bytes_per_second, "write_bytes_per_second": tuned.write_bytes_per_second,
+        })
+    });
     Ok(json!({
+        "profiles": Vec::from_iter(profiles),
         "socket": client.socket().to_string_lossy(),
         "private": client.is_private(),
         "version": daemon.version,

@@ -83,6 +83,6 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
     let plural = if files == 1 { "" } else { "s" };
     say(format_args!(
         "{verb} {files} file{plural}, {size} in {seconds:.2} s ({rate}/s)\n{}",
-        describe_route(&total)
+        describe_route(total.route.name(), total.engine.name(), &total.reason)
     ))
 }

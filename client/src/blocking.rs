@@ -97,6 +97,15 @@ impl Client {
         block_on(self.0.stats())
     }
 
+    /// Has the daemon store and use tuned settings for the drive behind a filesystem.
+    pub fn save_profile(
+        &self,
+        filesystem: u64,
+        profile: proto::Profile,
+    ) -> Result<proto::SaveProfileResponse> {
+        block_on(self.0.save_profile(filesystem, profile))
+    }
+
     /// Every completion from now on, until the daemon stops.
     pub fn watch(&self) -> Result<impl Iterator<Item = Result<proto::WatchResponse>> + use<>> {
         let mut watch = block_on(self.0.watch())?;

@@ -156,6 +156,21 @@ impl Client {
         .await
     }
 
+    /// Has the daemon store and use tuned settings for the drive behind a filesystem, which goes by
+    /// its `st_dev`. The daemon must have a folder or have opened a file there.
+    pub async fn save_profile(
+        &self,
+        filesystem: u64,
+        profile: proto::Profile,
+    ) -> Result<proto::SaveProfileResponse> {
+        self.persist(move |core| async move {
+            let request = proto::SaveProfileRequest { filesystem, profile: Some(profile) };
+            let mut saved = core.connection.calls()?.save_profile(request).await?.into_inner();
+            saved.error.take().map_or(Ok(saved), |error| Err(error.into()))
+        })
+        .await
+    }
+
     /// Every completion of this user from now on; for root and operators, everyone's. It ends with the daemon.
     pub async fn watch(&self) -> Result<Watch> {
         // On a connection of its own, so that leaving it unread cannot stall transfers.

@@ -100,6 +100,9 @@ impl From<tonic::Status> for Error {
     fn from(status: tonic::Status) -> Self {
         match status.code() {
             tonic::Code::PermissionDenied => Self::new(libc::EACCES, status.message()),
+            tonic::Code::Unimplemented => {
+                Self::new(libc::ENOSYS, "the daemon is too old for this; upgrade it")
+            }
             tonic::Code::ResourceExhausted => Self::new(libc::EUSERS, status.message()),
             // One call's failure does not show that the stream has ended.
             _ => Self { is_loss: false, ..Self::broken_stream(&status) },

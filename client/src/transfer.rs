@@ -105,6 +105,12 @@ impl Transfer {
         self
     }
 
+    /// Sets block size, queue depth, parallelism and the manner of submission at once.
+    pub fn tuning(mut self, tuning: proto::Tuning) -> Self {
+        self.settings.tuning = tuning;
+        self
+    }
+
     /// Sets a new file's permission bits, before the umask. The default is `0o666`.
     pub fn permissions(mut self, bits: u32) -> Self {
         self.settings.permissions = bits;

@@ -10,7 +10,7 @@ use std::{
 };
 
 use gpuferry_gpu::Uuid;
-use gpuferry_os::text::printable;
+use gpuferry_os::text::{nearest, printable};
 use serde::Deserialize;
 
 use crate::{StartError, limits::Limits};
@@ -34,6 +34,7 @@ pub struct Config {
     pub(crate) socket_group: Option<Group>,
     pub(crate) operator_group: Option<Group>,
     pub(crate) drain_seconds: u32,
+    pub(crate) profile_directory: Option<PathBuf>,
     pub(crate) limits: Limits,
     pub(crate) scheduler: QueueTimes,
 }
@@ -118,6 +119,7 @@ impl Default for Config {
             socket_group: None,
             operator_group: None,
             drain_seconds: 10,
+            profile_directory: None,
             limits: Limits::default(),
             scheduler: QueueTimes::default(),
         }
@@ -174,7 +176,7 @@ impl Config {
         let bytes = fs::read(path).map_err(|error| failed(&error))?;
         let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
         let text = text.ok_or_else(|| failed(&"it is not UTF-8 text; save it as UTF-8"))?;
-        let mut config: Self = toml::from_str(&text).map_err(|error| failed(&error))?;
+        let mut config: Self = toml::from_str(&text).map_err(|error| failed(&with_suggestion(&error)))?;
         config.limits.check().map_err(|why| failed(&why))?;
         let base = path.parent().unwrap_or(Path::new(""));
         for (name, folder) in &mut config.folders {
@@ -189,6 +191,7 @@ impl Config {
         {
             *socket = base.join(&socket);
         }
+        config.profile_directory = config.profile_directory.map(|directory| base.join(directory));
         Ok(config)
     }
 
@@ -196,6 +199,15 @@ impl Config {
         let name = format!("node{}.sock", self.numa_node.unwrap_or(0));
         self.socket.clone().unwrap_or_else(|| Path::new(gpuferry_os::socket::RUN_DIRECTORY).join(name))
     }
+}
+
+/// serde's message for an unknown key quotes it, and then every key known in that place.
+fn with_suggestion(error: &toml::de::Error) -> String {
+    let suggest = || {
+        let (key, known) = error.message().strip_prefix("unknown field `")?.rsplit_once("`, expected")?;
+        nearest(key, known.split('`').skip(1).step_by(2))
+    };
+    suggest().map_or(error.to_string(), |known| format!("{error}the nearest known key is `{known}`"))
 }
 
 fn check_name(name: &str) -> Result<(), String> {
@@ -299,6 +311,13 @@ mod tests {
     #[test]
     fn mistakes_are_named_with_their_line() {
         assert!(load("\nnuma_nod = 1").unwrap_err().contains("line 2"));
+        for (text, known) in [
+            ("Socket-Group = 1", "socket_group"),
+            ("[folder.a]", "folders"),
+            ("[folders.a]\nreadonly = true", "read_only"),
+        ] {
+            assert!(load(text).unwrap_err().ends_with(&format!("nearest known key is `{known}`")), "{text}");
+        }
         assert!(load("[folders.a]\npath = '/x'\ndevice = -1").unwrap_err().contains("GPU's number"));
         assert!(load("[folders.'a b']\npath = '/x'").unwrap_err().contains("cannot name a folder"));
         assert!(load("socket_mode = 660").unwrap_err().contains("octal"));

@@ -100,6 +100,7 @@ impl Events {
             clients: self.clients.load(Ordering::Relaxed),
             transfers_in_flight: self.in_flight.load(Ordering::Relaxed),
             traffic: self.traffic.lock().values().copied().collect(),
+            drives: Vec::new(),
         }
     }
 }

@@ -14,6 +14,7 @@ mod limits;
 mod listen;
 mod numa;
 mod plan;
+mod profiles;
 mod route;
 mod scheduler;
 mod server;

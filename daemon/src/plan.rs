@@ -1,4 +1,4 @@
-//! Planning: cuts a transfer into chunks, one at a time. It is pure and never allocates.
+//! Planning: cuts a transfer into chunks, one at a time. It is pure, and a chunk costs no allocation.
 
 /// The most that one chunk moves through a bounce buffer.
 pub const SLOT: u64 = 2 << 20;
@@ -54,6 +54,26 @@ pub fn put_file_end_last(extents: &mut Vec<Extent>, page: u64) -> u64 {
     extents.splice(index..=index, (kept > 0).then_some(Extent { len: kept, ..extent }));
     extents.push(extent.skip(kept));
     bytes(&extents[..index]) + kept
+}
+
+/// Divides a transfer into at most `count` parts of about equal size, and returns where each ends.
+/// An extent is cut only where no page of the file lies on both sides.
+pub fn split(extents: &mut Vec<Extent>, count: u32) -> Vec<Cursor> {
+    let len: u64 = extents.iter().map(|extent| extent.len).sum();
+    let (mut ends, mut end) = (Vec::new(), Cursor::default());
+    for part in 1..u64::from(count) {
+        let wanted = len / u64::from(count) * part;
+        let Cursor { index, offset, position } = end.advanced(extents, wanted.saturating_sub(end.position));
+        let Some(&extent) = extents.get(index) else { break };
+        let kept = round_down(extent.file + offset, 64 << 10).saturating_sub(extent.file);
+        if kept > 0 {
+            extents.splice(index..=index, [Extent { len: kept, ..extent }, extent.skip(kept)]);
+        }
+        end = Cursor { index: index + usize::from(kept > 0), offset: 0, position: position - offset + kept };
+        ends.push(end);
+    }
+    ends.push(Cursor { index: extents.len(), offset: 0, position: len });
+    ends
 }
 
 /// What direct I/O demands. Both are powers of two, at most 64 KiB.
@@ -118,6 +138,11 @@ impl Cursor {
     fn rest(self, extents: &[Extent]) -> impl Iterator<Item = Extent> {
         let first = extents.get(self.index).map(|extent| extent.skip(self.offset));
         first.into_iter().chain(extents.iter().skip(self.index + 1).copied())
+    }
+
+    /// The extents that end by here.
+    pub fn before(self, extents: &[Extent]) -> &[Extent] {
+        &extents[..self.index]
     }
 
     pub fn advanced(mut self, extents: &[Extent], bytes: u64) -> Self {

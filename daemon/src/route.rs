@@ -65,11 +65,15 @@ pub fn check(asked: Route, on_gpu: bool) -> Result<()> {
     }
 }
 
+/// The average length of a transfer's unbroken ranges of the file.
+pub fn average_range(extents: &[Extent]) -> u64 {
+    let ranges = extents.chunk_by(|a, b| a.file_end() == b.file).count() as u64;
+    extents.iter().map(|extent| extent.len).sum::<u64>() / ranges.max(1)
+}
+
 /// Whether a transfer to or from a GPU should try cuFile.
 pub fn wants_gds(asked: Route, extents: &[Extent]) -> bool {
-    let ranges = extents.chunk_by(|a, b| a.file_end() == b.file).count() as u64;
-    let is_large = ranges > 0 && extents.iter().map(|extent| extent.len).sum::<u64>() / ranges >= GDS_RANGE;
-    asked == Route::Gds || (asked == Route::Auto && is_large)
+    asked == Route::Gds || (asked == Route::Auto && average_range(extents) >= GDS_RANGE)
 }
 
 /// The lane of a transfer that does not want cuFile.

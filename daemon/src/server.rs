@@ -30,6 +30,7 @@ use crate::{
     limits::Ledger,
     listen::{self, Access, Sockets},
     numa,
+    profiles::Profiles,
     service::Service,
     side::Desk,
     workers,
@@ -84,7 +85,12 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
 
     let (lifeline_read, lifeline_write) =
         rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC).map_err(|error| host(error.into()))?;
-    let drives = Arc::new(Drives::new(config.engine, config.scheduler, lifeline_write));
+    let drives = Arc::new(Drives::new(
+        config.engine,
+        config.scheduler,
+        lifeline_write,
+        Profiles::new(config.profile_directory.clone()),
+    ));
     let engine = drives.probe().map_err(StartError::Host)?;
     // A private daemon's client says so itself.
     if let Some(why) = engine.fallback.as_ref().filter(|_| launch.parent.is_none()) {

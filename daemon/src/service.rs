@@ -1,6 +1,6 @@
 //! The gRPC service.
 
-use std::{pin::Pin, sync::Arc};
+use std::{os::unix::ffi::OsStringExt, pin::Pin, sync::Arc};
 
 use gpuferry_proto::{self as proto, Availability, Route, RouteState, ferry_server::Ferry};
 use tokio::sync::mpsc;
@@ -9,6 +9,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
     accept::Admission,
+    drive::Drive,
     identity::Caller,
     limits::{Charge, Resource},
     server::Daemon,
@@ -26,6 +27,19 @@ fn authorise<T>(request: &Request<T>) -> Admission {
 pub struct Service(pub Arc<Daemon>);
 
 impl Service {
+    fn is_operator(&self, caller: &Caller) -> bool {
+        caller.peer.uid == 0 || self.0.operator_group.is_some_and(|group| caller.is_in_group(group))
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Daemon) -> T + Send + 'static,
+    ) -> Reply<T> {
+        let daemon = self.0.clone();
+        let result = tokio::task::spawn_blocking(move || work(&daemon)).await;
+        result.map(Response::new).map_err(|error| Status::internal(error.to_string()))
+    }
+
     fn charge_stream(&self, caller: &Caller) -> Result<Charge, Status> {
         self.0
             .ledger
@@ -44,9 +58,7 @@ impl Ferry for Service {
 
     async fn describe(&self, request: Request<proto::DescribeRequest>) -> Reply<proto::DescribeResponse> {
         authorise(&request)?;
-        let daemon = self.0.clone();
-        let described = tokio::task::spawn_blocking(move || describe(&daemon)).await;
-        described.map(Response::new).map_err(|error| Status::internal(error.to_string()))
+        self.blocking(describe).await
     }
 
     async fn attach(&self, request: Request<Streaming<proto::AttachRequest>>) -> Reply<Self::AttachStream> {
@@ -56,6 +68,8 @@ impl Ferry for Service {
         }
         let (sender, responses) = mpsc::channel(1);
         let charge = self.charge_stream(&caller)?;
+        let drives = self.0.drives.clone();
+        tokio::task::spawn_blocking(move || drives.reload_profiles());
         let session = Session::run(self.0.clone(), caller, request.into_inner(), sender);
         self.0.sessions.spawn(async move { (session.await, drop(charge)) });
         Ok(Response::new(Box::pin(ReceiverStream::new(responses))))
@@ -63,8 +77,7 @@ impl Ferry for Service {
 
     async fn watch(&self, request: Request<proto::WatchRequest>) -> Reply<Self::WatchStream> {
         let caller = authorise(&request)?;
-        let sees_all =
-            caller.peer.uid == 0 || self.0.operator_group.is_some_and(|group| caller.is_in_group(group));
+        let sees_all = self.is_operator(&caller);
         let charge = self.charge_stream(&caller)?;
         let events = self.0.events.watch((!sees_all).then_some(caller.peer.uid));
         Ok(Response::new(Box::pin(events.map(move |event| {
@@ -75,7 +88,30 @@ impl Ferry for Service {
 
     async fn stats(&self, request: Request<proto::StatsRequest>) -> Reply<proto::StatsResponse> {
         authorise(&request)?;
-        Ok(Response::new(self.0.events.stats()))
+        let drives = self.0.drives.all().into_iter().map(|drive| drive.stats());
+        Ok(Response::new(proto::StatsResponse { drives: drives.collect(), ..self.0.events.stats() }))
+    }
+
+    async fn save_profile(
+        &self,
+        request: Request<proto::SaveProfileRequest>,
+    ) -> Reply<proto::SaveProfileResponse> {
+        let caller = authorise(&request)?;
+        if !self.is_operator(&caller) && caller.peer.uid != rustix::process::getuid().as_raw() {
+            return Err(Status::permission_denied(
+                "a profile affects every user; apply it as root, as the daemon's user or in its operator_group",
+            ));
+        }
+        let proto::SaveProfileRequest { filesystem, profile } = request.into_inner();
+        self.blocking(move |daemon| {
+            match daemon.drives.save_profile(filesystem, profile.unwrap_or_default()) {
+                Ok((drive, path)) => {
+                    proto::SaveProfileResponse { error: None, drive, path: path.into_os_string().into_vec() }
+                }
+                Err(error) => proto::SaveProfileResponse { error: Some(error), ..Default::default() },
+            }
+        })
+        .await
     }
 }
 
@@ -114,7 +150,11 @@ fn describe(daemon: &Daemon) -> proto::DescribeResponse {
         index: in_smi_order.iter().position(|uuid| *uuid == Some(gpu.uuid())).map(|index| index as u32),
     };
     let host = (Availability::Usable, format!("by the {} engine", daemon.description.engine()));
+    daemon.drives.reload_profiles();
+    let drive =
+        |drive: Arc<Drive>| proto::Drive { name: drive.name.clone(), profile: Some(*drive.profile.lock()) };
     proto::DescribeResponse {
+        drives: daemon.drives.all().into_iter().map(drive).collect(),
         daemon: Some(daemon.description.clone()),
         gpus: found.into_iter().flatten().map(gpu).collect(),
         routes: vec![state(Route::Host, host), state(Route::Staged, staged), state(Route::Gds, gds)],

@@ -14,7 +14,7 @@ use gpuferry_proto::{Completion, Engine, Error, Progress, Route, Timing, Tuning,
 use crate::{
     Result,
     buffers::Buffer,
-    drive::Message,
+    drive::{Message, Window},
     files::File,
     gpus::Gpu,
     plan::{Alignment, Extent, Rules, SLOT, put_file_end_last},
@@ -91,7 +91,19 @@ impl Request {
     /// Chooses the route and hands the transfer to the file's drive. This never blocks.
     pub fn start(mut self, file: Arc<File>, ticket: Ticket) {
         let mut notes = Notes::default();
+        let profile = *file.drive.profile.lock();
+        let tuned = if self.gpu.is_some() { profile.gpu } else { profile.host }.unwrap_or_default();
+        // A profile was measured on one large range, and says nothing of many small ones.
+        if let Some(tuning) =
+            tuned.tuning.filter(|it| route::average_range(&self.extents) >= it.block_size.into())
+        {
+            self.tuning = self.tuning.or(tuning);
+        }
         match self.gpu.take() {
+            Some(gpu) if self.route == Route::Auto && tuned.route() == Route::Staged => {
+                notes.reasons.push("the drive's tuned profile found the staged route faster".into());
+                self.send_to_drive(Lane::Staged(gpu), notes, file, ticket);
+            }
             Some(gpu) if route::wants_gds(self.route, &self.extents) => {
                 // Opening cuFile must not hold the drive's threads, nor a stuck drive the GPU's.
                 let opens = file.drive.opens.clone();
@@ -129,11 +141,12 @@ impl Request {
             direct: file.alignment.map(|it| Alignment { file: it.file.max(least), ..it }),
             block: if self.tuning.block_size == 0 { SLOT } else { self.tuning.block_size.into() },
         };
-        let window = match self.tuning.queue_depth {
+        let (chunks, bytes) = match self.tuning.queue_depth {
             // cuFile's 16 calls stay busy while other slots are being copied.
-            0 => Window { chunks: 128, bytes: if is_gds { 48 << 20 } else { 32 << 20 } },
-            chunks => Window { chunks, bytes: u64::MAX },
+            0 => (128, if is_gds { 48 << 20 } else { 32 << 20 }),
+            chunks => (chunks, u64::MAX),
         };
+        let window = Window { chunks, bytes, in_waves: self.tuning.sequential_requests() };
 
         if let Some(why) = file.drive.engine.fallback.as_ref().filter(|_| !is_gds) {
             notes.fall_back("no_io_uring", why);
@@ -165,6 +178,7 @@ impl Request {
             owner: Owner { limit: file.limit, ..self.owner },
             end,
             rules,
+            tuning: self.tuning,
             window,
             lane,
             notes,
@@ -174,12 +188,6 @@ impl Request {
     }
 }
 
-/// How much of one transfer may be in flight.
-pub struct Window {
-    pub chunks: u32,
-    pub bytes: u64,
-}
-
 /// A transfer with its file and route. It keeps both, and the client's memory, alive.
 pub struct Transfer {
     pub extents: Vec<Extent>,
@@ -187,6 +195,7 @@ pub struct Transfer {
     pub len: u64,
     pub grows_file: bool,
     pub rules: Rules,
+    pub tuning: Tuning,
     pub window: Window,
     pub lane: Lane,
     pub notes: Notes,

@@ -1,5 +1,6 @@
 //! Linux primitives that the daemon and the client both need.
 
+pub mod disk;
 pub mod file;
 pub mod mapping;
 pub mod size;

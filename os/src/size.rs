@@ -25,6 +25,14 @@ pub fn parse(text: &str) -> Result<u64, String> {
     bytes().filter(|&bytes| bytes <= i64::MAX as u64).ok_or("that is larger than any file can be".into())
 }
 
+/// The shortest exact form: `1M`, `1536K` or `1000`.
+pub fn format(bytes: u64) -> String {
+    let unit = [(30, "G"), (20, "M"), (10, "K")]
+        .into_iter()
+        .find(|(shift, _)| bytes > 0 && bytes.trailing_zeros() >= *shift);
+    unit.map_or(bytes.to_string(), |(shift, letter)| format!("{}{letter}", bytes >> shift))
+}
+
 #[test]
 fn sizes_parse_exactly_or_not_at_all() {
     for (text, bytes) in [
@@ -36,6 +44,7 @@ fn sizes_parse_exactly_or_not_at_all() {
         ("9007199254740993", (1 << 53) + 1),
     ] {
         assert_eq!(parse(text), Ok(bytes), "{text}");
+        assert_eq!(parse(&format(bytes)), Ok(bytes), "{text}");
     }
     for text in ["", "M", "-1", "1,5G", "1.5", "1.2.3K", "1X", "1é", "99999999999T"] {
         assert!(parse(text).is_err(), "{text}");

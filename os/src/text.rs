@@ -15,6 +15,12 @@ pub fn printable(text: &(impl AsRef<OsStr> + ?Sized)) -> Printable<'_> {
     Printable(text.as_ref().as_bytes())
 }
 
+/// The known word that is most like a mistaken one.
+pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let likeness = |other: &str| strsim::jaro_winkler(&word.to_lowercase(), other);
+    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
 impl fmt::Display for Printable<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for chunk in self.0.utf8_chunks() {

@@ -39,6 +39,42 @@ pub fn is_folder_name(name: &str) -> bool {
         && name.chars().all(allowed)
 }
 
+impl Tuning {
+    /// The largest block size.
+    pub const LARGEST_BLOCK: u32 = 64 << 20;
+    /// The largest queue depth.
+    pub const DEEPEST_QUEUE: u32 = 256;
+    /// The largest parallelism.
+    pub const MOST_PARTS: u32 = 64;
+
+    /// Says what is out of bounds.
+    pub fn check(&self) -> Result<(), String> {
+        let is_valid = self.block_size.is_multiple_of(4096)
+            && self.block_size <= Self::LARGEST_BLOCK
+            && self.queue_depth <= Self::DEEPEST_QUEUE
+            && self.parallelism <= Self::MOST_PARTS;
+        is_valid.then_some(()).ok_or_else(|| {
+            format!(
+                "the block size must be a multiple of 4 KiB up to 64 MiB, the queue depth at most {}, and the parallelism at most {}",
+                Self::DEEPEST_QUEUE,
+                Self::MOST_PARTS
+            )
+        })
+    }
+
+    /// These settings, with the other's wherever they have none.
+    pub fn or(self, other: Self) -> Self {
+        let or = |own, other| if own == 0 { other } else { own };
+        Self {
+            block_size: or(self.block_size, other.block_size),
+            queue_depth: or(self.queue_depth, other.queue_depth),
+            parallelism: or(self.parallelism, other.parallelism),
+            single_submit: self.single_submit.or(other.single_submit),
+            sequential_requests: self.sequential_requests.or(other.sequential_requests),
+        }
+    }
+}
+
 impl Error {
     /// An error with a Linux error number.
     pub fn new(errno: i32, message: impl Into<String>) -> Self {

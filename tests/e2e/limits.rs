@@ -143,10 +143,15 @@ fn any_command() -> impl Strategy<Value = Option<Kind>> {
         });
     let tuning = prop::option::weighted(
         0.2,
-        (number(), number()).prop_map(|(block, depth)| proto::Tuning {
-            block_size: (block as u32).wrapping_mul(4096),
-            queue_depth: depth as u32,
-        }),
+        (number(), number(), number(), any::<(Option<bool>, Option<bool>)>()).prop_map(
+            |(block, depth, parts, (single_submit, sequential_requests))| proto::Tuning {
+                parallelism: parts as u32,
+                single_submit,
+                sequential_requests,
+                block_size: (block as u32).wrapping_mul(4096),
+                queue_depth: depth as u32,
+            },
+        ),
     );
     let transfer = (
         any_file(),

@@ -4,6 +4,7 @@
 #[macro_use]
 mod support;
 
+mod bench;
 mod client;
 mod commands;
 mod copy;
@@ -18,5 +19,6 @@ mod serve;
 mod sharing;
 mod soak;
 mod transfers;
+mod tune;
 mod users;
 mod write_modes;

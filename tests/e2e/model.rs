@@ -1,7 +1,7 @@
 //! Random transfers against a model of the file and the memory. The whole of both is compared after
 //! each one, so every byte outside the asked ranges is a guard byte.
 
-use gpuferry_client::WriteMode;
+use gpuferry_client::{WriteMode, proto::Tuning};
 use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed, TestRunner},
@@ -22,8 +22,7 @@ struct Step {
     /// Whether addresses are aligned as the file offsets are.
     congruent: bool,
     reversed: bool,
-    block_size: u32,
-    queue_depth: u32,
+    tuning: Tuning,
 }
 
 fn size() -> impl Strategy<Value = usize> {
@@ -44,15 +43,23 @@ fn step() -> impl Strategy<Value = Step> {
     let tuning = (
         prop::sample::select(vec![0, 0, 20 << 10, 256 << 10, 8 << 20]),
         prop::sample::select(vec![0, 1, 3, 256]),
-    );
+        prop::sample::select(vec![0, 0, 2, 7, 64]),
+        any::<(Option<bool>, Option<bool>)>(),
+    )
+        .prop_map(|(block_size, queue_depth, parallelism, (single_submit, sequential_requests))| Tuning {
+            block_size,
+            queue_depth,
+            parallelism,
+            single_submit,
+            sequential_requests,
+        });
     (prop::option::of(mode), segments, any::<bool>(), prop::bool::weighted(0.2), tuning).prop_map(
-        |(write, segments, congruent, reversed, (block_size, queue_depth))| Step {
+        |(write, segments, congruent, reversed, tuning)| Step {
             write,
             segments,
             congruent,
             reversed,
-            block_size,
-            queue_depth,
+            tuning,
         },
     )
 }
@@ -101,9 +108,7 @@ fn transfers_match_the_model(rig: &Rig) {
                 let segments = ranges
                     .iter()
                     .map(|&(offset, buffer, at, len)| (offset as u64, buffers[buffer].slice(at, len)));
-                let result = rig.client.run(
-                    transfer.segments(segments).block_size(step.block_size).queue_depth(step.queue_depth),
-                );
+                let result = rig.client.run(transfer.segments(segments).tuning(step.tuning));
                 let actual = [contents(&buffers[0]), contents(&buffers[1])];
 
                 if step.write == Some(WriteMode::Atomic) {

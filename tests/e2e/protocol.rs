@@ -66,7 +66,7 @@ async fn bad_transfers_are_refused_and_the_stream_goes_on() {
         (|it| it.device = "GPU-7".into(), libc::ENODEV, "unknown device 'GPU-7'"),
         (|it| it.route = 9, libc::EINVAL, "route 9 is unknown"),
         (|it| it.direction = 9, libc::EINVAL, "direction 9 is unknown"),
-        (|it| it.tuning = Some(Tuning { block_size: 1000, queue_depth: 0 }), libc::EINVAL, "block size"),
+        (|it| it.tuning = Some(Tuning { block_size: 1000, ..Tuning::default() }), libc::EINVAL, "block size"),
         (|it| it.file = None, libc::EINVAL, "a file must be given"),
         (
             |it| it.file = Some(File { source: Some(file::Source::Handle(999)) }),
@@ -128,7 +128,7 @@ async fn a_release_is_answered_after_the_transfers_and_only_once() {
     let buffer = raw.buffer(MIB).await;
     let mut slow = raw::read("f", buffer, MIB as u64);
     (slow.segments, slow.tuning) =
-        (slow.segments.repeat(1024), Some(Tuning { block_size: 4096, queue_depth: 1 }));
+        (slow.segments.repeat(1024), Some(Tuning { block_size: 4096, queue_depth: 1, ..Tuning::default() }));
     let transfer = raw.send([Kind::Transfer(slow)]);
     let release = raw.send([Kind::ReleaseBuffer(ReleaseBuffer { buffer })]);
     assert_refused(

@@ -248,3 +248,18 @@ fn a_users_write_through_cufile_is_their_own_too() {
         .succeeds();
     assert_eq!(fs::metadata(daemon.path("program")).unwrap().mode() & 0o7777, 0o777);
 }
+
+#[test]
+fn only_operators_may_apply_a_profile() {
+    require!(is_root(), NOT_ROOT);
+    let daemon = Daemon::configured(&format!("operator_group = {TEAM}"));
+    set_mode(&daemon.directory, 0o777);
+    let logs = daemon.socket.with_file_name("logs");
+    fs::create_dir(&logs).unwrap();
+    fs::write(logs.join("read_block_overlap_ftd1_d8_bs1M_p1.txt"), "E2E Read Speed = 1.5 GB/sec").unwrap();
+    let script = format!("$0 tune --from_logs {} --nvme_dir data: --apply >/dev/null", logs.display());
+    shell(&daemon, BOB, &script).fails(1, &["operator_group"]);
+    assert_eq!(daemon.command("status --json").json()["profiles"], serde_json::json!([]));
+    shell(&daemon, ALICE, &script).succeeds();
+    assert_eq!(daemon.command("status --json").json()["profiles"][0]["settings"]["queue_depth"], 8);
+}

@@ -1,11 +1,15 @@
 //! The books of one transfer while its drive works on it.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::atomic::Ordering,
+    time::{Duration, Instant},
+};
 
 use gpuferry_proto::{Error, Progress};
 
+use super::parts::Parts;
 use crate::{
-    plan::{Chunk, Cursor, Rules},
+    plan::{Chunk, Rules},
     transfer::{Failure, Outcome, Transfer},
 };
 
@@ -40,9 +44,8 @@ pub struct Active {
     pub personality: Option<u16>,
     pub storage: Stopwatch,
     pub copy: Stopwatch,
-    cursor: Cursor,
+    parts: Parts,
     chunks_in_flight: u32,
-    bytes_in_flight: u64,
     /// Chunks of a write that have yet to take their bytes from the client's memory.
     using_source: u32,
     moved: u64,
@@ -51,26 +54,25 @@ pub struct Active {
 }
 
 impl Active {
-    pub fn new(transfer: Box<Transfer>, arrival: u64, personality: Option<u16>) -> Self {
+    pub fn new(mut transfer: Box<Transfer>, arrival: u64, personality: Option<u16>) -> Self {
         Self {
             outcome: Outcome { bytes: transfer.len, ..Outcome::default() },
+            parts: Parts::new(&mut transfer.extents, transfer.tuning.parallelism, transfer.window),
             transfer,
             arrival,
             personality,
             storage: Stopwatch::default(),
             copy: Stopwatch::default(),
-            cursor: Cursor::default(),
             chunks_in_flight: 0,
-            bytes_in_flight: 0,
             using_source: 0,
             moved: 0,
             reported: None,
         }
     }
 
-    /// Whether chunks remain to be issued, now or later.
+    /// Whether chunks remain to be issued, now or later. After a failure, only those before it do.
     pub fn has_more(&self) -> bool {
-        self.outcome.failure.is_none() && self.cursor.position < self.transfer.len
+        self.parts.first_unissued().is_some_and(|position| position < self.outcome.bytes)
     }
 
     pub fn is_over(&self) -> bool {
@@ -80,24 +82,21 @@ impl Active {
     /// The next chunk, of at most this size, unless it must wait for one of this transfer's own.
     pub fn next_chunk(&self, most_bytes: u64) -> Option<Chunk> {
         let transfer = &self.transfer;
-        if !self.has_more()
-            || self.chunks_in_flight >= transfer.window.chunks
-            || self.bytes_in_flight >= transfer.window.bytes
-        {
-            return None;
-        }
-        let chunk = Rules { block: transfer.rules.block.min(most_bytes), ..transfer.rules }
-            .chunk_at(&transfer.extents, self.cursor)?;
-        // A file must not reach its full length while an earlier chunk can still fail.
-        let is_last = self.cursor.position + chunk.payload == transfer.len;
-        (!(is_last && transfer.grows_file && self.chunks_in_flight > 0)).then_some(chunk)
+        let rules = Rules { block: transfer.rules.block.min(most_bytes), ..transfer.rules };
+        // A file must not reach its full length while another chunk can still fail.
+        let must_wait = |chunk: &Chunk| {
+            transfer.grows_file
+                && chunk.start.position + chunk.payload == transfer.len
+                && (self.chunks_in_flight > 0 || self.parts.unissued > chunk.payload)
+        };
+        let mut candidates = self.parts.candidates(&transfer.extents, rules);
+        candidates.find(|chunk| chunk.start.position < self.outcome.bytes && !must_wait(chunk))
     }
 
     pub fn issued(&mut self, chunk: &Chunk) {
         self.outcome.first_issued.get_or_insert_with(Instant::now);
-        self.cursor = self.cursor.advanced(&self.transfer.extents, chunk.payload);
+        self.parts.issued(&self.transfer.extents, chunk);
         self.chunks_in_flight += 1;
-        self.bytes_in_flight += chunk.len;
         self.using_source += 1;
     }
 
@@ -105,7 +104,7 @@ impl Active {
     pub fn source_released(&mut self) {
         self.using_source -= 1;
         let more_to_wait_for = self.chunks_in_flight > 0 || self.transfer.ends_with_sync();
-        if self.using_source == 0 && self.cursor.position == self.transfer.len && more_to_wait_for {
+        if self.using_source == 0 && self.parts.unissued == 0 && more_to_wait_for {
             self.transfer.ticket.progress(Progress { bytes: self.moved, reusable: true });
         }
     }
@@ -113,7 +112,10 @@ impl Active {
     /// A chunk has ended, with `done` bytes of its payload moved.
     pub fn finished(&mut self, chunk: &Chunk, done: u64, failure: Option<Failure>) {
         self.chunks_in_flight -= 1;
-        self.bytes_in_flight -= chunk.len;
+        self.parts.finished(chunk);
+        let counters = &self.transfer.file.drive.counters;
+        counters.moved[usize::from(self.transfer.rules.write)].fetch_add(done, Ordering::Relaxed);
+        counters.chunks.fetch_add(1, Ordering::Relaxed);
         self.moved += done;
         self.outcome.bounced += if chunk.in_place.is_none() { done } else { 0 };
         self.outcome.cached += if chunk.direct { 0 } else { done };
@@ -130,8 +132,8 @@ impl Active {
 
     /// Issues no more chunks. A transfer that has issued them all is left to finish.
     pub fn stop(&mut self, error: Error) {
-        if self.has_more() {
-            self.fail_at(self.cursor.position, Failure::Error(error));
+        if let Some(position) = self.parts.first_unissued().filter(|_| self.has_more()) {
+            self.fail_at(position, Failure::Error(error));
         }
     }
 

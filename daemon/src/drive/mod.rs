@@ -4,26 +4,34 @@
 mod active;
 mod cufile;
 mod mailbox;
+mod parts;
 mod pool;
 mod registry;
 mod thread;
 
 use std::{
     collections::HashMap,
-    fs,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::{Arc, mpsc},
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+        mpsc,
+    },
     time::Duration,
 };
 
-use gpuferry_proto::Error;
+use gpuferry_os::disk;
+use gpuferry_proto::{DriveStats, Error, Profile};
 pub use mailbox::{Mailbox, Message};
 use parking_lot::Mutex;
+pub use parts::Window;
 
 use crate::{
     EngineChoice, Result,
     config::QueueTimes,
     engine::{self, Selection},
+    profiles::Profiles,
     workers::Workers,
 };
 
@@ -35,12 +43,32 @@ const KEPT_DRIVES: usize = 16;
 /// A whole disk, an array, or a mount that has no block device.
 pub struct Drive {
     pub name: String,
+    /// What its profile is stored under.
+    lasting_name: String,
+    pub profile: Mutex<Profile>,
+    pub counters: Counters,
     pub mailbox: Mailbox,
     pub engine: Selection,
     /// For opening and closing.
     pub opens: Workers,
     /// For `fsync`, apart so that a slow one delays no open.
     pub syncs: Workers,
+}
+
+/// Only the drive's I/O thread changes these.
+#[derive(Default)]
+pub struct Counters {
+    /// Bytes read, and written.
+    pub moved: [AtomicU64; 2],
+    pub chunks: AtomicU64,
+}
+
+impl Drive {
+    pub fn stats(&self) -> DriveStats {
+        let read = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
+        let [bytes_read, bytes_written] = self.counters.moved.each_ref().map(read);
+        DriveStats { name: self.name.clone(), bytes_read, bytes_written, chunks: read(&self.counters.chunks) }
+    }
 }
 
 /// The drives in use. Each starts on first use.
@@ -50,6 +78,8 @@ pub struct Drives {
     /// The write end of the pipe that tells clients when a dead daemon's I/O has stopped.
     lifeline: Arc<OwnedFd>,
     started: Mutex<Started>,
+    /// Locked while its files are read or written, so that a stale read never replaces a newer one.
+    profiles: Mutex<Profiles>,
 }
 
 #[derive(Default)]
@@ -71,8 +101,14 @@ impl Started {
 }
 
 impl Drives {
-    pub fn new(choice: EngineChoice, queue_times: QueueTimes, lifeline: OwnedFd) -> Self {
-        Self { choice, queue_times, lifeline: Arc::new(lifeline), started: Mutex::default() }
+    pub fn new(choice: EngineChoice, queue_times: QueueTimes, lifeline: OwnedFd, profiles: Profiles) -> Self {
+        Self {
+            choice,
+            queue_times,
+            lifeline: Arc::new(lifeline),
+            started: Mutex::default(),
+            profiles: profiles.into(),
+        }
     }
 
     /// The engine that a drive would get.
@@ -91,8 +127,10 @@ impl Drives {
         } else {
             self.queue_times.queue_time_us
         };
+        let lasting_name = disk::lasting_name(filesystem);
+        let profile = self.profiles.lock().load(&lasting_name);
         let mut started = self.started.lock();
-        let mut name = drive_name(filesystem);
+        let mut name = disk::name(filesystem);
         if started.by_name.len() >= KEPT_DRIVES && !started.by_name.contains_key(&name) {
             started.retire_unused();
         }
@@ -102,7 +140,9 @@ impl Drives {
         let drive = match started.by_name.get(&name) {
             Some(drive) => drive.clone(),
             None => {
-                let (drive, thread) = self.start(name.clone(), Duration::from_micros(micros.into()))?;
+                let (drive, thread) =
+                    self.start(name.clone(), lasting_name, Duration::from_micros(micros.into()))?;
+                *drive.profile.lock() = profile;
                 started.threads.push(thread);
                 started.by_name.entry(name).or_insert(drive).clone()
             }
@@ -113,7 +153,12 @@ impl Drives {
         Ok(drive)
     }
 
-    fn start(&self, name: String, queue_time: Duration) -> Result<(Arc<Drive>, std::thread::JoinHandle<()>)> {
+    fn start(
+        &self,
+        name: String,
+        lasting_name: String,
+        queue_time: Duration,
+    ) -> Result<(Arc<Drive>, std::thread::JoinHandle<()>)> {
         let failed = |error| Error::os(format!("cannot start the I/O thread of drive {name}"), error);
         let (mailbox, inbox) = Mailbox::new().map_err(failed)?;
         let (choice, lifeline, own_mailbox) = (self.choice, self.lifeline.clone(), mailbox.clone());
@@ -131,7 +176,37 @@ impl Drives {
         let engine = engine.map_err(|why| Error::new(libc::EOPNOTSUPP, why))?;
         tracing::debug!(drive = %name, engine = %engine.engine, "started an I/O thread");
         let (opens, syncs) = (Workers::new("ferry-open", 8), Workers::new("ferry-sync", 16));
-        Ok((Arc::new(Drive { name, mailbox, engine, opens, syncs }), thread))
+        let (profile, counters) = Default::default();
+        Ok((Arc::new(Drive { name, lasting_name, profile, counters, mailbox, engine, opens, syncs }), thread))
+    }
+
+    /// The drives in use, by name.
+    pub fn all(&self) -> Vec<Arc<Drive>> {
+        let mut drives: Vec<_> = self.started.lock().by_name.values().cloned().collect();
+        drives.sort_by(|a, b| a.name.cmp(&b.name));
+        drives
+    }
+
+    /// Takes up what another daemon or an operator has done to the profiles. This blocks.
+    pub fn reload_profiles(&self) {
+        // Whoever holds the lock is at it already, or is stuck.
+        let Some(profiles) = self.profiles.try_lock_for(Duration::from_millis(50)) else { return };
+        for drive in self.all() {
+            let profile = profiles.load(&drive.lasting_name);
+            *drive.profile.lock() = profile;
+        }
+    }
+
+    /// Stores and uses a profile, and returns its drive and file. This blocks.
+    pub fn save_profile(&self, filesystem: u64, update: Profile) -> Result<(String, PathBuf)> {
+        let unknown =
+            || Error::new(libc::ENODEV, "the daemon has not used that filesystem; open a file on it first");
+        let drive = self.started.lock().by_name.get(&disk::name(filesystem)).cloned().ok_or_else(unknown)?;
+        let profiles = self.profiles.lock();
+        let path = profiles.save(&drive.lasting_name, update)?;
+        let profile = profiles.load(&drive.lasting_name);
+        *drive.profile.lock() = profile;
+        Ok((drive.name.clone(), path))
     }
 
     pub fn broadcast(&self, message: impl Fn() -> Message) {
@@ -144,16 +219,6 @@ impl Drives {
         let threads = std::mem::take(&mut self.started.lock().threads);
         threads.into_iter().for_each(|thread| drop(thread.join()));
     }
-}
-
-/// The kernel's name for the whole disk, or "major:minor" for a mount without one.
-fn drive_name(filesystem: u64) -> String {
-    let number = format!("{}:{}", rustix::fs::major(filesystem), rustix::fs::minor(filesystem));
-    let Ok(mut device) = fs::canonicalize(format!("/sys/dev/block/{number}")) else { return number };
-    if device.join("partition").exists() {
-        device.pop();
-    }
-    device.file_name().map_or(number, |name| name.to_string_lossy().into_owned())
 }
 
 fn is_network(file: BorrowedFd<'_>) -> bool {

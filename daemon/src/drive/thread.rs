@@ -328,6 +328,7 @@ impl IoThread {
             offset: chunk.file_offset + moved,
             registered,
             personality: *personality,
+            at_once: transfer.tuning.single_submit(),
         };
         // SAFETY: the flight, and with it the file, the buffers and the slot, stays until the result.
         unsafe { self.engine.push(io, &transfer.file.caller) };

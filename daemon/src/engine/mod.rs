@@ -28,6 +28,8 @@ pub struct Io {
     pub registered: Option<u16>,
     /// What `learn_caller` returned.
     pub personality: Option<u16>,
+    /// Whether it goes to the kernel now, and not with the turn's batch.
+    pub at_once: bool,
 }
 
 /// How long a turn may sleep.

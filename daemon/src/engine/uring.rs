@@ -83,6 +83,10 @@ impl Engine for Uring {
         self.in_flight += 1;
         // SAFETY: as the caller promised.
         unsafe { self.queue(entry.user_data(io.tag as u64).personality(io.personality.unwrap_or(0))) };
+        if io.at_once {
+            // If this fails, the entry stays queued for the turn.
+            let _ = self.ring.submit();
+        }
     }
 
     fn turn(&mut self, wait: Wait, results: &mut Vec<(usize, Result<u64, i32>)>) {

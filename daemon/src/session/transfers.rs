@@ -27,13 +27,12 @@ use crate::{
     limits::Charge,
     plan::Extent,
     route,
-    scheduler::{MOST_CHUNKS, Owner},
+    scheduler::Owner,
     server::Daemon,
     transfer::{Request, Ticket, cancelled},
     workers::Workers,
 };
 
-const LARGEST_BLOCK: u32 = 64 << 20;
 /// Leaves room to round any offset up without passing what a file offset can hold.
 const LARGEST_OFFSET: u64 = i64::MAX as u64 - (1 << 30);
 
@@ -185,14 +184,7 @@ impl Session {
         let priority: Priority = known(transfer.priority, "priority")?;
         let limits = self.daemon.description.limits.unwrap_or_default();
         let tuning = transfer.tuning.unwrap_or_default();
-        if !tuning.block_size.is_multiple_of(4096)
-            || tuning.block_size > LARGEST_BLOCK
-            || tuning.queue_depth > MOST_CHUNKS
-        {
-            return Err(invalid(format!(
-                "the block size must be a multiple of 4 KiB up to 64 MiB, and the queue depth at most {MOST_CHUNKS}"
-            )));
-        }
+        tuning.check().map_err(invalid)?;
         if transfer.segments.len() > limits.segments as usize {
             return Err(Error::new(
                 libc::E2BIG,

@@ -76,7 +76,7 @@ impl Daemon {
     fn prepare(serve: &mut Command, run: &TempDir, data: &TempDir) {
         serve.args(["serve", "--socket"]).arg(run.path().join("s.sock"));
         serve.arg(format!("--folder=data={}", data.path().display()));
-        serve.env("CUDA_DOUBLE_LOG", run.path().join("cuda"));
+        serve.env("CUDA_DOUBLE_LOG", run.path().join("cuda")).env("STATE_DIRECTORY", run.path());
         serve.stderr(File::options().create(true).append(true).open(run.path().join("log")).unwrap());
     }
 

@@ -37,10 +37,11 @@ pub fn program() -> PathBuf {
     env::var_os("GPUFERRY_BIN").unwrap_or(env!("CARGO_BIN_EXE_gpuferry").into()).into()
 }
 
-/// The program, with nothing in its environment that would point it at somebody's daemon.
+/// The program, with nothing in its environment that would point it at somebody's daemon or profiles.
 pub fn command() -> Command {
     let mut command = Command::new(program());
     command.env_remove("GPUFERRY_SOCKET").env_remove("GPUFERRY_STRICT").stdin(Stdio::null());
+    command.env("STATE_DIRECTORY", "/dev/null/no-profiles");
     command
 }
 

@@ -1,0 +1,54 @@
+//! Random bytes that can be made again for comparison. Some drives and filesystems are faster on zeros.
+
+use std::ops::Range;
+
+use anyhow::{Result, bail};
+use gpuferry_client::Buffer;
+use rand::{RngCore, SeedableRng, rngs::SmallRng};
+
+use crate::pieces;
+
+/// Ranges start at multiples of this.
+const PAGE: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub struct Data(u64);
+
+impl Data {
+    pub fn new() -> Self {
+        Self(rand::random())
+    }
+
+    fn generate(self, piece: pieces::Piece, bytes: &mut Vec<u8>) {
+        bytes.resize(piece.len, 0);
+        for (page, number) in bytes.chunks_mut(PAGE).zip(piece.offset / PAGE as u64..) {
+            SmallRng::seed_from_u64(self.0.wrapping_add(number)).fill_bytes(page);
+        }
+    }
+
+    pub fn fill(self, buffer: &Buffer, range: Range<u64>) -> Result<()> {
+        let mut bytes = Vec::new();
+        pieces::cut(range).try_for_each(|piece| {
+            self.generate(piece, &mut bytes);
+            Ok(buffer.copy_from(piece.offset as usize, &bytes)?)
+        })
+    }
+
+    /// Fails unless the whole buffer holds this data. `place` is where its bytes came from.
+    pub fn check(self, buffer: &Buffer, place: &str) -> Result<()> {
+        let (mut expected, mut actual) = (Vec::new(), Vec::new());
+        for piece in pieces::cut(0..buffer.len() as u64) {
+            self.generate(piece, &mut expected);
+            actual.resize(piece.len, 0);
+            buffer.copy_to(piece.offset as usize, &mut actual)?;
+            if actual != expected {
+                let at =
+                    piece.offset + actual.iter().zip(&expected).take_while(|(a, b)| a == b).count() as u64;
+                bail!(
+                    "validation failed: {place} has a wrong byte at offset {at}; do not trust this drive or route"
+                );
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,113 @@
+//! One process's files.
+
+use std::{
+    collections::HashMap,
+    fs,
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use gpuferry_client::{FileRef, Handle, Open, WriteMode, blocking::Client};
+use gpuferry_os::text::printable;
+
+/// A file that a loop uses.
+pub enum File {
+    /// An atomic write that is never committed: the daemon removes it however this process ends.
+    Unpublished(Handle),
+    /// For what needs a name. It may not exist yet.
+    Named(FileRef, PathBuf),
+}
+
+impl File {
+    pub fn reference(&self) -> FileRef {
+        match self {
+            Self::Unpublished(handle) => handle.into(),
+            Self::Named(file, _) => file.clone(),
+        }
+    }
+
+    /// Opens it in this process.
+    pub fn open(&self, direct: bool) -> Result<fs::File> {
+        let Self::Named(_, path) = self else { unreachable!("the baselines use named files") };
+        let flags = if direct { libc::O_DIRECT } else { 0 };
+        let opened = fs::File::options().read(true).write(true).create(true).custom_flags(flags).open(path);
+        opened.with_context(|| {
+            format!("cannot open {}{}", printable(path), if direct { " with O_DIRECT" } else { "" })
+        })
+    }
+
+    /// Syncs it, and drops it from the page cache.
+    pub fn flush(&self, client: &Client) -> Result<()> {
+        match self {
+            Self::Unpublished(handle) => client.flush(handle)?,
+            Self::Named(_, path) if path.exists() => {
+                let file = self.open(false)?;
+                file.sync_all()?;
+                rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?;
+            }
+            Self::Named(..) => {}
+        }
+        Ok(())
+    }
+
+    fn remove(self, client: &Client) {
+        match self {
+            Self::Unpublished(handle) => drop(client.close(handle)),
+            Self::Named(_, path) => drop(fs::remove_file(path)),
+        }
+    }
+}
+
+/// The files by number, each with whether it holds the buffer's bytes. They go when this does.
+pub struct Files {
+    client: Client,
+    folder: FileRef,
+    prefix: String,
+    made: HashMap<u32, (File, bool)>,
+    pub filesystem: u64,
+}
+
+impl Files {
+    /// Fails if the folder cannot take a file of this size.
+    pub fn new(client: &Client, folder: FileRef, prefix: String, size: u64) -> Result<Self> {
+        let probe = client.open(Open::write(folder.join(&prefix)?, WriteMode::Atomic).expected_size(size));
+        let probe = probe.context("it cannot hold the test file")?;
+        let filesystem = probe.state().filesystem;
+        client.close(probe)?;
+        Ok(Self { client: client.clone(), folder, prefix, made: HashMap::new(), filesystem })
+    }
+
+    /// The file with this number, which is made if there is none. `space` is allocated in advance.
+    pub fn get(&mut self, number: u32, named: bool, space: u64) -> Result<&mut (File, bool)> {
+        if !self.made.contains_key(&number) {
+            let name = self.folder.join(format!("{}-{number}", self.prefix))?;
+            let file = match named {
+                true => File::Named(name.clone(), self.client.as_async().local_path(&name)?),
+                false => File::Unpublished(
+                    self.client.open(Open::write(name, WriteMode::Atomic).expected_size(space))?,
+                ),
+            };
+            self.made.insert(number, (file, false));
+        }
+        self.made.get_mut(&number).context("the file was just made")
+    }
+
+    pub fn remove(&mut self, number: u32) {
+        self.made.remove(&number).into_iter().for_each(|(file, _)| file.remove(&self.client));
+    }
+}
+
+impl Drop for Files {
+    fn drop(&mut self) {
+        self.made.drain().for_each(|(_, (file, _))| file.remove(&self.client));
+    }
+}
+
+pub fn remove_named(folder: &Path, prefix: &str) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! What a benchmark does, as its coordinator tells its processes.
+
+use std::{ffi::OsString, fmt, str::FromStr, time::Duration};
+
+use gpuferry_client::{Device, Route, WriteMode, proto::Tuning};
+use gpuferry_os::size;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone)]
+pub struct Plan {
+    pub mappings: Vec<Mapping>,
+    pub setup: Setup,
+    pub pass: Pass,
+    pub loops: u32,
+    pub warmup_loops: u32,
+    pub include_warmup: bool,
+    pub time_limit: Option<Duration>,
+    /// About flags that do not mean here what they say.
+    pub notes: Vec<String>,
+}
+
+/// One process's directory and memory.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Mapping {
+    pub folder: OsString,
+    #[serde(with = "by_name")]
+    pub device: Device,
+}
+
+/// What stays the same for as long as a process lives.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Setup {
+    pub engine: Engine,
+    pub io_size: u64,
+    pub fast_io_size: u64,
+    /// How many files the loops take in turn.
+    pub files: u32,
+    pub validate: bool,
+    /// Whether each loop starts with its file out of the page cache.
+    pub flush: bool,
+}
+
+impl Setup {
+    pub fn can_read(&self) -> bool {
+        self.engine != Engine::FastIo
+    }
+}
+
+/// How one loop moves the buffer.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Pass {
+    pub read_percent: u32,
+    pub random: bool,
+    pub settings: Settings,
+    #[serde(with = "by_name")]
+    pub route: Route,
+    #[serde(with = "by_name")]
+    pub mode: WriteMode,
+}
+
+impl Pass {
+    pub fn reads(&self) -> bool {
+        self.read_percent > 0
+    }
+
+    pub fn writes(&self) -> bool {
+        self.read_percent < 100
+    }
+
+    /// Whether each block is a transfer. Otherwise the whole buffer is one.
+    pub fn is_by_block(&self) -> bool {
+        self.random || (self.reads() && self.writes())
+    }
+}
+
+/// The five settings that ds_nvme_tune sweeps.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Settings {
+    pub block_size: u32,
+    pub queue_depth: u32,
+    pub io_parallel: u32,
+    pub single_submit: bool,
+    pub sequential_requests: bool,
+}
+
+impl From<Settings> for Tuning {
+    fn from(it: Settings) -> Self {
+        Self {
+            block_size: it.block_size,
+            queue_depth: it.queue_depth,
+            parallelism: it.io_parallel,
+            single_submit: Some(it.single_submit),
+            sequential_requests: Some(it.sequential_requests),
+        }
+    }
+}
+
+impl From<Tuning> for Settings {
+    fn from(it: Tuning) -> Self {
+        Self {
+            block_size: it.block_size,
+            queue_depth: it.queue_depth,
+            io_parallel: it.parallelism,
+            single_submit: it.single_submit(),
+            sequential_requests: it.sequential_requests(),
+        }
+    }
+}
+
+impl fmt::Display for Settings {
+    /// As the flags of `bench`.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let block = size::format(self.block_size.into());
+        write!(
+            f,
+            "--block_size {block} --queue_depth {} --io_parallel {}",
+            self.queue_depth, self.io_parallel
+        )?;
+        f.write_str(if self.single_submit { " --single_submit" } else { "" })?;
+        f.write_str(if self.sequential_requests { " --sequential_requests" } else { "" })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Engine {
+    /// The daemon, on a file that it keeps open.
+    Handle,
+    /// The daemon, by path.
+    Basic,
+    /// The daemon, fed from ordinary memory through a double buffer.
+    FastIo,
+    /// `pread` and `pwrite` through the page cache.
+    Buffered,
+    /// `pread` and `pwrite` with `O_DIRECT`.
+    Direct,
+}
+
+impl Engine {
+    pub fn is_baseline(self) -> bool {
+        matches!(self, Self::Buffered | Self::Direct)
+    }
+}
+
+impl FromStr for Engine {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "aio_handle" => Ok(Self::Handle),
+            "aio_basic" => Ok(Self::Basic),
+            "torch_fastio" => Ok(Self::FastIo),
+            "torch_io" | "buffered" => Ok(Self::Buffered),
+            "direct" => Ok(Self::Direct),
+            "io_uring" | "threads" => {
+                Err("that is the daemon's choice; give it to `gpuferry serve --engine`".into())
+            }
+            _ => {
+                Err("expected one of aio_handle, aio_basic, torch_fastio, torch_io, buffered, direct".into())
+            }
+        }
+    }
+}
+
+/// Sends a value as the text that users type for it.
+mod by_name {
+    use super::*;
+
+    pub fn serialize<S: serde::Serializer>(value: &impl fmt::Display, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(value)
+    }
+
+    pub fn deserialize<'a, D: serde::Deserializer<'a>, T: FromStr<Err = String>>(
+        from: D,
+    ) -> Result<T, D::Error> {
+        String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+    }
+}

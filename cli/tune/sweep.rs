@@ -1,0 +1,204 @@
+//! The combinations to try. Each is a command line of `bench`, and is checked as one.
+
+use std::{ffi::OsString, path::Path};
+
+use clap::{Args, FromArgMatches};
+use gpuferry_os::text::{nearest, printable};
+use serde_json::{Value, json};
+
+use super::Arguments;
+use crate::{
+    bench::{self, Plan},
+    usage::Problems,
+};
+
+const MOST_POINTS: usize = 4096;
+
+/// The keys that a log's name has a place for.
+const NAMED: [&str; 5] = ["block_size", "queue_depth", "io_parallel", "single_submit", "sequential_requests"];
+
+/// What `tune` sets itself, with the flag of its own that does so.
+const RESERVED: [(&str, &str); 7] = [
+    ("folder", "--nvme_dir"),
+    ("folder_to_device_mapping", "--nvme_dir"),
+    ("multi_process", "--nvme_dir"),
+    ("read", "--no_write"),
+    ("read_percent", "--no_read or --no_write"),
+    ("gpu", "--gpu"),
+    ("json", "--json"),
+];
+
+#[derive(Clone)]
+pub struct Point {
+    pub plan: Plan,
+    /// The other swept values, each as `key-value`, where they differ between points.
+    pub extra: Vec<String>,
+}
+
+fn bench_command() -> clap::Command {
+    bench::Arguments::augment_args(clap::Command::new("bench")).no_binary_name(true)
+}
+
+/// A JSON object's entries in order. A map would drop a repeated key unseen.
+struct Entries(Vec<(String, Value)>);
+
+impl<'a> serde::Deserialize<'a> for Entries {
+    fn deserialize<D: serde::Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_map(Self(Vec::new()))
+    }
+}
+
+impl<'a> serde::de::Visitor<'a> for Entries {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(r#"an object such as {"block_size": ["1M", "8M"]}"#)
+    }
+
+    fn visit_map<M: serde::de::MapAccess<'a>>(mut self, mut map: M) -> Result<Self, M::Error> {
+        while let Some(entry) = map.next_entry()? {
+            self.0.push(entry);
+        }
+        Ok(self)
+    }
+}
+
+fn read(path: Option<&Path>) -> Result<Vec<(String, Value)>, String> {
+    let Some(path) = path else {
+        let lists = [
+            json!(["1M", "8M"]),
+            json!([32, 128]),
+            json!([1, 2, 4, 8]),
+            json!([false, true]),
+            json!([true, false]),
+        ];
+        return Ok(NAMED.map(String::from).into_iter().zip(lists).collect());
+    };
+    let text = crate::read_text(path).map_err(|error| error.to_string());
+    let entries = text.and_then(|text| {
+        serde_json::from_str(&text).map_err(|error| format!("it is not the JSON expected: {error}"))
+    });
+    entries
+        .map(|Entries(entries)| entries)
+        .map_err(|why| format!("--sweep_config {}: {}", printable(path), printable(&why)))
+}
+
+/// A value, and its word on the command line, if it has one.
+type Choice = (String, Option<String>);
+
+/// One key's flag, and its choices.
+fn choices(key: &str, values: &Value) -> Result<(String, Vec<Choice>), String> {
+    let key = key.trim().trim_start_matches('-').replace('-', "_");
+    // These are ds_config's names, and those of older sweeps.
+    let (key, inverted) = match key.as_str() {
+        "overlap_events" => ("sequential_requests", true),
+        "intra_op_parallelism" => ("io_parallel", false),
+        key => (key, false),
+    };
+    if let Some((_, flag)) = RESERVED.iter().find(|(name, _)| *name == key) {
+        return Err(format!("it cannot be swept; use {flag}"));
+    }
+    let command = bench_command();
+    let Some(flag) = command.get_arguments().find(|flag| flag.get_long() == Some(key)) else {
+        let known = nearest(key, command.get_arguments().filter_map(clap::Arg::get_long));
+        return Err(format!(
+            "it is no flag of bench; the nearest known key is '{}'",
+            known.unwrap_or_default()
+        ));
+    };
+    let choice = |value: &Value| {
+        let text = match value {
+            Value::String(text) => text.trim().to_owned(),
+            Value::Number(number) => {
+                number.as_f64().filter(|it| it.fract() == 0.0).map_or(number.to_string(), |it| it.to_string())
+            }
+            other => other.to_string(),
+        };
+        match (flag.get_action().takes_values(), text.to_lowercase().as_str()) {
+            (true, _) => Ok((text.clone(), Some(format!("--{key}={text}")))),
+            (false, "true" | "1") => Ok(("on".into(), (!inverted).then(|| format!("--{key}")))),
+            (false, "false" | "0") => Ok(("off".into(), inverted.then(|| format!("--{key}")))),
+            _ => Err(format!("expected true or false, and found {}", printable(&text))),
+        }
+    };
+    let values = values.as_array().map_or(std::slice::from_ref(values), Vec::as_slice);
+    if values.is_empty() {
+        return Err("its list is empty; give it a value, or leave it out".into());
+    }
+    Ok((key.into(), values.iter().map(choice).collect::<Result<_, _>>()?))
+}
+
+pub fn points(arguments: &Arguments, problems: &mut Problems) -> Vec<Point> {
+    let mut lines = vec![(common_words(arguments), Vec::new())];
+    let mut seen = Vec::new();
+    for (key, values) in
+        read(arguments.sweep_config.as_deref()).map_err(|why| problems.add(why)).unwrap_or_default()
+    {
+        let checked = choices(&key, &values).and_then(|(flag, choices)| match () {
+            () if seen.contains(&flag) => Err("it is given twice; put its values in one list".into()),
+            () if lines.len() * choices.len() > MOST_POINTS => {
+                Err(format!("it makes more than {MOST_POINTS} combinations; shorten the lists"))
+            }
+            () => Ok((flag, choices)),
+        });
+        let Ok((flag, choices)) =
+            checked.map_err(|why| problems.add(format!("sweep key '{}': {why}", printable(&key))))
+        else {
+            continue;
+        };
+        let is_extra = choices.len() > 1 && !NAMED.contains(&flag.as_str());
+        let with = |(words, extra): &(Vec<OsString>, Vec<String>), (value, word): &Choice| {
+            let tag = is_extra
+                .then(|| format!("{flag}-{value}").replace(|c: char| !c.is_ascii_alphanumeric(), "-"));
+            (
+                words.iter().cloned().chain(word.clone().map(Into::into)).collect(),
+                extra.iter().cloned().chain(tag).collect(),
+            )
+        };
+        lines = lines.iter().flat_map(|line| choices.iter().map(|choice| with(line, choice))).collect();
+        seen.push(flag);
+    }
+
+    let mut points: Vec<Point> = Vec::new();
+    let mut command = bench_command();
+    for (words, extra) in lines {
+        match command.try_get_matches_from_mut(words).and_then(|it| bench::Arguments::from_arg_matches(&it)) {
+            Ok(flags) => {
+                let plan = flags.plan(problems);
+                if !plan.setup.can_read() && !arguments.no_read {
+                    problems.add("torch_fastio only writes; add --no_read");
+                }
+                if !points.iter().any(|it| it.plan.pass.settings == plan.pass.settings && it.extra == extra) {
+                    points.push(Point { plan, extra });
+                }
+            }
+            Err(error) => problems.add(error.kind().to_string()),
+        }
+    }
+    points
+}
+
+/// Every process warms up once, ahead of the sweep, and so the samples need not.
+fn common_words(arguments: &Arguments) -> Vec<OsString> {
+    let mut words = vec![
+        format!("--io_size={}", arguments.io_size.as_deref().unwrap_or("400M")).into(),
+        format!("--loops={}", arguments.loops.as_deref().unwrap_or("1")).into(),
+        "--warmup_loops=0".into(),
+    ];
+    let switches = [
+        (arguments.gpu, "--gpu"),
+        (arguments.gds, "--use_gds"),
+        (arguments.flush_page_cache, "--flush_page_cache"),
+    ];
+    words.extend(switches.iter().filter(|switch| switch.0).map(|switch| switch.1.into()));
+    for (index, folder) in arguments.nvme_dir.iter().enumerate() {
+        words.push(
+            ["--folder_to_device_mapping=".into(), folder.clone(), format!(":{index}").into()]
+                .into_iter()
+                .collect(),
+        );
+    }
+    // Its absence has been reported.
+    words.extend(arguments.nvme_dir.is_empty().then(|| "--folder=/".into()));
+    words
+}

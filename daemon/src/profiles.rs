@@ -1,0 +1,210 @@
+//! Tuned settings, kept as one TOML file for each drive.
+
+use std::{
+    collections::HashMap,
+    env, fs, io,
+    io::Write,
+    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use gpuferry_os::text::printable;
+use gpuferry_proto::{Error, Profile, Route, Tuned, Tuning};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::{Result, invalid};
+
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Stored {
+    version: u32,
+    host: Option<Section>,
+    gpu: Option<Section>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Section {
+    block_size: u32,
+    queue_depth: u32,
+    parallelism: u32,
+    single_submit: bool,
+    sequential_requests: bool,
+    route: String,
+    #[serde(default)]
+    read_bytes_per_second: u64,
+    #[serde(default)]
+    write_bytes_per_second: u64,
+}
+
+impl From<Tuned> for Section {
+    fn from(tuned: Tuned) -> Self {
+        let tuning = tuned.tuning.unwrap_or_default();
+        Self {
+            block_size: tuning.block_size,
+            queue_depth: tuning.queue_depth,
+            parallelism: tuning.parallelism,
+            single_submit: tuning.single_submit(),
+            sequential_requests: tuning.sequential_requests(),
+            route: tuned.route().name().into(),
+            read_bytes_per_second: tuned.read_bytes_per_second,
+            write_bytes_per_second: tuned.write_bytes_per_second,
+        }
+    }
+}
+
+impl TryFrom<Section> for Tuned {
+    type Error = String;
+
+    fn try_from(section: Section) -> Result<Self, String> {
+        let tuning = Tuning {
+            block_size: section.block_size,
+            queue_depth: section.queue_depth,
+            parallelism: section.parallelism,
+            single_submit: Some(section.single_submit),
+            sequential_requests: Some(section.sequential_requests),
+        };
+        tuning.check()?;
+        Ok(Self {
+            tuning: Some(tuning),
+            route: section.route.parse::<Route>().map_err(|why| format!("route: {why}"))?.into(),
+            read_bytes_per_second: section.read_bytes_per_second,
+            write_bytes_per_second: section.write_bytes_per_second,
+        })
+    }
+}
+
+fn version_of(text: &str) -> Option<i64> {
+    text.parse::<toml::Table>().ok()?.get("version")?.as_integer()
+}
+
+fn parse(text: &str) -> Result<Profile, String> {
+    if let Some(version) = version_of(text).filter(|&version| version != i64::from(FORMAT)) {
+        return Err(format!("it has format {version}, and this release knows {FORMAT}"));
+    }
+    let Stored { host, gpu, .. } = toml::from_str(text).map_err(|error| error.message().to_owned())?;
+    Ok(Profile { host: host.map(Tuned::try_from).transpose()?, gpu: gpu.map(Tuned::try_from).transpose()? })
+}
+
+/// systemd's state directory, else the system's for root, else the user's.
+fn default_directory() -> Option<PathBuf> {
+    let named = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let system = || rustix::process::geteuid().is_root().then(|| "/var/lib/gpuferry".into());
+    let own = || {
+        Some(named("XDG_STATE_HOME").or_else(|| Some(named("HOME")?.join(".local/state")))?.join("gpuferry"))
+    };
+    Some(named("STATE_DIRECTORY").or_else(system).or_else(own)?.join("profiles"))
+}
+
+/// The files. Everything here blocks.
+pub struct Profiles {
+    directory: Option<PathBuf>,
+    /// The unusable files that have been reported, with when each was written.
+    reported: Mutex<HashMap<PathBuf, Option<SystemTime>>>,
+}
+
+impl Profiles {
+    pub fn new(directory: Option<PathBuf>) -> Self {
+        Self { directory: directory.or_else(default_directory), reported: Mutex::default() }
+    }
+
+    fn path(&self, drive: &str) -> Option<PathBuf> {
+        Some(self.directory.as_ref()?.join(format!("{drive}.toml")))
+    }
+
+    /// A drive's profile. One that cannot be used is logged once, and counts as empty.
+    pub fn load(&self, drive: &str) -> Profile {
+        let Some(path) = self.path(drive) else { return Profile::default() };
+        let loaded = match fs::read_to_string(&path) {
+            Err(_) if !path.exists() => return Profile::default(),
+            text => text.map_err(|error| error.to_string()).and_then(|text| parse(&text)),
+        };
+        loaded.unwrap_or_else(|why| {
+            let written = fs::metadata(&path).and_then(|it| it.modified()).ok();
+            if self.reported.lock().insert(path.clone(), written) != Some(written) {
+                let (path, why) = (printable(&path), printable(&why));
+                tracing::warn!(
+                    "ignoring the profile {path}: {why}; remove it, and run `gpuferry tune --apply`"
+                );
+            }
+            Profile::default()
+        })
+    }
+
+    /// Replaces the sections that `update` has, keeps the other, and returns the file's path.
+    pub fn save(&self, drive: &str, update: Profile) -> Result<PathBuf> {
+        let no_directory = || invalid("the daemon has nowhere to keep profiles; set its profile_directory");
+        let path = self.path(drive).ok_or_else(no_directory)?;
+        if fs::read_to_string(&path).is_ok_and(|text| version_of(&text) > Some(FORMAT.into())) {
+            return Err(invalid(format!("{} is from a newer release; remove it first", printable(&path))));
+        }
+        let old = self.load(drive);
+        let (host, gpu) = (update.host.or(old.host).map(Into::into), update.gpu.or(old.gpu).map(Into::into));
+        let text =
+            toml::to_string(&Stored { version: FORMAT, host, gpu }).map_err(|it| invalid(it.to_string()))?;
+        parse(&text).map_err(invalid)?;
+        replace(&path, &text).map_err(|error| {
+            let remedy = "the daemon's profile_directory must be writable for it";
+            Error::os(format!("cannot save {} ({remedy})", printable(&path)), error)
+        })?;
+        Ok(path)
+    }
+}
+
+/// The daemon has no umask, so every mode is given.
+fn replace(path: &Path, text: &str) -> io::Result<()> {
+    let directory = path.parent().unwrap_or(path);
+    fs::DirBuilder::new().recursive(true).mode(0o755).create(directory)?;
+    let mut file =
+        tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o644)).tempfile_in(directory)?;
+    file.write_all(text.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    fs::File::open(directory)?.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As the first release wrote it. Every later one must read it.
+    const FORMAT_1: &str = "version = 1\n\n[gpu]\nblock_size = 8388608\nqueue_depth = 32\nparallelism = 2\n\
+        single_submit = false\nsequential_requests = true\nroute = \"staged\"\n\
+        read_bytes_per_second = 5\nwrite_bytes_per_second = 6\n";
+
+    fn with_file(text: &str) -> (tempfile::TempDir, Profiles) {
+        let directory = tempfile::tempdir().unwrap();
+        fs::write(directory.path().join("d.toml"), text).unwrap();
+        let profiles = Profiles::new(Some(directory.path().into()));
+        (directory, profiles)
+    }
+
+    #[test]
+    fn saving_one_section_keeps_the_other() {
+        let (_directory, profiles) = with_file(FORMAT_1);
+        let gpu = profiles.load("d").gpu.unwrap();
+        let tuning = gpu.tuning.unwrap();
+        assert_eq!((gpu.route(), gpu.write_bytes_per_second), (Route::Staged, 6));
+        assert_eq!(
+            (tuning.block_size, tuning.parallelism, tuning.sequential_requests),
+            (8 << 20, 2, Some(true))
+        );
+        let host = Some(Tuned { route: Route::Host.into(), ..gpu });
+        profiles.save("d", Profile { host, gpu: None }).unwrap();
+        assert_eq!(profiles.load("d"), Profile { host, gpu: Some(gpu) });
+    }
+
+    #[test]
+    fn a_damaged_file_is_not_used_and_a_newer_one_is_not_overwritten() {
+        for (old, new) in [("depth = 32", "depth = 9999"), ("staged", "fast"), ("[gpu]", "[gpu")] {
+            assert_eq!(with_file(&FORMAT_1.replace(old, new)).1.load("d"), Profile::default());
+        }
+        let (_directory, profiles) = with_file(&FORMAT_1.replace("version = 1", "version = 2"));
+        assert_eq!(profiles.load("d"), Profile::default());
+        assert!(profiles.save("d", Profile::default()).unwrap_err().message.contains("newer release"));
+    }
+}
