@@ -1,14 +1,12 @@
 #!/usr/bin/env python3
 """Sequential reads and overwrites of 1 GiB: `gpuferry bench` at its defaults against fio at its best."""
 
-import argparse
 import json
 import statistics
-import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from harness import build, fio, lay_out, run
+from harness import build, command_line, describe, fio, lay_out, run, scratch
 
 # Block size in MiB, and depth. fio reuses that much memory; only the last fills 1 GiB, as gpuferry does.
 FIO_SETTINGS = [(1, 8), (1, 32), (2, 4), (4, 8), (4, 256)]
@@ -19,10 +17,6 @@ def fio_rate(file: Path, operation: str, block: int, depth: int) -> float:
     job = ["--name=job", f"--filename={file}", f"--rw={operation}", f"--bs={block}M", f"--iodepth={depth}"]
     fio(*job, mebibytes=block * depth + 32)
     return float(fio(*job, "--loops=3", mebibytes=block * depth + 32)[0][operation]["bw_bytes"])
-
-
-def describe(rates: list[float]) -> str:
-    return f"{statistics.median(rates) / 1e9:.2f} GB/s ({min(rates) / 1e9:.2f} to {max(rates) / 1e9:.2f})"
 
 
 def compare(program: Path, folder: Path, operation: str, rounds: int) -> None:
@@ -43,18 +37,15 @@ def compare(program: Path, folder: Path, operation: str, rounds: int) -> None:
     rates = [result["bytes_per_second"] for result in ours]
     cpu = statistics.median(result["cpu_seconds_per_gib"] for result in ours)
     print(f"{operation}: {statistics.median(rates) / statistics.median(best):.2f}x the best of fio")
-    print(f"  gpuferry      {describe(rates)}, {cpu * 1000:.1f} ms of CPU per GiB")
+    print(f"  gpuferry      {describe(rates)} GB/s, {cpu * 1000:.1f} ms of CPU per GiB")
     for (block, depth), their_rates in theirs.items():
-        print(f"  fio {block}M x {depth:<4} {describe(their_rates)}", flush=True)
+        print(f"  fio {block}M x {depth:<4} {describe(their_rates)} GB/s", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="a directory on the drive to measure")
-    parser.add_argument("--rounds", type=int, default=9)
-    arguments = parser.parse_args()
+    arguments = command_line(__doc__, rounds=9)
     program = build() / "gpuferry"
-    with tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as folder:
+    with scratch(arguments.folder) as folder:
         for operation in ("read", "write"):
             compare(program, Path(folder), operation, arguments.rounds)
 

@@ -1,13 +1,14 @@
 #!/usr/bin/env python3
-"""Sharing one drive: an urgent reader beside a bulk writer against fio pairs, and two equal jobs."""
+"""Sharing one drive: an urgent reader beside a bulk writer against fio pairs, and two equal jobs.
 
-import argparse
+Every user must be able to reach the folder.
+"""
+
 import json
 import os
 import random
 import statistics
 import subprocess
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from harness import build, fio, lay_out
+from harness import build, command_line, fio, lay_out, scratch
 
 SECONDS = 3
 FIO_WRITER_MEBIBYTES = [256, 32, 16, 8, 4, 2]
@@ -95,13 +96,9 @@ def measure(contenders: dict[str, Callable[[], list[Load]]], rounds: int) -> Non
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="a directory on the drive, which all users can reach")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", choices=["priority", "shares"])
-    arguments = parser.parse_args()
+    arguments = command_line(__doc__, rounds=5, parts=["priority", "shares"])
     programs = build()
-    with tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as name:
+    with scratch(arguments.folder) as name:
         folder = Path(name)
         (folder / "load").write_bytes((programs / "examples/load").read_bytes())
         for file in "ab":

@@ -1,16 +1,14 @@
 #!/usr/bin/env python3
 """The pick of `gpuferry tune` against the best of an exhaustive, repeated sweep by `gpuferry bench`."""
 
-import argparse
 import itertools
 import json
 import random
 import statistics
-import tempfile
 import time
 from pathlib import Path
 
-from harness import build, run
+from harness import build, command_line, run, scratch
 
 MIB = 1 << 20
 
@@ -25,19 +23,23 @@ def sweep(program: Path, folder: str, settings: list[str], rounds: int) -> dict[
     sums: dict[str, list[float]] = {setting: [] for setting in settings}
     for _ in range(rounds):
         for setting in random.sample(settings, len(settings)):
-            bench = [str(program), "bench", f"--folder={folder}", "--io_size=400M", "--json", *setting.split()]
+            bench = [
+                str(program),
+                "bench",
+                f"--folder={folder}",
+                "--io_size=400M",
+                "--json",
+                *setting.split(),
+            ]
             speeds = [json.loads(run(bench + side))["bytes_per_second"] for side in (["--read"], [])]
             sums[setting].append(sum(speeds))
     return {setting: statistics.median(values) for setting, values in sums.items()}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="a directory on the drive to measure")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
+    arguments = command_line(__doc__, rounds=3)
     program = build() / "gpuferry"
-    with tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as folder:
+    with scratch(arguments.folder) as folder:
         started = time.monotonic()
         aio = json.loads(run([program, "tune", "--nvme_dir", folder, "--log_dir", folder, "--json"]))["aio"]
         sizes = aio["block_size"], aio["queue_depth"], aio["intra_op_parallelism"]

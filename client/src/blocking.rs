@@ -33,6 +33,11 @@ impl Client {
         &self.0
     }
 
+    /// Waits for every transfer and ends the connection, whatever clones there are.
+    pub fn disconnect(&self) {
+        block_on(self.0.disconnect());
+    }
+
     /// Starts a transfer without blocking.
     pub fn submit(&self, transfer: Transfer) -> Pending {
         self.0.submit(transfer)

@@ -6,12 +6,15 @@ use std::{
     thread,
 };
 
+use gpuferry_os::fork::Generation;
+use parking_lot::RwLock;
 use tokio::{runtime, sync::oneshot, task::JoinHandle};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::Streaming;
 
 use crate::{
-    Buffer, Completion, Device, Error, FileRef, Handle, Open, Options, Pending, Result, Transfer, connection,
+    Buffer, Completion, Control, Device, Error, FileRef, Handle, Open, Options, Pending, Result, Transfer,
+    connection,
     link::{Core, Link},
     pending::Status,
     proto, registration, submit,
@@ -23,7 +26,7 @@ const BLOCKING_THREADS: usize = 32;
 /// A connection to a daemon. Clones share it, and threads may.
 ///
 /// Dropping the last clone, [`Pending`] and [`Handle`] blocks until every transfer has ended and a
-/// private daemon has stopped.
+/// private daemon has stopped. In a forked child it fails every call: connect again there.
 #[derive(Clone)]
 pub struct Client(Arc<Owner>);
 
@@ -32,7 +35,11 @@ struct Owner {
     runtime: runtime::Handle,
     tasks: TaskTracker,
     closing: CancellationToken,
+    closed: CancellationToken,
+    /// Held while work is handed to the thread, so that none arrives once it has begun to close.
+    is_open: RwLock<bool>,
     thread: Option<thread::JoinHandle<()>>,
+    generation: Generation,
 }
 
 impl Client {
@@ -54,10 +61,14 @@ impl Client {
             .thread_name("gpuferry-copy")
             .build()
             .map_err(failed)?;
-        let handle = runtime.handle().clone();
+        let (handle, closed) = (runtime.handle().clone(), CancellationToken::new());
+        let until_closed = closed.clone().drop_guard();
         let thread = thread::Builder::new()
             .name("gpuferry-client".into())
-            .spawn(move || runtime.block_on(life))
+            .spawn(move || {
+                runtime.block_on(life);
+                drop((runtime, until_closed));
+            })
             .map_err(failed)?;
         // If this future is dropped, the thread must not wait for a client that will never exist.
         let abandoned = closing.drop_guard();
@@ -67,7 +78,10 @@ impl Client {
             runtime: handle,
             tasks,
             closing: abandoned.disarm(),
+            closed,
+            is_open: true.into(),
             thread: Some(thread),
+            generation: Generation::current(),
         })))
     }
 
@@ -90,8 +104,26 @@ impl Client {
     /// one batch; those beyond the daemon's credits wait here.
     pub fn submit(&self, transfer: Transfer) -> Pending {
         let status = Arc::new(Status::default());
-        let task = self.spawn(submit::begin(self.0.link.clone(), transfer, status.clone()));
-        Pending { task, status, _client: self.clone() }
+        let task = self.start(|| submit::begin(self.0.link.clone(), transfer, status.clone()));
+        if task.is_none() {
+            status.end(&Err(Error::closed()));
+        }
+        Pending { task, control: Control(status), _client: self.clone() }
+    }
+
+    /// Waits for every transfer, ends the connection and stops a private daemon, whatever clones
+    /// there are. Later calls fail.
+    pub async fn disconnect(&self) {
+        if !self.0.generation.is_inherited() {
+            *self.0.is_open.write() = false;
+            self.0.closing.cancel();
+            self.0.closed.cancelled().await;
+        }
+    }
+
+    /// Whether it takes no more work.
+    pub fn is_closed(&self) -> bool {
+        self.0.generation.is_inherited() || !*self.0.is_open.read()
     }
 
     /// Submits a transfer and waits for it.
@@ -122,7 +154,7 @@ impl Client {
     /// The buffer can be used again. Dropping a buffer does the same without waiting.
     pub async fn release(&self, buffer: &Buffer) -> Result<()> {
         let (link, buffer) = (self.0.link.clone(), buffer.clone());
-        Ok(self.spawn(async move { registration::release(&link, &buffer).await }).await?)
+        self.spawn(async move { registration::release(&link, &buffer).await }).await
     }
 
     /// The default device of the folder that holds a file, if there is one. This looks at the filesystem.
@@ -191,8 +223,16 @@ impl Client {
         self.spawn(async move { link.persist(work).await }).await?
     }
 
-    fn spawn<T: Send + 'static>(&self, task: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
-        self.0.tasks.spawn_on(task, &self.0.runtime)
+    async fn spawn<T: Send + 'static>(&self, task: impl Future<Output = T> + Send + 'static) -> Result<T> {
+        Ok(self.start(|| task).ok_or_else(Error::closed)?.await?)
+    }
+
+    fn start<F: Future<Output: Send> + Send + 'static>(
+        &self,
+        task: impl FnOnce() -> F,
+    ) -> Option<JoinHandle<F::Output>> {
+        let is_open = (!self.0.generation.is_inherited()).then(|| self.0.is_open.read())?;
+        is_open.then(|| self.0.tasks.spawn_on(task(), &self.0.runtime))
     }
 }
 
@@ -216,6 +256,10 @@ async fn live(
 
 impl Drop for Owner {
     fn drop(&mut self) {
+        // The thread and the private daemon are the parent's.
+        if self.generation.is_inherited() {
+            return std::mem::forget((self.thread.take(), self.link.clone(), self.runtime.clone()));
+        }
         self.closing.cancel();
         // A buffer's owner may hold a client, and be dropped on one of that client's own threads.
         let is_own_thread =

@@ -66,9 +66,10 @@ impl From<proto::Timing> for Timing {
     }
 }
 
-impl Completion {
-    pub(crate) fn from_wire(wire: proto::Completion) -> Result<Self> {
-        let completion = Self {
+impl From<proto::Completion> for Completion {
+    /// Leaves out the error, if there is one.
+    fn from(wire: proto::Completion) -> Self {
+        Self {
             bytes: wire.bytes,
             bytes_bounced: wire.bytes_bounced,
             route: wire.route(),
@@ -76,10 +77,15 @@ impl Completion {
             reason: wire.reason,
             fallbacks: wire.fallbacks,
             timing: wire.timing.unwrap_or_default().into(),
-        };
-        match wire.error {
-            Some(error) => Err(Error::from(error).with(completion)),
-            None => Ok(completion),
+        }
+    }
+}
+
+impl Completion {
+    pub(crate) fn from_wire(mut wire: proto::Completion) -> Result<Self> {
+        match wire.error.take() {
+            Some(error) => Err(Error::from(error).with(wire.into())),
+            None => Ok(wire.into()),
         }
     }
 
@@ -107,7 +113,8 @@ impl Completion {
 /// Logs a kind of fallback, the first time that this process meets it.
 pub(crate) fn log_fallback(kind: &str, message: &str) {
     static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    let mut logged = LOGGED.lock();
+    // A forked child may find the lock held for good.
+    let Some(mut logged) = LOGGED.try_lock() else { return };
     if !logged.contains(kind) {
         logged.insert(kind.into());
         tracing::warn!("{message}");

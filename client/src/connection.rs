@@ -14,6 +14,7 @@ use std::{
 };
 
 use gpuferry_os::{
+    fork::{Generation, keep_from_children},
     socket::{self, PacketSocket, SocketType},
     text::printable,
 };
@@ -47,6 +48,7 @@ pub(crate) struct Connection {
     /// The stream has ended and the daemon no longer touches our memory.
     ended: CancellationToken,
     ended_at: OnceLock<Instant>,
+    generation: Generation,
 }
 
 struct State {
@@ -97,6 +99,7 @@ impl Connection {
             state: Mutex::new(State { commands: Some(commands), waiters: HashMap::new(), failure: None }),
             ended: CancellationToken::new(),
             ended_at: OnceLock::new(),
+            generation: Generation::current(),
         });
         tokio::spawn(connection.clone().listen(responses, lifeline));
         Ok(connection)
@@ -212,6 +215,10 @@ impl Connection {
 
     /// Sends a command whose reply does not matter, and keeps something until it comes. Any thread may call this.
     pub fn tell(&self, kind: Kind, keep: impl Any + Send) {
+        // In a forked child, what is being dropped is still in use by the parent.
+        if self.generation.is_inherited() {
+            return std::mem::forget(keep);
+        }
         self.send(kind, Some(Waiter::Keep(Box::new(keep))));
     }
 
@@ -257,6 +264,7 @@ impl Connection {
 pub(crate) async fn dial(path: &Path) -> Result<FerryClient<Channel>> {
     let unreachable = |error| Error::os(format!("no daemon answers at {}", printable(path)), error);
     let stream = socket::connect(path, SocketType::STREAM)
+        .inspect(|socket| keep_from_children(socket))
         .and_then(|socket| tokio::net::UnixStream::from_std(socket.into()));
     // The channel gets this one connection: another might reach a different daemon.
     let mut stream = Some(stream.map_err(unreachable)?);
@@ -298,7 +306,9 @@ fn side_event(bytes: &[u8]) -> Option<side_event::Kind> {
 /// Returns the side socket, and the pipe that closes when a dead daemon's I/O has stopped.
 async fn join_side(path: &Path, token: Vec<u8>) -> Result<(PacketSocket, OwnedFd)> {
     let join = async {
-        let side = PacketSocket::new(socket::connect(path, SocketType::SEQPACKET)?)?;
+        let side = PacketSocket::new(
+            socket::connect(path, SocketType::SEQPACKET).inspect(|it| keep_from_children(it))?,
+        )?;
         side.send(&proto::Descriptors { token, id: 0 }.encode_to_vec(), &[]).await?;
         let mut answer = side.receive().await?.ok_or(std::io::ErrorKind::ConnectionReset)?;
         match (side_event(&answer.bytes), answer.descriptors.pop()) {

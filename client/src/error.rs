@@ -35,6 +35,10 @@ impl Error {
         Self::new(libc::ECANCELED, "the transfer was cancelled")
     }
 
+    pub(crate) fn closed() -> Self {
+        Self::new(libc::ENOTCONN, "the client is closed, or belongs to the parent process; connect again")
+    }
+
     pub(crate) fn lost(how: &str) -> Self {
         Self { is_loss: true, ..Self::new(libc::ECONNRESET, format!("lost the daemon: {how}")) }
     }
@@ -112,6 +116,9 @@ impl From<tonic::Status> for Error {
 
 impl From<tokio::task::JoinError> for Error {
     fn from(error: tokio::task::JoinError) -> Self {
+        if error.is_cancelled() {
+            return Self::closed();
+        }
         Self::new(libc::EIO, format!("the client's thread failed: {error}"))
     }
 }

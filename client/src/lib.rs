@@ -44,5 +44,5 @@ pub use file::FileRef;
 pub use gpuferry_gpu::Uuid;
 pub use gpuferry_proto::{self as proto, Direction, Engine, Priority, Route, WriteMode};
 pub use handle::{Handle, Open};
-pub use pending::Pending;
+pub use pending::{Control, Pending};
 pub use transfer::Transfer;

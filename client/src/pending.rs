@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Client, Completion, Result, blocking::block_on, buffer::Claim};
+use crate::{Client, Completion, Error, Result, blocking::block_on, buffer::Claim};
 
 /// What a transfer's task and its [`Pending`] share.
 #[derive(Default)]
@@ -31,6 +31,18 @@ struct Memory {
     is_free: bool,
     /// The caller has been told so, and may have changed it.
     is_given_back: bool,
+    has_ended: bool,
+    unseen_failure: Option<Error>,
+}
+
+impl Drop for Status {
+    fn drop(&mut self) {
+        if let Some(error) =
+            self.memory.get_mut().unseen_failure.take().filter(|it| it.errno() != libc::ECANCELED)
+        {
+            tracing::warn!("a transfer that nobody waited for has failed: {error}");
+        }
+    }
 }
 
 impl Status {
@@ -46,9 +58,13 @@ impl Status {
         }
     }
 
-    pub fn end(&self, bytes: u64) {
-        self.memory.lock().claims.clear();
-        self.advance(bytes, true);
+    pub fn end(&self, result: &Result<Completion>) {
+        {
+            let mut memory = self.memory.lock();
+            memory.claims.clear();
+            (memory.has_ended, memory.unseen_failure) = (true, result.as_ref().err().cloned());
+        }
+        self.advance(result.as_ref().map_or(0, |completion| completion.bytes), true);
     }
 
     /// Takes the memory for another attempt, unless the caller has it back.
@@ -69,40 +85,72 @@ impl Status {
 }
 
 /// A transfer under way: await it, or call [`wait`](Self::wait). If it is dropped, the transfer still
-/// runs to its end and keeps its memory until then.
+/// runs to its end and keeps its memory until then, and a failure is logged.
 #[must_use = "a transfer's failure shows only in its result"]
 pub struct Pending {
-    pub(crate) task: JoinHandle<Result<Completion>>,
-    pub(crate) status: Arc<Status>,
+    /// `None` if the client could not start it.
+    pub(crate) task: Option<JoinHandle<Result<Completion>>>,
+    pub(crate) control: Control,
     pub(crate) _client: Client,
 }
 
-impl Pending {
+/// All of a [`Pending`] but its result, for other threads to hold.
+#[derive(Clone)]
+pub struct Control(pub(crate) Arc<Status>);
+
+impl Control {
     /// Asks it to stop. It still ends once, with `ECANCELED` unless it was too far along.
     pub fn cancel(&self) {
-        self.status.cancel.cancel();
+        self.0.cancel.cancel();
     }
 
-    /// Whether it has ended.
-    pub fn is_done(&self) -> bool {
-        self.task.is_finished()
+    /// Whether it has ended, and no longer touches its memory.
+    pub fn has_ended(&self) -> bool {
+        self.0.memory.lock().has_ended
     }
 
     /// Bytes moved so far, updated up to ten times a second.
     pub fn progress(&self) -> u64 {
-        self.status.bytes.load(Ordering::Relaxed)
+        self.0.bytes.load(Ordering::Relaxed)
     }
 
     /// Resolves once its memory may be changed: for a write, often well before the data is durable.
     /// From then on the write cannot be sent again, so it fails if the daemon is lost.
     pub async fn reusable(&self) {
         loop {
-            let freed = self.status.freed.notified();
-            if self.status.give_back() {
+            let freed = self.0.freed.notified();
+            if self.0.give_back() {
                 return;
             }
             freed.await;
         }
+    }
+}
+
+impl Pending {
+    /// A way to cancel and observe it while something else waits for it.
+    pub fn control(&self) -> Control {
+        self.control.clone()
+    }
+
+    /// See [`Control::cancel`].
+    pub fn cancel(&self) {
+        self.control.cancel();
+    }
+
+    /// Whether it has ended.
+    pub fn is_done(&self) -> bool {
+        self.task.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
+    /// See [`Control::progress`].
+    pub fn progress(&self) -> u64 {
+        self.control.progress()
+    }
+
+    /// See [`Control::reusable`].
+    pub async fn reusable(&self) {
+        self.control.reusable().await;
     }
 
     /// Blocks until its memory may be changed.
@@ -120,6 +168,11 @@ impl Future for Pending {
     type Output = Result<Completion>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        Pin::new(&mut self.task).poll(context)?
+        let Some(task) = &mut self.task else { return Poll::Ready(Err(Error::closed())) };
+        let result = std::task::ready!(Pin::new(task).poll(context))?;
+        if result.is_err() {
+            self.control.0.memory.lock().unseen_failure = None;
+        }
+        Poll::Ready(result)
     }
 }

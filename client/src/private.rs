@@ -41,6 +41,7 @@ impl PrivateDaemon {
                     error,
                 )
             })?;
+        child.stdin.iter().for_each(gpuferry_os::fork::keep_from_children);
         let mut daemon = Self { child };
         let ready = daemon.child.stdout.take().and_then(|stdout| BufReader::new(stdout).lines().next()?.ok());
         match ready {
@@ -55,7 +56,7 @@ impl PrivateDaemon {
 
 impl Drop for PrivateDaemon {
     fn drop(&mut self) {
-        // A byte as well as the close that `wait` does, since a forked child may hold the pipe too.
+        // A byte as well as the close that `wait` does, since a child forked meanwhile may hold the pipe too.
         if let Some(pipe) = &mut self.child.stdin {
             let _ = std::io::Write::write_all(pipe, b"\n");
         }

@@ -42,7 +42,9 @@ pub(crate) fn begin(
         if let (Some(handle), Err(error), true) = (handle, &result, transfer.settings.writes()) {
             handle.failed.get_or_init(|| error.clone());
         }
-        status.end(result.as_ref().map_or(0, |completion| completion.bytes));
+        // Whoever sees the end may count on the memory's owner having been let go.
+        drop(transfer);
+        status.end(&result);
         drop(in_use);
         result
     }

@@ -38,6 +38,7 @@ impl FromStr for Uuid {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Gpu {
     pub(crate) device: CUdevice,
+    ordinal: u32,
     uuid: Uuid,
 }
 
@@ -60,12 +61,21 @@ impl Gpu {
             cuda!(driver, cuDeviceGet(&mut device, ordinal as i32))?;
             cuda!(driver, cuDeviceGetUuid_v2(&mut uuid, device))?;
         }
-        Ok(Self { device, uuid: Uuid(u128::from_be_bytes(uuid.bytes.map(|byte| byte.to_ne_bytes()[0]))) })
+        Ok(Self {
+            device,
+            ordinal,
+            uuid: Uuid(u128::from_be_bytes(uuid.bytes.map(|byte| byte.to_ne_bytes()[0]))),
+        })
     }
 
     /// The GPU with this UUID.
     pub fn by_uuid(uuid: Uuid) -> Result<Self> {
         Self::all()?.into_iter().find(|gpu| gpu.uuid == uuid).ok_or(Error::UnknownUuid(uuid))
+    }
+
+    /// The number that CUDA gives it in this process.
+    pub fn ordinal(&self) -> u32 {
+        self.ordinal
     }
 
     /// Its identity across processes.

@@ -27,6 +27,13 @@ pub struct Export {
 }
 
 impl DeviceRange {
+    /// The base and size of the allocation that holds all of this range. Memory that was mapped in
+    /// pieces may have none.
+    pub fn allocation(&self) -> Option<(u64, u64)> {
+        let (base, size) = self.context.run(|driver| allocation_around(driver, self.address)).ok()?;
+        check_inside(self.address - base, self.len, size).ok().map(|()| (base, size))
+    }
+
     /// Exports the allocation around this range. It must not be freed while it is imported.
     pub fn export(&self) -> Result<Export> {
         self.context.run(|driver| {

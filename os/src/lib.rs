@@ -2,6 +2,7 @@
 
 pub mod disk;
 pub mod file;
+pub mod fork;
 pub mod mapping;
 pub mod size;
 pub mod socket;

@@ -102,7 +102,19 @@ impl Buffer {
     }
 
     fn from_storage(address: u64, len: usize, place: Place, owner: impl Any + Send + Sync) -> Self {
-        let storage = Arc::new(Storage { address, len, _owner: Box::new(owner), place });
+        Self::sharing(Arc::new(Storage { address, len, _owner: Box::new(owner), place }))
+    }
+
+    /// The same memory as a buffer of its own, which knows nothing of this one's transfers, guards and
+    /// registrations. A forked child uses this in place of a buffer that it inherited.
+    ///
+    /// # Safety
+    /// No guard of either buffer is held while the other is used in a way that conflicts.
+    pub unsafe fn alias(&self) -> Self {
+        Self::sharing(self.0.storage.clone())
+    }
+
+    fn sharing(storage: Arc<Storage>) -> Self {
         Self(Arc::new(Inner { storage, users: Default::default(), registrations: Default::default() }))
     }
 

@@ -60,6 +60,11 @@ export! { initialised;
         context.set(HANDLES + gpu)
     }
 
+    fn cuDevicePrimaryCtxGetState(device: i32, flags: Out<u32>, active: Out<i32>) {
+        flags.set(0)?;
+        active.set(RETAINED.lock().contains_key(&device::physical(device)?).into())
+    }
+
     fn cuDevicePrimaryCtxRelease_v2(device: i32) {
         let gpu = device::physical(device)?;
         let mut retained = RETAINED.lock();

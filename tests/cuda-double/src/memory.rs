@@ -257,6 +257,11 @@ export! { current;
         Ok(())
     }
 
+    fn cuMemHostGetFlags(flags: Out<u32>, address: usize) {
+        find_pin(address, 1).ok_or(INVALID_VALUE)?;
+        flags.set(0)
+    }
+
     fn cuMemHostUnregister(address: usize) {
         PINS.lock().remove(&address).ok_or(NOT_REGISTERED)?.gone.store(true, Ordering::SeqCst);
         Ok(())

@@ -1,0 +1,345 @@
+"""The client, and its life across forks and at exit."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self, TypeAlias
+
+from . import _native
+from ._memory import Range, Stream, describe, describe_all
+from ._native import Buffer, Completion, Future, Handle
+
+if TYPE_CHECKING:
+    import torch
+
+
+class _HasDescriptor(Protocol):
+    def fileno(self) -> int: ...
+
+
+Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+File: TypeAlias = Path | Handle | int | _HasDescriptor
+Mode: TypeAlias = Literal["in_place", "sync", "atomic"]
+Priority: TypeAlias = Literal["urgent", "normal", "bulk"]
+Route: TypeAlias = Literal["auto", "host", "staged", "gds"]
+Device: TypeAlias = "int | str | torch.device | None"
+
+# Block size, queue depth, parallelism, single submission and sequential requests.
+Tuning: TypeAlias = tuple[int, int, int, bool | None, bool | None]
+
+
+class Traffic(NamedTuple):
+    """A daemon's totals for one route and direction."""
+
+    route: str
+    direction: str
+    transfers: int
+    errors: int
+    fallbacks: int
+    bytes: int
+    bytes_bounced: int
+
+
+class Stats(NamedTuple):
+    """A daemon's counters since it started, for all its clients."""
+
+    cpu_seconds: float
+    traffic: list[Traffic]
+
+
+def own_command() -> list[str]:
+    """Starts this package's `gpuferry`. -P keeps a directory of that name from standing in for it."""
+    return [sys.executable, "-P", "-m", "gpuferry"]
+
+
+def _file(file: File) -> Handle | int | str:
+    if isinstance(file, str | Handle | int):
+        return file
+    if isinstance(file, bytes | os.PathLike):
+        return os.fsdecode(file)
+    if not hasattr(file, "fileno"):
+        raise TypeError(f"a {type(file).__name__} is no file; give a path, a descriptor or an open file")
+    # What Python has buffered comes first.
+    getattr(file, "flush", lambda: None)()
+    return file.fileno()
+
+
+def _device(device: Device) -> str:
+    name = "cpu" if device is None else str(device)
+    if name == "cuda":
+        return str(sys.modules["torch"].cuda.current_device()) if "torch" in sys.modules else "0"
+    return name
+
+
+class Registration:
+    """Keeps GPU memory imported by the daemon, and allocated. As a context manager it releases."""
+
+    def __init__(self, client: Client, buffer: Buffer) -> None:
+        self._client = client
+        self._buffer: Buffer | None = buffer
+        self.reachable: bool = client._connected().register(buffer)
+        """Whether the daemon can reach the memory. If not, the client stages its bytes."""
+
+    def release(self) -> None:
+        """Waits for the memory's transfers, and until the daemon has let go of it."""
+        buffer, self._buffer = self._buffer, None
+        self._client._registrations.discard(self)
+        if buffer is not None and not self._client._is_closed:
+            self._client._connected().release(buffer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+class Client:
+    """A connection to a daemon. Threads may share it, and a forked child connects again by itself.
+
+    A file is a path, "FOLDER:relative/path", a descriptor, an open file, or a handle from `open`.
+    Memory is a tensor, an array, or anything with the buffer protocol, DLPack or
+    `__cuda_array_interface__`. Views of `alloc` memory need no copy. GPU memory is transferred after
+    the work that its current stream holds at the call.
+    """
+
+    def __init__(self, socket: Path | None = None, *, strict: bool | None = None) -> None:
+        self._strict = strict
+        self._socket = None if socket is None else os.fsdecode(socket)
+        self._is_closed = False
+        self._connection: _native.Connection | None = None
+        self._forget_parent()
+        connection = self._connected()
+        # A child must find the same daemon from any working directory.
+        self._socket = None if connection.is_private else connection.socket
+        _CLIENTS.add(self)
+
+    def _forget_parent(self) -> None:
+        self._connection = None
+        self._lock = threading.Lock()
+        self._registrations: set[Registration] = set()
+
+    def _connected(self) -> _native.Connection:
+        if self._is_closed:
+            raise ValueError("the client is closed; connect again")
+        if (connection := self._connection) is None:
+            with self._lock:
+                connection = self._connection or _native.Connection(self._socket, self._strict, own_command())
+                self._connection = connection
+                _OPEN.difference_update([known for known in list(_OPEN) if known.has_closed])
+                _OPEN.add(connection)
+        return connection
+
+    @property
+    def socket(self) -> str:
+        """The daemon's socket."""
+        return self._connected().socket
+
+    @property
+    def is_private(self) -> bool:
+        """Whether this process started a daemon of its own."""
+        return self._connected().is_private
+
+    @property
+    def daemon_pid(self) -> int:
+        """The daemon's process, in its own namespace."""
+        return self._connected().pid
+
+    def alloc(self, nbytes: int, device: Device = None, *, pin: bool = False) -> Buffer:
+        """Allocates memory that the daemon can reach.
+
+        Host memory is zeroed and on huge pages, and stays shared with forked children. With a CUDA
+        ordinal, "cuda:N" or a UUID as the device, it is GPU memory and not initialised. `pin` page-locks
+        host memory for CUDA, so that `.to("cuda", non_blocking=True)` is fast from it.
+        """
+        if nbytes < 0:
+            raise ValueError(f"cannot allocate {nbytes} bytes")
+        buffer = _native.alloc(nbytes, _device(device))
+        return buffer.pin(int(_device("cuda"))) if pin else buffer
+
+    def empty(self, shape: int | Sequence[int], dtype: torch.dtype, *, pin: bool = False) -> torch.Tensor:
+        """A host tensor in memory from `alloc`."""
+        shape = (shape,) if isinstance(shape, int) else tuple(shape)
+        return tensor_in(self.alloc(math.prod(shape) * dtype.itemsize, pin=pin), 0, shape, dtype)
+
+    def read(
+        self, file: File, into: Any, offset: int = 0, *, priority: Priority = "normal", route: Route = "auto"
+    ) -> Future:
+        """Starts to fill all of `into` from `offset` on. A file that ends sooner is an error, ENODATA."""
+        span, stream = describe(into, fills=True)
+        return self._submit(file, [(offset, span)], ("read", "in_place", priority, route), stream)
+
+    def write(
+        self,
+        file: File,
+        data: Any,
+        offset: int = 0,
+        *,
+        mode: Mode = "in_place",
+        priority: Priority = "normal",
+        route: Route = "auto",
+    ) -> Future:
+        """Starts to write `data`, which must stay as it is until the future calls it reusable.
+
+        "in_place" creates the file if need be and never truncates it. "sync" is also durable.
+        "atomic" replaces the whole file durably: after a crash it is the old or the new.
+        """
+        span, stream = describe(data, fills=False)
+        return self._submit(file, [(offset, span)], ("write", mode, priority, route), stream)
+
+    def readv(
+        self,
+        file: File,
+        segments: Iterable[tuple[int, Any]],
+        *,
+        priority: Priority = "normal",
+        route: Route = "auto",
+    ) -> Future:
+        """`read` for many pairs of file offset and memory, as one transfer. File order merges best."""
+        ranges, stream = describe_all(segments, fills=True)
+        return self._submit(file, ranges, ("read", "in_place", priority, route), stream)
+
+    def writev(
+        self,
+        file: File,
+        segments: Iterable[tuple[int, Any]],
+        *,
+        mode: Mode = "in_place",
+        priority: Priority = "normal",
+        route: Route = "auto",
+    ) -> Future:
+        """`write` for many pairs of file offset and memory, as one transfer."""
+        ranges, stream = describe_all(segments, fills=False)
+        return self._submit(file, ranges, ("write", mode, priority, route), stream)
+
+    def _submit(
+        self,
+        file: File,
+        ranges: Sequence[Range],
+        names: tuple[str, str, str, str],
+        stream: Stream = None,
+        tuning: Tuning | None = None,
+    ) -> Future:
+        return self._connected().submit(_file(file), ranges, names, stream, tuning)
+
+    def open(self, file: File, mode: Literal["read"] | Mode = "read", *, expected_size: int = 0) -> Handle:
+        """Opens a file for many transfers. A write mode takes effect when the handle commits.
+
+        For "atomic", `expected_size` bytes are allocated in advance, which is faster.
+        """
+        return self._connected().open(_file(file), mode, expected_size)
+
+    def local_path(self, file: Path) -> str:
+        """The path at which this process sees a file, also one named "FOLDER:path"."""
+        return self._connected().local_path(os.fsdecode(file))
+
+    def register(self, memory: Any) -> Registration:
+        """Keeps long-lived GPU memory imported, so that its transfers and its views' need not import it.
+
+        It stays so, and allocated, until the result is released or the client is closed.
+        """
+        if not isinstance(memory, Buffer):
+            (address, nbytes, on_gpu, owner), _ = describe(memory, fills=True)
+            if not on_gpu:
+                raise ValueError("only GPU memory can be registered; take host memory from alloc instead")
+            memory = _native.wrap_gpu_memory(address, nbytes, owner)
+        registration = Registration(self, memory)
+        self._registrations.add(registration)
+        return registration
+
+    def watch(self) -> Iterator[Completion]:
+        """Every completion of this user from now on; for root and operators, everyone's."""
+        events = self._connected().watch()
+        # The generator keeps the client, and so the connection.
+        return (event for event in events if self)
+
+    def stats(self) -> Stats:
+        """The daemon's counters."""
+        cpu_seconds, traffic = self._connected().stats()
+        return Stats(cpu_seconds, [Traffic(*row) for row in traffic])
+
+    def close(self) -> None:
+        """Waits for every transfer, and stops a private daemon. Buffers stay usable."""
+        self._is_closed = True
+        if self._connection is not None:
+            self._connection.close()
+        for registration in list(self._registrations):
+            registration.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if (connection := getattr(self, "_connection", None)) is not None:
+            connection.begin_closing()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets a client of the same daemon, or a private one of its own."""
+        return _reconnect, (self._socket, self._strict)
+
+
+def _reconnect(socket: str | None, strict: bool | None) -> Client:
+    return Client(socket, strict=strict)
+
+
+def connect(socket: Path | None = None, *, strict: bool | None = None) -> Client:
+    """Connects to `socket`, else GPUFERRY_SOCKET, else a daemon under /run/gpuferry, else a private one.
+
+    `strict`, by default GPUFERRY_STRICT, makes the private daemon and every other fallback an error.
+    Otherwise each kind is logged once, to the logger "gpuferry".
+    """
+    return Client(socket, strict=strict)
+
+
+def tensor_in(buffer: Buffer, offset: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A tensor whose storage is just these bytes of a host buffer, and keeps that buffer object alive."""
+    import torch
+
+    if not (count := math.prod(shape)):
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset).view(shape)
+
+
+_CLIENTS: weakref.WeakSet[Client] = weakref.WeakSet()
+# Connections until they have closed, which can be after their client has gone.
+_OPEN: set[_native.Connection] = set()
+_default: Client | None = None
+_default_lock = threading.Lock()
+
+
+def default_client() -> Client:
+    """The process's shared client, which the framework adapters use. It connects on first use."""
+    global _default
+    with _default_lock:
+        if _default is None or _default._is_closed:
+            _default = connect()
+        return _default
+
+
+def _after_fork() -> None:
+    global _default_lock
+    _default_lock = threading.Lock()
+    _OPEN.clear()
+    for client in _CLIENTS:
+        client._forget_parent()
+
+
+def _at_exit() -> None:
+    try:
+        for connection in list(_OPEN):
+            connection.close()
+    finally:
+        _native.shut_inbox()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+atexit.register(_at_exit)

@@ -1,0 +1,148 @@
+"""Finds where a tensor, an array or a buffer keeps its bytes.
+
+The bytes of an object are those of its elements in row-major order. Where they do not lie that way in
+memory, a write takes a copy if the object can make one, and a read is refused.
+"""
+
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from . import _native
+
+# Address, length, whether it is on a GPU, and what keeps it allocated.
+Span: TypeAlias = tuple[int, int, bool, object]
+
+# A file offset and its memory. With two more, the file holds runs of that length, that far apart.
+Range: TypeAlias = tuple[int, Span] | tuple[int, Span, int, int]
+
+# The CUDA stream whose work comes first. With None, a transfer of GPU memory waits for all streams.
+Stream: TypeAlias = int | None
+
+_DLPACK_ON_GPU = {1: False, 2: True, 3: False, 13: True}
+_LEGACY_STREAM = 1
+
+
+def describe(memory: Any, fills: bool) -> tuple[Span, Stream]:
+    """`fills` says that a read will write to the memory."""
+    if type(memory) is _native.Buffer:
+        return (memory.address, memory.nbytes, memory.device != "cpu", memory), None
+    # An object cannot come from a library that nobody has imported.
+    if (torch := sys.modules.get("torch")) and isinstance(memory, torch.Tensor):
+        return _tensor(torch, memory, fills)
+    if (numpy := sys.modules.get("numpy")) and isinstance(memory, numpy.ndarray):
+        return _array(numpy, memory, fills), None
+    if (interface := getattr(memory, "__cuda_array_interface__", None)) is not None:
+        return _cuda_array(memory, interface, fills)
+    try:
+        view = memoryview(memory)
+    except (TypeError, BufferError):
+        if hasattr(memory, "__dlpack__"):
+            return _dlpack(memory, fills)
+        raise TypeError(
+            f"cannot transfer a {type(memory).__name__}; give a tensor, an array, or an object with the "
+            "buffer protocol, DLPack or __cuda_array_interface__"
+        ) from None
+    return _view(view, fills), None
+
+
+def describe_all(segments: Iterable[tuple[int, Any]], fills: bool) -> tuple[list[Range], Stream]:
+    ranges: list[Range] = []
+    streams = set()
+    for offset, memory in segments:
+        span, stream = describe(memory, fills)
+        ranges.append((offset, span))
+        if span[2]:
+            streams.add(stream)
+    return ranges, streams.pop() if len(streams) == 1 else None
+
+
+def _scattered(kind: str, remedy: str) -> ValueError:
+    return ValueError(f"the {kind} is not contiguous in row-major order; {remedy}")
+
+
+def _check_writable(read_only: bool, fills: bool) -> None:
+    if read_only and fills:
+        raise ValueError("cannot read a file into read-only memory; give a writable buffer")
+
+
+def _tensor(torch: Any, tensor: Any, fills: bool) -> tuple[Span, Stream]:
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    if not is_plain or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise TypeError(
+            "only a dense, plain tensor has bytes to transfer; use to_local(), to_dense() or int_repr() first"
+        )
+    on_gpu = tensor.is_cuda
+    if not (on_gpu or tensor.is_cpu):
+        raise TypeError(f"cannot transfer a tensor on {tensor.device}; move it to cpu or cuda")
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        if fills:
+            raise _scattered("tensor", "read into a contiguous one, and copy from that")
+        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # The storage, since `tensor.data = ...` would let the tensor outlive its memory.
+    storage, nbytes = tensor.untyped_storage(), tensor.nbytes
+    if nbytes and tensor.storage_offset() * tensor.element_size() + nbytes > storage.nbytes():
+        raise ValueError("the tensor's storage has been freed or shrunk; gather or allocate it first")
+    stream = torch.cuda.current_stream(tensor.device).cuda_stream if on_gpu else None
+    return (tensor.data_ptr(), nbytes, on_gpu, storage), stream
+
+
+def _array(numpy: Any, array: Any, fills: bool) -> Span:
+    if array.dtype.hasobject:
+        raise TypeError("an array of Python objects holds only pointers; convert it to a plain dtype")
+    _check_writable(not array.flags.writeable, fills)
+    if not array.flags.c_contiguous:
+        if fills:
+            raise _scattered("array", "read into a contiguous one, and copy from that")
+        array = numpy.ascontiguousarray(array)
+    return array.__array_interface__["data"][0], array.nbytes, False, array
+
+
+def _view(view: memoryview, fills: bool) -> Span:
+    if view.format.lstrip("@=<>!") == "O":
+        raise TypeError("a buffer of Python objects holds only pointers; convert it to plain numbers")
+    _check_writable(view.readonly, fills)
+    if not view.c_contiguous:
+        if fills:
+            raise _scattered("buffer", "read into a contiguous one, and copy from that")
+        view = memoryview(view.tobytes())
+    # While the view lives, its object cannot be resized or closed.
+    return _native.address_of(view.cast("B")) if view.nbytes else 0, view.nbytes, False, view
+
+
+def _check_row_major(shape: Sequence[int], strides: Sequence[int] | None, unit: int) -> None:
+    expected = unit
+    for length, stride in zip(reversed(shape), reversed(strides or ()), strict=False):
+        if length > 1 and stride != expected and 0 not in shape:
+            raise _scattered("array", "give a contiguous copy")
+        expected *= length
+
+
+def _cuda_array(owner: object, interface: dict[str, Any], fills: bool) -> tuple[Span, Stream]:
+    address, read_only = interface["data"]
+    _check_writable(read_only, fills)
+    if interface.get("mask") is not None:
+        raise TypeError("a masked array has no plain bytes; give its data")
+    kind, size = interface["typestr"][1], int(interface["typestr"][2:].partition("[")[0])
+    size *= 4 if kind == "U" else 1
+    _check_row_major(interface["shape"], interface.get("strides"), size)
+    return (address or 0, size * math.prod(interface["shape"]), True, owner), interface.get("stream")
+
+
+def _dlpack(memory: Any, fills: bool) -> tuple[Span, Stream]:
+    on_gpu = _DLPACK_ON_GPU.get(int(memory.__dlpack_device__()[0]))
+    if on_gpu is None:
+        raise TypeError("the array is in neither host nor CUDA memory; copy it to one of those")
+    # The producer puts its work ahead of this stream.
+    stream = _LEGACY_STREAM if on_gpu else None
+    try:
+        capsule = memory.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
+    except TypeError:
+        capsule = memory.__dlpack__(stream=stream)
+    address, _, bits, shape, strides, read_only = _native.describe_capsule(capsule)
+    _check_writable(read_only, fills)
+    _check_row_major(shape, strides, 1)
+    if bits % 8:
+        raise TypeError(f"elements of {bits} bits may or may not be packed; give a view of the bytes")
+    return (address, bits // 8 * math.prod(shape), on_gpu, capsule), stream

@@ -1,0 +1,208 @@
+"""A handle's operations between two waits.
+
+DeepSpeed's threads take operations in the order given, and the daemon's do not. So one that could see
+another's effect, in a file or in memory, first waits for those before it.
+"""
+
+import os
+import sys
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from .. import _native
+from .._client import Client, Tuning, default_client, tensor_in
+from .._memory import Range, describe
+from .._pool import Pool
+
+# Reads up to this size travel together: a transfer of its own would cost more than the I/O.
+SMALL = 64 << 10
+GATHERED = 32
+
+_READ = ("read", "in_place", "normal", "auto")
+_WRITE = ("write", "in_place", "normal", "auto")
+_SNAPSHOTS = Pool(8 << 20, most_idle=16)
+_announced = 0
+
+
+class TransferError(RuntimeError, OSError):
+    """DeepSpeed's callers expect a RuntimeError, and gpuferry's an OSError."""
+
+
+def client() -> Client:
+    """The process's client. The first use says which daemon that is."""
+    global _announced
+    ferry = default_client()
+    if _announced != os.getpid():
+        _announced = os.getpid()
+        daemon = "a private daemon" if ferry.is_private else f"the daemon at {ferry.socket!r}"
+        sys.stderr.write(f"gpuferry: process {_announced} runs DeepSpeed's I/O through {daemon}\n")
+    return ferry
+
+
+class _Spans:
+    """A set of half-open ranges, as their sorted edges."""
+
+    def __init__(self) -> None:
+        self.edges: list[int] = []
+
+    def overlaps(self, start: int, end: int) -> bool:
+        before = bisect_right(self.edges, start)
+        return before % 2 == 1 or bisect_left(self.edges, end) > before
+
+    def add(self, start: int, end: int) -> None:
+        first, last = bisect_left(self.edges, start), bisect_right(self.edges, end)
+        self.edges[first:last] = [start] * (1 - first % 2) + [end] * (1 - last % 2)
+
+
+@dataclass
+class _Use:
+    """What is pending on one file."""
+
+    is_read: bool = False
+    written: _Spans = field(default_factory=_Spans)
+
+
+class Queue:
+    """Its user holds a lock around every call."""
+
+    def __init__(self, tuning: Tuning) -> None:
+        self._tuning = tuning
+        self._process = os.getpid()
+        # Each with what must happen at its end. That also keeps a snapshot on loan.
+        self._pending: deque[tuple[_native.Future, object]] = deque()
+        self._failure: OSError | None = None
+        self._count = 0
+        self._forget_uses()
+
+    def _forget_uses(self) -> None:
+        self._gathered: dict[str, list[Range]] = {}
+        self._opened: dict[tuple[str, bool], tuple[str, _Use]] = {}
+        self._files: dict[tuple[int, int], _Use] = {}
+        self._filled, self._sources = _Spans(), _Spans()
+
+    def _use_of(self, descriptor: int) -> _Use:
+        stat = os.fstat(descriptor)
+        return self._files.setdefault((stat.st_dev, stat.st_ino), _Use())
+
+    def _open(self, path: str, writes: bool) -> tuple[str, _Use]:
+        """Opens as DeepSpeed does, so that a missing file shows at once and a new one is private."""
+        if (opened := self._opened.get((path, writes))) is None:
+            access = os.O_WRONLY | os.O_CREAT if writes else os.O_RDONLY
+            descriptor = os.open(path, access | os.O_NONBLOCK, 0o600)
+            try:
+                opened = self._opened[path, writes] = (
+                    os.path.join(os.getcwd(), path),
+                    self._use_of(descriptor),
+                )
+            finally:
+                os.close(descriptor)
+        return opened
+
+    def read(self, tensor: torch.Tensor, path: str, offset: int) -> None:
+        landing = tensor if tensor.is_contiguous() else torch.empty(tensor.shape, dtype=tensor.dtype)
+        span, stream = describe(landing, fills=True)
+        start, end = span[0], span[0] + span[1]
+        file, use = self._open(path, False)
+        if (
+            self._filled.overlaps(start, end)
+            or self._sources.overlaps(start, end)
+            or use.written.overlaps(offset, offset + span[1])
+        ):
+            self.drain()
+            file, use = self._open(path, False)
+        use.is_read = True
+        self._filled.add(start, end)
+        if span[1] <= SMALL and landing is tensor and not span[2] and offset >= 0:
+            gathered = self._gathered.setdefault(file, [])
+            gathered.append((offset, span))
+            if len(gathered) == GATHERED:
+                self._send_gathered()
+        else:
+            land = None if landing is tensor else lambda: tensor.detach().copy_(landing)
+            self._pending.append(
+                (client()._submit(file, [(offset, span)], _READ, stream, self._tuning), land)
+            )
+        self._count += 1
+
+    def write(self, tensor: torch.Tensor, file: str | int, offset: int, snapshot: bool) -> None:
+        """With `snapshot`, the caller may change the tensor as soon as this returns."""
+
+        def open_file() -> tuple[str | int, _Use]:
+            return (file, self._use_of(file)) if isinstance(file, int) else self._open(file, True)
+
+        target, use = open_file()
+        start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+        may_be_filled = (
+            self._filled.overlaps(start, end) if tensor.is_contiguous() else bool(self._filled.edges)
+        )
+        if may_be_filled or use.is_read or use.written.overlaps(offset, offset + tensor.nbytes):
+            self.drain()
+            target, use = open_file()
+        use.written.add(offset, offset + tensor.nbytes)
+        if snapshot:
+            self._write_snapshot(tensor, target, offset)
+        else:
+            self._sources.add(start, end)
+            self._submit_write(tensor, target, offset, None)
+        self._count += 1
+
+    def _submit_write(self, memory: object, file: str | int, offset: int, keep: object) -> None:
+        span, stream = describe(memory, fills=False)
+        self._pending.append((client()._submit(file, [(offset, span)], _WRITE, stream, self._tuning), keep))
+
+    def _write_snapshot(self, tensor: torch.Tensor, file: str | int, offset: int) -> None:
+        """Each piece is on its way while the next is copied."""
+        data = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+        if data.numel() <= _SNAPSHOTS.nbytes // 8:
+            return self._submit_write(data.to("cpu", copy=True), file, offset, None)
+        done = 0
+        while done < data.numel():
+            self._collect(lambda future: future.done())
+            skew = (offset + done) % 4096
+            count = min(data.numel() - done, _SNAPSHOTS.nbytes - skew)
+            piece = tensor_in(_SNAPSHOTS.borrow(), skew, (count,), torch.uint8).copy_(
+                data[done : done + count]
+            )
+            self._submit_write(piece, file, offset + done, piece)
+            done += count
+
+    def _send_gathered(self) -> None:
+        while self._gathered:
+            file, ranges = self._gathered.popitem()
+            self._pending.append((client()._submit(file, ranges, _READ), None))
+
+    def _collect(self, is_wanted: Callable[[_native.Future], bool]) -> None:
+        while self._pending and is_wanted(self._pending[0][0]):
+            future, land = self._pending[0]
+            try:
+                future.result()
+                if callable(land):
+                    land()
+            except OSError as error:
+                self._failure = self._failure or error
+            self._pending.popleft()
+
+    def drain(self) -> None:
+        """Waits for everything. The count and any failure are kept for `wait`."""
+        self._send_gathered()
+        self._collect(lambda _: True)
+        self._forget_uses()
+
+    def wait(self) -> int:
+        self.drain()
+        count, failure, self._count, self._failure = self._count, self._failure, 0, None
+        if failure is not None:
+            raise TransferError(str(failure)) from failure
+        return count
+
+    def is_inherited(self) -> bool:
+        return self._process != os.getpid()
+
+    def __del__(self) -> None:
+        # A snapshot must not go back to its pool while it is being written.
+        if (self._pending or self._gathered) and not self.is_inherited() and not sys.is_finalizing():
+            self.wait()

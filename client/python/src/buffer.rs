@@ -1,0 +1,190 @@
+//! `gpuferry.Buffer`.
+
+use std::{ffi::c_int, sync::Arc};
+
+use gpuferry_client::Device;
+use pyo3::{
+    buffer::PyUntypedBuffer,
+    exceptions::{PyAttributeError, PyBufferError, PyValueError},
+    ffi,
+    prelude::*,
+    types::{PyBytes, PyDict, PySlice},
+};
+
+use crate::{
+    allocation::{Allocation, alias},
+    completion::OrRaise,
+    dlpack,
+    inbox::Owners,
+};
+
+/// Bytes that the daemon can reach, in shared host memory or on a GPU.
+///
+/// `torch.frombuffer`, `numpy.frombuffer` and `memoryview` view a host buffer, and `from_dlpack` views
+/// either kind. A slice is a view too. The memory goes with its last view and transfer.
+#[pyclass(frozen, weakref, module = "gpuferry")]
+pub struct Buffer {
+    pub allocation: Arc<Allocation>,
+    /// The address of its first byte, on its device.
+    #[pyo3(get)]
+    pub address: u64,
+    /// Its length in bytes.
+    #[pyo3(get)]
+    pub nbytes: usize,
+}
+
+impl Buffer {
+    fn whole(py: Python<'_>, buffer: gpuferry_client::Buffer) -> PyResult<Self> {
+        let allocation = Allocation::new(py, buffer).or_raise(py)?;
+        Ok(Self { address: allocation.address, nbytes: allocation.len, allocation })
+    }
+
+    fn offset(&self) -> usize {
+        (self.address - self.allocation.address) as usize
+    }
+}
+
+#[pyfunction]
+pub fn alloc(py: Python<'_>, nbytes: usize, device: &str) -> PyResult<Buffer> {
+    let device: Device = device.parse().map_err(PyValueError::new_err)?;
+    Buffer::whole(py, py.detach(|| gpuferry_client::Buffer::new(device, nbytes)).or_raise(py)?)
+}
+
+/// Makes GPU memory that `owner` keeps allocated known by its address, while the result lives.
+#[pyfunction]
+pub fn wrap_gpu_memory(py: Python<'_>, address: u64, nbytes: usize, owner: Py<PyAny>) -> PyResult<Buffer> {
+    // SAFETY: the package passes the object that described the memory, and the buffer keeps that.
+    Buffer::whole(
+        py,
+        unsafe { gpuferry_client::Buffer::from_device_pointer(address, nbytes, Owners(vec![owner])) }
+            .or_raise(py)?,
+    )
+}
+
+/// Where an object with the buffer protocol has its bytes.
+#[pyfunction]
+pub fn address_of(view: &Bound<'_, PyAny>) -> PyResult<u64> {
+    Ok(PyUntypedBuffer::get(view)?.buf_ptr() as u64)
+}
+
+#[pymethods]
+impl Buffer {
+    /// "cpu", or "cuda:N".
+    #[getter]
+    fn device(&self) -> String {
+        self.allocation.gpu.map_or("cpu".into(), |ordinal| format!("cuda:{ordinal}"))
+    }
+
+    /// Page-locks a host buffer for CUDA, so that copies to and from GPUs are direct and can be
+    /// asynchronous. It takes the context of the given GPU. Returns the buffer.
+    #[pyo3(signature = (device = 0))]
+    fn pin(this: Bound<'_, Self>, device: u32) -> PyResult<Bound<'_, Self>> {
+        let allocation = &this.get().allocation;
+        if allocation.gpu.is_some() {
+            return Err(PyValueError::new_err("only a host buffer can be pinned"));
+        }
+        this.py().detach(|| allocation.pin(device)).or_raise(this.py())?;
+        Ok(this)
+    }
+
+    fn __len__(&self) -> usize {
+        self.nbytes
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<gpuferry.Buffer of {} bytes on {}>", self.nbytes, self.device())
+    }
+
+    fn __getitem__(&self, range: &Bound<'_, PySlice>) -> PyResult<Self> {
+        let range = range.indices(self.nbytes as isize)?;
+        if range.step != 1 {
+            return Err(PyValueError::new_err("a slice of a buffer has no step; use a tensor or an array"));
+        }
+        Ok(Self {
+            allocation: self.allocation.clone(),
+            address: self.address + range.start as u64,
+            nbytes: range.slicelength,
+        })
+    }
+
+    fn __setitem__(
+        &self,
+        py: Python<'_>,
+        range: &Bound<'_, PySlice>,
+        bytes: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let (target, bytes) =
+            (self.__getitem__(range)?, pyo3::types::PyMemoryView::from(bytes)?.call_method0("tobytes")?);
+        let bytes: &[u8] = bytes.extract()?;
+        if bytes.len() != target.nbytes {
+            return Err(PyValueError::new_err(format!(
+                "{} bytes cannot fill a slice of {}",
+                bytes.len(),
+                target.nbytes
+            )));
+        }
+        // Another handle on the same memory: transfers of other ranges are no reason to refuse.
+        let buffer = alias(&self.allocation.buffer(py));
+        py.detach(|| buffer.copy_from(target.offset(), bytes)).or_raise(py)
+    }
+
+    fn __bytes__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        let buffer = alias(&self.allocation.buffer(py));
+        PyBytes::new_with(py, self.nbytes, |bytes| {
+            py.detach(|| buffer.copy_to(self.offset(), bytes)).or_raise(py)
+        })
+    }
+
+    unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
+        let Self { allocation, address, nbytes } = this.get();
+        if allocation.gpu.is_some() {
+            return Err(PyBufferError::new_err(
+                "the host cannot view GPU memory; use from_dlpack, or bytes() for a copy",
+            ));
+        }
+        // SAFETY: Python passes a view to fill in, which takes a reference to `this` and so keeps the memory.
+        match unsafe {
+            ffi::PyBuffer_FillInfo(view, this.as_ptr(), *address as _, *nbytes as isize, 0, flags)
+        } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
+    }
+
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        self.allocation
+            .gpu
+            .ok_or_else(|| PyAttributeError::new_err("a host buffer has no __cuda_array_interface__"))?;
+        let interface = PyDict::new(py);
+        interface.set_item("version", 3)?;
+        interface.set_item("shape", (self.nbytes,))?;
+        interface.set_item("typestr", "|u1")?;
+        interface.set_item("strides", py.None())?;
+        interface.set_item("data", (self.address, false))?;
+        Ok(interface)
+    }
+
+    fn __dlpack_device__(&self) -> (i32, i32) {
+        dlpack::device(self.allocation.gpu)
+    }
+
+    /// gpuferry leaves no work queued on any stream, so the consumer's needs no wait.
+    #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
+    fn __dlpack__<'py>(
+        this: Bound<'py, Self>,
+        stream: Option<Bound<'py, PyAny>>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(i32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (buffer, _) = (this.get(), stream);
+        if copy == Some(true) || dl_device.is_some_and(|device| device != buffer.__dlpack_device__()) {
+            return Err(PyBufferError::new_err(
+                "a buffer is exported only as it is; copy the result instead",
+            ));
+        }
+        let owner = Owners(vec![this.clone().into_any().unbind()]);
+        dlpack::export(this.py(), buffer, owner, max_version.is_some_and(|(major, _)| major >= 1))
+    }
+}

@@ -1,0 +1,229 @@
+//! One process's connection, under `gpuferry.Client`.
+
+use std::{ffi::OsString, os::fd::BorrowedFd, path::PathBuf, str::FromStr};
+
+use futures::FutureExt;
+use gpuferry_client::{self as client, Client, Direction, FileRef, Open, Options, Transfer, proto};
+use gpuferry_os::text::printable;
+use parking_lot::Mutex;
+use pyo3::{exceptions::PyValueError, prelude::*, types::PyInt};
+
+use crate::{
+    buffer::Buffer,
+    completion::{Completion, OrRaise},
+    future::Future,
+    inbox,
+    segments::{Range, segments},
+    wait::wait,
+};
+
+fn named<T: FromStr<Err = String>>(what: &str, text: &str) -> PyResult<T> {
+    text.parse().map_err(|why| PyValueError::new_err(format!("unknown {what} '{}': {why}", printable(text))))
+}
+
+/// Takes a handle, a descriptor, or a path.
+fn file_ref(file: &Bound<'_, PyAny>) -> PyResult<FileRef> {
+    if let Ok(handle) = file.cast::<Handle>() {
+        return handle.get().open.lock().as_ref().map(Into::into).ok_or_else(closed);
+    }
+    if file.is_instance_of::<PyInt>() {
+        let descriptor = file
+            .extract::<i32>()
+            .ok()
+            .filter(|&it| it >= 0)
+            .ok_or_else(|| PyValueError::new_err("a descriptor cannot be negative"))?;
+        // SAFETY: it is only duplicated, which fails cleanly if it is not open.
+        return FileRef::descriptor(unsafe { BorrowedFd::borrow_raw(descriptor) }).or_raise(file.py());
+    }
+    Ok(file.extract::<PathBuf>()?.into())
+}
+
+fn closed() -> PyErr {
+    PyValueError::new_err("the file is closed; open it again")
+}
+
+/// Block size, queue depth, parallelism, single submission and sequential requests.
+type Tuning = (u32, u32, u32, Option<bool>, Option<bool>);
+
+/// Route, direction, transfers, errors, fallbacks, bytes, and bytes bounced.
+type Traffic = (&'static str, &'static str, u64, u64, u64, u64, u64);
+
+#[pyclass(frozen)]
+pub struct Connection(Client);
+
+#[pymethods]
+impl Connection {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        socket: Option<PathBuf>,
+        strict: Option<bool>,
+        daemon_command: Vec<OsString>,
+    ) -> PyResult<Self> {
+        inbox::start_logging();
+        let mut options = socket.map_or_else(Options::default, Options::at);
+        options.strict = strict.unwrap_or(options.strict);
+        options.daemon_command = daemon_command;
+        wait(py, None, Client::connect_with(options))?.or_raise(py).map(Self)
+    }
+
+    #[getter]
+    fn socket(&self) -> OsString {
+        self.0.socket().into()
+    }
+
+    #[getter]
+    fn is_private(&self) -> bool {
+        self.0.is_private()
+    }
+
+    #[getter]
+    fn pid(&self) -> u32 {
+        self.0.daemon().pid
+    }
+
+    /// `names` is the direction, the write mode, the priority and the route.
+    fn submit(
+        &self,
+        file: &Bound<'_, PyAny>,
+        ranges: Vec<Range>,
+        names: (String, String, String, String),
+        stream: Option<usize>,
+        tuning: Option<Tuning>,
+    ) -> PyResult<Future> {
+        let (direction, mode, priority, route) = names;
+        let (block_size, queue_depth, parallelism, single_submit, sequential_requests) =
+            tuning.unwrap_or_default();
+        let mut transfer = Transfer::new(named::<Direction>("direction", &direction)?, file_ref(file)?)
+            .mode(named("mode", &mode)?)
+            .priority(named("priority", &priority)?)
+            .route(named("route", &route)?)
+            .tuning(proto::Tuning {
+                block_size,
+                queue_depth,
+                parallelism,
+                single_submit,
+                sequential_requests,
+            })
+            .segments(segments(file.py(), ranges)?);
+        if let Some(stream) = stream {
+            // SAFETY: the package has just taken it from the memory's owner.
+            transfer = unsafe { transfer.after_stream(stream) };
+        }
+        Ok(Future::new(self.0.submit(transfer)))
+    }
+
+    fn open(&self, file: &Bound<'_, PyAny>, mode: &str, expected_size: u64) -> PyResult<Handle> {
+        let open = match mode {
+            "read" => Open::read(file_ref(file)?),
+            mode => Open::write(file_ref(file)?, named("mode", mode)?).expected_size(expected_size),
+        };
+        let handle = wait(file.py(), None, self.0.open(open))?.or_raise(file.py())?;
+        Ok(Handle { size: handle.state().size, open: Mutex::new(Some(handle)) })
+    }
+
+    fn local_path(&self, file: &Bound<'_, PyAny>) -> PyResult<OsString> {
+        Ok(self.0.local_path(&file_ref(file)?).or_raise(file.py())?.into())
+    }
+
+    fn register(&self, py: Python<'_>, buffer: &Buffer) -> PyResult<bool> {
+        wait(py, None, self.0.register(&buffer.allocation.buffer(py)))?.or_raise(py)
+    }
+
+    fn release(&self, py: Python<'_>, buffer: &Buffer) -> PyResult<()> {
+        wait(py, None, self.0.release(&buffer.allocation.buffer(py)))?.or_raise(py)
+    }
+
+    /// The daemon's CPU time in seconds, and its traffic.
+    fn stats(&self, py: Python<'_>) -> PyResult<(f64, Vec<Traffic>)> {
+        let stats = wait(py, None, self.0.stats())?.or_raise(py)?;
+        let row = |it: &proto::Traffic| {
+            (
+                it.route().name(),
+                it.direction().name(),
+                it.transfers,
+                it.errors,
+                it.fallbacks,
+                it.bytes,
+                it.bytes_bounced,
+            )
+        };
+        Ok((stats.cpu_ns as f64 / 1e9, stats.traffic.iter().map(row).collect()))
+    }
+
+    fn watch(&self, py: Python<'_>) -> PyResult<Watch> {
+        Ok(Watch(wait(py, None, self.0.watch())?.or_raise(py)?.into(), self.0.clone()))
+    }
+
+    #[getter]
+    fn has_closed(&self) -> bool {
+        self.0.is_closed() && self.0.disconnect().now_or_never().is_some()
+    }
+
+    /// Takes no more work, and ends once its transfers have.
+    fn begin_closing(&self) {
+        self.0.disconnect().now_or_never();
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        wait(py, None, self.0.disconnect())
+    }
+}
+
+/// A file that is open for many transfers. Give it to `read` or `write` in place of a path.
+///
+/// As a context manager it commits, or after an exception closes.
+#[pyclass(frozen, module = "gpuferry")]
+pub struct Handle {
+    /// The file's length when it was opened.
+    #[pyo3(get)]
+    size: u64,
+    open: Mutex<Option<client::Handle>>,
+}
+
+#[pymethods]
+impl Handle {
+    /// Waits for its transfers, carries out its write mode, and closes it. It fails, and an atomic
+    /// write leaves the old file, if any write to it failed.
+    fn commit(&self, py: Python<'_>) -> PyResult<()> {
+        let handle = self.open.lock().take().ok_or_else(closed)?;
+        wait(py, None, handle.commit())?.or_raise(py)
+    }
+
+    /// Waits for its transfers and closes it. An atomic write is discarded.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let handle = self.open.lock().take();
+        handle.map_or(Ok(()), |handle| wait(py, None, handle.close())?.or_raise(py))
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    fn __exit__(
+        &self,
+        py: Python<'_>,
+        kind: Option<Py<PyAny>>,
+        _value: Py<PyAny>,
+        _traceback: Py<PyAny>,
+    ) -> PyResult<()> {
+        if kind.is_none() && self.open.lock().is_some() { self.commit(py) } else { self.close(py) }
+    }
+}
+
+#[pyclass]
+pub struct Watch(Mutex<client::Watch>, Client);
+
+#[pymethods]
+impl Watch {
+    fn __iter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    fn __next__(&mut self, py: Python<'_>) -> PyResult<Option<Completion>> {
+        match wait(py, None, self.0.get_mut().next())? {
+            Err(_) if self.1.is_closed() => Ok(None),
+            event => Ok(event.or_raise(py)?.map(Into::into)),
+        }
+    }
+}

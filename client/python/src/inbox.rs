@@ -1,0 +1,113 @@
+//! What the client's threads leave for Python: objects to let go of, and lines to log. It is emptied
+//! whenever a wait ends, and otherwise as soon as the interpreter's main thread gets to it.
+
+use std::{
+    ffi::{c_int, c_void},
+    io, ptr,
+    sync::{
+        Once,
+        atomic::{AtomicPtr, Ordering},
+    },
+};
+
+use gpuferry_os::fork::Generation;
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+#[derive(Default)]
+struct Contents {
+    objects: Vec<Py<PyAny>>,
+    lines: Vec<String>,
+    /// The interpreter has been asked to empty it.
+    has_asked: bool,
+    /// The interpreter is ending, and must not be asked any more.
+    is_shut: bool,
+}
+
+/// A forked child makes a new one, since a thread that it does not have may hold the lock.
+fn inbox() -> &'static Mutex<Contents> {
+    static CURRENT: AtomicPtr<(Generation, Mutex<Contents>)> = AtomicPtr::new(ptr::null_mut());
+    loop {
+        let seen = CURRENT.load(Ordering::Acquire);
+        // SAFETY: it is null or from a box that is never freed.
+        match unsafe { seen.as_ref() } {
+            Some((generation, contents)) if !generation.is_inherited() => return contents,
+            _ => {
+                let new = Box::into_raw(Box::new((Generation::current(), Mutex::default())));
+                let _ = CURRENT.compare_exchange(seen, new, Ordering::AcqRel, Ordering::Acquire);
+            }
+        }
+    }
+}
+
+fn post(add: impl FnOnce(&mut Contents)) {
+    extern "C" fn empty_now(_: *mut c_void) -> c_int {
+        Python::try_attach(empty);
+        0
+    }
+    let mut contents = inbox().lock();
+    add(&mut contents);
+    if !contents.has_asked && !contents.is_shut {
+        // SAFETY: any thread may call this while the interpreter lives, which the lock ensures.
+        contents.has_asked = unsafe { pyo3::ffi::Py_AddPendingCall(Some(empty_now), ptr::null_mut()) } == 0;
+    }
+}
+
+pub fn empty(py: Python<'_>) {
+    let (objects, lines) = {
+        let mut contents = inbox().lock();
+        contents.has_asked = false;
+        (std::mem::take(&mut contents.objects), std::mem::take(&mut contents.lines))
+    };
+    objects.into_iter().for_each(|object| object.drop_ref(py));
+    for line in lines {
+        let log = || {
+            py.import("logging")?
+                .call_method1("getLogger", ("gpuferry",))?
+                .call_method1("warning", ("gpuferry: %s", line.trim()))
+        };
+        if let Err(error) = log() {
+            error.write_unraisable(py, None);
+        }
+    }
+}
+
+/// Empties the inbox for the last time, as the interpreter ends.
+#[pyfunction]
+pub fn shut_inbox(py: Python<'_>) {
+    inbox().lock().is_shut = true;
+    empty(py);
+}
+
+/// Keeps Python objects, and with them their memory. Any thread may drop it.
+pub struct Owners(pub Vec<Py<PyAny>>);
+
+impl Drop for Owners {
+    fn drop(&mut self) {
+        post(|contents| contents.objects.append(&mut self.0));
+    }
+}
+
+struct Logger;
+
+impl io::Write for Logger {
+    /// The formatter writes each event in one call.
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        post(|contents| contents.lines.push(String::from_utf8_lossy(line).into()));
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Sends the client's warnings to the logger named `gpuferry`.
+pub fn start_logging() {
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| {
+        let plain =
+            tracing_subscriber::fmt().with_ansi(false).with_level(false).with_target(false).without_time();
+        let _ = plain.with_max_level(tracing::Level::WARN).with_writer(|| Logger).try_init();
+    });
+}

@@ -1,0 +1,43 @@
+//! `gpuferry._native`: the Rust client for the Python package beside it, whose `_native.pyi` gives the types.
+//!
+//! No thread of the client ever takes the GIL. What they have for Python goes through [`inbox`].
+
+mod allocation;
+mod buffer;
+mod client;
+mod completion;
+mod dlpack;
+mod future;
+mod inbox;
+mod segments;
+mod wait;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+/// Runs the `gpuferry` command and returns its exit status. The process must have no other thread.
+#[pyfunction]
+fn run_command(py: Python<'_>, arguments: Vec<OsString>, own_command: Vec<OsString>) -> u8 {
+    // SAFETY: only `gpuferry.__main__` calls this, before any thread has started.
+    py.detach(|| unsafe { gpuferry::run(arguments, own_command) })
+}
+
+// The registry of allocations and the handling of forks rely on the GIL.
+#[pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use super::{
+        allocation::shared_start,
+        buffer::{Buffer, address_of, alloc, wrap_gpu_memory},
+        client::{Connection, Handle},
+        completion::{Completion, Timing},
+        dlpack::describe_capsule,
+        future::{Bell, Future, Subscription},
+        inbox::shut_inbox,
+        run_command,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,60 @@
+//! Waiting without the GIL, and without going deaf to Ctrl-C.
+
+use std::{
+    pin::pin,
+    sync::Arc,
+    task::{Context, Poll, Wake, Waker},
+    thread::{self, Thread},
+    time::{Duration, Instant},
+};
+
+use pyo3::{
+    exceptions::{PyTimeoutError, PyValueError},
+    prelude::*,
+};
+
+use crate::inbox;
+
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+/// `timeout` is in seconds. If it passes, or a signal handler raises, the future is dropped.
+pub fn wait<T: Send>(
+    py: Python<'_>,
+    timeout: Option<f64>,
+    future: impl Future<Output = T> + Send,
+) -> PyResult<T> {
+    if timeout.is_some_and(f64::is_nan) {
+        return Err(PyValueError::new_err("the timeout is not a number; give seconds, or None"));
+    }
+    let deadline =
+        timeout.and_then(|it| Instant::now().checked_add(Duration::try_from_secs_f64(it.max(0.0)).ok()?));
+    let (mut future, waker) = (pin!(future), Waker::from(Arc::new(Unpark(thread::current()))));
+    let mut poll = || future.as_mut().poll(&mut Context::from_waker(&waker));
+    // What is ready costs no turn of the GIL.
+    let mut state = poll();
+    loop {
+        inbox::empty(py);
+        if let Poll::Ready(output) = state {
+            return Ok(output);
+        }
+        py.check_signals()?;
+        let left = deadline.map_or(SIGNAL_INTERVAL, |it| it.saturating_duration_since(Instant::now()));
+        if left.is_zero() {
+            return Err(PyTimeoutError::new_err(
+                "the wait timed out; the transfer goes on unless it is cancelled",
+            ));
+        }
+        state = py.detach(|| {
+            thread::park_timeout(left.min(SIGNAL_INTERVAL));
+            poll()
+        });
+    }
+}

@@ -1,0 +1,69 @@
+//! What a forked child must know: the threads that it sees objects of are gone, and their sockets are
+//! still its parent's.
+
+use std::{
+    os::fd::{AsFd, AsRawFd},
+    sync::{
+        Once,
+        atomic::{AtomicU64, AtomicUsize, Ordering},
+    },
+};
+
+static GENERATION: AtomicU64 = AtomicU64::new(0);
+
+/// The latest descriptors to be kept from children, each as its number and the low half of its inode.
+static KEPT: [AtomicU64; 256] = [const { AtomicU64::new(0) }; 256];
+
+/// Tells a process from the children that are forked from it later.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Generation(u64);
+
+impl Generation {
+    /// This process's.
+    pub fn current() -> Self {
+        static HOOK: Once = Once::new();
+        // SAFETY: the handler makes only calls that are safe in a forked child.
+        HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+        Self(GENERATION.load(Ordering::Relaxed))
+    }
+
+    /// Whether it is an ancestor's.
+    pub fn is_inherited(self) -> bool {
+        self != Self::current()
+    }
+}
+
+/// The key of a socket or a pipe. A number that has been closed and used again has another.
+fn key(descriptor: i32) -> Option<u64> {
+    // SAFETY: zeros are a valid `stat`, and `fstat` takes any number and only fills in the local.
+    let (stat, result) = unsafe {
+        let mut stat: libc::stat = std::mem::zeroed();
+        let result = libc::fstat(descriptor, &mut stat);
+        (stat, result)
+    };
+    (result == 0 && matches!(stat.st_mode & libc::S_IFMT, libc::S_IFSOCK | libc::S_IFIFO))
+        .then(|| (descriptor as u64) << 32 | u64::from(stat.st_ino as u32))
+}
+
+/// Has forked children let go of a socket or pipe, so that the other end sees this process's death.
+pub fn keep_from_children(descriptor: impl AsFd) {
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    Generation::current();
+    let slot = &KEPT[NEXT.fetch_add(1, Ordering::Relaxed) % KEPT.len()];
+    slot.store(key(descriptor.as_fd().as_raw_fd()).unwrap_or(0), Ordering::Relaxed);
+}
+
+extern "C" fn in_child() {
+    GENERATION.fetch_add(1, Ordering::Relaxed);
+    for kept in KEPT.iter().map(|slot| slot.swap(0, Ordering::Relaxed)).filter(|&kept| kept != 0) {
+        let descriptor = (kept >> 32) as i32;
+        if key(descriptor) == Some(kept) {
+            // SAFETY: the number stays open for its owner, which no thread of this child will use.
+            unsafe {
+                let nothing = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC);
+                libc::dup3(nothing, descriptor, libc::O_CLOEXEC);
+                libc::close(nothing);
+            }
+        }
+    }
+}
