@@ -45,7 +45,8 @@ impl Open {
     }
 
     pub(crate) async fn send(self, core: Arc<Core>) -> Result<Arc<OpenHandle>> {
-        let purpose = Purpose { write: self.write, as_handle: true, permissions: self.permissions };
+        let purpose =
+            Purpose { write: self.write, as_handle: true, permissions: self.permissions, cached: true };
         OpenHandle::open(&core, &self.file, purpose, self.expected_size).await
     }
 }

@@ -210,6 +210,7 @@ pub(crate) async fn send(
         priority: settings.priority.into(),
         tuning: Some(settings.tuning),
         strict: core.strict,
+        cached: settings.cached,
         permissions: if on_handle { None } else { purpose.masked_permissions() },
     };
     let completion = Completion::from_wire(connection.transfer(transfer, progress, cancel).await?)?;

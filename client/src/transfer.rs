@@ -1,5 +1,7 @@
 //! Describing a transfer.
 
+use std::{any::Any, sync::Arc};
+
 use crate::{Direction, FileRef, Priority, Route, Slice, WriteMode, file::Purpose, proto};
 
 /// A read or write of one file, to give to [`Client::submit`](crate::Client::submit).
@@ -10,6 +12,7 @@ pub struct Transfer {
     pub(crate) segments: Vec<(u64, Slice)>,
     pub(crate) settings: Settings,
     pub(crate) stream: Option<usize>,
+    kept: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
 /// All of a transfer but its file and memory.
@@ -21,6 +24,7 @@ pub(crate) struct Settings {
     pub priority: Priority,
     pub tuning: proto::Tuning,
     pub permissions: u32,
+    pub cached: bool,
 }
 
 impl Settings {
@@ -29,7 +33,12 @@ impl Settings {
     }
 
     pub fn purpose(&self, as_handle: bool) -> Purpose {
-        Purpose { write: self.writes().then_some(self.mode), as_handle, permissions: self.permissions }
+        Purpose {
+            write: self.writes().then_some(self.mode),
+            as_handle,
+            permissions: self.permissions,
+            cached: self.cached,
+        }
     }
 }
 
@@ -53,8 +62,9 @@ impl Transfer {
             priority: Priority::Normal,
             tuning: proto::Tuning::default(),
             permissions: 0o666,
+            cached: false,
         };
-        Self { file: file.into(), segments: Vec::new(), settings, stream: None }
+        Self { file: file.into(), segments: Vec::new(), settings, stream: None, kept: Vec::new() }
     }
 
     /// The highest file offset that it reaches.
@@ -108,6 +118,19 @@ impl Transfer {
     /// Sets block size, queue depth, parallelism and the manner of submission at once.
     pub fn tuning(mut self, tuning: proto::Tuning) -> Self {
         self.settings.tuning = tuning;
+        self
+    }
+
+    /// Makes a read go through the page cache. That is slower from the drive, but reads a file only
+    /// once for all the processes that want it.
+    pub fn cached(mut self, cached: bool) -> Self {
+        self.settings.cached = cached;
+        self
+    }
+
+    /// Keeps a value until the transfer has ended.
+    pub fn keep(mut self, value: impl Any + Send + Sync) -> Self {
+        self.kept.push(Arc::new(value));
         self
     }
 

@@ -84,6 +84,8 @@ pub struct Request {
     pub route: Route,
     pub tuning: Tuning,
     pub strict: bool,
+    /// A read through the page cache.
+    pub cached: bool,
     pub owner: Owner,
 }
 
@@ -99,7 +101,12 @@ impl Request {
         {
             self.tuning = self.tuning.or(tuning);
         }
+        self.cached &= file.can_use_cache();
         match self.gpu.take() {
+            gpu if self.cached => {
+                notes.reasons.push("read through the page cache, as asked".into());
+                self.send_to_drive(gpu.map_or(Lane::Host, Lane::Staged), notes, file, ticket);
+            }
             Some(gpu) if self.route == Route::Auto && tuned.route() == Route::Staged => {
                 notes.reasons.push("the drive's tuned profile found the staged route faster".into());
                 self.send_to_drive(Lane::Staged(gpu), notes, file, ticket);
@@ -138,7 +145,10 @@ impl Request {
         let rules = Rules {
             write: self.write.is_some(),
             host_memory: lane.gpu().is_none(),
-            direct: file.alignment.map(|it| Alignment { file: it.file.max(least), ..it }),
+            direct: file
+                .alignment
+                .filter(|_| !self.cached)
+                .map(|it| Alignment { file: it.file.max(least), ..it }),
             block: if self.tuning.block_size == 0 { SLOT } else { self.tuning.block_size.into() },
         };
         let (chunks, bytes) = match self.tuning.queue_depth {
@@ -151,7 +161,7 @@ impl Request {
         if let Some(why) = file.drive.engine.fallback.as_ref().filter(|_| !is_gds) {
             notes.fall_back("no_io_uring", why);
         }
-        if rules.direct.is_none() {
+        if rules.direct.is_none() && !self.cached {
             notes.fall_back(
                 "no_direct_io",
                 "the file's filesystem or descriptor has no O_DIRECT, so the page cache is used",

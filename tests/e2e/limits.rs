@@ -163,6 +163,7 @@ fn any_command() -> impl Strategy<Value = Option<Kind>> {
         .prop_map(
             |(file, [direction, route, mode, priority], segments, tuning, (strict, permissions))| {
                 Kind::Transfer(proto::Transfer {
+                    cached: permissions.is_some(),
                     file,
                     direction,
                     segments,

@@ -23,6 +23,7 @@ struct Step {
     congruent: bool,
     reversed: bool,
     tuning: Tuning,
+    cached: bool,
 }
 
 fn size() -> impl Strategy<Value = usize> {
@@ -53,15 +54,22 @@ fn step() -> impl Strategy<Value = Step> {
             single_submit,
             sequential_requests,
         });
-    (prop::option::of(mode), segments, any::<bool>(), prop::bool::weighted(0.2), tuning).prop_map(
-        |(write, segments, congruent, reversed, tuning)| Step {
+    (
+        prop::option::of(mode),
+        segments,
+        any::<bool>(),
+        prop::bool::weighted(0.2),
+        tuning,
+        prop::bool::weighted(0.3),
+    )
+        .prop_map(|(write, segments, congruent, reversed, tuning, cached)| Step {
+            cached,
             write,
             segments,
             congruent,
             reversed,
             tuning,
-        },
-    )
+        })
 }
 
 /// Ranges that overlap neither in the file nor in memory: (file offset, buffer, buffer offset, length).
@@ -108,7 +116,8 @@ fn transfers_match_the_model(rig: &Rig) {
                 let segments = ranges
                     .iter()
                     .map(|&(offset, buffer, at, len)| (offset as u64, buffers[buffer].slice(at, len)));
-                let result = rig.client.run(transfer.segments(segments).tuning(step.tuning));
+                let result =
+                    rig.client.run(transfer.segments(segments).tuning(step.tuning).cached(step.cached));
                 let actual = [contents(&buffers[0]), contents(&buffers[1])];
 
                 if step.write == Some(WriteMode::Atomic) {

@@ -4,7 +4,7 @@
         buffer = ferry.alloc(1 << 30)
         ferry.read("/mnt/nvme0/shard", buffer).result()
 
-The module `gpuferry.deepspeed` loads on first use. PyTorch and NumPy are optional.
+The modules `safetensors`, `checkpoint` and `deepspeed` load on first use. PyTorch and NumPy are optional.
 """
 
 import importlib
@@ -32,6 +32,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("deepspeed",):
+    if name in ("checkpoint", "deepspeed", "safetensors"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

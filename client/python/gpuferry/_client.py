@@ -33,6 +33,9 @@ Device: TypeAlias = "int | str | torch.device | None"
 # Block size, queue depth, parallelism, single submission and sequential requests.
 Tuning: TypeAlias = tuple[int, int, int, bool | None, bool | None]
 
+# Direction, write mode, priority and route.
+READ = ("read", "in_place", "normal", "auto")
+
 
 class Traffic(NamedTuple):
     """A daemon's totals for one route and direction."""
@@ -225,8 +228,9 @@ class Client:
         names: tuple[str, str, str, str],
         stream: Stream = None,
         tuning: Tuning | None = None,
+        cached: bool = False,
     ) -> Future:
-        return self._connected().submit(_file(file), ranges, names, stream, tuning)
+        return self._connected().submit(_file(file), ranges, names, stream, tuning, cached)
 
     def open(self, file: File, mode: Literal["read"] | Mode = "read", *, expected_size: int = 0) -> Handle:
         """Opens a file for many transfers. A write mode takes effect when the handle commits.
@@ -305,7 +309,7 @@ def tensor_in(buffer: Buffer, offset: int, shape: Sequence[int], dtype: torch.dt
     import torch
 
     if not (count := math.prod(shape)):
-        return torch.empty(shape, dtype=dtype)
+        return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset).view(shape)
 
 

@@ -67,9 +67,15 @@ def _check_writable(read_only: bool, fills: bool) -> None:
         raise ValueError("cannot read a file into read-only memory; give a writable buffer")
 
 
-def _tensor(torch: Any, tensor: Any, fills: bool) -> tuple[Span, Stream]:
+def is_dense(tensor: Any) -> bool:
+    """Whether a torch tensor is no more than strided elements in its own storage."""
+    torch = sys.modules["torch"]
     is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    if not is_plain or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+    return is_plain and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def _tensor(torch: Any, tensor: Any, fills: bool) -> tuple[Span, Stream]:
+    if not is_dense(tensor):
         raise TypeError(
             "only a dense, plain tensor has bytes to transfer; use to_local(), to_dense() or int_repr() first"
         )

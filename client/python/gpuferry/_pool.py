@@ -9,7 +9,10 @@ from ._native import Buffer
 
 
 class Pool:
-    """Buffers of one size. A lent one comes back when the object that `borrow` returned has gone."""
+    """Buffers of one size. A lent one comes back when the object that `borrow` returned has gone.
+
+    Tensors made on that object keep it, and a transfer keeps the owners of its spans.
+    """
 
     def __init__(self, nbytes: int, most_idle: int) -> None:
         self.nbytes = nbytes
@@ -28,3 +31,7 @@ class Pool:
         loan = buffer[:]
         weakref.finalize(loan, self._idle.append, buffer)
         return loan
+
+
+# For small pieces on their way to or from a file.
+SCRATCH = Pool(4 << 20, most_idle=8)

@@ -90,10 +90,12 @@ impl Connection {
         names: (String, String, String, String),
         stream: Option<usize>,
         tuning: Option<Tuning>,
+        cached: bool,
     ) -> PyResult<Future> {
         let (direction, mode, priority, route) = names;
         let (block_size, queue_depth, parallelism, single_submit, sequential_requests) =
             tuning.unwrap_or_default();
+        let (segments, owners) = segments(file.py(), ranges)?;
         let mut transfer = Transfer::new(named::<Direction>("direction", &direction)?, file_ref(file)?)
             .mode(named("mode", &mode)?)
             .priority(named("priority", &priority)?)
@@ -105,7 +107,9 @@ impl Connection {
                 single_submit,
                 sequential_requests,
             })
-            .segments(segments(file.py(), ranges)?);
+            .cached(cached)
+            .segments(segments)
+            .keep(owners);
         if let Some(stream) = stream {
             // SAFETY: the package has just taken it from the memory's owner.
             transfer = unsafe { transfer.after_stream(stream) };

@@ -84,7 +84,9 @@ pub struct Owners(pub Vec<Py<PyAny>>);
 
 impl Drop for Owners {
     fn drop(&mut self) {
-        post(|contents| contents.objects.append(&mut self.0));
+        if !self.0.is_empty() {
+            post(|contents| contents.objects.append(&mut self.0));
+        }
     }
 }
 

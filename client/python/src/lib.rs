@@ -23,6 +23,14 @@ fn run_command(py: Python<'_>, arguments: Vec<OsString>, own_command: Vec<OsStri
     py.detach(|| unsafe { gpuferry::run(arguments, own_command) })
 }
 
+/// The checksum that zip files use, of host memory that the caller keeps allocated.
+#[pyfunction]
+fn crc32(py: Python<'_>, address: usize, len: usize) -> u32 {
+    // SAFETY: the package passes a span that it has just described, and holds its owner meanwhile.
+    let bytes = if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(address as *const u8, len) } };
+    py.detach(|| crc32fast::hash(bytes))
+}
+
 // The registry of allocations and the handling of forks rely on the GIL.
 #[pymodule(gil_used = true)]
 mod _native {
@@ -32,6 +40,7 @@ mod _native {
         buffer::{Buffer, address_of, alloc, wrap_gpu_memory},
         client::{Connection, Handle},
         completion::{Completion, Timing},
+        crc32,
         dlpack::describe_capsule,
         future::{Bell, Future, Subscription},
         inbox::shut_inbox,

@@ -46,7 +46,8 @@ struct Group {
 }
 
 /// Tensors in one CUDA allocation become one buffer, so that it is exported and imported once.
-pub fn segments(py: Python<'_>, mut ranges: Vec<Range>) -> PyResult<Vec<(u64, Slice)>> {
+/// Also returns the owners of memory that is known already, which may be on loan from a pool.
+pub fn segments(py: Python<'_>, mut ranges: Vec<Range>) -> PyResult<(Vec<(u64, Slice)>, Owners)> {
     ranges.retain(|range| range.len > 0 && range.run > 0);
     let known: Vec<_> = ranges.iter().map(|it| Allocation::find(py, it.address, it.len, it.on_gpu)).collect();
     let (mut groups, mut keys) = (HashMap::<(u64, u64), Group>::new(), Vec::new());
@@ -66,12 +67,16 @@ pub fn segments(py: Python<'_>, mut ranges: Vec<Range>) -> PyResult<Vec<(u64, Sl
     let on_gpus: HashMap<_, _> =
         groups.into_iter().map(wrap).collect::<gpuferry_client::Result<_>>().or_raise(py)?;
 
+    let mut borrowers = Owners(Vec::new());
     let (mut segments, mut keys) = (Vec::with_capacity(ranges.len()), keys.iter());
     for (Range { file_offset, address, len, on_gpu, owner, run, stride }, known) in
         ranges.into_iter().zip(known)
     {
         let buffer = match known {
-            Some(allocation) => allocation.buffer(py),
+            Some(allocation) => {
+                borrowers.0.push(owner);
+                allocation.buffer(py)
+            }
             None if on_gpu => on_gpus[keys.next().expect("each such range has a key")].clone(),
             // SAFETY: the package passes the object that described the memory, having checked that a
             // read's is writable. What Python code does to it meanwhile spoils only its bytes.
@@ -86,5 +91,5 @@ pub fn segments(py: Python<'_>, mut ranges: Vec<Range>) -> PyResult<Vec<(u64, Sl
             )
         }));
     }
-    Ok(segments)
+    Ok((segments, borrowers))
 }

@@ -60,8 +60,8 @@ pub fn open(local: &Local, purpose: Purpose) -> Result<(Vec<OwnedFd>, PathBuf)> 
             Some(_) => open(OFlags::WRONLY | OFlags::CREATE),
         }?;
         require_regular(&file)?;
-        settle(&file, purpose.write.is_none())?;
-        let direct = purpose.write.and_then(|_| reopen(&file, true).ok());
+        settle(&file, !purpose.needs_buffered())?;
+        let direct = purpose.needs_buffered().then(|| reopen(&file, true).ok()).flatten();
         let may_sync = purpose.write.is_some_and(|mode| purpose.as_handle || mode == WriteMode::Sync);
         let directory = may_sync.then(|| directory_of(&real_path(&local.absolute).ok()?).ok()).flatten();
         Ok(([Some(file), direct, directory].into_iter().flatten().collect(), local.given.clone()))
@@ -76,7 +76,7 @@ pub fn reopen_both(file: &OwnedFd, purpose: Purpose) -> Result<(Vec<OwnedFd>, Pa
     let open = || {
         require_regular(file)?;
         let direct = reopen(file, true).ok();
-        let buffered = (direct.is_none() || purpose.write.is_some())
+        let buffered = (direct.is_none() || purpose.needs_buffered())
             .then(|| reopen(file, false).or_else(|_| file.try_clone()));
         Ok(direct.into_iter().chain(buffered.transpose()?).collect())
     };

@@ -66,9 +66,16 @@ pub(crate) struct Purpose {
     pub as_handle: bool,
     /// For a new file, before the umask.
     pub permissions: u32,
+    /// Whether reads may go through the page cache.
+    pub cached: bool,
 }
 
 impl Purpose {
+    /// Whether the daemon needs a descriptor without `O_DIRECT`, beside one with it.
+    pub fn needs_buffered(&self) -> bool {
+        self.write.is_some() || self.cached
+    }
+
     /// The permissions for the daemon to give a new file.
     pub fn masked_permissions(&self) -> Option<u32> {
         self.write.map(|_| self.permissions & !gpuferry_os::file::umask())

@@ -328,6 +328,7 @@ impl IoThread {
             offset: chunk.file_offset + moved,
             registered,
             personality: *personality,
+            copies: !chunk.direct && chunk.len >= COPY_BYTES_PER_TURN / 4,
             at_once: transfer.tuning.single_submit(),
         };
         // SAFETY: the flight, and with it the file, the buffers and the slot, stays until the result.

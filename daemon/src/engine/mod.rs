@@ -30,6 +30,8 @@ pub struct Io {
     pub personality: Option<u16>,
     /// Whether it goes to the kernel now, and not with the turn's batch.
     pub at_once: bool,
+    /// Whether the kernel will copy enough to or from the page cache to hold up the calling thread.
+    pub copies: bool,
 }
 
 /// How long a turn may sleep.

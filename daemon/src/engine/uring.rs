@@ -80,6 +80,7 @@ impl Engine for Uring {
             (false, Some(index)) => opcode::ReadFixed::new(file, at, io.len, index).offset(io.offset).build(),
             (true, Some(index)) => opcode::WriteFixed::new(file, at, io.len, index).offset(io.offset).build(),
         };
+        let entry = entry.flags(if io.copies { squeue::Flags::ASYNC } else { squeue::Flags::empty() });
         self.in_flight += 1;
         // SAFETY: as the caller promised.
         unsafe { self.queue(entry.user_data(io.tag as u64).personality(io.personality.unwrap_or(0))) };

@@ -64,7 +64,7 @@ pub struct OpenFile {
     cufile: OnceLock<Result<Arc<cufile::File>>>,
     /// Direct where there is direct I/O.
     main: OwnedFd,
-    /// For the partial pages of writes, where `main` is direct.
+    /// For the partial pages of writes and for cached reads, where `main` is direct.
     buffered: Option<OwnedFd>,
     written_end: AtomicU64,
     durability: Mutex<Durability>,
@@ -82,6 +82,10 @@ struct Durability {
 impl OpenFile {
     pub fn descriptor(&self, direct: bool) -> RawFd {
         self.buffered.as_ref().filter(|_| !direct).unwrap_or(&self.main).as_raw_fd()
+    }
+
+    pub fn can_use_cache(&self) -> bool {
+        self.buffered.is_some() || self.alignment.is_none()
     }
 
     /// The file's length as far as this open knows.

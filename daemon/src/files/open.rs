@@ -31,6 +31,8 @@ pub struct Purpose {
     pub as_handle: bool,
     pub permissions: u32,
     pub expected_size: u64,
+    /// Whether reads may go through the page cache.
+    pub cached: bool,
 }
 
 /// A file's descriptors, not yet examined.
@@ -163,13 +165,12 @@ fn open_beneath(folder: &Folder, path: &[u8], purpose: Purpose, caller: &Arc<Cal
         None => open(OFlags::RDONLY)?,
     };
     require_regular(FileType::from_raw_mode(fs::fstat(&file)?.st_mode))?;
-    settle(&file, purpose.write.is_none())?;
-    let mut opened = Opened::default();
-    if purpose.write.is_some() {
-        opened.direct = reopen(&file, true).ok();
-        if purpose.as_handle || purpose.write == Some(WriteMode::Sync) {
-            opened.durability.directory = Some(beneath::locate(root, path)?.0);
-        }
+    let needs_both = purpose.write.is_some() || purpose.cached;
+    settle(&file, !needs_both)?;
+    let mut opened =
+        Opened { direct: needs_both.then(|| reopen(&file, true).ok()).flatten(), ..Opened::default() };
+    if purpose.write.is_some_and(|mode| purpose.as_handle || mode == WriteMode::Sync) {
+        opened.durability.directory = Some(beneath::locate(root, path)?.0);
     }
     opened.sort(file)?;
     Ok(opened)

@@ -74,9 +74,9 @@ impl Session {
         self.daemon.ledger.charge(self.caller.peer.uid, resource, amount)
     }
 
-    /// A file open for writing has a direct and a buffered descriptor, and perhaps a lock's and a directory's.
+    /// A file may have a direct and a buffered descriptor, and for writing a lock's and a directory's too.
     pub(super) fn charge_descriptors(&self, write: bool) -> Result<Charge> {
-        self.charge(Resource::Descriptors, if write { 4 } else { 1 })
+        self.charge(Resource::Descriptors, if write { 4 } else { 2 })
     }
 
     pub(super) fn register(&mut self, id: u64, register: proto::RegisterBuffer) -> Result<Pending> {
@@ -161,6 +161,7 @@ impl Session {
             as_handle: true,
             permissions: permissions(open.permissions),
             expected_size: open.expected_size,
+            cached: true,
         };
         let (daemon, answers, caller) = (self.daemon.clone(), self.answers(), self.caller.clone());
         workers.spawn(move || {

@@ -142,6 +142,7 @@ impl Session {
                     as_handle: false,
                     permissions: permissions(transfer.permissions),
                     expected_size,
+                    cached: request.cached,
                 };
                 opens.waiting_for(place, purpose).push((request, ticket));
             }
@@ -208,6 +209,7 @@ impl Session {
             route: known(transfer.route, "route")?,
             tuning,
             strict: transfer.strict,
+            cached: transfer.cached && !write && transfer.route() != proto::Route::Gds,
             owner: Owner { priority, job: self.caller.job, connection: self.number, limit: None },
         };
         self.add_segments(&transfer.segments, &mut request)?;

@@ -50,7 +50,7 @@ engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.par
 
 losses = []
 for batch in batches:
-    loss = (engine(batch) - batch).square().mean()
+    loss = (engine(batch) - batch).float().square().mean()
     engine.backward(loss)
     engine.step()
     losses.append(loss.item().hex())

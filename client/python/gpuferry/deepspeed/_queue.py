@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import torch
 
 from .. import _native
-from .._client import Client, Tuning, default_client, tensor_in
+from .._client import READ, Client, Tuning, default_client, tensor_in
 from .._memory import Range, describe
 from .._pool import Pool
 
@@ -22,7 +22,6 @@ from .._pool import Pool
 SMALL = 64 << 10
 GATHERED = 32
 
-_READ = ("read", "in_place", "normal", "auto")
 _WRITE = ("write", "in_place", "normal", "auto")
 _SNAPSHOTS = Pool(8 << 20, most_idle=16)
 _announced = 0
@@ -72,8 +71,8 @@ class Queue:
     def __init__(self, tuning: Tuning) -> None:
         self._tuning = tuning
         self._process = os.getpid()
-        # Each with what must happen at its end. That also keeps a snapshot on loan.
-        self._pending: deque[tuple[_native.Future, object]] = deque()
+        # Each with what must happen at its end.
+        self._pending: deque[tuple[_native.Future, Callable[[], object] | None]] = deque()
         self._failure: OSError | None = None
         self._count = 0
         self._forget_uses()
@@ -123,9 +122,7 @@ class Queue:
                 self._send_gathered()
         else:
             land = None if landing is tensor else lambda: tensor.detach().copy_(landing)
-            self._pending.append(
-                (client()._submit(file, [(offset, span)], _READ, stream, self._tuning), land)
-            )
+            self._pending.append((client()._submit(file, [(offset, span)], READ, stream, self._tuning), land))
         self._count += 1
 
     def write(self, tensor: torch.Tensor, file: str | int, offset: int, snapshot: bool) -> None:
@@ -147,18 +144,18 @@ class Queue:
             self._write_snapshot(tensor, target, offset)
         else:
             self._sources.add(start, end)
-            self._submit_write(tensor, target, offset, None)
+            self._submit_write(tensor, target, offset)
         self._count += 1
 
-    def _submit_write(self, memory: object, file: str | int, offset: int, keep: object) -> None:
+    def _submit_write(self, memory: object, file: str | int, offset: int) -> None:
         span, stream = describe(memory, fills=False)
-        self._pending.append((client()._submit(file, [(offset, span)], _WRITE, stream, self._tuning), keep))
+        self._pending.append((client()._submit(file, [(offset, span)], _WRITE, stream, self._tuning), None))
 
     def _write_snapshot(self, tensor: torch.Tensor, file: str | int, offset: int) -> None:
         """Each piece is on its way while the next is copied."""
         data = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
         if data.numel() <= _SNAPSHOTS.nbytes // 8:
-            return self._submit_write(data.to("cpu", copy=True), file, offset, None)
+            return self._submit_write(data.to("cpu", copy=True), file, offset)
         done = 0
         while done < data.numel():
             self._collect(lambda future: future.done())
@@ -167,20 +164,20 @@ class Queue:
             piece = tensor_in(_SNAPSHOTS.borrow(), skew, (count,), torch.uint8).copy_(
                 data[done : done + count]
             )
-            self._submit_write(piece, file, offset + done, piece)
+            self._submit_write(piece, file, offset + done)
             done += count
 
     def _send_gathered(self) -> None:
         while self._gathered:
             file, ranges = self._gathered.popitem()
-            self._pending.append((client()._submit(file, ranges, _READ), None))
+            self._pending.append((client()._submit(file, ranges, READ), None))
 
     def _collect(self, is_wanted: Callable[[_native.Future], bool]) -> None:
         while self._pending and is_wanted(self._pending[0][0]):
             future, land = self._pending[0]
             try:
                 future.result()
-                if callable(land):
+                if land is not None:
                     land()
             except OSError as error:
                 self._failure = self._failure or error
@@ -203,6 +200,5 @@ class Queue:
         return self._process != os.getpid()
 
     def __del__(self) -> None:
-        # A snapshot must not go back to its pool while it is being written.
         if (self._pending or self._gathered) and not self.is_inherited() and not sys.is_finalizing():
             self.wait()

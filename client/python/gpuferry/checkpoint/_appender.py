@@ -1,0 +1,64 @@
+"""Writes a file from start to end in a few large transfers: big pieces from where they are, and the
+small ones between them through a shared buffer."""
+
+from collections import deque
+
+from .. import _native
+from .._client import Client, Priority
+from .._memory import Range, Span, Stream
+from .._pool import SCRATCH
+
+BATCH_BYTES = 64 << 20
+BATCHES_AT_ONCE = 4
+
+
+class Appender:
+    def __init__(self, ferry: Client, handle: _native.Handle, priority: Priority) -> None:
+        self._ferry, self._handle, self._names = ferry, handle, ("write", "in_place", priority, "auto")
+        self.offset = 0
+        self._pending: deque[list[_native.Future]] = deque()
+        self._begin_batch()
+
+    def _begin_batch(self) -> None:
+        self._scratch, self._used, self._batch_start = SCRATCH.borrow(), 0, self.offset
+        # Each kind of memory is a transfer of its own: shared, ordinary, and each GPU stream's.
+        self._batch: dict[tuple[bool, bool, Stream], list[Range]] = {}
+
+    def copy(self, data: bytes | memoryview) -> None:
+        """Appends bytes that need not last."""
+        rest = memoryview(data)
+        while rest:
+            at = self._used + (self.offset - self._used) % 4096
+            count = min(len(rest), len(self._scratch) - at)
+            if count <= 0:
+                self._send()
+                continue
+            memoryview(self._scratch)[at : at + count] = rest[:count]
+            self._used, rest = at + count, rest[count:]
+            self._add((self._scratch.address + at, count, False, self._scratch), True, None)
+
+    def refer(self, span: Span, stream: Stream) -> None:
+        """Appends memory that stays as it is until `finish`."""
+        self._add(span, not span[2] and _native.shared_start(span[0], span[1]) is not None, stream)
+        if self.offset - self._batch_start >= BATCH_BYTES:
+            self._send()
+
+    def _add(self, span: Span, is_shared: bool, stream: Stream) -> None:
+        self._batch.setdefault((is_shared, span[2], stream), []).append((self.offset, span))
+        self.offset += span[1]
+
+    def _send(self) -> None:
+        submit = self._ferry._submit
+        futures = [submit(self._handle, ranges, self._names, kind[2]) for kind, ranges in self._batch.items()]
+        self._pending.append(futures)
+        self._wait(BATCHES_AT_ONCE - 1)
+        self._begin_batch()
+
+    def _wait(self, keep: int) -> None:
+        while len(self._pending) > keep:
+            for future in self._pending.popleft():
+                future.result()
+
+    def finish(self) -> None:
+        self._send()
+        self._wait(0)

@@ -1,0 +1,196 @@
+"""One tensor as `torch.save` stores it: an uncompressed zip of a pickle and the storage's bytes.
+
+Making and parsing the wrapping here lets those bytes go between tensor and drive untouched.
+"""
+
+import functools
+import io
+import os
+import pickle
+import struct
+import zipfile
+import zlib
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import torch
+
+_DATA = b"archive/data/0"
+# The checksum and sizes follow the data. Readers take them from the directory at the end.
+_FLAGS = 0x08
+_ZIP64, _IN_EXTRA = 45, 0xFFFF_FFFF
+
+
+class _Storage(NamedTuple):
+    nbytes: int
+
+
+class _Pickler(pickle.Pickler):
+    def persistent_id(self, value: Any) -> Any:
+        return (
+            ("storage", torch.UntypedStorage, "0", "cpu", value.nbytes) if type(value) is _Storage else None
+        )
+
+
+class _Tensor(NamedTuple):
+    dtype: torch.dtype
+    size: tuple[int, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        model = torch.empty(self.size, dtype=self.dtype, device="meta")
+        arguments: tuple[Any, ...] = (
+            _Storage(model.nbytes),
+            0,
+            self.size,
+            model.stride(),
+            False,
+            OrderedDict(),
+        )
+        return torch._utils._rebuild_tensor_v3, (*arguments, self.dtype)
+
+
+def _local_header(name: bytes, padding: int = 0) -> bytes:
+    # PyTorch pads with an extra field of this name too.
+    extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
+    return (
+        struct.pack("<4s5H3I2H", b"PK\3\4", _ZIP64, _FLAGS, 0, 0, 33, 0, 0, 0, len(name), len(extra))
+        + name
+        + extra
+    )
+
+
+def _descriptor(checksum: int, size: int) -> bytes:
+    return struct.pack("<4sI2Q", b"PK\7\x08", checksum, size, size)
+
+
+def _directory_entry(name: bytes, offset: int, checksum: int, size: int) -> bytes:
+    fields = (
+        _ZIP64,
+        _ZIP64,
+        _FLAGS,
+        0,
+        0,
+        33,
+        checksum,
+        _IN_EXTRA,
+        _IN_EXTRA,
+        len(name),
+        28,
+        0,
+        0,
+        0,
+        0,
+        _IN_EXTRA,
+    )
+    return (
+        struct.pack("<4s6H3I5H2I", b"PK\1\2", *fields)
+        + name
+        + struct.pack("<2H3Q", 1, 24, size, size, offset)
+    )
+
+
+@functools.lru_cache(4096)
+def _small_records(dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[bytes, bytes]:
+    """The records before the data, and their entries in the directory."""
+    description = io.BytesIO()
+    _Pickler(description, protocol=2).dump(_Tensor(dtype, shape))
+    records, directory = b"", b""
+    for name, data in (b"data.pkl", description.getvalue()), (b"byteorder", b"little"), (b"version", b"3\n"):
+        directory += _directory_entry(b"archive/" + name, len(records), zlib.crc32(data), len(data))
+        records += _local_header(b"archive/" + name) + data + _descriptor(zlib.crc32(data), len(data))
+    return records, directory
+
+
+def wrapping(tensor: torch.Tensor, checksum: int, offset: int, alignment: int) -> tuple[bytes, bytes]:
+    """What goes before and after a tensor's bytes, so that in a file from `offset` on they are aligned."""
+    records, directory = _small_records(tensor.dtype, tuple(tensor.shape))
+    head = records + _local_header(_DATA, -(offset + len(records) + len(_local_header(_DATA))) % alignment)
+    directory += _directory_entry(_DATA, len(records), checksum, tensor.nbytes)
+    descriptor = _descriptor(checksum, tensor.nbytes)
+    start = len(head) + tensor.nbytes + len(descriptor)
+    ends = (
+        struct.pack("<4sQ2H2I4Q", b"PK\6\6", 44, _ZIP64, _ZIP64, 0, 0, 4, 4, len(directory), start),
+        struct.pack("<4sIQI", b"PK\6\7", 0, start + len(directory), 1),
+        struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, 4, 4, len(directory), min(start, _IN_EXTRA), 0),
+    )
+    return head, descriptor + directory + b"".join(ends)
+
+
+class Stored(NamedTuple):
+    """A row-major tensor in a file."""
+
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+class _Window(io.RawIOBase):
+    def __init__(self, descriptor: int, offset: int, length: int) -> None:
+        self._descriptor, self._offset, self._length, self._position = descriptor, offset, length, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, position: int, whence: int = 0) -> int:
+        self._position = max(0, position + (0, self._position, self._length)[whence])
+        return self._position
+
+    def read(self, count: int = -1) -> bytes:
+        left = max(0, self._length - self._position)
+        data = os.pread(
+            self._descriptor, left if count < 0 else min(count, left), self._offset + self._position
+        )
+        self._position += len(data)
+        return data
+
+
+class _Unpickler(pickle.Unpickler):
+    """Knows only plain tensors, and builds none: a tensor becomes the arguments that would rebuild it."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            return lambda *arguments: arguments
+        if (module, name) == ("collections", "OrderedDict"):
+            return dict
+        if module in ("torch", "torch.storage") and name.endswith("Storage"):
+            return torch.uint8 if name == "UntypedStorage" else torch.serialization.StorageType(name).dtype
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        raise pickle.UnpicklingError(name)
+
+    def persistent_load(self, reference: Any) -> Any:
+        return reference
+
+
+def locate(descriptor: int, offset: int, length: int) -> Stored | None:
+    """Finds the bytes of a plain, row-major tensor. For anything else, `torch.load` must judge."""
+    try:
+        window = _Window(descriptor, offset, length)
+        with zipfile.ZipFile(window) as archive:
+            records = {record.filename.partition("/")[2]: record for record in archive.infolist()}
+            if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
+                return None
+            storage, skipped, shape, strides, _, _, *more = _Unpickler(
+                archive.open(records["data.pkl"])
+            ).load()
+        dtype = more.pop(0) if more and isinstance(more[0], torch.dtype) else storage[1]
+        record, model = (
+            records[f"data/{storage[2]}"],
+            torch.empty_strided(shape, strides, dtype=dtype, device="meta"),
+        )
+        window.seek(record.header_offset)
+        magic, name_length, extra_length = struct.unpack("<4s22x2H", window.read(30))
+        start = record.header_offset + 30 + name_length + extra_length
+        # What is left in `more` would mark the values as conjugated or negated.
+        is_plain = magic == b"PK\3\4" and not record.compress_type and not any(more) and model.is_contiguous()
+        fits = (
+            0 <= skipped * dtype.itemsize <= record.file_size - model.nbytes
+            and start + record.file_size <= length
+        )
+        return (
+            Stored(offset + start + skipped * dtype.itemsize, dtype, tuple(shape))
+            if is_plain and fits
+            else None
+        )
+    except Exception:
+        return None

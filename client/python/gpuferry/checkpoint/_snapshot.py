@@ -1,0 +1,133 @@
+"""A copy of the training state for an async save, and the order in which such saves run.
+
+PyTorch starts a thread for each async save. Two at once would mix their collectives up, and an older
+one could commit last. So each waits for the one before, on its own thread.
+"""
+
+import copy
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, ItemsView, Mapping
+from typing import Any
+
+import torch
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
+from torch.distributed._shard.sharded_tensor.shard import Shard
+
+from .._client import tensor_in
+from .._memory import is_dense
+from . import _buffers
+
+# From this size on, a tensor starts on a page, both in a snapshot and in a file.
+PAGE_ALIGNED = 64 << 10
+# A snapshot that no thread has taken up by then holds nobody back.
+_UNCLAIMED_SECONDS = 120
+
+
+class _Turn:
+    def __init__(self, snapshot: "Snapshot") -> None:
+        self.snapshot = weakref.ref(snapshot)
+        self.maker, self.made = threading.current_thread(), time.monotonic()
+        self.saver: threading.Thread | None = None
+
+    def is_over(self) -> bool:
+        if self.snapshot() is None:
+            return True
+        if self.saver is None:
+            return time.monotonic() - self.made > _UNCLAIMED_SECONDS
+        return self.saver is self.maker or not self.saver.is_alive()
+
+
+_turns: list[_Turn] = []
+os.register_at_fork(after_in_child=_turns.clear)
+
+
+def wait_for_earlier_saves() -> None:
+    """For all of them or, on the thread of an async save, for those before it."""
+    for turn in list(_turns):
+        if turn.saver is threading.current_thread() and turn.snapshot() is not None:
+            return
+        while not turn.is_over():
+            time.sleep(0.002)
+
+
+class Snapshot(dict[str, Any]):
+    """A save takes its turn when it first looks inside, or pickles this for the saving process."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        super().__init__(state)
+        self._turn = _Turn(self)
+        _turns[:] = [*(turn for turn in _turns if not turn.is_over()), self._turn]
+
+    def _take_turn(self) -> None:
+        if self._turn.saver in (None, self._turn.maker):
+            self._turn.saver = threading.current_thread()
+            wait_for_earlier_saves()
+
+    def items(self) -> ItemsView[str, Any]:  # type: ignore[override]
+        self._take_turn()
+        return super().items()
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return dict, (list(self.items()),)
+
+
+def _replace(value: Any, change: Callable[[torch.Tensor], torch.Tensor], other: Callable[[Any], Any]) -> Any:
+    """Rebuilds containers and distributed tensors, with `change` of plain tensors and `other` of the rest."""
+    if isinstance(value, ShardedTensor):
+        shards = [Shard(change(shard.tensor), shard.metadata) for shard in value.local_shards()]
+        sharded = torch.Tensor._make_wrapper_subclass(type(value), value.size(), dtype=value.dtype)
+        vars(sharded).update(vars(value), _local_shards=shards)
+        return sharded
+    if isinstance(value, torch.Tensor):
+        if is_dense(value) and not value.is_meta:
+            return change(value)
+        if hasattr(value, "_local_tensor"):
+            # A DTensor's constructor keeps the local tensor where it is, whatever its mesh's device.
+            distributed: Any = value
+            return type(distributed)(
+                _replace(distributed._local_tensor, change, other), distributed._spec, requires_grad=False
+            )
+        return other(value.detach())
+    if isinstance(value, Mapping):
+        rebuilt = copy.copy(value) if isinstance(value, dict) else {}
+        for key, item in value.items():
+            rebuilt[key] = _replace(item, change, other)
+        return rebuilt
+    if type(value) in (list, tuple):
+        return type(value)(_replace(item, change, other) for item in value)
+    return other(value)
+
+
+def take(state: Mapping[str, Any]) -> Snapshot:
+    tensors: dict[int, torch.Tensor] = {}
+    _replace(state, lambda tensor: tensors.setdefault(id(tensor), tensor), lambda _: None)
+    places, size = {}, 0
+    for key, tensor in tensors.items():
+        places[key] = size + -size % (4096 if tensor.nbytes >= PAGE_ALIGNED else 64)
+        size = places[key] + tensor.nbytes
+
+    buffer = _buffers.borrow(size)
+    if buffer is None and size <= _buffers.limit():
+        wait_for_earlier_saves()
+        buffer = _buffers.borrow(size)
+    gpus = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
+    if buffer is not None and gpus:
+        buffer.pin(next(iter(gpus)).index)
+
+    copies = {}
+    with torch.no_grad():
+        for key, tensor in tensors.items():
+            shape, dtype = tensor.shape, tensor.dtype
+            room = (
+                torch.empty(shape, dtype=dtype, device="cpu")
+                if buffer is None
+                else tensor_in(buffer, places[key], shape, dtype)
+            )
+            copies[key] = room.copy_(tensor, non_blocking=tensor.is_cuda)
+    snapshot = Snapshot(_replace(state, lambda tensor: copies[id(tensor)], copy.deepcopy))
+    for gpu in gpus:
+        torch.cuda.current_stream(gpu).synchronize()
+    return snapshot

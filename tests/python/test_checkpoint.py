@@ -1,0 +1,196 @@
+"""torch.distributed.checkpoint, against its stock writer and reader."""
+
+import io
+import os
+import pickle
+import socket
+import sys
+import zipfile
+from collections import Counter
+
+import gpuferry
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from gpuferry.checkpoint import Reader, Writer, buffer_bytes, release_buffers, set_buffer_limit
+from support import BIN, MIB, PROGRAMS, Daemon, eventually, raw, run, traffic
+
+pytestmark = [
+    pytest.mark.usefixtures("daemon"),
+    pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
+]
+
+
+def state(seed, device="cpu"):
+    torch.manual_seed(seed)
+    dense = {
+        "large": torch.randn(1500, 1001),
+        "odd": torch.randn(70_001).to(torch.float8_e4m3fn),
+        "small": [torch.randn(index).bfloat16() for index in range(30)],
+        "scalar": torch.tensor(seed),
+        "view": torch.randn(100_000)[7:90_000],
+    }
+    return {
+        "dense": torch.utils._pytree.tree_map(lambda tensor: tensor.to(device), dense),
+        "turned": torch.randn(300, 200).t(),
+        "stepped": torch.randn(60, 400)[::2, 3:],
+        "conjugate": torch.randn(9, dtype=torch.complex64).conj(),
+        "objects": {"step": seed, "name": f"run {seed}", "pair": (Counter(a=seed), None)},
+    }
+
+
+def plain(state):
+    def convert(value):
+        return (
+            (value.dtype, value.shape, raw(value.resolve_conj())) if torch.is_tensor(value) else repr(value)
+        )
+
+    return torch.utils._pytree.tree_map(convert, state, is_leaf=lambda value: type(value) is tuple)
+
+
+def loaded(path, reader=Reader, device="cpu"):
+    target = state(0, device)
+    dcp.load(target, storage_reader=reader(path))
+    return plain(target)
+
+
+def test_each_side_reads_what_the_other_wrote(ferry, folder, device):
+    dcp.save(state(1, device), storage_writer=Writer("data:ours"))
+    dcp.async_save(state(1, device), storage_writer=Writer(folder / "async")).result()
+    dcp.save(state(1), storage_writer=dcp.FileSystemWriter(folder / "stock", thread_count=2))
+    for name in "ours", "async", "stock":
+        assert loaded(folder / name, dcp.FileSystemReader) == plain(state(1))
+        before = traffic(ferry, "read")
+        assert loaded(f"data:{name}", Reader, device) == plain(state(1))
+        assert traffic(ferry, "read") - before > 6 * MIB
+
+
+def test_every_item_is_a_valid_zip_and_another_dtype_is_converted(folder):
+    metadata = dcp.save(state(1), storage_writer=Writer(folder))
+    for place in metadata.storage_data.values():
+        item = (folder / place.relative_path).read_bytes()[place.offset :][: place.length]
+        assert zipfile.ZipFile(io.BytesIO(item)).testzip() is None
+    target = {"turned": torch.zeros(200, 300, dtype=torch.float64)}
+    dcp.load(target, storage_reader=Reader(folder))
+    assert torch.equal(target["turned"], state(1)["turned"].double())
+
+
+def test_a_truncated_file_is_refused_by_name(folder):
+    dcp.save(state(1), storage_writer=Writer(folder))
+    [data] = folder.glob("*.distcp")
+    os.truncate(data, 3 * MIB)
+    with pytest.raises(dcp.CheckpointException, match=f"{data.name}.*'dense.large'"):
+        loaded(folder)
+
+
+def test_an_async_save_keeps_the_state_of_its_moment_and_drains_as_bulk(ferry, folder, device):
+    release_buffers()
+    events, current, saves = ferry.watch(), state(1, device), []
+    for step in range(3):
+        writer = pickle.loads(pickle.dumps(Writer(folder / "unused")))
+        saves.append(dcp.async_save(current, storage_writer=writer, checkpoint_id=folder / str(step)))
+        current["dense"]["large"].copy_(torch.full((1500, 1001), float(step)))
+        current["objects"]["pair"][0]["a"] += 1
+    [save.result() for save in saves]
+    assert loaded(folder / "0") == plain(state(1)) != loaded(folder / "1")
+    assert sorted(os.listdir(folder)) == ["0", "1", "2"]
+    first = next(events)
+    assert (first.priority, first.bytes > 6 * MIB, first.bytes_bounced < MIB) == ("bulk", True, True)
+
+
+def test_snapshot_buffers_are_reused_capped_and_released(folder):
+    def save():
+        dcp.async_save(state(1), storage_writer=Writer(folder)).result()
+        gpuferry.checkpoint._snapshot.wait_for_earlier_saves()
+        return buffer_bytes()
+
+    release_buffers()
+    eventually("earlier tests' buffers have gone", lambda: buffer_bytes() == 0)
+    assert 6 * MIB < save() == save() == save() < 8 * MIB
+    release_buffers()
+    assert buffer_bytes() == 0
+    previous = set_buffer_limit(MIB)
+    try:
+        assert save() == 0 and loaded(folder) == plain(state(1))
+        set_buffer_limit(8 * MIB)
+        saves = [dcp.async_save(state(seed), storage_writer=Writer(folder)) for seed in range(2, 6)]
+        assert 0 < buffer_bytes() <= 8 * MIB
+        [save.result() for save in saves]
+    finally:
+        set_buffer_limit(previous)
+    assert loaded(folder) == plain(state(5)) and len(os.listdir(folder)) == 2
+
+
+class FailingPlanner(dcp.DefaultSavePlanner):
+    def resolve_data(self, item):
+        if item.index.fqn == "stepped":
+            raise MemoryError("on purpose")
+        return super().resolve_data(item)
+
+
+def test_a_failed_save_leaves_the_earlier_one_and_holds_up_no_later_one(folder):
+    dcp.save(state(1), storage_writer=dcp.FileSystemWriter(folder / "old"))
+    for name in "old", "new":
+        failed = dcp.async_save(state(2), storage_writer=Writer(folder / name), planner=FailingPlanner())
+        with pytest.raises(dcp.CheckpointException, match="on purpose"):
+            failed.result()
+    with pytest.raises(dcp.CheckpointException, match="overwrite is off"):
+        dcp.save(state(2), storage_writer=Writer(folder / "old", overwrite=False))
+    assert loaded(folder / "old") == plain(state(1)) and not (folder / "new/.metadata").exists()
+    dcp.save(state(3), storage_writer=Writer(folder / "old"))
+    assert loaded(folder / "old") == plain(state(3)) and len(list(folder.glob("old/*.distcp"))) == 1
+
+
+def test_saves_that_are_killed_at_any_point_leave_one_whole_checkpoint(folder):
+    code = """
+import os, random, sys, time, torch, torch.distributed.checkpoint as dcp
+from gpuferry.checkpoint import Reader, Writer
+def save(value):
+    dcp.save({"a": torch.full((3 << 20,), value), "b": value}, storage_writer=Writer(sys.argv[1]))
+torch.set_num_threads(1)
+save(0)
+seen = set()
+for turn in range(1, 41):
+    if (child := os.fork()) == 0:
+        for value in range(1000 * turn, 1000 * turn + 999):
+            save(value)
+    time.sleep(random.Random(turn).uniform(0, 0.25))
+    os.kill(child, 9), os.waitpid(child, 0)
+    state = {"a": torch.full((3 << 20,), -1), "b": -1}
+    dcp.load(state, storage_reader=dcp.FileSystemReader(sys.argv[1]))
+    assert (state["a"] == state["b"]).all()
+    seen.add(state["b"])
+time.sleep(1.1)
+save(0)
+print(len(seen))
+"""
+    assert int(run(sys.executable, "-c", code, folder).stdout) > 3
+    assert len(os.listdir(folder)) == 2, os.listdir(folder)
+
+
+def test_a_save_outlives_its_daemon(folder, monkeypatch):
+    with Daemon(folder, "bytes_per_second = '4M'") as slow:
+        monkeypatch.setenv("GPUFERRY_SOCKET", slow.socket)
+        save = dcp.async_save(state(1), storage_writer=Writer(folder))
+        eventually("the file is being written", lambda: any(folder.glob(".gpuferry-*.tmp")))
+        slow.kill()
+        slow.start()
+        save.result()
+        assert loaded(folder, dcp.FileSystemReader) == plain(state(1))
+
+
+def test_two_ranks_save_through_two_daemons_and_one_or_three_load(daemon, folder):
+    with Daemon(folder) as second, gpuferry.connect(second.socket) as observer:
+        for action, ranks in ("save", 2), ("load", 1), ("load", 3):
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port = probe.getsockname()[1]
+            launch = (
+                BIN / "torchrun",
+                f"--nproc-per-node={ranks}",
+                "--master-addr=127.0.0.1",
+                f"--master-port={port}",
+            )
+            done = run(*launch, PROGRAMS / "ranks.py", action, folder, daemon.socket, second.socket)
+            assert done.stdout.count("done") == ranks
+        assert traffic(observer, "write") > 7 * 2 * MIB and traffic(observer, "read") > 0
+    assert [len(os.listdir(folder / name)) for name in ("sync", "overlapping", "process")] == [3, 3, 3]
