@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import multiprocessing
 import os
 import pickle
 import signal
@@ -205,3 +206,10 @@ def test_exit_waits_for_dropped_writes_and_reports_their_failure(slow, folder):
     assert (folder / "f").read_bytes() == b"x" * 2 * MIB
     assert "nobody waited for" in errors and "data:no/such" in errors
     assert errors.count("staged by the client") == 1
+
+
+def test_a_forked_workers_exit_waits_for_dropped_writes(slow, folder):
+    worker = multiprocessing.get_context("fork").Process(target=slow.write, args=("data:f", b"x" * 2 * MIB))
+    worker.start()
+    worker.join()
+    assert (folder / "f").read_bytes() == b"x" * 2 * MIB

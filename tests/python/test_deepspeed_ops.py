@@ -1,5 +1,6 @@
 """The replaced ops, through DeepSpeed's own builders."""
 
+import gc
 import json
 import os
 import random
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import gpuferry
 import pytest
 import torch
-from support import BIN, MIB, noise, raw, run, traffic
+from support import BIN, MIB, eventually, noise, raw, run, traffic
 
 BYTE = torch.empty(0, dtype=torch.uint8)
 
@@ -185,6 +186,16 @@ def test_locked_tensors_are_known_to_every_handle_until_freed(aio, builders):
     assert not first.is_pinned(tensor) and not first.is_pinned(other)
 
 
+def test_the_native_pinning_backend_gets_shared_memory(aio, monkeypatch):
+    from deepspeed.accelerator import get_accelerator
+
+    monkeypatch.setenv("DS_PIN_MEMORY_BACKEND", "native")
+    pinned = get_accelerator().pin_memory(torch.ones(3, 1000))
+    gc.collect()
+    assert aio.aio_handle().is_pinned(pinned[1]) and get_accelerator().is_pinned(pinned[1]) and pinned.all()
+    assert get_accelerator().unpin_memory(pinned)
+
+
 def test_the_gds_handle_imports_a_pinned_tensor_once(daemon, ferry, builders, folder):
     handle = builders.GDSBuilder().load().gds_handle(MIB, 8, False, True, 1)
     tensor = handle.new_pinned_device_tensor(4 * MIB, torch.empty(0, dtype=torch.uint8, device="cuda"))
@@ -196,6 +207,9 @@ def test_the_gds_handle_imports_a_pinned_tensor_once(daemon, ferry, builders, fo
     }
     assert handle.free_pinned_device_tensor(tensor)
     assert daemon.cuda_count("imported") == daemon.cuda_count("import-closed") == 1
+    handle.pin_device_tensor(tensor)
+    del tensor
+    eventually("a dropped tensor is let go", lambda: daemon.cuda_count("import-closed") == 2)
 
 
 @pytest.mark.parametrize("double_buffer", [True, False])

@@ -228,8 +228,38 @@ def test_existing_tensors_are_filled_in_place(folder, device):
     assert all(torch.equal(targets[name], stored[name].float()) for name in ("half", "strided"))
 
 
-def test_the_iterator_stays_within_its_cap(folder, monkeypatch):
-    tensors = {f"{index:02}": tensor_of(index, [MIB // 2]) for index in range(40)}
+def test_a_module_with_hooks_or_tied_views_loads_as_the_library_loads_it(folder):
+    def module(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+        model.register_buffer("row", model[0].weight.data[1])
+        return model
+
+    theirs.save_model(module(1), folder / "f")
+    hooked = module(2)
+    hooked.register_load_state_dict_pre_hook(
+        lambda _, state, *rest: state.update({"0.bias": state["0.bias"] + 1})
+    )
+    for model, bias in (module(2), module(1)[0].bias), (hooked, module(1)[0].bias + 1):
+        assert ours.load_model(model, folder / "f") == ([], [])
+        assert torch.equal(model.row, module(1).row) and torch.equal(model[0].bias, bias)
+
+
+def test_an_open_file_works_in_forked_workers_and_a_slice_after_the_block(folder):
+    theirs.save_file({"t": torch.arange(8)}, folder / "f")
+    with ours.safe_open(folder / "f") as file:
+        lazy = file.get_slice("t")
+    theirs.save_file({"t": torch.zeros(8)}, folder / "new")
+    os.replace(folder / "new", folder / "f")
+    loader = torch.utils.data.DataLoader(
+        lazy, sampler=range(8), num_workers=2, multiprocessing_context="fork"
+    )
+    assert torch.cat(list(loader)).tolist() == lazy[:].tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("count", [MIB // 2, 5 * MIB // 4])
+def test_the_iterator_stays_within_its_cap(folder, monkeypatch, count):
+    tensors = {f"{index:02}": tensor_of(index, [count]) for index in range(20)}
     theirs.save_file(tensors, folder / "f")
     alive, peaks, alloc = weakref.WeakSet(), [], ours.default_client().alloc
 

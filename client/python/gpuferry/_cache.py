@@ -37,24 +37,24 @@ class CacheAdvice:
     """Until it is closed, other processes can see that this one reads the file."""
 
     def __init__(self, ferry: Client, path: Path) -> None:
-        self._descriptor: int | None = None
+        self.descriptor: int | None = None
         self._is_better = False
         # A file that only the daemon sees, or a filesystem without locks, gives no evidence.
         with contextlib.suppress(OSError):
-            self._descriptor = descriptor = os.open(ferry.local_path(path), os.O_RDONLY | os.O_NONBLOCK)
+            self.descriptor = descriptor = os.open(ferry.local_path(path), os.O_RDONLY | os.O_NONBLOCK)
             with contextlib.suppress(OSError):
                 fcntl.fcntl(descriptor, _OFD_SETLK, _lock(fcntl.F_RDLCK))
             self._is_better = _is_resident(descriptor)
 
     def prefers_cache(self) -> bool:
-        if not self._is_better and self._descriptor is not None:
+        if not self._is_better and self.descriptor is not None:
             with contextlib.suppress(OSError):
-                holder = fcntl.fcntl(self._descriptor, _OFD_GETLK, _lock(fcntl.F_WRLCK))
+                holder = fcntl.fcntl(self.descriptor, _OFD_GETLK, _lock(fcntl.F_WRLCK))
                 self._is_better = struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK
         return self._is_better
 
     def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
+        descriptor, self.descriptor = self.descriptor, None
         if descriptor is not None:
             os.close(descriptor)
 

@@ -91,10 +91,14 @@ class Registration:
 
     def release(self) -> None:
         """Waits for the memory's transfers, and until the daemon has let go of it."""
+        if (buffer := self._forget()) is not None and not self._client._is_closed:
+            self._client._connected().release(buffer)
+
+    def _forget(self) -> Buffer | None:
+        """Dropping the result releases the memory without a wait."""
         buffer, self._buffer = self._buffer, None
         self._client._registrations.discard(self)
-        if buffer is not None and not self._client._is_closed:
-            self._client._connected().release(buffer)
+        return buffer
 
     def __enter__(self) -> Self:
         return self
@@ -137,6 +141,7 @@ class Client:
                 self._connection = connection
                 _OPEN.difference_update([known for known in list(_OPEN) if known.has_closed])
                 _OPEN.add(connection)
+                _close_with_worker()
         return connection
 
     @property
@@ -310,7 +315,9 @@ def tensor_in(buffer: Buffer, offset: int, shape: Sequence[int], dtype: torch.dt
 
     if not (count := math.prod(shape)):
         return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset).view(shape)
+    row = torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset)
+    # DeepSpeed counts on a pinned row being no view, so that its slices keep that very object alive.
+    return row if len(shape) == 1 else row.view(shape)
 
 
 _CLIENTS: weakref.WeakSet[Client] = weakref.WeakSet()
@@ -335,6 +342,12 @@ def _after_fork() -> None:
     _OPEN.clear()
     for client in _CLIENTS:
         client._forget_parent()
+
+
+def _close_with_worker() -> None:
+    """A forked worker of multiprocessing ends without running `atexit`."""
+    if "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process():
+        sys.modules["multiprocessing.util"].Finalize(None, _at_exit, exitpriority=-100)
 
 
 def _at_exit() -> None:

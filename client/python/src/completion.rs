@@ -54,7 +54,7 @@ pub struct Completion {
     priority: Option<&'static str>,
     /// The client's process.
     pid: Option<u32>,
-    /// The client's GPUFERRY_JOB.
+    /// The client's GPUFERRY_JOB, or else its cgroup or user.
     job: Option<String>,
     /// Why it failed, if it did.
     error: Option<String>,
@@ -92,7 +92,7 @@ impl From<proto::WatchResponse> for Completion {
             folder: Some(event.folder),
             device: Some(event.device),
             pid: Some(event.pid),
-            job: event.labels.map(|labels| labels.job),
+            job: Some(event.job),
             missed: event.missed,
             ..Self::from(&client::Completion::from(done))
         }

@@ -49,6 +49,7 @@ def main(action, directory, *sockets):
             ("process", AsyncCheckpointerType.PROCESS),
         ):
             options = {"checkpoint_id": f"{directory}/{name}", "async_checkpointer_type": kind}
+            dcp.async_save(states[0], storage_writer=Writer(), **options).result()
             for save in [dcp.async_save(it, storage_writer=Writer(), **options) for it in states]:
                 save.result()
     else:

@@ -1,8 +1,8 @@
 """A checkpoint's directory.
 
-Each save names its data files after itself, so it touches nothing of an earlier one until its metadata
-has replaced that one's. Its coordinator holds a lock on a marker meanwhile, which tells the files of a
-save under way from those that a failed or replaced one has left.
+Every data file has a new name, so a save touches nothing of an earlier one until its metadata has
+replaced that one's. Its coordinator holds a lock on a marker meanwhile, which keeps other saves from
+taking its files for leftovers.
 """
 
 import contextlib
@@ -39,40 +39,36 @@ def _end(descriptor: int, marker: Path, process: int) -> None:
     os.close(descriptor)
 
 
-class Claim:
-    """A save under way, until `end` is called or this is dropped."""
+def new_data_file(rank: int) -> str:
+    return f"__{rank}_{uuid.uuid4().hex}.distcp"
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.name = folder, uuid.uuid4().hex
-        marker = folder / f"{_MARKER}{self.name}"
-        descriptor = os.open(marker, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
-        self.end = weakref.finalize(self, _end, descriptor, marker, os.getpid())
+
+class Claim:
+    """A save under way, until `end` is called or this is dropped. Its data files start with `prefix`."""
+
+    def __init__(self, folder: Path, prefix: str) -> None:
+        self._folder, self._prefix = folder, prefix
+        self._marker = folder / f"{_MARKER}{prefix}{uuid.uuid4().hex}"
+        descriptor = os.open(self._marker, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        self.end = weakref.finalize(self, _end, descriptor, self._marker, os.getpid())
         with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_EX)
 
-    def data_file(self, rank: int) -> str:
-        return f"__{rank}_{self.name}.distcp"
+    def leftovers(self, own: set[str]) -> list[Path]:
+        """The files of saves that have ended. Once this one has committed, nothing refers to them.
 
-    def leftovers(self, prefix: str) -> list[Path]:
-        """The files of saves that have ended. Once this one has committed, nothing refers to them."""
-        data = {path: path.stem.rpartition("_")[2] for path in self.folder.glob(f"{prefix}*.distcp")}
-        ended = {name for name in set(data.values()) - {self.name} if not self._is_under_way(name)}
-        return [path for path, name in data.items() if name in ended] + [
-            marker for marker in self.folder.glob(f"{_MARKER}*") if self._is_abandoned(marker)
-        ]
+        While another save is under way there is no telling which those are, and the later one sees to it.
+        """
+        data = [path for path in self._folder.glob(f"{self._prefix}*.distcp") if path.name not in own]
+        markers = set(self._folder.glob(f"{_MARKER}{self._prefix}*")) - {self._marker}
+        return [] if any(map(self._is_under_way, markers)) else [*data, *markers]
 
-    def _is_abandoned(self, marker: Path) -> bool:
-        """A new marker is not locked at once, so only one that has had time for that counts."""
-        with contextlib.suppress(OSError):
-            is_older = marker.stat().st_mtime < (self.folder / f"{_MARKER}{self.name}").stat().st_mtime - 1
-            return is_older and not self._is_under_way(marker.name.removeprefix(_MARKER))
-        return False
-
-    def _is_under_way(self, name: str) -> bool:
+    def _is_under_way(self, marker: Path) -> bool:
         try:
-            with open(self.folder / f"{_MARKER}{name}", "rb") as marker:
-                fcntl.flock(marker, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            with open(marker, "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                # A new marker is not locked at once.
+                return os.fstat(file.fileno()).st_mtime > self._marker.stat().st_mtime - 1
         except OSError as error:
             # Where locks do not work, a marker is believed.
             return not isinstance(error, FileNotFoundError)
-        return False

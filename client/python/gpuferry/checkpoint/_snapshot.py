@@ -56,14 +56,17 @@ def wait_for_earlier_saves() -> None:
 class Snapshot(dict[str, Any]):
     """A save takes its turn when it first looks inside, or pickles this for the saving process."""
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
+    def __init__(self, state: Mapping[str, Any], begin: Callable[[], None]) -> None:
         super().__init__(state)
+        self._begin = begin
         self._turn = _Turn(self)
         _turns[:] = [*(turn for turn in _turns if not turn.is_over()), self._turn]
 
     def _take_turn(self) -> None:
         if self._turn.saver in (None, self._turn.maker):
             self._turn.saver = threading.current_thread()
+            if self._turn.saver is not self._turn.maker:
+                self._begin()
             wait_for_earlier_saves()
 
     def items(self) -> ItemsView[str, Any]:  # type: ignore[override]
@@ -101,9 +104,10 @@ def _replace(value: Any, change: Callable[[torch.Tensor], torch.Tensor], other: 
     return other(value)
 
 
-def take(state: Mapping[str, Any]) -> Snapshot:
+def take(state: Mapping[str, Any], begin: Callable[[], None]) -> Snapshot:
+    """`begin` is called on the thread that saves it."""
     tensors: dict[int, torch.Tensor] = {}
-    _replace(state, lambda tensor: tensors.setdefault(id(tensor), tensor), lambda _: None)
+    _replace(state, lambda tensor: tensors.setdefault(id(tensor), tensor), lambda other: other)
     places, size = {}, 0
     for key, tensor in tensors.items():
         places[key] = size + -size % (4096 if tensor.nbytes >= PAGE_ALIGNED else 64)
@@ -126,8 +130,13 @@ def take(state: Mapping[str, Any]) -> Snapshot:
                 if buffer is None
                 else tensor_in(buffer, places[key], shape, dtype)
             )
-            copies[key] = room.copy_(tensor, non_blocking=tensor.is_cuda)
-    snapshot = Snapshot(_replace(state, lambda tensor: copies[id(tensor)], copy.deepcopy))
+            room.copy_(tensor, non_blocking=tensor.is_cuda)
+            # Its class or attributes may tell the planner that it is a shard.
+            copies[key] = (
+                room.as_subclass(type(tensor)) if hasattr(tensor, "__create_write_items__") else room
+            )
+            vars(copies[key]).update(vars(tensor))
+    snapshot = Snapshot(_replace(state, lambda tensor: copies[id(tensor)], copy.deepcopy), begin)
     for gpu in gpus:
         torch.cuda.current_stream(gpu).synchronize()
     return snapshot

@@ -11,7 +11,7 @@ import pickle
 import threading
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint import filesystem
@@ -29,6 +29,13 @@ from ._appender import Appender
 
 # A file that was being written when the daemon restarted is lost, and is written again.
 ATTEMPTS = 4
+
+
+class _Destination(NamedTuple):
+    """The writer's path and the working directory when an async save was asked for. Both may change."""
+
+    path: str | os.PathLike[str]
+    directory: str
 
 
 @dataclasses.dataclass
@@ -58,21 +65,25 @@ class Writer(StorageWriter, AsyncStager):
     ) -> None:
         self.path, self.overwrite, self.priority = path, overwrite, priority
         self.save_id = str(uuid.uuid4())
-        self._stager: tuple[int, int] | None = None
-        self._directory = os.getcwd()
         # Overlapping saves may share a writer, and each has a thread.
         self._thread = threading.local()
+        self._sent: _Destination | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_thread"}
+        state = {name: value for name, value in vars(self).items() if name != "_thread"}
+        return state | {"_sent": getattr(self._thread, "destination", None)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _thread=threading.local())
 
+    def _destination(self) -> _Destination | None:
+        """None unless this thread, or this process, runs an async save."""
+        return getattr(self._thread, "destination", self._sent)
+
     @property
     def checkpoint_id(self) -> str | os.PathLike[str]:
-        path: str | os.PathLike[str] = getattr(self._thread, "path", self.path)
-        return path
+        destination = self._destination()
+        return self.path if destination is None else destination.path
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -80,15 +91,20 @@ class Writer(StorageWriter, AsyncStager):
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id:
-            self._thread.path = self.path = checkpoint_id
+            self._thread.reset_to = self.path = checkpoint_id
+            self._sent = self._sent and self._sent._replace(path=checkpoint_id)
         self.save_id = str(uuid.uuid4())
 
     def storage_meta(self) -> StorageMeta:
         return StorageMeta(checkpoint_id=self.checkpoint_id, save_id=self.save_id)
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        self._stager, self._directory = (os.getpid(), threading.get_ident()), os.getcwd()
-        return _snapshot.take(state_dict)
+        now = _Destination(self.path, os.getcwd())
+
+        def begin() -> None:
+            self._thread.destination = now._replace(path=getattr(self._thread, "reset_to", now.path))
+
+        return _snapshot.take(state_dict, begin)
 
     def synchronize_staging(self) -> None:
         """`stage` has finished its copies when it returns."""
@@ -96,18 +112,15 @@ class Writer(StorageWriter, AsyncStager):
     def close(self) -> None:
         """The buffers belong to the process: see `release_buffers`."""
 
-    def _is_async(self) -> bool:
-        return self._stager not in (None, (os.getpid(), threading.get_ident()))
-
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not self.checkpoint_id or not self.validate_checkpoint_id(self.checkpoint_id):
             raise ValueError(
                 f"cannot save to {self.checkpoint_id!r}; give a directory as the path or checkpoint_id"
             )
         _snapshot.wait_for_earlier_saves()
-        # Training may have changed its directory since it asked for the save.
+        destination = self._destination()
         folder = Path(
-            self._directory if self._is_async() else os.getcwd(),
+            destination.directory if destination else os.getcwd(),
             default_client().local_path(self.checkpoint_id),
         )
         self._thread.save = _Save(folder, kwargs.get("rank") or 0, kwargs.get("use_collectives", True))
@@ -118,17 +131,17 @@ class Writer(StorageWriter, AsyncStager):
             raise FileExistsError(
                 errno.EEXIST, "a checkpoint is there, and overwrite is off", str(save.folder)
             )
+        if not save.is_collective and (save.folder / ".metadata").exists():
+            why = "a collective checkpoint is there, which would hide this one; remove it, or save elsewhere"
+            raise FileExistsError(errno.EEXIST, why, str(save.folder))
         _folder.make(save.folder)
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         save: _Save = self._thread.save
-        save.claim = claim = _folder.Claim(save.folder)
-        ranks = range(len(plans)) if save.is_collective else [save.rank]
-        return [
-            dataclasses.replace(plan, storage_data=claim.data_file(rank))
-            for rank, plan in zip(ranks, plans, strict=True)
-        ]
+        save.claim = _folder.Claim(save.folder, "__" if save.is_collective else f"__{save.rank}_")
+        # Nothing goes in the plans: a planner may use those of an earlier save again.
+        return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         done: Future[list[WriteResult]] = Future()
@@ -141,15 +154,12 @@ class Writer(StorageWriter, AsyncStager):
                     raise
         return done
 
-    def _priority(self) -> Priority:
-        return self.priority or ("bulk" if self._is_async() else "normal")
-
     def _write_file(self, plan: SavePlan, planner: SavePlanner) -> list[WriteResult]:
-        ferry, name, results = default_client(), plan.storage_data, []
+        ferry, name, results = default_client(), _folder.new_data_file(self._thread.save.rank), []
         with ferry.open(
             self._thread.save.folder / name, "atomic", expected_size=sum(map(_room, plan.items))
         ) as handle:
-            file = Appender(ferry, handle, self._priority())
+            file = Appender(ferry, handle, self.priority or ("bulk" if self._destination() else "normal"))
             for item in plan.items:
                 start = file.offset
                 _append(file, planner.resolve_data(item))
@@ -167,7 +177,7 @@ class Writer(StorageWriter, AsyncStager):
         ferry, data = default_client(), pickle.dumps(metadata)
         buffer = ferry.alloc(len(data))
         buffer[:] = data
-        leftovers = save.claim.leftovers("__" if save.is_collective else f"__{save.rank}_")
+        leftovers = save.claim.leftovers({place.relative_path for place in metadata.storage_data.values()})
         ferry.write(save.metadata, buffer, mode="atomic").result()
         save.claim.end()
         for path in leftovers:

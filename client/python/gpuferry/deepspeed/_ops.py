@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import weakref
 from typing import Any
 
 import torch
@@ -180,7 +181,7 @@ class aio_handle:
 class gds_handle(aio_handle):
     """The same for CUDA tensors, by GPUDirect Storage where that is real. Pinning keeps one imported."""
 
-    _registrations: dict[int, Registration] = {}
+    _registrations: weakref.WeakValueDictionary[int, Registration] = weakref.WeakValueDictionary()
 
     def _is_used_in_place(self, buffer: torch.Tensor) -> bool:
         return (buffer.is_cuda and buffer.is_contiguous()) or super()._is_used_in_place(buffer)
@@ -197,7 +198,10 @@ class gds_handle(aio_handle):
     def pin_device_tensor(self, tensor: torch.Tensor) -> bool:
         if tensor.is_cuda and tensor.numel():
             self.unpin_device_tensor(tensor)
-            self._registrations[tensor.data_ptr()] = client().register(tensor)
+            registration = client().register(tensor)
+            self._registrations[tensor.data_ptr()] = registration
+            # DeepSpeed never unpins, and pinning must not keep the memory.
+            weakref.finalize(tensor, registration._forget)
         return True
 
     def unpin_device_tensor(self, tensor: torch.Tensor) -> bool:

@@ -12,12 +12,14 @@ Every loader takes a file, an index, or a folder with either, and these keywords
                 other processes on this host want it too
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypedDict, Unpack
 
 import torch
 
 from .._client import Path, Priority, default_client
+from ._filling import fill
 from ._format import Entry, SafetensorError, lay_out
 from ._model import Model
 from ._reading import Part, Reader, whole
@@ -106,35 +108,13 @@ def load_model(
     """Fills a module's or a dict's existing tensors, and returns the missing and the unexpected names.
 
     A tensor that is tied to a loaded one is not missing. Another dtype is converted, by way of `device`.
-    Nothing is changed if a shape differs or, with `strict`, a name does.
+    Nothing is changed if a shape differs or, with `strict`, a name does. The exception is a module with
+    hooks or state of its own: that is loaded to `device`, and given to `load_state_dict`.
     """
-    targets = model.state_dict() if isinstance(model, torch.nn.Module) else model
     reader = _reader(device, selection)
     with Model(default_client(), filename, selection.get("keys")) as files:
-        parts = [it._replace(target=targets.get(it.entry.name)) for it in _parts(files, selection)]
-        unexpected = [part.entry.name for part in parts if part.target is None]
-        parts = [part for part in parts if part.target is not None]
-        for _, entry, box, _ in parts:
-            target = targets[entry.name]
-            if tuple(target.shape) != tuple(box.lengths) or target.is_meta:
-                found = f"shape {tuple(target.shape)} on {target.device}"
-                raise RuntimeError(
-                    f"tensor {entry.name!r} needs memory of shape {tuple(box.lengths)}, and has {found}"
-                )
-        # Tied tensors that are stored twice are read once: the last, as load_state_dict would leave it.
-        filled = {_identity(targets[part.entry.name]): part for part in parts}
-        wanted = targets if selection.get("keys") is None else ()
-        missing = [name for name in wanted if _identity(targets[name]) not in filled]
-        if strict and (missing or unexpected):
-            raise RuntimeError(f"{files.path!r} does not fit: missing {missing}, unexpected {unexpected}")
-        for _ in reader.read([part for part in parts if filled[_identity(targets[part.entry.name])] is part]):
-            pass
-    return missing, unexpected
-
-
-def _identity(tensor: Any) -> object:
-    is_real = isinstance(tensor, torch.Tensor) and tensor.data_ptr()
-    return (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()) if is_real else id(tensor)
+        wants_all = selection.get("keys") is None
+        return fill(model, _parts(files, selection), reader, files.path if strict else None, wants_all)
 
 
 def save_file(
@@ -165,12 +145,15 @@ class safe_open:
         self._as_numpy = framework in ("np", "numpy")
         self._reader = _reader(device, {"cached": cached})
         self._model = Model(default_client(), filename)
+        self._slices: weakref.WeakSet[Slice] = weakref.WeakSet()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._model.close()
+        # A slice works for as long as it lives, and the files close with the last.
+        if not self._slices:
+            self._model.close()
 
     def keys(self) -> list[str]:
         """The tensors' names, sorted."""
@@ -194,7 +177,8 @@ class safe_open:
 
     def get_slice(self, name: str) -> "Slice":
         """Something to index like the tensor, which reads only the part that is asked for."""
-        return Slice(self, self._find(name))
+        self._slices.add(lazy := Slice(self, self._find(name)))
+        return lazy
 
     def _find(self, name: str) -> Part:
         if name not in self._model.tensors:

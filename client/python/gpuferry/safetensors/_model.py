@@ -4,7 +4,7 @@ import errno
 import json
 import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Self
 
 from .._cache import CacheAdvice
@@ -12,6 +12,7 @@ from .._client import READ, Client, Path
 from .._native import Handle
 from .._pool import SCRATCH
 from ._format import Entry, Header, SafetensorError, header_length, parse
+from ._threads import Threads
 
 _INDEX = ".safetensors.index.json"
 
@@ -22,10 +23,18 @@ class Shard:
     def __init__(self, ferry: Client, path: str) -> None:
         self.path = path
         self.cache = CacheAdvice(ferry, path)
-        self.handle: Handle = ferry.open(path)
+        self._ferry, self._process, self._handle = ferry, os.getpid(), ferry.open(path)
         start = self._read(ferry, 0, min(self.handle.size, 64 << 10))
         end = 8 + header_length(path, start, self.handle.size)
         self.header: Header = parse(path, start[8:end] + self._read(ferry, len(start), end), self.handle.size)
+
+    @property
+    def handle(self) -> Handle:
+        """A forked child opens the file again: the very same one, if this process can see it."""
+        if self._process != os.getpid():
+            same = self.cache.descriptor
+            self._handle, self._process = self._ferry.open(self.path if same is None else same), os.getpid()
+        return self._handle
 
     def _read(self, ferry: Client, start: int, end: int) -> bytes:
         scratch, pieces = SCRATCH.borrow(), []
@@ -37,7 +46,8 @@ class Shard:
 
     def close(self) -> None:
         self.cache.close()
-        self.handle.close()
+        if self._process == os.getpid():
+            self._handle.close()
 
 
 def _index_of(folder: str) -> str | None:
@@ -109,8 +119,10 @@ class Model:
         files = located
         if isinstance(located, dict):
             files = sorted({file for name, file in located.items() if wanted is None or name in wanted})
-        with ThreadPoolExecutor(8) as threads:
-            self.shards = list(threads.map(lambda file: Shard(ferry, file), files))
+        with Threads(8 if len(files) > 1 else 0) as threads:
+            self.shards = [
+                it.result() for it in [threads.submit(partial(Shard, ferry, file)) for file in files]
+            ]
 
         # In the order of the files and of their bytes.
         self.tensors: dict[str, tuple[Shard, Entry]] = {}

@@ -4,7 +4,7 @@ import errno
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from .._memory import Range, Stream, describe
 from .._pool import SCRATCH
 from ._format import Entry, SafetensorError
 from ._model import Shard
+from ._threads import Threads
 
 # Small enough that allocating one group overlaps reading another, and that dropped tensors free memory.
 GROUP_BYTES = 64 << 20
@@ -142,26 +143,26 @@ class Reader:
     def read(
         self, parts: Sequence[Part], memory_limit: int | None = None
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yields in order. What is allocated and not yet yielded stays within the limit, or is one tensor."""
+        """Yields in order. What is allocated stays within the limit, or is two tensors."""
         most_bytes = max(GROUP_BYTES, sum(part.box.nbytes for part in parts) // MOST_GROUPS)
-        # The last group is still held by the caller's loop while the next ones are read.
         most_bytes = most_bytes if memory_limit is None else min(most_bytes, memory_limit // 4)
-        room = 8 * most_bytes if memory_limit is None else memory_limit - most_bytes
         pending: deque[tuple[list[Part], int, Future[list[torch.Tensor]]]] = deque()
-        threads = ThreadPoolExecutor(min(8, 2 * len(os.sched_getaffinity(0))), "gpuferry-load")
-        try:
+        # The caller's loop still holds the group that it got last.
+        held = 0
+
+        def is_full(size: int) -> bool:
+            if memory_limit is None:
+                return len(pending) >= 8
+            return held + sum(waiting[1] for waiting in pending) + size > memory_limit
+
+        with Threads(min(8, 2 * len(os.sched_getaffinity(0)))) as threads:
             for group, size in _groups(parts, most_bytes):
-                while (
-                    pending
-                    and sum(waiting[1] for waiting in pending) + size > room
-                    and (memory_limit or len(pending) > 2)
-                ):
+                while pending and is_full(size):
+                    held = pending[0][1]
                     yield from self._deliver(pending[0][0], pending.popleft()[2].result())
                 pending.append((group, size, threads.submit(self._start(group))))
             while pending:
                 yield from self._deliver(pending[0][0], pending.popleft()[2].result())
-        finally:
-            threads.shutdown()
 
 
 def _finish(group: Sequence[Part], future: _native.Future, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
