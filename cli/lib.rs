@@ -3,13 +3,18 @@
 mod bench;
 mod connect;
 mod cp;
+mod json;
 mod logging;
+mod observe;
 mod pieces;
 mod read;
 mod serve;
 mod status;
+mod top;
+mod trace;
 mod tune;
 mod usage;
+mod watch;
 mod write;
 
 use std::{
@@ -54,6 +59,13 @@ enum Command {
     BenchWorker,
     /// Show the daemon's folders, GPUs, routes and counters
     Status(status::Arguments),
+    /// Print each transfer as it ends, with where its time went
+    Watch(watch::Arguments),
+    /// Show live rates, queues and latency by job, drive and GPU
+    Top(top::Arguments),
+    /// Record or merge timelines for Perfetto
+    #[command(subcommand)]
+    Trace(trace::Command),
 }
 
 /// Runs the command line and returns its exit status: 0, 1 for a failure, 2 for bad usage.
@@ -80,6 +92,9 @@ pub unsafe fn run(arguments: impl IntoIterator<Item = OsString>, own_command: Ve
         Command::Write(arguments) => write::run(&arguments, daemon),
         Command::Bench(arguments) => bench::run(&arguments, problems, &daemon),
         Command::Tune(arguments) => tune::run(&arguments, problems, &daemon),
+        Command::Watch(arguments) => watch::run(&arguments, &daemon),
+        Command::Top(arguments) => top::run(&arguments, &daemon),
+        Command::Trace(command) => trace::run(&command, &daemon),
         Command::BenchWorker => bench::work(&daemon),
         Command::Status(arguments) => status::run(&arguments, daemon),
     };
@@ -114,6 +129,17 @@ fn say(text: impl std::fmt::Display) -> anyhow::Result<()> {
 
 fn describe_route(route: &str, engine: &str, reason: &str) -> String {
     format!("route {route}, engine {engine}{}{reason}", if reason.is_empty() { "" } else { ": " })
+}
+
+/// The signals on which a command cleans up and stops. Under `nohup`, a hang-up is not one.
+fn stop_signals() -> Vec<i32> {
+    // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills in the local.
+    let ignores_hangup = unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    };
+    [libc::SIGINT, libc::SIGTERM].into_iter().chain((!ignores_hangup).then_some(libc::SIGHUP)).collect()
 }
 
 /// Reads a text file that any editor may have saved: UTF-8, or UTF-16 with its byte order mark.

@@ -28,6 +28,9 @@ pub struct Arguments {
     /// auto, io_uring or threads [default: auto]
     #[arg(long)]
     engine: Option<EngineChoice>,
+    /// Serve Prometheus metrics at HOST:PORT, at :PORT for every address, or at a PORT of the loopback address
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<String>,
     /// Run as a client's child: print a line when listening, and stop when standard input ends
     #[arg(long, hide = true)]
     pub private: bool,
@@ -40,6 +43,7 @@ pub unsafe fn run(arguments: Arguments, socket: Option<PathBuf>) -> Result<()> {
     let from_environment = env::var_os("GPUFERRY_SOCKET").filter(|path| !path.is_empty()).map(PathBuf::from);
     config.socket = socket.or(config.socket).or(from_environment);
     config.numa_node = arguments.numa_node.or(config.numa_node);
+    config.metrics = arguments.metrics.or(config.metrics);
     config.engine = arguments.engine.unwrap_or(config.engine);
     let mut folders = BTreeMap::new();
     for (name, folder) in arguments.folder {

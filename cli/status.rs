@@ -8,20 +8,53 @@ use gpuferry_os::text::{Printable, printable};
 use indicatif::{HumanBytes, HumanDuration};
 use serde_json::json;
 
-use crate::{bench::Settings, connect::Daemon, say};
+use crate::{bench::Settings, connect::Daemon, observe, say};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// List the unfinished transfers of all the host's daemons instead, oldest first
+    #[arg(long, alias = "in-flight")]
+    inflight: bool,
 }
 
 pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
+    if arguments.inflight {
+        return observe::run(list_unfinished(arguments.json, &daemon));
+    }
     let client = daemon.connect()?;
     let (described, stats) = (client.describe()?, client.stats()?);
     let show = if arguments.json { as_json } else { as_text };
     say(show(client.as_async(), &described, &stats)?.trim_end())
+}
+
+async fn list_unfinished(as_json: bool, daemon: &Daemon) -> Result<()> {
+    let (mut all, mut count) = (Vec::new(), 0);
+    for source in observe::Source::all(daemon).await? {
+        let found = source.client().await?.in_flight().await?;
+        all.extend(found.oldest);
+        count += found.count;
+    }
+    all.sort_by_key(|it| std::cmp::Reverse(it.age_ns));
+    if as_json {
+        let list = all.iter().map(|it| {
+            json!({
+                "job": it.job, "uid": it.uid, "pid": it.pid, "folder": it.folder, "path": String::from_utf8_lossy(&it.path),
+                "drive": it.drive, "device": it.device, "direction": it.direction().name(), "priority": it.priority().name(),
+                "route": it.route().name(), "stage": it.stage().name(), "bytes": it.bytes, "length": it.length,
+                "age_seconds": it.age_ns as f64 / 1e9, "idle_seconds": it.idle_ns as f64 / 1e9,
+            })
+        });
+        return say(crate::json::line(&json!({"count": count, "inflight": Vec::from_iter(list)})));
+    }
+    let rows =
+        std::iter::once(observe::UNFINISHED.map(String::from)).chain(all.iter().map(observe::unfinished_row));
+    for [age, idle, stage, job, drive, what, file] in rows.filter(|_| count > 0) {
+        say(format_args!("{age:>7} {idle:>7}  {stage:<7}  {job:<16}  {drive:<8}  {what:<21}  {file}"))?;
+    }
+    say(format_args!("{count} unfinished"))
 }
 
 /// Each as its drive, the memory that it is for, and its settings.

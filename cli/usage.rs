@@ -1,6 +1,6 @@
 //! Gathers everything that is wrong with a command line, so that one correction is enough.
 
-use std::{ffi::OsString, fmt};
+use std::{ffi::OsString, fmt, time::Duration};
 
 use clap::error::{ContextKind, ErrorKind};
 use gpuferry_os::{size, text::printable};
@@ -8,35 +8,58 @@ use gpuferry_os::{size, text::printable};
 #[derive(Debug, Default)]
 pub struct Problems(pub Vec<String>);
 
-/// Gives a flag the spelling with dashes beside the one with underscores, and leaves a negative
-/// number for its own check to refuse.
+/// Gives a flag the spelling with dashes beside the one with underscores, and leaves a value that
+/// starts with a dash for its own check to refuse.
 pub fn lenient(flag: clap::Arg) -> clap::Arg {
     let dashed = flag.get_long().filter(|name| name.contains('_')).map(|name| name.replace('_', "-"));
-    let takes_value = flag.get_action().takes_values();
-    flag.aliases(dashed).allow_negative_numbers(takes_value)
+    let takes_one = matches!(flag.get_action(), clap::ArgAction::Set);
+    flag.aliases(dashed).allow_hyphen_values(takes_one)
+}
+
+/// Takes seconds, or a time with its unit.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let with_unit = || text.trim().parse::<jiff::SignedDuration>().ok()?.try_into().ok();
+    let time =
+        text.trim().parse().map_or_else(|_| with_unit(), |seconds| Duration::try_from_secs_f64(seconds).ok());
+    time.filter(|it| !it.is_zero() && it.as_secs() < 1 << 32)
+        .ok_or("expected a time above 0, such as 2, 1.5s or 100ms".into())
 }
 
 impl Problems {
-    /// Parses a command line. For `bench` and `tune`, an unknown flag is noted and passed over.
+    /// Parses a command line. For `bench` and `tune`, a word that does not parse is noted and passed over.
     pub fn parse<T: clap::Parser>(&mut self, mut words: Vec<OsString>) -> Result<T, clap::Error> {
         let top = T::command().ignore_errors(true).try_get_matches_from(&words).unwrap_or_default();
         let gathers = matches!(top.subcommand_name(), Some("bench" | "tune"));
         loop {
+            let kinds = [ErrorKind::UnknownArgument, ErrorKind::InvalidValue, ErrorKind::TooManyValues];
             let error = match T::try_parse_from(&words) {
-                Err(error) if gathers && error.kind() == ErrorKind::UnknownArgument => error,
+                Err(error) if gathers && kinds.contains(&error.kind()) => error,
                 result => return result,
             };
-            let unknown = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
-            let is_it = |word: &OsString| word.to_string_lossy().split('=').next() == Some(&unknown);
-            let Some(at) = words.iter().rposition(is_it) else { return Err(error) };
+            let named = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+            let wrong = named.split(" <").next().unwrap_or_default();
+            // The first word from which on the line fails so.
+            let fails = |&at: &usize| {
+                words[at].to_string_lossy().split('=').next() == Some(wrong)
+                    && T::try_parse_from(&words[..=at]).is_err_and(|it| it.kind() == error.kind())
+            };
+            let at = if error.kind() == ErrorKind::InvalidValue {
+                (0..words.len()).rfind(fails)
+            } else {
+                (0..words.len()).find(fails)
+            };
+            let Some(at) = at else { return Err(error) };
             let is_value =
-                |word: &&OsString| unknown.starts_with('-') && !word.as_encoded_bytes().starts_with(b"-");
+                |word: &&OsString| wrong.starts_with('-') && !word.as_encoded_bytes().starts_with(b"-");
             let values = words[at + 1..].iter().take_while(is_value).count();
             words.drain(at..=at + values);
-            let remedy = error
-                .get(ContextKind::SuggestedArg)
-                .map_or("see --help".into(), |it| format!("the nearest is {it}"));
-            self.add(format!("{} is not a known argument; {remedy}", printable(&unknown)));
+            let why = match (error.kind(), error.get(ContextKind::SuggestedArg)) {
+                (ErrorKind::InvalidValue, _) => "needs a value".into(),
+                (ErrorKind::TooManyValues, _) => "takes no value".into(),
+                (_, Some(nearest)) => format!("is not a known argument; the nearest is {nearest}"),
+                (_, None) => "is not a known argument; see --help".into(),
+            };
+            self.add(format!("{} {why}", printable(wrong)));
         }
     }
 

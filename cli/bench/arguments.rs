@@ -5,14 +5,13 @@ use std::{
     ffi::{OsStr, OsString},
     os::unix::ffi::OsStrExt,
     path::Path,
-    time::Duration,
 };
 
 use gpuferry_client::{Device, Route, WriteMode, proto};
 use gpuferry_os::{size, text::printable};
 
 use super::plan::{Engine, Mapping, Pass, Plan, Settings, Setup};
-use crate::usage::{Problems, lenient};
+use crate::usage::{Problems, duration, lenient};
 
 #[derive(clap::Args, Clone)]
 #[command(rename_all = "snake_case", args_override_self = true, infer_long_args = true, mut_args = lenient)]
@@ -117,12 +116,7 @@ impl Arguments {
     pub fn plan(&self, problems: &mut Problems) -> Plan {
         let mut notes = Vec::new();
         let (setup, settings) = (self.setup(problems), self.settings(problems, &mut notes));
-        let time_limit = problems.value("time_limit", self.time_limit.as_deref(), |text| {
-            let seconds = text.trim().trim_end_matches('s').parse().ok();
-            let time = seconds.and_then(|it| Duration::try_from_secs_f64(it).ok());
-            time.filter(|it| !it.is_zero() && it.as_secs() < 1 << 32)
-                .ok_or("expected a number of seconds above 0".into())
-        });
+        let time_limit = problems.value("time_limit", self.time_limit.as_deref(), duration);
         let loops = problems.number("loops", self.loops.as_deref(), 1, u32::MAX);
         let warmup_loops =
             problems.number("warmup_loops", self.warmup_loops.as_deref(), 0, u32::MAX).unwrap_or(1);
@@ -130,12 +124,13 @@ impl Arguments {
         let pass = Pass {
             read_percent: read_percent.unwrap_or(if self.read { 100 } else { 0 }),
             random: self.random,
+            by_block: self.random || self.read_percent.is_some(),
             settings,
             route: self.route(problems),
             mode: problems.value("mode", self.mode.as_deref(), str::parse).unwrap_or(WriteMode::InPlace),
         };
         let files = if self.different_file_each_iteration {
-            loops.unwrap_or(3).saturating_add(warmup_loops)
+            loops.unwrap_or(3).saturating_add(warmup_loops).max(2)
         } else {
             1
         };
@@ -167,7 +162,6 @@ impl Arguments {
         }
     }
 
-    /// What ds_io takes and the daemon does not is brought within bounds, with a note.
     fn settings(&self, problems: &mut Problems, notes: &mut Vec<String>) -> Settings {
         let block = problems.value("block_size", self.block_size.as_deref(), |text| {
             let bytes = Some(size::parse(text)?).filter(|&it| it > 0 && it.is_multiple_of(512));
@@ -175,32 +169,17 @@ impl Arguments {
         });
         let mut count =
             |flag, text: &Option<String>| problems.number(flag, text.as_deref(), 1, u32::MAX).map(u64::from);
-        let mut bound = |flag, asked: u64, unit, most: u32| {
-            let used = asked.next_multiple_of(unit).min(most.into());
-            if used != asked {
-                notes.push(format!(
-                    "--{flag} {asked} is outside the daemon's bounds, so it is taken as {used}"
-                ));
-            }
-            used as u32
-        };
+        let sizes = [
+            block.unwrap_or(1 << 20),
+            count("queue_depth", &self.queue_depth).unwrap_or(32),
+            count("io_parallel", &self.io_parallel).unwrap_or(1),
+        ];
         Settings {
-            block_size: bound("block_size", block.unwrap_or(1 << 20), 4096, proto::Tuning::LARGEST_BLOCK),
-            queue_depth: bound(
-                "queue_depth",
-                count("queue_depth", &self.queue_depth).unwrap_or(32),
-                1,
-                proto::Tuning::DEEPEST_QUEUE,
-            ),
-            io_parallel: bound(
-                "io_parallel",
-                count("io_parallel", &self.io_parallel).unwrap_or(1),
-                1,
-                proto::Tuning::MOST_PARTS,
-            ),
             single_submit: self.single_submit,
             sequential_requests: self.sequential_requests,
+            ..Settings::default()
         }
+        .within_bounds(sizes, notes)
     }
 
     fn route(&self, problems: &mut Problems) -> Route {
@@ -263,11 +242,11 @@ impl Arguments {
             (self.handle && engine != Engine::Handle, "--handle means --engine aio_handle; give one of them"),
             (!plan.setup.can_read() && pass.reads(), "torch_fastio only writes; use another engine to read"),
             (
-                pass.is_by_block() && matches!(engine, Engine::Basic | Engine::FastIo),
+                pass.by_block && matches!(engine, Engine::Basic | Engine::FastIo),
                 "--random and --read_percent need aio_handle or a baseline as the engine",
             ),
             (
-                pass.is_by_block() && pass.mode == WriteMode::Atomic,
+                pass.by_block && pass.mode == WriteMode::Atomic,
                 "an atomic write replaces a whole file; use --mode sync with --random or --read_percent",
             ),
             (

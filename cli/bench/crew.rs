@@ -15,10 +15,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use gpuferry_client::{FileRef, blocking::Client};
 use gpuferry_os::text::printable;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use signal_hook::{
-    consts::{SIGHUP, SIGINT, SIGTERM},
-    iterator::Signals,
-};
+use signal_hook::iterator::Signals;
 
 use super::{
     files,
@@ -90,7 +87,7 @@ impl Crew {
     /// private daemon, they share it.
     pub fn start(plan: &Plan, daemon: &Daemon, client: &Client) -> Result<Self> {
         let (sender, events) = mpsc::channel();
-        let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+        let mut signals = Signals::new(crate::stop_signals())?;
         let mut crew = Self {
             members: Vec::new(),
             events,

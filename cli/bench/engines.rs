@@ -72,7 +72,7 @@ impl Job<'_> {
             let (direction, submitted) = (step.direction, Instant::now());
             let mut transfer =
                 Transfer::new(direction, &file).segments([step.segment(self.buffer)]).route(route).mode(mode);
-            transfer = match self.pass.is_by_block() {
+            transfer = match self.pass.by_block {
                 true => transfer.tuning(super::Settings { io_parallel: 1, ..settings }.into()),
                 false => transfer.tuning(settings.into()),
             };
@@ -130,7 +130,7 @@ impl Job<'_> {
         let start = bytes.as_mut_ptr() as usize;
         // Each block of a loop by blocks is durable by itself, as through the daemon.
         let (sync_each, sync_last) = match self.pass.mode == WriteMode::Sync && self.pass.writes() {
-            true => (self.pass.is_by_block(), !self.pass.is_by_block()),
+            true => (self.pass.by_block, !self.pass.by_block),
             false => (false, false),
         };
         let share = |steps| -> Result<Tally> {

@@ -51,7 +51,7 @@ impl Measured {
             if drives.insert(&after.drive) {
                 let grown = |from: [u64; 2], to: [u64; 2], side: usize| to[side].saturating_sub(from[side]);
                 // The journal's writes for an fsync are not somebody else's.
-                let kernel_sees = |side| side == 0 || pass.mode == WriteMode::InPlace;
+                let kernel_sees = |side| side == 0 || !pass.writes() || pass.mode == WriteMode::InPlace;
                 let by_kernel =
                     |side| if kernel_sees(side) { grown(before.by_kernel, after.by_kernel, side) } else { 0 };
                 *all += [0, 1]

@@ -19,6 +19,13 @@ pub struct Plan {
     pub notes: Vec<String>,
 }
 
+impl Plan {
+    /// Whether the same processes, buffers and files can run both.
+    pub fn shares_processes(&self, other: &Self) -> bool {
+        self.setup == other.setup && self.pass.mode == other.pass.mode
+    }
+}
+
 /// One process's directory and memory.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Mapping {
@@ -51,6 +58,8 @@ impl Setup {
 pub struct Pass {
     pub read_percent: u32,
     pub random: bool,
+    /// Whether each block is a transfer. Otherwise the whole buffer is one.
+    pub by_block: bool,
     pub settings: Settings,
     #[serde(with = "by_name")]
     pub route: Route,
@@ -66,21 +75,38 @@ impl Pass {
     pub fn writes(&self) -> bool {
         self.read_percent < 100
     }
-
-    /// Whether each block is a transfer. Otherwise the whole buffer is one.
-    pub fn is_by_block(&self) -> bool {
-        self.random || (self.reads() && self.writes())
-    }
 }
 
 /// The five settings that ds_nvme_tune sweeps.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Settings {
     pub block_size: u32,
     pub queue_depth: u32,
     pub io_parallel: u32,
     pub single_submit: bool,
     pub sequential_requests: bool,
+}
+
+impl Settings {
+    /// With this block size, depth and parallelism. What ds_io takes and the daemon does not is brought
+    /// within bounds, with a note.
+    pub fn within_bounds(self, [block, depth, parallel]: [u64; 3], notes: &mut Vec<String>) -> Self {
+        let mut bound = |flag, asked: u64, unit, most: u32| {
+            let used = asked.next_multiple_of(unit).min(most.into());
+            if used != asked {
+                notes.push(format!(
+                    "--{flag} {asked} is outside the daemon's bounds, so it is taken as {used}"
+                ));
+            }
+            used as u32
+        };
+        Self {
+            block_size: bound("block_size", block, 4096, Tuning::LARGEST_BLOCK),
+            queue_depth: bound("queue_depth", depth, 1, Tuning::DEEPEST_QUEUE),
+            io_parallel: bound("io_parallel", parallel, 1, Tuning::MOST_PARTS),
+            ..self
+        }
+    }
 }
 
 impl From<Settings> for Tuning {

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result};
 use gpuferry_client::{Buffer, Device, Direction, Transfer, WriteMode, blocking::Client};
 use gpuferry_os::{cpu_time, disk};
-use rand::{Rng, seq::SliceRandom};
+use rand::seq::SliceRandom;
 use serde_json::{Value, to_value};
 
 use super::{
@@ -98,22 +98,21 @@ impl Worker {
 
     fn steps(&self, pass: Pass) -> Vec<Step> {
         let (size, mut random) = (self.setup.io_size, rand::rng());
-        let len = if pass.is_by_block() || self.setup.engine.is_baseline() {
+        let len = if pass.by_block || self.setup.engine.is_baseline() {
             pass.settings.block_size.into()
         } else {
             size
         };
-        let step = |start| Step {
-            direction: if random.random_ratio(pass.read_percent, 100) {
-                Direction::Read
-            } else {
-                Direction::Write
-            },
-            range: start..size.min(start + len),
-        };
-        let mut steps: Vec<_> = (0..size).step_by(len as usize).map(step).collect();
+        let count = size.div_ceil(len);
+        let reads = (count * u64::from(pass.read_percent) + 50) / 100;
+        let mut directions = Vec::from_iter(
+            (0..count).map(|index| if index < reads { Direction::Read } else { Direction::Write }),
+        );
+        directions.shuffle(&mut random);
+        let step = |(start, direction)| Step { direction, range: start..size.min(start + len) };
+        let mut steps: Vec<_> = (0..size).step_by(len as usize).zip(directions).map(step).collect();
         if pass.random {
-            steps.shuffle(&mut rand::rng());
+            steps.shuffle(&mut random);
         }
         steps
     }
@@ -126,7 +125,7 @@ impl Worker {
         let Setup { engine, io_size, files, validate, flush, .. } = self.setup;
         self.loops = self.loops.wrapping_add(1);
         let (number, steps) = (self.loops % files, self.steps(pass));
-        let needs_bytes = pass.reads() || pass.is_by_block();
+        let needs_bytes = pass.reads() || pass.by_block;
         // As in ds_io, these write a new file in every loop, and the others overwrite theirs.
         if !needs_bytes && (files > 1 || !matches!(engine, Engine::Handle | Engine::Direct)) {
             self.files.remove(number);
@@ -162,8 +161,7 @@ impl Worker {
         let (pass, steps) = self.armed.as_ref().context("no loop is armed")?;
         let (file, _) = self.files.get(self.loops % self.setup.files, self.is_named(*pass), 0)?;
         let (cpu, started) = (cpu_time(), Instant::now());
-        let deadline =
-            limit.filter(|_| pass.is_by_block() && !self.setup.validate).map(|limit| started + limit);
+        let deadline = limit.filter(|_| pass.by_block && !self.setup.validate).map(|limit| started + limit);
         let job = Job {
             client: &self.client,
             file,

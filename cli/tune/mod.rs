@@ -142,11 +142,26 @@ fn apply(
     client: &Client,
 ) -> Result<Vec<proto::SaveProfileResponse>> {
     let best = outcome.best();
-    // The speeds are those of all the directories together.
-    let speed =
-        |side: usize| best.speeds[side].map_or(0, |it| it.median as u64 / arguments.nvme_dir.len() as u64);
+    let is_foreign = |tag: &String| {
+        ["engine-", "random-on"].iter().any(|it| tag.starts_with(it)) && !tag.starts_with("engine-aio")
+    };
+    anyhow::ensure!(
+        !best.extra.iter().any(is_foreign),
+        "the best setting is not for large transfers through the daemon, so it is not applied"
+    );
+    // The speeds are those of all the directories together. Logs may be of others.
+    let speed = |side: usize| {
+        best.speeds[side]
+            .filter(|_| arguments.from_logs.is_none())
+            .map_or(0, |it| it.median as u64 / arguments.nvme_dir.len() as u64)
+    };
+    let mut notes = Vec::new();
+    let [block, depth, parallel] =
+        [best.settings.block_size, best.settings.queue_depth, best.settings.io_parallel].map(u64::from);
+    let settings = best.settings.within_bounds([block, depth, parallel], &mut notes);
+    notes.iter().for_each(|note| tracing::warn!("{note}"));
     let tuned = Some(proto::Tuned {
-        tuning: Some(best.settings.into()),
+        tuning: Some(settings.into()),
         route: outcome.faster_route().unwrap_or(Route::Auto).into(),
         read_bytes_per_second: speed(0),
         write_bytes_per_second: speed(1),

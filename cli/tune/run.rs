@@ -2,7 +2,7 @@
 
 use std::{io::IsTerminal, path::Path};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use gpuferry_client::{Direction, Route, blocking::Client};
 use indicatif::{ProgressBar, ProgressStyle};
 use rand::seq::SliceRandom;
@@ -17,9 +17,6 @@ use crate::{
     bench::{self, Crew, GIB, Interrupted, Measured, Pass, Plan},
     connect::Daemon,
 };
-
-/// Each has buffers and files of its own.
-const MOST_CREWS: usize = 8;
 
 /// A point's samples, for reads and for writes.
 pub type Samples = [Vec<Measured>; 2];
@@ -53,7 +50,8 @@ pub fn sweep(
     let mut outcome = Outcome {
         rows: standing.order.iter().map(row).collect(),
         pick: standing.order.iter().position(|&index| index == standing.tied[0]).unwrap_or(0),
-        noise: Some(standing.noise),
+        // One setting has no others to tell its noise from the drive's drift.
+        noise: (points.len() > 1).then_some(standing.noise),
         ..Outcome::default()
     };
     if arguments.gpu {
@@ -123,14 +121,9 @@ impl Runner<'_> {
 
     fn sample(&mut self, plan: &Plan, direction: Direction) -> Result<Measured> {
         let pass = Pass { read_percent: if direction == Direction::Read { 100 } else { 0 }, ..plan.pass };
-        let serves = |(known, _): &(Plan, Crew)| known.setup == plan.setup && known.pass.mode == pass.mode;
+        let serves = |(known, _): &(Plan, Crew)| known.shares_processes(plan);
         let index = self.crews.iter().position(serves).unwrap_or(self.crews.len());
         if index == self.crews.len() {
-            if index == MOST_CREWS {
-                bail!(
-                    "the sweep needs more than {MOST_CREWS} sets of buffers and files; sweep fewer sizes, engines and modes"
-                );
-            }
             let mut crew = Crew::start(plan, self.daemon, self.client)?;
             // A read lays the file out, so that every write is an overwrite.
             let warm_up = Pass { read_percent: if plan.setup.can_read() { 100 } else { 0 }, ..pass };

@@ -9,16 +9,20 @@ use serde_json::{Value, json};
 use super::Arguments;
 use crate::{
     bench::{self, Plan},
+    json::Entries,
     usage::Problems,
 };
 
 const MOST_POINTS: usize = 4096;
+/// Each has buffers and files of its own.
+const MOST_CREWS: usize = 8;
 
 /// The keys that a log's name has a place for.
 const NAMED: [&str; 5] = ["block_size", "queue_depth", "io_parallel", "single_submit", "sequential_requests"];
 
 /// What `tune` sets itself, with the flag of its own that does so.
-const RESERVED: [(&str, &str); 7] = [
+const RESERVED: [(&str, &str); 8] = [
+    ("time_limit", "--loops"),
     ("folder", "--nvme_dir"),
     ("folder_to_device_mapping", "--nvme_dir"),
     ("multi_process", "--nvme_dir"),
@@ -37,30 +41,6 @@ pub struct Point {
 
 fn bench_command() -> clap::Command {
     bench::Arguments::augment_args(clap::Command::new("bench")).no_binary_name(true)
-}
-
-/// A JSON object's entries in order. A map would drop a repeated key unseen.
-struct Entries(Vec<(String, Value)>);
-
-impl<'a> serde::Deserialize<'a> for Entries {
-    fn deserialize<D: serde::Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
-        from.deserialize_map(Self(Vec::new()))
-    }
-}
-
-impl<'a> serde::de::Visitor<'a> for Entries {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(r#"an object such as {"block_size": ["1M", "8M"]}"#)
-    }
-
-    fn visit_map<M: serde::de::MapAccess<'a>>(mut self, mut map: M) -> Result<Self, M::Error> {
-        while let Some(entry) = map.next_entry()? {
-            self.0.push(entry);
-        }
-        Ok(self)
-    }
 }
 
 fn read(path: Option<&Path>) -> Result<Vec<(String, Value)>, String> {
@@ -146,6 +126,12 @@ pub fn points(arguments: &Arguments, problems: &mut Problems) -> Vec<Point> {
         else {
             continue;
         };
+        if [("io_size", &arguments.io_size), ("loops", &arguments.loops)]
+            .iter()
+            .any(|(own, given)| *own == flag && given.is_some())
+        {
+            tracing::warn!("--{flag} has no effect: the sweep has values for it");
+        }
         let is_extra = choices.len() > 1 && !NAMED.contains(&flag.as_str());
         let with = |(words, extra): &(Vec<OsString>, Vec<String>), (value, word): &Choice| {
             let tag = is_extra
@@ -165,6 +151,9 @@ pub fn points(arguments: &Arguments, problems: &mut Problems) -> Vec<Point> {
         match command.try_get_matches_from_mut(words).and_then(|it| bench::Arguments::from_arg_matches(&it)) {
             Ok(flags) => {
                 let plan = flags.plan(problems);
+                if arguments.apply && (plan.setup.engine.is_baseline() || plan.pass.by_block) {
+                    problems.add("a profile is for large transfers through the daemon; leave out --apply, or the baselines and random");
+                }
                 if !plan.setup.can_read() && !arguments.no_read {
                     problems.add("torch_fastio only writes; add --no_read");
                 }
@@ -174,6 +163,12 @@ pub fn points(arguments: &Arguments, problems: &mut Problems) -> Vec<Point> {
             }
             Err(error) => problems.add(error.kind().to_string()),
         }
+    }
+    let is_first = |&(index, point): &(usize, &Point)| {
+        !points[..index].iter().any(|it| it.plan.shares_processes(&point.plan))
+    };
+    if points.iter().enumerate().filter(is_first).count() > MOST_CREWS {
+        problems.add(format!("the sweep needs over {MOST_CREWS} sets of buffers and files; sweep fewer sizes, engines and modes"));
     }
     points
 }

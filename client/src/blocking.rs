@@ -111,6 +111,11 @@ impl Client {
         block_on(self.0.save_profile(filesystem, profile))
     }
 
+    /// The oldest unfinished work.
+    pub fn in_flight(&self) -> Result<proto::InFlightResponse> {
+        block_on(self.0.in_flight())
+    }
+
     /// Every completion from now on, until the daemon stops.
     pub fn watch(&self) -> Result<impl Iterator<Item = Result<proto::WatchResponse>> + use<>> {
         let mut watch = block_on(self.0.watch())?;

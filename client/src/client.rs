@@ -205,11 +205,22 @@ impl Client {
 
     /// Every completion of this user from now on; for root and operators, everyone's. It ends with the daemon.
     pub async fn watch(&self) -> Result<Watch> {
+        self.watch_some(proto::WatchRequest::default()).await
+    }
+
+    /// The oldest unfinished work of this user; for root and operators, of everyone.
+    pub async fn in_flight(&self) -> Result<proto::InFlightResponse> {
+        self.persist(|core| async move {
+            Ok(core.connection.calls()?.in_flight(proto::InFlightRequest::default()).await?.into_inner())
+        })
+        .await
+    }
+
+    /// [`watch`](Self::watch), for the completions that pass a request's filters.
+    pub async fn watch_some(&self, request: proto::WatchRequest) -> Result<Watch> {
         // On a connection of its own, so that leaving it unread cannot stall transfers.
         let socket = self.socket().to_owned();
-        let watch = async move {
-            Result::<_>::Ok(connection::dial(&socket).await?.watch(proto::WatchRequest {}).await?)
-        };
+        let watch = async move { Result::<_>::Ok(connection::dial(&socket).await?.watch(request).await?) };
         let events = self.spawn(watch).await??.into_inner();
         Ok(Watch { events, _client: self.clone() })
     }

@@ -52,6 +52,11 @@ impl Options {
     pub fn at(socket: impl Into<PathBuf>) -> Self {
         Self { socket: Some(socket.into()), ..Self::default() }
     }
+
+    /// The socket that these name, or else those of all the host's daemons.
+    pub fn sockets(&self) -> Vec<PathBuf> {
+        self.socket.clone().map_or_else(|| sockets_in(Path::new(RUN_DIRECTORY)), |socket| vec![socket])
+    }
 }
 
 pub(crate) struct Found {

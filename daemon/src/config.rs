@@ -28,12 +28,15 @@ pub struct Config {
     pub engine: EngineChoice,
     /// Whether clients may pass files that lie outside the folders.
     pub accept_descriptors: bool,
+    /// Where to serve Prometheus metrics, if anywhere: `HOST:PORT`, `:PORT`, or a port of the loopback address.
+    pub metrics: Option<String>,
     /// The served directories, by name.
     pub folders: BTreeMap<String, FolderConfig>,
     pub(crate) socket_mode: Option<SocketMode>,
     pub(crate) socket_group: Option<Group>,
     pub(crate) operator_group: Option<Group>,
     pub(crate) drain_seconds: u32,
+    pub(crate) stall_seconds: std::num::NonZeroU32,
     pub(crate) profile_directory: Option<PathBuf>,
     pub(crate) limits: Limits,
     pub(crate) scheduler: QueueTimes,
@@ -119,6 +122,8 @@ impl Default for Config {
             socket_group: None,
             operator_group: None,
             drain_seconds: 10,
+            stall_seconds: const { std::num::NonZeroU32::new(30).unwrap() },
+            metrics: None,
             profile_directory: None,
             limits: Limits::default(),
             scheduler: QueueTimes::default(),

@@ -1,19 +1,20 @@
-//! What becomes of completions besides their client: counters, and the Watch stream.
+//! What becomes of completions besides their client: counters, metrics, and the Watch stream.
 
 use std::{
-    cell::LazyCell,
     collections::BTreeMap,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
-    time::Instant,
+    time::{Duration, Instant},
 };
 
-use gpuferry_proto::{Completion, Direction, StatsResponse, Traffic, WatchResponse};
+use futures::{Stream, StreamExt, stream};
+use gpuferry_proto::{Completion, Direction, StatsResponse, Traffic, WatchRequest, WatchResponse};
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
-use tokio_stream::{Stream, StreamExt, wrappers::ReceiverStream};
+use tokio::sync::{Notify, mpsc};
+
+use crate::metrics::Metrics;
 
 /// How far a watcher may fall behind before it misses events.
 const WATCH_BACKLOG: usize = 4096;
@@ -22,6 +23,11 @@ pub struct Events {
     started: Instant,
     pub clients: AtomicU64,
     pub in_flight: AtomicU64,
+    /// Those, and the commands on handles.
+    pub unfinished: AtomicU64,
+    /// Rung when `unfinished` leaves zero.
+    pub has_work: Notify,
+    pub metrics: Option<Metrics>,
     traffic: Mutex<BTreeMap<(i32, Direction), Traffic>>,
     watchers: Mutex<Vec<Watcher>>,
 }
@@ -29,31 +35,47 @@ pub struct Events {
 struct Watcher {
     /// Whose transfers it may see; `None` for everyone's.
     uid: Option<u32>,
+    filter: WatchRequest,
     events: mpsc::Sender<WatchResponse>,
     /// Events dropped since the watcher last took one. They are dropped only while others wait for it.
     missed: Arc<AtomicU64>,
 }
 
 impl Events {
-    pub fn new() -> Self {
+    pub fn new(metrics: Option<Metrics>) -> Self {
         Self {
             started: Instant::now(),
             clients: 0.into(),
             in_flight: 0.into(),
+            unfinished: 0.into(),
+            has_work: Notify::new(),
+            metrics,
             traffic: Mutex::default(),
             watchers: Mutex::default(),
         }
+    }
+
+    pub fn work_began(&self) {
+        if self.unfinished.fetch_add(1, Ordering::Relaxed) == 0 {
+            self.has_work.notify_one();
+        }
+    }
+
+    pub fn work_ended(&self) {
+        self.unfinished.fetch_sub(1, Ordering::Relaxed);
     }
 
     /// Counts a completion. `describe` is called only if somebody is watching.
     pub fn record(
         &self,
         uid: u32,
+        drive: &str,
         direction: Direction,
         completion: &Completion,
         describe: impl FnOnce() -> WatchResponse,
     ) {
         self.in_flight.fetch_sub(1, Ordering::Relaxed);
+        self.metrics.iter().for_each(|metrics| metrics.record(drive, direction, completion));
         {
             let mut traffic = self.traffic.lock();
             let empty =
@@ -67,24 +89,38 @@ impl Events {
         }
         let mut watchers = self.watchers.lock();
         watchers.retain(|watcher| !watcher.events.is_closed());
+        let mut entitled =
+            watchers.iter().filter(|watcher| watcher.uid.is_none_or(|own| own == uid)).peekable();
+        if entitled.peek().is_none() {
+            return;
+        }
         let event =
-            LazyCell::new(|| WatchResponse { uid, completion: Some(completion.clone()), ..describe() });
-        for watcher in watchers.iter().filter(|watcher| watcher.uid.is_none_or(|own| own == uid)) {
-            match watcher.events.try_reserve() {
-                Ok(room) => room.send(event.clone()),
-                Err(_) => drop(watcher.missed.fetch_add(1, Ordering::Relaxed)),
+            WatchResponse { uid, drive: drive.into(), completion: Some(completion.clone()), ..describe() };
+        let wanting = entitled.filter(|watcher| watcher.filter.matches(&event)).collect::<Vec<_>>();
+        for (watcher, event) in wanting.iter().zip(std::iter::repeat_n(event, wanting.len())) {
+            if watcher.events.try_send(event).is_err() {
+                watcher.missed.fetch_add(1, Ordering::Relaxed);
             }
         }
     }
 
     /// The completions of one user, or of all.
-    pub fn watch(&self, uid: Option<u32>) -> impl Stream<Item = WatchResponse> + use<> {
+    pub fn watch(&self, uid: Option<u32>, filter: WatchRequest) -> impl Stream<Item = WatchResponse> + use<> {
         let missed = Arc::<AtomicU64>::default();
+        let gather = Duration::from_millis(filter.gather_ms.min(1000).into());
         let (events, receiver) = mpsc::channel(WATCH_BACKLOG);
         let mut watchers = self.watchers.lock();
         watchers.retain(|watcher| !watcher.events.is_closed());
-        watchers.push(Watcher { uid, events, missed: missed.clone() });
-        ReceiverStream::new(receiver)
+        watchers.push(Watcher { uid, filter, events, missed: missed.clone() });
+        let next = move |mut receiver: mpsc::Receiver<WatchResponse>| async move {
+            let was_idle = receiver.is_empty();
+            let event = receiver.recv().await?;
+            if was_idle && !gather.is_zero() {
+                tokio::time::sleep(gather).await;
+            }
+            Some((event, receiver))
+        };
+        stream::unfold(receiver, next)
             .map(move |event| WatchResponse { missed: missed.swap(0, Ordering::Relaxed), ..event })
     }
 

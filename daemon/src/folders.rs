@@ -79,7 +79,7 @@ impl Folder {
                 .transpose()
                 .map_err(crate::gpu_error)?
                 .unwrap_or_default(),
-            drive: drive.name.clone(),
+            drive: drive.name.to_string(),
             read_only: config.read_only,
             bytes_per_second: config.bytes_per_second.map_or(0, |size| size.0),
         };

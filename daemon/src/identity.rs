@@ -82,9 +82,27 @@ pub struct Caller {
     pub peer: Peer,
     /// Its user and cgroup, as one number.
     pub job: u64,
+    /// What to call that job where it has no label.
+    pub job_name: String,
     groups: Vec<Gid>,
     /// What a thread becomes to work for it, unless that is what the daemon is anyway.
     acting: Option<Credentials>,
+}
+
+/// The part of a cgroup's path that says most: a Slurm job's, or else the last.
+fn cgroup_name(list: &[u8]) -> Option<String> {
+    let text = String::from_utf8_lossy(list);
+    let mut parts =
+        text.lines().next_back()?.splitn(3, ':').nth(2)?.split('/').filter(|it| !matches!(*it, "" | ".."));
+    Some(
+        parts
+            .clone()
+            .find(|it| it.starts_with("job_"))
+            .or_else(|| parts.next_back())?
+            .chars()
+            .take(128)
+            .collect(),
+    )
 }
 
 impl Caller {
@@ -102,6 +120,7 @@ impl Caller {
         };
         Ok(Self {
             peer,
+            job_name: cgroup_name(&cgroup).unwrap_or_else(|| format!("user {}", peer.uid)),
             job: JOBS.hash_one((peer.uid, cgroup)),
             groups,
             acting: Some(acting).filter(|acting| acting != own),
@@ -191,4 +210,12 @@ impl Drop for Assumed {
             IS_SWITCHED.set(false);
         }
     }
+}
+
+#[test]
+fn a_job_is_named_after_its_cgroup() {
+    let name = |list: &str| cgroup_name(list.as_bytes());
+    assert_eq!(name("0::/system.slice/slurmstepd.scope/job_42/step_0/user/task_1\n").unwrap(), "job_42");
+    assert_eq!(name("1:cpu:/\n0::/system.slice/train.service\n").unwrap(), "train.service");
+    assert_eq!((name("0::/\n"), name("0::/../..\n"), name("")), (None, None, None));
 }

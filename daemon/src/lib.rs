@@ -12,6 +12,7 @@ mod gpus;
 mod identity;
 mod limits;
 mod listen;
+mod metrics;
 mod numa;
 mod plan;
 mod profiles;
@@ -21,6 +22,7 @@ mod server;
 mod service;
 mod session;
 mod side;
+mod tracker;
 mod transfer;
 mod workers;
 

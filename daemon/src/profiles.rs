@@ -135,14 +135,31 @@ impl Profiles {
         })
     }
 
+    /// The drives that have a file.
+    pub fn stored(&self) -> Vec<String> {
+        let entries = self.directory.iter().flat_map(fs::read_dir).flatten().flatten();
+        let mut names =
+            Vec::from_iter(entries.filter_map(|it| {
+                Some(printable(it.file_name().to_str()?.strip_suffix(".toml")?).to_string())
+            }));
+        names.sort();
+        names
+    }
+
     /// Replaces the sections that `update` has, keeps the other, and returns the file's path.
-    pub fn save(&self, drive: &str, update: Profile) -> Result<PathBuf> {
+    pub fn save(&self, drive: &str, mut update: Profile) -> Result<PathBuf> {
         let no_directory = || invalid("the daemon has nowhere to keep profiles; set its profile_directory");
         let path = self.path(drive).ok_or_else(no_directory)?;
         if fs::read_to_string(&path).is_ok_and(|text| version_of(&text) > Some(FORMAT.into())) {
             return Err(invalid(format!("{} is from a newer release; remove it first", printable(&path))));
         }
         let old = self.load(drive);
+        // A sweep that did not compare the routes leaves the earlier verdict.
+        if let Some((new, old)) =
+            update.gpu.as_mut().zip(old.gpu).filter(|(new, _)| new.route() == Route::Auto)
+        {
+            new.route = old.route;
+        }
         let (host, gpu) = (update.host.or(old.host).map(Into::into), update.gpu.or(old.gpu).map(Into::into));
         let text =
             toml::to_string(&Stored { version: FORMAT, host, gpu }).map_err(|it| invalid(it.to_string()))?;

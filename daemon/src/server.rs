@@ -29,9 +29,11 @@ use crate::{
     identity,
     limits::Ledger,
     listen::{self, Access, Sockets},
+    metrics::{self, Metrics},
     numa,
     profiles::Profiles,
     service::Service,
+    session::{Roster, log_stalls},
     side::Desk,
     workers,
 };
@@ -60,6 +62,7 @@ pub struct Daemon {
     pub drives: Arc<Drives>,
     pub gpus: Gpus,
     pub events: Events,
+    pub roster: Roster,
     pub desk: Arc<Desk>,
     pub ledger: Arc<Ledger>,
     pub operator_group: Option<u32>,
@@ -100,6 +103,7 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     if !identity::can_switch() {
         tracing::info!("without CAP_SETUID and CAP_SETGID, paths are opened only for this daemon's own user");
     }
+    let scrapes = config.metrics.as_deref().map(metrics::listen).transpose()?;
     let folders = Folders::open(&config.folders, &drives)?;
     let daemon = Arc::new(Daemon {
         description: proto::Daemon {
@@ -115,7 +119,8 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
         folders,
         gpus: Gpus::new(drives.clone()),
         drives,
-        events: Events::new(),
+        events: Events::new(scrapes.as_ref().map(|_| Metrics::new())),
+        roster: Roster::default(),
         desk: Arc::new(Desk::new(lifeline_read)),
         sessions: TaskTracker::new(),
         ledger: Arc::new(Ledger::new(&config.limits)),
@@ -137,12 +142,17 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     let drained = runtime.block_on(async {
         // Before the sockets exist, so that no signal can leave them behind.
         let stop = stop_request(launch.parent, Duration::from_secs(config.drain_seconds.into())).map_err(host)?;
+        if let Some(listener) = scrapes {
+            tracing::info!(address = %listener.local_addr().map_err(host)?, "serving metrics");
+            tokio::spawn(metrics::serve(tokio::net::TcpListener::from_std(listener).map_err(host)?, daemon.clone()));
+        }
         let path = config.socket_path();
         let sockets = listen::listen(&path, Access::of(config))?;
         for folder in daemon.folders.iter().cloned() {
             tracing::info!(folder = %folder.description.name, path = %printable(&folder.path), drive = %folder.drive.name, "serving");
             std::thread::Builder::new().name("ferry-sweep".into()).spawn(move || files::sweep_tree(&folder.path)).map_err(host)?;
         }
+        tokio::spawn(log_stalls(daemon.clone(), Duration::from_secs(config.stall_seconds.get().into())));
         tracing::info!(socket = %printable(&path), engine = %engine.engine, version = %launch.version, "listening");
         launch.on_ready.into_iter().for_each(|ready| ready(&path));
         run(&daemon, sockets, stop).await.map_err(host)

@@ -9,11 +9,10 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
     accept::Admission,
-    drive::Drive,
     identity::Caller,
     limits::{Charge, Resource},
     server::Daemon,
-    session::Session,
+    session::{Query, Session},
 };
 
 fn authorise<T>(request: &Request<T>) -> Admission {
@@ -29,6 +28,11 @@ pub struct Service(pub Arc<Daemon>);
 impl Service {
     fn is_operator(&self, caller: &Caller) -> bool {
         caller.peer.uid == 0 || self.0.operator_group.is_some_and(|group| caller.is_in_group(group))
+    }
+
+    /// The one user whose work a caller may see, or `None` for all.
+    fn visible_to(&self, caller: &Caller) -> Option<u32> {
+        (!self.is_operator(caller)).then_some(caller.peer.uid)
     }
 
     async fn blocking<T: Send + 'static>(
@@ -77,13 +81,24 @@ impl Ferry for Service {
 
     async fn watch(&self, request: Request<proto::WatchRequest>) -> Reply<Self::WatchStream> {
         let caller = authorise(&request)?;
-        let sees_all = self.is_operator(&caller);
         let charge = self.charge_stream(&caller)?;
-        let events = self.0.events.watch((!sees_all).then_some(caller.peer.uid));
+        let events = self.0.events.watch(self.visible_to(&caller), request.into_inner());
         Ok(Response::new(Box::pin(events.map(move |event| {
             let _held_by_the_stream = &charge;
             Ok(event)
         }))))
+    }
+
+    async fn in_flight(&self, request: Request<proto::InFlightRequest>) -> Reply<proto::InFlightResponse> {
+        // With the longest paths, this many fit gRPC's usual limit on a message.
+        const MOST: u32 = 512;
+        let uid = self.visible_to(&*authorise(&request)?);
+        let most = Some(request.into_inner().most).filter(|most| (1..MOST).contains(most)).unwrap_or(MOST);
+        let report = self.0.roster.ask(Query { uid, most: most as usize, newly_idle: None }).await;
+        Ok(Response::new(proto::InFlightResponse {
+            count: report.counts.values().sum(),
+            oldest: report.oldest,
+        }))
     }
 
     async fn stats(&self, request: Request<proto::StatsRequest>) -> Reply<proto::StatsResponse> {
@@ -150,11 +165,9 @@ fn describe(daemon: &Daemon) -> proto::DescribeResponse {
         index: in_smi_order.iter().position(|uuid| *uuid == Some(gpu.uuid())).map(|index| index as u32),
     };
     let host = (Availability::Usable, format!("by the {} engine", daemon.description.engine()));
-    daemon.drives.reload_profiles();
-    let drive =
-        |drive: Arc<Drive>| proto::Drive { name: drive.name.clone(), profile: Some(*drive.profile.lock()) };
+    let drive = |(name, profile)| proto::Drive { name, profile: Some(profile) };
     proto::DescribeResponse {
-        drives: daemon.drives.all().into_iter().map(drive).collect(),
+        drives: daemon.drives.reload_profiles().into_iter().map(drive).collect(),
         daemon: Some(daemon.description.clone()),
         gpus: found.into_iter().flatten().map(gpu).collect(),
         routes: vec![state(Route::Host, host), state(Route::Staged, staged), state(Route::Gds, gds)],

@@ -2,14 +2,11 @@
 //! its completion.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
-use gpuferry_proto::{Completion, Engine, Error, Progress, Route, Timing, Tuning, WriteMode};
+use gpuferry_proto::{Completion, Engine, Error, Progress, Route, Stage, Timing, Tuning, WriteMode};
 
 use crate::{
     Result,
@@ -21,24 +18,24 @@ use crate::{
     route::{self, Lane, Notes},
     scheduler::Owner,
     session::{Answer, Answers},
+    tracker::Tracker,
 };
 
 /// The right and the duty to complete one transfer. Completing consumes it, so that happens once.
 pub struct Ticket {
     id: u64,
     answers: Answers,
-    cancel: Arc<AtomicBool>,
-    received: Instant,
+    pub tracker: Arc<Tracker>,
     received_at: SystemTime,
 }
 
 impl Ticket {
-    pub fn new(id: u64, answers: Answers, cancel: Arc<AtomicBool>) -> Self {
-        Self { id, answers, cancel, received: Instant::now(), received_at: SystemTime::now() }
+    pub fn new(id: u64, answers: Answers, tracker: Arc<Tracker>) -> Self {
+        Self { id, answers, tracker, received_at: SystemTime::now() }
     }
 
     pub fn is_cancelled(&self) -> bool {
-        self.cancel.load(Ordering::SeqCst)
+        self.tracker.is_cancelled()
     }
 
     pub fn progress(&self, progress: Progress) {
@@ -59,11 +56,11 @@ impl Ticket {
         let now = Instant::now();
         completion.timing = Some(Timing {
             start_unix_ns: self.received_at.duration_since(SystemTime::UNIX_EPOCH).map_or(0, nanoseconds),
-            queued_ns: nanoseconds(outcome.first_issued.unwrap_or(now - sync) - self.received),
+            queued_ns: nanoseconds(outcome.first_issued.unwrap_or(now - sync) - self.tracker.received),
             storage_ns: nanoseconds(outcome.storage),
             copy_ns: nanoseconds(outcome.copy),
             sync_ns: nanoseconds(sync),
-            total_ns: nanoseconds(now - self.received),
+            total_ns: nanoseconds(now - self.tracker.received),
         });
         self.answers.send(Answer::Completion(self.id, completion));
     }
@@ -92,6 +89,7 @@ pub struct Request {
 impl Request {
     /// Chooses the route and hands the transfer to the file's drive. This never blocks.
     pub fn start(mut self, file: Arc<File>, ticket: Ticket) {
+        ticket.tracker.place_on(&file.drive.name);
         let mut notes = Notes::default();
         let profile = *file.drive.profile.lock();
         let tuned = if self.gpu.is_some() { profile.gpu } else { profile.host }.unwrap_or_default();
@@ -138,6 +136,8 @@ impl Request {
     }
 
     fn send_to_drive(mut self, lane: Lane, mut notes: Notes, file: Arc<File>, ticket: Ticket) {
+        ticket.tracker.take_route(lane.route());
+        ticket.tracker.enter(Stage::Queued);
         let is_gds = matches!(lane, Lane::Gds(..));
         // Writes go direct in whole pages only, so that no page is ever written both ways. cuFile is
         // slower on less than a page.
@@ -271,6 +271,7 @@ impl Transfer {
     /// Called on the I/O thread when no chunk is in flight. What can block goes to a pool.
     pub fn conclude(mut self: Box<Self>, outcome: Outcome) {
         self.buffers.clear();
+        self.ticket.tracker.enter(Stage::Sync);
         let blocks = matches!(outcome.failure, Some(Failure::EndOfFile))
             || (self.rules.write && !self.on_handle)
             || self.must_push(&outcome);

@@ -31,8 +31,13 @@ pub fn lasting_name(filesystem: u64) -> String {
     let of_mount = || {
         let mounts = fs::read_to_string("/proc/self/mountinfo").ok()?;
         let line = mounts.lines().find(|line| line.split(' ').nth(2) == Some(&number(filesystem)))?;
-        // The filesystem's type and source.
-        Some(line.split_once(" - ")?.1.rsplit_once(' ')?.0.to_owned())
+        // The filesystem's type and source. A source such as "tmpfs" says nothing, and the mount point does.
+        let source = line.split_once(" - ")?.1.rsplit_once(' ')?.0;
+        Some(if source.contains(['/', ':']) {
+            source.into()
+        } else {
+            format!("{source} {}", line.split(' ').nth(4)?)
+        })
     };
     let text = directory(filesystem).map_or_else(of_mount, of_disk).unwrap_or_else(|| name(filesystem));
     let words: Vec<_> =

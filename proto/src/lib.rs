@@ -39,6 +39,21 @@ pub fn is_folder_name(name: &str) -> bool {
         && name.chars().all(allowed)
 }
 
+/// A file as users write it: `FOLDER:path`, or the path alone for one that was passed.
+pub fn file_name(folder: &str, path: &[u8]) -> Vec<u8> {
+    [folder.as_bytes(), if folder.is_empty() { b"" } else { b":" }, path].concat()
+}
+
+impl WatchRequest {
+    /// Whether its filters let an event through.
+    pub fn matches(&self, event: &WatchResponse) -> bool {
+        let total = event.completion.as_ref().and_then(|it| it.timing).map_or(0, |it| it.total_ns);
+        let filters = [(&self.folder, &event.folder), (&self.device, &event.device), (&self.job, &event.job)];
+        total >= self.least_total_ns
+            && filters.iter().all(|(wanted, found)| wanted.is_empty() || wanted == found)
+    }
+}
+
 impl Tuning {
     /// The largest block size.
     pub const LARGEST_BLOCK: u32 = 64 << 20;
@@ -140,6 +155,7 @@ names!(Engine { Unspecified => "none", IoUring => "io_uring", Threads => "thread
 names!(Direction { Read => "read", Write => "write" });
 names!(WriteMode { InPlace => "in_place", Sync => "sync", Atomic => "atomic" });
 names!(Priority { Urgent => "urgent", Normal => "normal", Bulk => "bulk" });
+names!(Stage { Opening => "opening", Queued => "queued", Storage => "storage", Copy => "copy", Sync => "sync" });
 names!(Availability { Untried => "untried", Usable => "usable", Unusable => "unusable" });
 
 #[cfg(test)]

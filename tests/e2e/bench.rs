@@ -81,6 +81,8 @@ fn bench_names_what_is_wrong() {
         2,
         &["8 problems", "'1X'", "'nowhere'", "DIR:ID", "--loops '-1'", "aio_handle", "nearest is --queue_depth", "needs --gpu", "--bogus"],
     );
+    bench("-1M . --folder . --read=true --loops")
+        .fails(2, &["4 problems", "'-1M'", ". is not a known", "--read takes no", "--loops needs"]);
     bench("1M --folder .").succeeds();
 }
 

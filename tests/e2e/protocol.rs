@@ -196,7 +196,7 @@ async fn watch_and_stats_account_for_every_transfer() {
     let daemon = Daemon::start();
     daemon.put("f", b"abc");
     let mut ferry = FerryClient::new(raw::channel(&daemon.socket).await);
-    let mut watch = ferry.watch(WatchRequest {}).await.unwrap().into_inner();
+    let mut watch = ferry.watch(WatchRequest::default()).await.unwrap().into_inner();
     let mut raw = Raw::attach(&daemon.socket).await;
     let buffer = raw.buffer(4).await;
     raw.send([Kind::Labels(Labels { job: "train".into(), rank: "3".into() })]);

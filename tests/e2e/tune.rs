@@ -163,6 +163,10 @@ fn an_applied_profile_is_used_at_once_and_after_a_restart() {
     assert_eq!(reads_of_one_transfer(&client, read()), 256);
     let status = String::from_utf8(daemon.command("status").succeeds().stdout).unwrap();
     assert_mentions(&status, &["profile", "host memory: --block_size 4K --queue_depth 1"]);
+    let mut private = command();
+    private.args(["status", "--json"]).env("STATE_DIRECTORY", daemon.socket.parent().unwrap());
+    assert!(!no_system_daemon() || private.json()["profiles"][0]["settings"]["block_size"] == 4096);
+    tune(&daemon, r#"{"engine": ["direct"]}"#, "--apply").fails(2, &["leave out --apply"]);
     fs::remove_file(result["applied"][0]["path"].as_str().unwrap()).unwrap();
     assert_eq!(daemon.command("status --json").json()["profiles"], json!([]));
     assert_eq!(reads_of_one_transfer(&client, read()), 1);

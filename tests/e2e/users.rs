@@ -263,3 +263,14 @@ fn only_operators_may_apply_a_profile() {
     shell(&daemon, ALICE, &script).succeeds();
     assert_eq!(daemon.command("status --json").json()["profiles"][0]["settings"]["queue_depth"], 8);
 }
+
+#[test]
+fn a_user_sees_only_their_own_unfinished_work() {
+    require!(is_root(), NOT_ROOT);
+    let daemon = Daemon::configured("[folders.slow]\npath = '/dev/shm'\nbytes_per_second = '64K'");
+    let (client, file) = (daemon.client(), tempfile::NamedTempFile::new_in("/dev/shm").unwrap());
+    let write = client.submit(Transfer::write(file.path()).segment(0, &vec![0; 4 * MIB].into()));
+    eventually("root sees it", || daemon.command("status --inflight --json").json()["count"] == 1);
+    assert_eq!(shell(&daemon, BOB, "$0 status --inflight").succeeds().stdout, b"0 unfinished\n");
+    write.cancel();
+}

@@ -1,11 +1,8 @@
 //! The books of one transfer while its drive works on it.
 
-use std::{
-    sync::atomic::Ordering,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use gpuferry_proto::{Error, Progress};
+use gpuferry_proto::{Error, Progress, Stage};
 
 use super::parts::Parts;
 use crate::{
@@ -113,21 +110,26 @@ impl Active {
     pub fn finished(&mut self, chunk: &Chunk, done: u64, failure: Option<Failure>) {
         self.chunks_in_flight -= 1;
         self.parts.finished(chunk);
-        let counters = &self.transfer.file.drive.counters;
-        counters.moved[usize::from(self.transfer.rules.write)].fetch_add(done, Ordering::Relaxed);
-        counters.chunks.fetch_add(1, Ordering::Relaxed);
         self.moved += done;
         self.outcome.bounced += if chunk.in_place.is_none() { done } else { 0 };
         self.outcome.cached += if chunk.direct { 0 } else { done };
+        let now = Instant::now();
+        self.transfer.ticket.tracker.advance(self.moved, now);
+        self.show_stage();
         if let Some(failure) = failure {
             self.fail_at(chunk.start.position + done, failure);
-        } else if self.has_more() {
-            let now = Instant::now();
-            if now - *self.reported.get_or_insert(now) >= PROGRESS_INTERVAL {
-                self.reported = Some(now);
-                self.transfer.ticket.progress(Progress { bytes: self.moved, reusable: false });
-            }
+        } else if self.has_more() && now - *self.reported.get_or_insert(now) >= PROGRESS_INTERVAL {
+            self.reported = Some(now);
+            self.transfer.ticket.progress(Progress { bytes: self.moved, reusable: false });
         }
+    }
+
+    pub fn show_stage(&self) {
+        self.transfer.ticket.tracker.enter(match (self.storage.chunks, self.copy.chunks) {
+            (1.., _) => Stage::Storage,
+            (0, 1..) => Stage::Copy,
+            (0, 0) => Stage::Queued,
+        });
     }
 
     /// Issues no more chunks. A transfer that has issued them all is left to finish.

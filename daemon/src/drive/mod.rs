@@ -2,6 +2,7 @@
 //! pools of threads for the calls that block.
 
 mod active;
+mod counters;
 mod cufile;
 mod mailbox;
 mod parts;
@@ -13,14 +14,11 @@ use std::{
     collections::HashMap,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::PathBuf,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-        mpsc,
-    },
+    sync::{Arc, mpsc},
     time::Duration,
 };
 
+use counters::Counters;
 use gpuferry_os::disk;
 use gpuferry_proto::{DriveStats, Error, Profile};
 pub use mailbox::{Mailbox, Message};
@@ -42,11 +40,12 @@ const KEPT_DRIVES: usize = 16;
 
 /// A whole disk, an array, or a mount that has no block device.
 pub struct Drive {
-    pub name: String,
-    /// What its profile is stored under.
-    lasting_name: String,
+    pub name: Arc<str>,
+    /// One `st_dev` on it. Another disk or mount can come to have that number, so the name that its
+    /// profile is stored under is looked up each time.
+    filesystem: u64,
     pub profile: Mutex<Profile>,
-    pub counters: Counters,
+    counters: Arc<Counters>,
     pub mailbox: Mailbox,
     pub engine: Selection,
     /// For opening and closing.
@@ -55,19 +54,9 @@ pub struct Drive {
     pub syncs: Workers,
 }
 
-/// Only the drive's I/O thread changes these.
-#[derive(Default)]
-pub struct Counters {
-    /// Bytes read, and written.
-    pub moved: [AtomicU64; 2],
-    pub chunks: AtomicU64,
-}
-
 impl Drive {
     pub fn stats(&self) -> DriveStats {
-        let read = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
-        let [bytes_read, bytes_written] = self.counters.moved.each_ref().map(read);
-        DriveStats { name: self.name.clone(), bytes_read, bytes_written, chunks: read(&self.counters.chunks) }
+        self.counters.stats(&self.name)
     }
 }
 
@@ -127,8 +116,7 @@ impl Drives {
         } else {
             self.queue_times.queue_time_us
         };
-        let lasting_name = disk::lasting_name(filesystem);
-        let profile = self.profiles.lock().load(&lasting_name);
+        let profile = self.profiles.lock().load(&disk::lasting_name(filesystem));
         let mut started = self.started.lock();
         let mut name = disk::name(filesystem);
         if started.by_name.len() >= KEPT_DRIVES && !started.by_name.contains_key(&name) {
@@ -141,7 +129,7 @@ impl Drives {
             Some(drive) => drive.clone(),
             None => {
                 let (drive, thread) =
-                    self.start(name.clone(), lasting_name, Duration::from_micros(micros.into()))?;
+                    self.start(name.clone(), filesystem, Duration::from_micros(micros.into()))?;
                 *drive.profile.lock() = profile;
                 started.threads.push(thread);
                 started.by_name.entry(name).or_insert(drive).clone()
@@ -156,18 +144,20 @@ impl Drives {
     fn start(
         &self,
         name: String,
-        lasting_name: String,
+        filesystem: u64,
         queue_time: Duration,
     ) -> Result<(Arc<Drive>, std::thread::JoinHandle<()>)> {
         let failed = |error| Error::os(format!("cannot start the I/O thread of drive {name}"), error);
         let (mailbox, inbox) = Mailbox::new().map_err(failed)?;
         let (choice, lifeline, own_mailbox) = (self.choice, self.lifeline.clone(), mailbox.clone());
         let (report, started) = mpsc::channel();
+        let counters = Arc::<Counters>::default();
+        let own_counters = counters.clone();
         // A ring belongs to the thread that makes it.
         let run = move || match engine::start(choice, &own_mailbox, lifeline.as_fd()) {
             Ok((engine, selection)) => {
                 let _ = report.send(Ok(selection));
-                thread::IoThread::new(engine, own_mailbox, queue_time).run(inbox);
+                thread::IoThread::new(engine, own_mailbox, own_counters, queue_time).run(inbox);
             }
             Err(why) => drop(report.send(Err(why))),
         };
@@ -176,8 +166,8 @@ impl Drives {
         let engine = engine.map_err(|why| Error::new(libc::EOPNOTSUPP, why))?;
         tracing::debug!(drive = %name, engine = %engine.engine, "started an I/O thread");
         let (opens, syncs) = (Workers::new("ferry-open", 8), Workers::new("ferry-sync", 16));
-        let (profile, counters) = Default::default();
-        Ok((Arc::new(Drive { name, lasting_name, profile, counters, mailbox, engine, opens, syncs }), thread))
+        let (name, profile) = (name.into(), Mutex::default());
+        Ok((Arc::new(Drive { name, filesystem, profile, counters, mailbox, engine, opens, syncs }), thread))
     }
 
     /// The drives in use, by name.
@@ -187,14 +177,29 @@ impl Drives {
         drives
     }
 
-    /// Takes up what another daemon or an operator has done to the profiles. This blocks.
-    pub fn reload_profiles(&self) {
+    /// Takes up what another daemon or an operator has done to the profiles. Returns each drive in use,
+    /// and then each other that has a profile, by the name of its file. This blocks.
+    pub fn reload_profiles(&self) -> Vec<(String, Profile)> {
         // Whoever holds the lock is at it already, or is stuck.
-        let Some(profiles) = self.profiles.try_lock_for(Duration::from_millis(50)) else { return };
+        let profiles = self.profiles.try_lock_for(Duration::from_millis(50));
+        let (mut found, mut others) =
+            (Vec::new(), Vec::from_iter(profiles.iter().flat_map(|it| it.stored())));
         for drive in self.all() {
-            let profile = profiles.load(&drive.lasting_name);
-            *drive.profile.lock() = profile;
+            if let Some(profiles) = &profiles {
+                let name = disk::lasting_name(drive.filesystem);
+                let profile = profiles.load(&name);
+                *drive.profile.lock() = profile;
+                others.retain(|other| *other != name);
+            }
+            found.push((drive.name.to_string(), *drive.profile.lock()));
         }
+        found.extend(
+            others
+                .into_iter()
+                .filter_map(|name| Some((profiles.as_ref()?.load(&name), name)))
+                .map(|(profile, name)| (name, profile)),
+        );
+        found
     }
 
     /// Stores and uses a profile, and returns its drive and file. This blocks.
@@ -202,11 +207,11 @@ impl Drives {
         let unknown =
             || Error::new(libc::ENODEV, "the daemon has not used that filesystem; open a file on it first");
         let drive = self.started.lock().by_name.get(&disk::name(filesystem)).cloned().ok_or_else(unknown)?;
-        let profiles = self.profiles.lock();
-        let path = profiles.save(&drive.lasting_name, update)?;
-        let profile = profiles.load(&drive.lasting_name);
+        let (profiles, name) = (self.profiles.lock(), disk::lasting_name(filesystem));
+        let path = profiles.save(&name, update)?;
+        let profile = profiles.load(&name);
         *drive.profile.lock() = profile;
-        Ok((drive.name.clone(), path))
+        Ok((drive.name.to_string(), path))
     }
 
     pub fn broadcast(&self, message: impl Fn() -> Message) {

@@ -106,6 +106,12 @@ impl Pool {
         Some(Slot { pool: self.key, address, registered, row, units })
     }
 
+    /// Its kind, and its bytes: allocated, and in use.
+    pub fn usage(&self) -> (PoolKey, [u64; 2]) {
+        let units: u32 = self.rows.iter().map(|row| row.count_ones()).sum();
+        (self.key, [self.arenas.len() as u64 * ARENA, u64::from(units) * UNIT])
+    }
+
     pub fn give_back(&mut self, slot: Slot) {
         self.rows[slot.row] &= !slot.units;
     }

@@ -6,7 +6,7 @@
 use std::{
     collections::{HashMap, VecDeque},
     ptr,
-    sync::mpsc::Receiver,
+    sync::{Arc, mpsc::Receiver},
     time::{Duration, Instant},
 };
 
@@ -17,6 +17,7 @@ use slab::Slab;
 use super::{
     Mailbox, Message,
     active::Active,
+    counters::Counters,
     cufile::CufileCall,
     pool::{Pool, PoolKey, Slot},
     registry::Registry,
@@ -55,6 +56,7 @@ struct Flight {
 pub struct IoThread {
     engine: Box<dyn Engine>,
     mailbox: Mailbox,
+    counters: Arc<Counters>,
     scheduler: Scheduler,
     /// The scheduler's clock counts from `started`, and is read once a turn.
     started: Instant,
@@ -76,10 +78,16 @@ pub struct IoThread {
 }
 
 impl IoThread {
-    pub fn new(engine: Box<dyn Engine>, mailbox: Mailbox, queue_time: Duration) -> Self {
+    pub fn new(
+        engine: Box<dyn Engine>,
+        mailbox: Mailbox,
+        counters: Arc<Counters>,
+        queue_time: Duration,
+    ) -> Self {
         Self {
             engine,
             mailbox,
+            counters,
             scheduler: Scheduler::new(queue_time),
             started: Instant::now(),
             now: Duration::ZERO,
@@ -105,6 +113,7 @@ impl IoThread {
             self.stop_cancelled();
             self.copy_on_host();
             self.issue_chunks();
+            self.counters.show_pools(self.pools.values());
 
             let mut wait = self.how_long_to_wait();
             if wait != Wait::No {
@@ -267,6 +276,7 @@ impl IoThread {
                 }
             }
             active.issued(&chunk);
+            self.counters.issued(chunk.len);
             self.scheduler.issued(&active.transfer.owner, chunk.len, self.now);
             if !active.has_more() {
                 self.scheduler.withdraw(&active.transfer.owner, active.arrival, self.now);
@@ -286,6 +296,7 @@ impl IoThread {
         let Flight { transfer, chunk, slot, .. } = self.flights[tag];
         let active = &mut self.transfers[transfer];
         active.storage.enter();
+        active.show_stage();
         let (Lane::Gds(_, file), Some(slot @ Slot { pool: PoolKey::Device(_), .. })) =
             (&active.transfer.lane, slot)
         else {
@@ -380,6 +391,7 @@ impl IoThread {
         let flight = &self.flights[tag];
         let active = &mut self.transfers[flight.transfer];
         active.copy.enter();
+        active.show_stage();
         let transfer = &active.transfer;
         let Some(gpu) = transfer.lane.gpu() else { return self.host_copies.push_back(tag) };
         let kind = match (slot.pool, transfer.rules.write) {
@@ -432,6 +444,7 @@ impl IoThread {
             Some(_) => chunk.pieces(&active.transfer.extents, moved).map(|piece| piece.len).sum(),
         };
         active.finished(&chunk, done, failure);
+        self.counters.finished(chunk.len, active.transfer.rules.write, done);
         if active.transfer.rules.write && slot.is_none() {
             active.source_released();
         }

@@ -1,6 +1,7 @@
 //! One client's Attach stream. A single task owns all of its state; work that blocks or moves bytes
 //! runs elsewhere and reports back as an [`Answer`].
 
+mod report;
 mod resources;
 mod transfers;
 
@@ -17,8 +18,10 @@ use gpuferry_proto::{
     AttachRequest, AttachResponse, Command, Completion, Error, Event, Labels, MOST_COMMANDS, Progress, Reply,
     Welcome, command, event,
 };
+pub use report::{Query, Roster, log_stalls};
+use report::{Report, Work};
 use resources::Handle;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tonic::{Status, Streaming};
 use transfers::{InFlight, Opens};
 
@@ -43,6 +46,8 @@ pub enum Answer {
     Released(u64),
     Opened(u64, Result<Arc<File>>),
     Done(u64, Result<()>),
+    /// Somebody asks what is unfinished.
+    Report(Query, oneshot::Sender<Report>),
 }
 
 /// The way back to a session. Whatever holds the client's memory or files holds one of these, so when
@@ -72,6 +77,8 @@ pub struct Session {
     outbox: std::collections::VecDeque<Event>,
     /// Unfinished commands other than transfers.
     pending: HashMap<u64, resources::Pending>,
+    /// Those of them that wait for a drive.
+    file_work: HashMap<u64, Work>,
     buffers: HashMap<u64, Arc<Buffer>>,
     /// For each buffer being released, the command that asked.
     releasing: HashMap<u64, u64>,
@@ -104,6 +111,7 @@ impl Session {
             answers: sender.downgrade(),
             outbox: Default::default(),
             pending: HashMap::new(),
+            file_work: HashMap::new(),
             buffers: HashMap::new(),
             releasing: HashMap::new(),
             handles: HashMap::new(),
@@ -118,9 +126,11 @@ impl Session {
         };
         session.emit(0, event::Kind::Welcome(welcome));
 
+        daemon.roster.join(session.number, caller.peer.uid, sender.downgrade());
         let ending = session.converse(requests, &responses, &mut answers).await;
         drop(sender);
         session.drain(&mut answers).await;
+        daemon.roster.leave(session.number);
         if caller.differs_from_daemon() {
             daemon.drives.broadcast(|| Message::ForgetStream(session.number));
         }
@@ -260,7 +270,12 @@ impl Session {
             Answer::Released(buffer) => self.released(buffer),
             Answer::Opened(id, file) => self.opened(id, file),
             Answer::Done(id, result) => self.reply(id, result.map(|()| Reply::default())),
+            Answer::Report(query, asker) => drop(asker.send(self.report(query))),
         }
+    }
+
+    fn job_name(&self) -> &str {
+        if self.labels.job.is_empty() { &self.caller.job_name } else { &self.labels.job }
     }
 
     fn answers(&self) -> Answers {

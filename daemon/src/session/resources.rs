@@ -6,10 +6,11 @@ use gpuferry_proto::{
     self as proto, Direction, Error, Reply, WriteMode, event, file, register_buffer::Memory,
 };
 
-use super::{Answer, Answers, Session, known};
+use super::{Answer, Answers, Session, known, report::Work};
 use crate::{
     Result,
     buffers::Buffer,
+    drive::Drive,
     files::{self, File, Label, Purpose, Source},
     invalid,
     limits::{Charge, Resource},
@@ -61,6 +62,9 @@ impl Session {
     }
 
     pub(super) fn reply(&mut self, id: u64, result: Result<Reply>) {
+        if self.file_work.remove(&id).is_some() {
+            self.daemon.events.work_ended();
+        }
         if let Some(Pending::Flush { handle }) = self.pending.remove(&id) {
             self.handles.entry(handle).and_modify(|handle| handle.in_use -= 1);
         }
@@ -68,6 +72,18 @@ impl Session {
             id,
             event::Kind::Reply(result.unwrap_or_else(|error| Reply { error: Some(error), file: None })),
         );
+    }
+
+    /// Shows a command among the unfinished work until its reply.
+    fn track(&mut self, id: u64, label: &Arc<Label>, writes: bool, syncing_on: Option<&Drive>) {
+        let direction = if writes { Direction::Write } else { Direction::Read };
+        let work = Work { direction, label: Some(label.clone()), ..Work::default() };
+        if let Some(drive) = syncing_on {
+            work.tracker.place_on(&drive.name);
+            work.tracker.enter(proto::Stage::Sync);
+        }
+        self.file_work.insert(id, work);
+        self.daemon.events.work_began();
     }
 
     fn charge(&self, resource: Resource, amount: u64) -> Result<Charge> {
@@ -163,6 +179,7 @@ impl Session {
             expected_size: open.expected_size,
             cached: true,
         };
+        self.track(id, &label, write.is_some(), None);
         let (daemon, answers, caller) = (self.daemon.clone(), self.answers(), self.caller.clone());
         workers.spawn(move || {
             answers.send(Answer::Opened(id, files::open(source, label, purpose, caller, &daemon.drives)))
@@ -195,7 +212,8 @@ impl Session {
         let open = self.handles.get_mut(&handle).ok_or_else(|| unknown("handle", handle))?;
         open.in_use += 1;
         let file = open.file.clone();
-        open.file.drive.syncs.spawn(move || {
+        self.track(id, &file.label, true, Some(&file.drive));
+        file.drive.syncs.clone().spawn(move || {
             let result = file.flush();
             drop(file);
             answers.send(Answer::Done(id, result));
@@ -214,6 +232,7 @@ impl Session {
             self.handles.remove(&close.handle).ok_or_else(|| unknown("handle", close.handle))?;
         let syncs = close.commit && mode != WriteMode::InPlace;
         let (drive, answers) = (file.drive.clone(), self.answers());
+        self.track(id, &file.label, file.writable, Some(&drive));
         (if syncs { &drive.syncs } else { &drive.opens }).spawn(move || {
             let result = match failed.filter(|_| close.commit) {
                 Some(Error { errno, message, .. }) => Err(Error::new(

@@ -2,10 +2,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, atomic::Ordering},
 };
 
 use gpuferry_gpu::Uuid;
@@ -16,6 +13,7 @@ use gpuferry_proto::{
 
 use super::{
     Session, known,
+    report::Work,
     resources::{permissions, unknown},
     stopping,
 };
@@ -39,21 +37,16 @@ const LARGEST_OFFSET: u64 = i64::MAX as u64 - (1 << 30);
 /// What the session keeps of a transfer until it completes.
 #[derive(Default)]
 pub struct InFlight {
-    cancel: Arc<AtomicBool>,
-    direction: Direction,
-    priority: Priority,
+    pub work: Work,
     credits: u32,
     /// For a file that is opened for it.
     descriptors: Option<Charge>,
     handle: Option<u64>,
-    label: Option<Arc<Label>>,
-    /// The GPU's name, or `Some(None)` for host memory, once the buffers have been checked.
-    device: Option<Option<Arc<str>>>,
 }
 
 impl InFlight {
     pub fn cancel(&self) {
-        self.cancel.store(true, Ordering::SeqCst);
+        self.work.tracker.cancel();
     }
 }
 
@@ -119,17 +112,15 @@ enum Target {
 
 impl Session {
     pub(super) fn transfer(&mut self, id: u64, mut transfer: proto::Transfer, opens: &mut Opens) {
-        let mut record = InFlight {
-            direction: transfer.direction(),
-            priority: transfer.priority(),
-            ..InFlight::default()
-        };
-        let ticket = Ticket::new(id, self.answers(), record.cancel.clone());
+        let work = Work { direction: transfer.direction(), priority: transfer.priority(), ..Work::default() };
+        let mut record = InFlight { work, ..InFlight::default() };
+        let ticket = Ticket::new(id, self.answers(), record.work.tracker.clone());
         let checked = self
             .target(&mut transfer, &mut record)
             .and_then(|target| Ok((target, self.check(&transfer, &mut record)?)));
         self.transfers.insert(id, record);
         self.daemon.events.in_flight.fetch_add(1, Ordering::Relaxed);
+        self.daemon.events.work_began();
         match checked {
             Ok((Target::Open(file), request)) => request.start(file, ticket),
             Ok((Target::Unopened(place), request)) => {
@@ -155,20 +146,21 @@ impl Session {
             Some(file::Source::Handle(id)) => id,
             source => {
                 let place = self.locate(source)?;
-                record.label = Some(place.1.clone());
-                record.descriptors = Some(self.charge_descriptors(record.direction == Direction::Write)?);
+                record.work.label = Some(place.1.clone());
+                record.descriptors =
+                    Some(self.charge_descriptors(record.work.direction == Direction::Write)?);
                 return Ok(Target::Unopened(place));
             }
         };
         let handle = self.handles.get_mut(&id).ok_or_else(|| unknown("handle", id))?;
-        let (file, writes) = (&handle.file, record.direction == Direction::Write);
+        let (file, writes) = (&handle.file, record.work.direction == Direction::Write);
         handle.in_use += 1;
         record.handle = Some(id);
-        record.label = Some(file.label.clone());
+        record.work.label = Some(file.label.clone());
         if !(if writes { file.writable } else { file.readable }) {
             return Err(Error::new(
                 libc::EBADF,
-                format!("{} was not opened to {}; open it again", file.label, record.direction),
+                format!("{} was not opened to {}; open it again", file.label, record.work.direction),
             ));
         }
         if writes && transfer.mode() == WriteMode::Atomic {
@@ -224,10 +216,11 @@ impl Session {
             let gpu = request.gpu.as_ref().map(|gpu| gpu.name.clone());
             check_device(&transfer.device, gpu.as_deref().unwrap_or(proto::HOST))?;
             route::check(request.route, gpu.is_some())?;
-            record.device = Some(gpu);
+            record.work.device = Some(gpu);
         }
         self.credits_used[priority as usize] += credits;
         record.credits = credits;
+        record.work.len = request.extents.iter().map(|extent| extent.len).sum();
         Ok(request)
     }
 
@@ -271,32 +264,37 @@ impl Session {
             *error = stopping();
         }
         let Some(record) = self.transfers.remove(&id) else { return };
-        self.credits_used[record.priority as usize] -= record.credits;
+        self.daemon.events.work_ended();
+        self.credits_used[record.work.priority as usize] -= record.credits;
         if let Some(handle) = record.handle.and_then(|handle| self.handles.get_mut(&handle)) {
             handle.in_use -= 1;
-            if record.direction == Direction::Write && handle.failed.is_none() {
+            if record.work.direction == Direction::Write && handle.failed.is_none() {
                 handle.failed = completion.error.clone();
             }
         }
         if let Some(error) = &completion.error {
             tracing::debug!(pid = self.caller.peer.pid, errno = error.errno, "a transfer failed: {error}");
         }
-        self.daemon.events.record(self.caller.peer.uid, record.direction, &completion, || {
-            let label = record.label.unwrap_or_default();
-            WatchResponse {
-                folder: label.folder.clone(),
-                path: label.path.clone(),
-                device: record
-                    .device
-                    .map(|gpu| gpu.as_deref().unwrap_or(proto::HOST).into())
-                    .unwrap_or_default(),
-                direction: record.direction.into(),
-                priority: record.priority.into(),
-                pid: self.caller.peer.pid,
-                labels: Some(self.labels.clone()),
-                ..WatchResponse::default()
-            }
-        });
+        self.daemon.events.record(
+            self.caller.peer.uid,
+            record.work.tracker.drive(),
+            record.work.direction,
+            &completion,
+            || {
+                let label = record.work.label.clone().unwrap_or_default();
+                WatchResponse {
+                    folder: label.folder.clone(),
+                    path: label.path.clone(),
+                    device: record.work.device().into(),
+                    job: self.job_name().into(),
+                    direction: record.work.direction.into(),
+                    priority: record.work.priority.into(),
+                    pid: self.caller.peer.pid,
+                    labels: Some(self.labels.clone()),
+                    ..WatchResponse::default()
+                }
+            },
+        );
         self.emit(id, event::Kind::Completion(completion));
     }
 }

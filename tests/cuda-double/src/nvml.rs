@@ -6,6 +6,7 @@ use crate::{Out, Outcome, device, export, settings::SETTINGS, ungated};
 
 const UNINITIALIZED: u32 = 1;
 const INVALID_ARGUMENT: u32 = 2;
+const NOT_SUPPORTED: u32 = 3;
 
 static USERS: AtomicUsize = AtomicUsize::new(0);
 
@@ -44,6 +45,26 @@ export! { initialised;
 
     fn nvmlDeviceGetUUID(handle: usize, text: Out<u8>, capacity: u32) {
         text.set_text(&device::uuid_text(gpu(handle)?), capacity as usize)
+    }
+
+    fn nvmlDeviceGetUtilizationRates(handle: usize, busy: Out<[u32; 2]>) {
+        busy.set([40 + gpu(handle)? as u32, 7])
+    }
+
+    fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: Out<[u64; 5]>) {
+        // After the version: total, reserved, free and used.
+        gpu(handle)?;
+        memory.set([0, 16 << 30, 0, 15 << 30, 1 << 30])
+    }
+
+    fn nvmlDeviceGetPowerUsage(handle: usize, milliwatts: Out<u32>) {
+        if gpu(handle)? % 2 == 0 { milliwatts.set(123_500) } else { Err(NOT_SUPPORTED) }
+    }
+
+    fn nvmlDeviceGetPcieThroughput(handle: usize, receive: u32, kilobytes: Out<u32>) {
+        gpu(handle)?;
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        kilobytes.set(if receive == 1 { 2_000_000 } else { 1_000 })
     }
 
     fn nvmlDeviceGetName(handle: usize, text: Out<u8>, capacity: u32) {

@@ -1,0 +1,217 @@
+//! Turns completions and polls into the rows of one update. It is pure.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Instant,
+};
+
+use gpuferry_client::{Route, Uuid, proto};
+use gpuferry_os::text::printable;
+use hdrhistogram::Histogram;
+
+/// A row stays for this many updates after its last activity.
+const LINGER: u32 = 5;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Job,
+    Drive,
+    Memory,
+}
+
+pub struct Poll {
+    pub daemon: String,
+    /// `None` if it did not answer.
+    pub answers: Option<(proto::StatsResponse, proto::InFlightResponse)>,
+}
+
+#[derive(Default, Clone)]
+pub struct Row {
+    pub name: String,
+    /// Bytes per second read, and written.
+    pub rates: [f64; 2],
+    pub transfers_per_second: f64,
+    pub unfinished: u64,
+    /// The median and the 99th percentile, in nanoseconds.
+    pub latency: Option<[u64; 2]>,
+    /// The stage that took the most time, and its share.
+    pub slowest: Option<(&'static str, f64)>,
+    pub routes: BTreeSet<Route>,
+    pub errors: u64,
+    pub fallbacks: BTreeMap<String, u64>,
+    /// Of a drive: bounce memory in use, and allocated.
+    pub pool: Option<[u64; 2]>,
+}
+
+#[derive(Default)]
+pub struct Screen {
+    /// Each with whether it answered.
+    pub daemons: Vec<(String, bool)>,
+    pub tables: BTreeMap<Kind, Vec<Row>>,
+    pub unfinished: Vec<proto::Unfinished>,
+    pub unfinished_count: u64,
+    pub missed: u64,
+}
+
+#[derive(Default)]
+struct Group {
+    row: Row,
+    /// Of completions, less what earlier updates have shown of them.
+    bytes: [i64; 2],
+    /// Moved so far by unfinished transfers, so that a long one shows while it runs.
+    under_way: [i64; 2],
+    /// A drive's own count, which has every user's bytes.
+    exact: Option<[i64; 2]>,
+    transfers: u64,
+    latencies: Option<Histogram<u64>>,
+    stages: [u64; 4],
+    quiet: u32,
+}
+
+pub struct Model {
+    gpus: Vec<Option<Uuid>>,
+    groups: BTreeMap<(Kind, String), Group>,
+    /// Each daemon's and drive's bytes at the last update.
+    drives: BTreeMap<(String, String), [u64; 2]>,
+    updated: Option<Instant>,
+    missed: u64,
+}
+
+impl Model {
+    /// `gpus` are in the order of nvidia-smi.
+    pub fn new(gpus: Vec<Option<Uuid>>) -> Self {
+        Self { gpus, groups: BTreeMap::new(), drives: BTreeMap::new(), updated: None, missed: 0 }
+    }
+
+    fn each_group(&mut self, [job, drive, device]: [&str; 3], mut change: impl FnMut(&mut Group)) {
+        let index = device.parse().ok().and_then(|uuid| self.gpus.iter().position(|it| *it == Some(uuid)));
+        let memory = index.map_or_else(|| device.into(), |index| format!("GPU {index}"));
+        for (kind, name) in [(Kind::Job, job.into()), (Kind::Drive, drive.into()), (Kind::Memory, memory)] {
+            if !String::is_empty(&name) {
+                change(self.groups.entry((kind, name)).or_default());
+            }
+        }
+    }
+
+    pub fn count(&mut self, event: &proto::WatchResponse) {
+        let Some(done) = &event.completion else { return };
+        let time = done.timing.unwrap_or_default();
+        self.missed += event.missed;
+        self.each_group([&event.job, &event.drive, &event.device], |group| {
+            group.bytes[event.direction() as usize] += done.bytes as i64;
+            group.transfers += 1;
+            let _ = group
+                .latencies
+                .get_or_insert_with(|| Histogram::new(2).expect("two digits are allowed"))
+                .record(time.total_ns);
+            let stages = [time.queued_ns, time.storage_ns, time.copy_ns, time.sync_ns];
+            group.stages.iter_mut().zip(stages).for_each(|(total, time)| *total += time);
+            group.row.routes.insert(done.route());
+            group.row.errors += u64::from(done.error.is_some());
+            done.fallbacks
+                .iter()
+                .for_each(|it| *group.row.fallbacks.entry(it.kind.clone()).or_default() += 1);
+        });
+    }
+
+    pub fn advance(&mut self, polls: Vec<Poll>, now: Instant) -> Screen {
+        let mut screen = Screen { missed: std::mem::take(&mut self.missed), ..Screen::default() };
+        for Poll { daemon, answers } in polls {
+            screen.daemons.push((daemon.clone(), answers.is_some()));
+            let Some((stats, in_flight)) = answers else { continue };
+            for it in &in_flight.oldest {
+                self.each_group([&it.job, &it.drive, &it.device], |group| {
+                    group.row.unfinished += 1;
+                    group.row.routes.insert(it.route());
+                    group.under_way[it.direction() as usize] += it.bytes as i64;
+                });
+            }
+            for drive in stats.drives {
+                let totals = [drive.bytes_read, drive.bytes_written];
+                let before =
+                    self.drives.insert((daemon.clone(), drive.name.clone()), totals).unwrap_or(totals);
+                let group = self.groups.entry((Kind::Drive, drive.name)).or_default();
+                let (exact, pool) =
+                    (group.exact.get_or_insert_default(), group.row.pool.get_or_insert_default());
+                (0..2).for_each(|side| exact[side] += totals[side].saturating_sub(before[side]) as i64);
+                drive.pools.iter().for_each(|it| *pool = [pool[0] + it.bytes_used, pool[1] + it.bytes]);
+            }
+            screen.unfinished.extend(in_flight.oldest);
+            screen.unfinished_count += in_flight.count;
+        }
+        screen.unfinished.sort_by_key(|it| std::cmp::Reverse(it.age_ns));
+
+        // The first update has nothing to compare with.
+        let seconds = self.updated.replace(now).map_or(f64::INFINITY, |then| (now - then).as_secs_f64());
+        self.groups.retain(|(kind, name), group| {
+            let row = group.close(seconds);
+            screen.tables.entry(*kind).or_default().push(Row { name: printable(name).to_string(), ..row });
+            group.quiet < LINGER
+        });
+        for rows in screen.tables.values_mut() {
+            rows.sort_by(|a, b| (b.rates[0] + b.rates[1]).total_cmp(&(a.rates[0] + a.rates[1])));
+        }
+        screen
+    }
+}
+
+impl Group {
+    /// Its row for the time that has passed. It then starts afresh.
+    fn close(&mut self, seconds: f64) -> Row {
+        let Self { row, bytes, under_way, exact, transfers, latencies, stages, quiet } = std::mem::take(self);
+        let moved = [0, 1].map(|side| bytes[side] + under_way[side]);
+        let is_active = transfers > 0 || row.unfinished > 0 || exact.is_some();
+        self.quiet = if is_active { 0 } else { quiet + 1 };
+        // What unfinished transfers have shown is owed back by their completions, which can be an update late.
+        self.bytes = [0, 1].map(|side| {
+            if transfers > 0 || row.unfinished > 0 || quiet == 0 {
+                moved[side].min(0) - under_way[side]
+            } else {
+                0
+            }
+        });
+        let (slowest, time) = ["queued", "storage", "copy", "sync"]
+            .into_iter()
+            .zip(stages)
+            .max_by_key(|it| it.1)
+            .unwrap_or_default();
+        Row {
+            rates: exact.unwrap_or(moved).map(|bytes| bytes.max(0) as f64 / seconds),
+            transfers_per_second: transfers as f64 / seconds,
+            latency: latencies.map(|it| [it.value_at_quantile(0.5), it.value_at_quantile(0.99)]),
+            slowest: (time > 0).then(|| (slowest, time as f64 / stages.iter().sum::<u64>() as f64)),
+            ..row
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_long_transfer_shows_at_its_rate_while_it_runs_and_is_counted_once() {
+        let (mut model, start) = (Model::new(Vec::new()), Instant::now());
+        let mut rate_at = |second, under_way: Option<u64>, completed: Option<u64>| {
+            let completion = completed.map(|bytes| proto::Completion { bytes, ..Default::default() });
+            model.count(&proto::WatchResponse { job: "j".into(), completion, ..Default::default() });
+            let oldest = Vec::from_iter(under_way.map(|bytes| proto::Unfinished {
+                job: "j".into(),
+                bytes,
+                ..Default::default()
+            }));
+            let answers = Some((Default::default(), proto::InFlightResponse { oldest, count: 1 }));
+            let screen = model
+                .advance(vec![Poll { daemon: "d".into(), answers }], start + Duration::from_secs(second));
+            screen.tables[&Kind::Job][0].rates[0]
+        };
+        let rates = [rate_at(0, Some(500), None), rate_at(1, Some(600), None), rate_at(3, Some(800), None)];
+        assert_eq!(rates, [0.0, 100.0, 100.0]);
+        assert_eq!(
+            [rate_at(4, None, None), rate_at(5, Some(30), Some(850)), rate_at(6, None, Some(40))],
+            [0.0, 80.0, 10.0]
+        );
+    }
+}

@@ -1,0 +1,124 @@
+//! Writes Chrome trace events as text. Each starts with a comma, so that any run of them can follow any other.
+
+use std::io::Write;
+
+use serde::Serialize;
+
+use super::Time;
+use crate::json;
+
+pub struct Events {
+    pub text: Vec<u8>,
+    /// Slices, counters and other events with a time.
+    pub count: u64,
+    /// Events that were left out for being before the trace's start.
+    pub too_early: u64,
+    base: Time,
+}
+
+/// A thread of a process.
+#[derive(Clone, Copy)]
+pub struct Track {
+    pub pid: u64,
+    pub tid: u64,
+}
+
+impl Events {
+    pub fn new(base: Time) -> Self {
+        Self { text: Vec::new(), count: 0, too_early: 0, base }
+    }
+
+    pub fn raw(&mut self, text: &str) {
+        self.text.extend_from_slice(text.as_bytes());
+    }
+
+    pub fn value(&mut self, value: &(impl Serialize + ?Sized)) {
+        json::append(&mut self.text, value);
+    }
+
+    fn microseconds(&mut self, nanoseconds: i64) {
+        self.value(&(nanoseconds / 1000));
+        let rest = (nanoseconds % 1000) as u16;
+        self.text.extend([
+            b'.',
+            b'0' + (rest / 100) as u8,
+            b'0' + (rest / 10 % 10) as u8,
+            b'0' + (rest % 10) as u8,
+        ]);
+    }
+
+    /// Opens an event with its time, unless that is too early.
+    pub fn begin(&mut self, time: Time) -> Option<()> {
+        let since = time.checked_sub(self.base).filter(|&it| it >= 0);
+        *(if since.is_some() { &mut self.count } else { &mut self.too_early }) += 1;
+        let since = since?;
+        self.raw(",\n{\"ts\":");
+        self.microseconds(since);
+        Some(())
+    }
+
+    pub fn name_process(&mut self, pid: u64, name: &str) {
+        self.name(Track { pid, tid: 0 }, "process_name", name);
+    }
+
+    pub fn name_thread(&mut self, track: Track, name: &str) {
+        self.name(track, "thread_name", name);
+    }
+
+    fn name(&mut self, Track { pid, tid }: Track, kind: &str, name: &str) {
+        let _ = write!(
+            self.text,
+            ",\n{{\"ph\":\"M\",\"pid\":{pid},\"tid\":{tid},\"name\":\"{kind}\",\"args\":{{\"name\":"
+        );
+        self.value(name);
+        self.raw("}}");
+    }
+
+    /// Slices on one track must nest, or Perfetto drops them.
+    pub fn slice(
+        &mut self,
+        track: Track,
+        name: &str,
+        start: Time,
+        length: u64,
+        arguments: Option<&impl Serialize>,
+    ) {
+        let Some(()) = self.begin(start) else { return };
+        self.raw(",\"dur\":");
+        self.microseconds(length as i64);
+        self.raw(",\"ph\":\"X\",\"cat\":\"gpuferry\",\"pid\":");
+        self.value(&track.pid);
+        self.raw(",\"tid\":");
+        self.value(&track.tid);
+        self.raw(",\"name\":");
+        self.value(name);
+        if let Some(arguments) = arguments {
+            self.raw(",\"args\":");
+            self.value(arguments);
+        }
+        self.raw("}");
+    }
+
+    /// Perfetto makes a track of each process, name and key. With no values this writes nothing.
+    pub fn counters<'a>(
+        &mut self,
+        pid: u64,
+        name: &str,
+        time: Time,
+        values: impl IntoIterator<Item = (&'a str, f64)>,
+    ) {
+        let mut values = values.into_iter().filter(|(_, value)| value.is_finite()).peekable();
+        let Some(()) = values.peek().and_then(|_| self.begin(time)) else { return };
+        self.raw(",\"ph\":\"C\",\"pid\":");
+        self.value(&pid);
+        self.raw(",\"name\":");
+        self.value(name);
+        for (index, (key, value)) in values.enumerate() {
+            self.raw(if index == 0 { ",\"args\":{" } else { "," });
+            self.value(key);
+            self.raw(":");
+            self.value(&value);
+        }
+        self.raw("}}");
+    }
+}

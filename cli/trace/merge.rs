@@ -1,0 +1,238 @@
+//! `gpuferry trace merge`. It looks at the start of every input for the clock, and then streams them in parallel.
+
+use std::{
+    fs::Permissions,
+    num::NonZeroUsize,
+    ops::ControlFlow,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    sync::{
+        Mutex,
+        atomic::{AtomicUsize, Ordering},
+    },
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use gpuferry_os::text::printable;
+
+use super::{
+    Time,
+    chrome::Events,
+    clock::{Clock, Start, look_at},
+    counters::Counters,
+    dmon::{self, Parser},
+    inputs::{self, Group, Input},
+    output::Output,
+    rebase::{self, Item, Rebaser},
+};
+use crate::usage::{duration, lenient};
+
+const MOST_COMPLAINTS: u64 = 10;
+const FLUSH_BYTES: usize = 1 << 20;
+/// Each input has this many process numbers.
+const PIDS: u64 = 100_000;
+
+#[derive(clap::Args)]
+#[command(rename_all = "snake_case", mut_args = lenient)]
+pub struct Arguments {
+    /// Traces and logs, plain or gzip; or a folder with a log for each trainer, named like dcgm.3
+    #[arg(value_name = "INPUT", required = true)]
+    inputs: Vec<PathBuf>,
+    /// The merged trace; compressed if it ends in .gz
+    #[arg(short, long, value_name = "OUT")]
+    output: PathBuf,
+    /// When logs without times began: seconds since the epoch, or like 2026-01-31T09:00:00Z [default:
+    /// with the earliest other input]
+    #[arg(long, value_name = "WHEN", value_parser = |text: &str| dmon::parse_time(text).ok_or("expected seconds since the epoch, or a date and time"))]
+    start: Option<Time>,
+    /// The time between their rounds [default: 1s]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    interval: Option<Duration>,
+    /// Only these GPUs of the logs, such as 0,3
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    gpu: Vec<u32>,
+    /// Take a folder's trainers, in order, in groups of this many [default: all are shown]
+    #[arg(long, value_name = "N")]
+    group_size: Option<NonZeroUsize>,
+    /// The group to show, from 0. Groups have 8 trainers unless told otherwise
+    #[arg(long, value_name = "N")]
+    group: Option<usize>,
+    /// How many of the group's trainers to show [default: all]
+    #[arg(long, value_name = "N")]
+    display_size: Option<NonZeroUsize>,
+}
+
+struct Merger<'a> {
+    arguments: &'a Arguments,
+    clock: Clock,
+    output: Mutex<Output>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let Arguments { group_size, group, display_size, output, .. } = arguments;
+    let size = group_size.map_or(8, NonZeroUsize::get);
+    let group = (group_size.is_some() || group.is_some() || display_size.is_some()).then(|| Group {
+        size,
+        number: group.unwrap_or(0),
+        shown: display_size.map_or(size, NonZeroUsize::get),
+    });
+    let inputs = inputs::gather(&arguments.inputs, group.as_ref(), output)?;
+    if group.is_some() && inputs.iter().all(|input| input.trainer.is_none()) {
+        tracing::warn!("--group, --group-size and --display-size have no effect without a folder of logs");
+    }
+    let starts = in_parallel(&inputs, |_, input| look_at(input))?;
+    let clock = Clock::settle(arguments.start, arguments.interval, &inputs, &starts);
+
+    let failed = || format!("cannot write {}", printable(output));
+    let is_special = output.metadata().is_ok_and(|it| !it.is_file());
+    let folder = output.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let temporary = (!is_special)
+        .then(|| tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder));
+    let temporary = temporary.transpose().with_context(failed)?;
+    let file = temporary
+        .as_ref()
+        .map_or_else(|| std::fs::File::create(output), |it| it.reopen())
+        .with_context(failed)?;
+    let merger = Merger {
+        arguments,
+        clock,
+        output: Output::new(file, output, clock.base).with_context(failed)?.into(),
+    };
+    let traces = inputs.iter().filter(|input| input.is_trace).count();
+    let counts = in_parallel(&inputs, |index, input| {
+        merger.add(input, &starts[index], (index as u64 + 1) * PIDS, traces > 1)
+    })?;
+
+    let events: u64 = counts.iter().sum();
+    ensure!(events > 0, "the inputs hold no samples, so there is nothing to show");
+    merger.output.into_inner().map_err(|_| anyhow!("a thread failed"))?.finish().with_context(failed)?;
+    temporary.map(|it| it.persist(output)).transpose().with_context(failed)?;
+    crate::tell(format_args!(
+        "Merged {events} events from {} inputs into {}",
+        inputs.len(),
+        printable(output)
+    ));
+    Ok(())
+}
+
+/// The results in the inputs' order. After a failure no further input is begun.
+fn in_parallel<T: Send>(
+    inputs: &[Input],
+    work: impl Fn(usize, &Input) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let (next, threads) =
+        (AtomicUsize::new(0), thread::available_parallelism().map_or(1, NonZeroUsize::get).min(16));
+    let share = || {
+        let indexes = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+            .take_while(|&index| index < inputs.len());
+        let results = indexes
+            .map(|index| Ok((index, work(index, &inputs[index]).with_context(|| inputs[index].failed())?)));
+        results.collect::<Result<Vec<_>>>().inspect_err(|_| next.store(inputs.len(), Ordering::Relaxed))
+    };
+    let shares: Result<Vec<_>> = thread::scope(|scope| {
+        let running = Vec::from_iter((0..threads).map(|_| thread::Builder::new().spawn_scoped(scope, share)));
+        running.into_iter().map(|thread| thread?.join().map_err(|_| anyhow!("a thread failed"))?).collect()
+    });
+    let mut results = Vec::from_iter(shares?.into_iter().flatten());
+    results.sort_by_key(|(index, _)| *index);
+    Ok(results.into_iter().map(|(_, result)| result).collect())
+}
+
+impl Merger<'_> {
+    /// Returns how many events the input gave.
+    fn add(&self, input: &Input, start: &Start, first_pid: u64, has_other_traces: bool) -> Result<u64> {
+        let (mut events, path) = (Events::new(self.clock.base), printable(&input.path));
+        match *start {
+            Start::Trace { base, .. } => {
+                let label = if has_other_traces { format!("{}: ", input.file_name()) } else { String::new() };
+                self.add_trace(input, Rebaser::new(base, first_pid, label), &mut events)?;
+            }
+            Start::Log(_) => self.add_log(input, first_pid, &mut events)?,
+        }
+        self.flush(&mut events, 0)?;
+        if events.too_early > 0 {
+            tracing::warn!(
+                "{path}: {} events are over a day before the first, and are left out",
+                events.too_early
+            );
+        }
+        if events.count == 0 {
+            tracing::warn!("{path} adds nothing: every value is missing, or of another GPU");
+        }
+        Ok(events.count)
+    }
+
+    fn flush(&self, events: &mut Events, from_bytes: usize) -> Result<()> {
+        if events.text.len() >= from_bytes {
+            let mut output = self.output.lock().map_err(|_| anyhow!("a thread failed"))?;
+            output
+                .append(events)
+                .with_context(|| format!("cannot write {}", printable(&self.arguments.output)))?;
+        }
+        Ok(())
+    }
+
+    fn add_trace(&self, input: &Input, mut rebaser: Rebaser, events: &mut Events) -> Result<()> {
+        let mut written = Ok(());
+        let is_whole = rebase::walk(input.open()?, |item| {
+            if let Item::Event(event) = item {
+                rebaser.add(events, &event);
+                written = self.flush(events, FLUSH_BYTES);
+            }
+            if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+        if !is_whole {
+            tracing::warn!(
+                "{} is cut short; its first {} events are kept",
+                printable(&input.path),
+                events.count
+            );
+        }
+        if rebaser.without_time > 0 {
+            tracing::warn!(
+                "{}: {} events have no time, and are left out",
+                printable(&input.path),
+                rebaser.without_time
+            );
+        }
+        written
+    }
+
+    fn add_log(&self, input: &Input, first_pid: u64, events: &mut Events) -> Result<()> {
+        let owner = input.trainer.map_or_else(|| input.file_name(), |trainer| format!("trainer {trainer}"));
+        let (mut parser, mut counters, path) =
+            (Parser::default(), Counters::new(owner, first_pid), printable(&input.path));
+        let (mut complaints, mut previous) = (0, None);
+        input.each_line(|number, line| {
+            let complaint = match parser.line(line) {
+                Ok(Some(row))
+                    if self.arguments.gpu.is_empty()
+                        || row.gpu().is_some_and(|it| self.arguments.gpu.contains(&it)) =>
+                {
+                    let time = self.clock.time_of(row.stamp, &mut previous);
+                    time.into_iter().for_each(|time| counters.add(events, &row, time));
+                    row.complaint.or_else(|| time.is_none().then(|| "its time is out of range".into()))
+                }
+                Ok(_) => None,
+                Err(why) => Some(why),
+            };
+            complaints += u64::from(complaint.is_some());
+            if let Some(why) = complaint.filter(|_| complaints <= MOST_COMPLAINTS) {
+                tracing::warn!("{path}:{number}: {}", printable(&why));
+            }
+            self.flush(events, FLUSH_BYTES).map(ControlFlow::Continue)
+        })?;
+        if complaints > MOST_COMPLAINTS {
+            tracing::warn!("{path}: {} more lines are not fully readable", complaints - MOST_COMPLAINTS);
+        }
+        if counters.impossible > 0 {
+            tracing::warn!(
+                "{path}: {} PCIe rates are faster than any link, and are left out",
+                counters.impossible
+            );
+        }
+        Ok(())
+    }
+}

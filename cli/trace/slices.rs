@@ -1,0 +1,139 @@
+//! Transfers as slices: a process for each job and rank, and in it as many lanes as overlap.
+
+use std::collections::{BTreeSet, HashMap};
+
+use gpuferry_client::{Direction, proto};
+use gpuferry_os::text::printable;
+use serde::Serialize;
+
+use super::{
+    Time,
+    chrome::{Events, Track},
+};
+use crate::observe::file;
+
+/// Its counters come before this, and the GPUs' too.
+pub const FIRST_PID: u64 = 10_000;
+
+#[derive(Default)]
+struct Process {
+    pid: u64,
+    /// Each lane with the end of its last slice.
+    lanes: BTreeSet<(Time, u64)>,
+    /// The lanes that have a second thread, for copies.
+    copying: BTreeSet<u64>,
+}
+
+pub struct Slices {
+    host: String,
+    processes: HashMap<(String, String), Process>,
+}
+
+#[derive(Serialize)]
+struct Details<'a> {
+    bytes: u64,
+    drive: &'a str,
+    device: &'a str,
+    route: &'a str,
+    priority: &'a str,
+    client_pid: u32,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    reason: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<&'a str>,
+}
+
+impl Slices {
+    pub fn new(host: String) -> Self {
+        Self { host, processes: HashMap::new() }
+    }
+
+    /// A track that is free from `start` on. Slices arrive roughly in the order of their ends, so the
+    /// lane that came free last wastes least.
+    fn place(
+        &mut self,
+        events: &mut Events,
+        job: &str,
+        rank: &str,
+        start: Time,
+        length: u64,
+    ) -> (Track, &mut Process) {
+        let pid = FIRST_PID + self.processes.len() as u64;
+        let process = self.processes.entry((job.into(), rank.into())).or_insert_with(|| {
+            let rank = if rank.is_empty() { String::new() } else { format!(" rank {}", printable(rank)) };
+            events.name_process(pid, &format!("gpuferry {}: {}{rank}", self.host, printable(job)));
+            Process { pid, ..Process::default() }
+        });
+        let free = process.lanes.range(..(start, 0)).next_back().copied();
+        let lane = free.map_or(process.lanes.len() as u64, |(_, lane)| lane);
+        let track = Track { pid: process.pid, tid: 2 * lane + 1 };
+        match free {
+            Some(free) => drop(process.lanes.remove(&free)),
+            None => events.name_thread(track, &format!("lane {lane}")),
+        }
+        process.lanes.insert((start + length as Time, lane));
+        (track, process)
+    }
+
+    pub fn completed(&mut self, events: &mut Events, event: &proto::WatchResponse) {
+        let Some((done, time)) = event.completion.as_ref().and_then(|it| Some((it, it.timing?))) else {
+            return;
+        };
+        let (start, rank) = (time.start_unix_ns as Time, event.labels.as_ref().map_or("", |it| &it.rank));
+        let (track, process) = self.place(events, &event.job, rank, start, time.total_ns);
+        let details = Details {
+            bytes: done.bytes,
+            drive: &event.drive,
+            device: &event.device,
+            route: done.route().name(),
+            priority: event.priority().name(),
+            client_pid: event.pid,
+            reason: &done.reason,
+            error: done.error.as_ref().map(|it| &*it.message),
+        };
+        let failed = if done.error.is_some() { " (failed)" } else { "" };
+        let name = [event.direction().name(), " ", &file(&event.folder, &event.path), failed].concat();
+        events.slice(track, &name, start, time.total_ns, Some(&details));
+
+        // The daemon sums each stage's time. The first starts after the queue, and the second ends before the sync.
+        let queued = time.queued_ns.min(time.total_ns);
+        let moved = time.total_ns.saturating_sub(time.sync_ns).max(queued);
+        let span = |length: u64, is_first| {
+            let length = length.min(moved - queued);
+            (if is_first { queued } else { moved - length }, length)
+        };
+        let copies_first = event.direction() == Direction::Write && time.copy_ns > 0;
+        // Copies overlap storage without nesting in it.
+        let beside = Track { tid: track.tid + 1, ..track };
+        if time.copy_ns > 0 && process.copying.insert(track.tid) {
+            events.name_thread(beside, &format!("lane {} copies", track.tid / 2));
+        }
+        let stages = [
+            (track, "queued", (0, queued)),
+            (track, "storage", span(time.storage_ns, !copies_first)),
+            (beside, "copy", span(time.copy_ns, copies_first)),
+            (track, "sync", (moved, time.total_ns - moved)),
+        ];
+        for (track, name, (offset, length)) in stages.into_iter().filter(|(_, _, span)| span.1 > 0) {
+            events.slice(track, name, start + offset as Time, length, None::<&()>);
+        }
+    }
+
+    /// Work that is still going on at `now`, which is what a stall looks like.
+    pub fn unfinished(&mut self, events: &mut Events, it: &proto::Unfinished, now: Time) {
+        let start = now - it.age_ns as Time;
+        let (track, _) = self.place(events, &it.job, "", start, it.age_ns);
+        let details = Details {
+            bytes: it.bytes,
+            drive: &it.drive,
+            device: &it.device,
+            route: it.route().name(),
+            priority: it.priority().name(),
+            client_pid: it.pid,
+            reason: "",
+            error: None,
+        };
+        let name = format!("{} {} (unfinished: {})", it.direction(), file(&it.folder, &it.path), it.stage());
+        events.slice(track, &name, start, it.age_ns, Some(&details));
+    }
+}

@@ -1,0 +1,171 @@
+//! Prometheus metrics. No label holds a user's text, and each has few values.
+
+mod http;
+
+use std::{collections::HashSet, sync::atomic::AtomicU64};
+
+use gpuferry_proto::{Completion, Direction, DriveStats};
+pub use http::{listen, serve};
+use parking_lot::Mutex;
+use prometheus_client::{
+    encoding::text::{encode_eof, encode_registry},
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+use crate::{server::Daemon, session::Query};
+
+/// Every container brings mounts of its own. Past this many, drives share the label "others".
+const MOST_DRIVES: usize = 64;
+
+type Labels = Vec<(&'static str, &'static str)>;
+type Level = Family<Labels, Gauge<f64, AtomicU64>>;
+
+pub struct Metrics {
+    registry: Registry,
+    /// Label values that are not known at compile time. There are few, and they are never freed.
+    words: Mutex<[HashSet<&'static str>; 2]>,
+    transfers: Family<Labels, Counter>,
+    bytes: Family<Labels, Counter>,
+    bounced: Family<Labels, Counter>,
+    errors: Family<Labels, Counter>,
+    fallbacks: Family<Labels, Counter>,
+    stages: Family<Labels, Histogram, fn() -> Histogram>,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let mut registry = Registry::with_prefix("gpuferry");
+        let mut counter = |name, help| {
+            let family = Family::<Labels, Counter>::default();
+            registry.register(name, help, family.clone());
+            family
+        };
+        let transfers = counter("transfers", "Transfers that have ended, well or not");
+        let bytes = counter("transferred_bytes", "Bytes done by transfers that have ended");
+        let bounced = counter("bounced_bytes", "Bytes of those that passed through a bounce buffer");
+        let errors = counter("errors", "Transfers that failed, by cause");
+        let fallbacks = counter("fallbacks", "Transfers that took a slower way, by kind");
+        // From 25 microseconds to 105 seconds.
+        let stages = Family::<_, _, fn() -> _>::new_with_constructor(|| {
+            Histogram::new(exponential_buckets(25e-6, 4.0, 12))
+        });
+        registry.register(
+            "stage_seconds",
+            "Time that transfers spent in each stage that they had",
+            stages.clone(),
+        );
+        Self { registry, words: Mutex::default(), transfers, bytes, bounced, errors, fallbacks, stages }
+    }
+
+    fn word(&self, list: usize, text: &str) -> &'static str {
+        let known = &mut self.words.lock()[list];
+        match known.get(text) {
+            Some(word) => word,
+            None if known.len() >= MOST_DRIVES => "others",
+            None => {
+                let word: &str =
+                    text.replace(|c: char| !c.is_ascii_graphic() || "\"\\".contains(c), "_").leak();
+                known.insert(word);
+                word
+            }
+        }
+    }
+
+    fn drive(&self, name: &str) -> (&'static str, &'static str) {
+        ("drive", if name.is_empty() { "none" } else { self.word(0, name) })
+    }
+
+    pub fn record(&self, drive: &str, direction: Direction, completion: &Completion) {
+        let (drive, direction) = (self.drive(drive), ("direction", direction.name()));
+        let route = Some(completion.route()).filter(|&it| it != gpuferry_proto::Route::Auto);
+        let mut labels = vec![drive, direction, ("route", route.map_or("none", |it| it.name()))];
+        self.transfers.get_or_create(&labels).inc();
+        self.bytes.get_or_create(&labels).inc_by(completion.bytes);
+        self.bounced.get_or_create(&labels).inc_by(completion.bytes_bounced);
+        let time = completion.timing.unwrap_or_default();
+        let stages = [
+            ("queued", time.queued_ns),
+            ("storage", time.storage_ns),
+            ("copy", time.copy_ns),
+            ("sync", time.sync_ns),
+            ("total", time.total_ns),
+        ];
+        for (stage, nanoseconds) in stages.into_iter().filter(|stage| stage.1 > 0) {
+            labels[2] = ("stage", stage);
+            self.stages.get_or_create(&labels).observe(nanoseconds as f64 / 1e9);
+        }
+        if let Some(error) = &completion.error {
+            self.errors.get_or_create(&vec![drive, ("cause", cause(error.errno))]).inc();
+        }
+        for fallback in &completion.fallbacks {
+            self.fallbacks.get_or_create(&vec![drive, ("kind", self.word(1, &fallback.kind))]).inc();
+        }
+    }
+
+    /// The counters, and the levels of this moment.
+    pub async fn render(&self, daemon: &Daemon) -> Result<String, std::fmt::Error> {
+        let report = daemon.roster.ask(Query { uid: None, most: 0, newly_idle: None }).await;
+        let mut now = Registry::with_prefix("gpuferry");
+        let mut level = |name, help, values: &mut dyn Iterator<Item = (Labels, f64)>| {
+            let family = Level::default();
+            values.for_each(|(labels, value)| _ = family.get_or_create(&labels).inc_by(value));
+            now.register(name, help, family);
+        };
+        let one = |value: f64| std::iter::once((Labels::new(), value));
+        level("clients", "Streams attached", &mut one(daemon.events.stats().clients as f64));
+        level(
+            "longest_stall_seconds",
+            "The longest that unfinished work has made no progress",
+            &mut one(report.longest_idle_ns as f64 / 1e9),
+        );
+        let mut unfinished = report.counts.iter().map(|((drive, stage, priority), &count)| {
+            (vec![self.drive(drive), ("stage", stage.name()), ("priority", priority.name())], count as f64)
+        });
+        level("unfinished", "Transfers, opens and commits that have not ended", &mut unfinished);
+
+        let drives: Vec<DriveStats> = daemon.drives.all().iter().map(|drive| drive.stats()).collect();
+        let of_drives = |value: fn(&DriveStats) -> u64| {
+            drives.iter().map(move |it| (vec![self.drive(&it.name)], value(it) as f64))
+        };
+        level("queue_chunks", "Chunks in flight", &mut of_drives(|it| it.chunks_in_flight));
+        level("queue_bytes", "Bytes of the chunks in flight", &mut of_drives(|it| it.bytes_in_flight));
+        let of_pools = |value: fn(&gpuferry_proto::PoolStats) -> u64| {
+            let pools = drives.iter().flat_map(|drive| drive.pools.iter().map(move |pool| (drive, pool)));
+            pools.map(move |(drive, pool)| {
+                (vec![self.drive(&drive.name), ("memory", self.word(1, &pool.memory))], value(pool) as f64)
+            })
+        };
+        level("pool_bytes", "Bounce memory allocated", &mut of_pools(|it| it.bytes));
+        level("pool_used_bytes", "Bounce memory in use", &mut of_pools(|it| it.bytes_used));
+
+        // A rate needs a sample from before the first failure.
+        for drive in &drives {
+            CAUSES.iter().for_each(|(cause, _)| {
+                drop(self.errors.get_or_create(&vec![self.drive(&drive.name), ("cause", cause)]))
+            });
+        }
+        let mut text = String::new();
+        encode_registry(&mut text, &self.registry)?;
+        encode_registry(&mut text, &now)?;
+        encode_eof(&mut text).map(|()| text)
+    }
+}
+
+const CAUSES: [(&str, &[i32]); 6] = [
+    ("io", &[libc::EIO, libc::EUCLEAN, libc::EBADMSG, libc::ESTALE, libc::ETIMEDOUT]),
+    ("no_space", &[libc::ENOSPC, libc::EDQUOT]),
+    ("cancelled", &[libc::ECANCELED, libc::ESHUTDOWN]),
+    ("denied", &[libc::EACCES, libc::EPERM, libc::EROFS]),
+    ("not_found", &[libc::ENOENT, libc::ENODATA]),
+    ("other", &[]),
+];
+
+fn cause(errno: i32) -> &'static str {
+    CAUSES.iter().find(|(_, numbers)| numbers.contains(&errno)).map_or("other", |(name, _)| name)
+}

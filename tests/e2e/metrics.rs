@@ -1,0 +1,107 @@
+//! Metrics, against the real promtool and Prometheus.
+
+use std::{
+    env, fs,
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use gpuferry_client::{Buffer, Device, Transfer};
+
+use crate::support::{daemon::Daemon, *};
+
+const NO_PROMETHEUS: &str = "it needs Prometheus";
+
+fn tool(name: &str) -> Option<PathBuf> {
+    Some(Path::new(&env::var_os("GPUFERRY_TEST_PROMETHEUS")?).join(name)).filter(|path| path.exists())
+}
+
+/// The body of a successful answer.
+fn get(address: &str, path: &str) -> Option<String> {
+    let (mut stream, mut answer) = (TcpStream::connect(address).ok()?, String::new());
+    write!(stream, "GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").ok()?;
+    stream.read_to_string(&mut answer).ok()?;
+    answer.split_once("\r\n\r\n").filter(|(head, _)| head.contains(" 200 ")).map(|(_, body)| body.into())
+}
+
+/// A daemon that has seen a write, a misaligned read and a failure, and its metrics' address.
+fn used_daemon() -> (Daemon, String) {
+    let daemon = Daemon::with(|serve| _ = serve.args(["--metrics", "0"]));
+    let address =
+        daemon.log().split("address=").nth(1).unwrap().split_whitespace().next().unwrap().to_owned();
+    let (client, buffer) = (daemon.client(), Buffer::new(Device::Host, 2 * MIB).unwrap());
+    client.run(Transfer::write("data:secret").segment(0, &buffer)).unwrap();
+    client.run(Transfer::read("data:secret").segment(0, buffer.slice(1, MIB))).unwrap();
+    client.run(Transfer::read("data:secret2").segment(0, &buffer)).unwrap_err();
+    (daemon, address)
+}
+
+#[test]
+fn metrics_count_what_happened_and_hold_no_users_text() {
+    let (daemon, address) = used_daemon();
+    // One that never asks holds up no other.
+    let _idle = TcpStream::connect(&address).unwrap();
+    let text = get(&address, "/metrics").unwrap();
+    let value = |parts: &[&str]| -> f64 {
+        let line = text
+            .lines()
+            .find(|line| line.starts_with(parts[0]) && parts.iter().all(|part| line.contains(part)));
+        line.unwrap_or_else(|| panic!("{parts:?} is missing from {text}"))
+            .rsplit(' ')
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap()
+    };
+    assert_eq!(value(&["gpuferry_transferred_bytes_total", "write", "host"]), 2.0 * MIB as f64);
+    assert_eq!(value(&["gpuferry_bounced_bytes_total", "read", "host"]), MIB as f64);
+    assert_eq!(value(&["gpuferry_errors_total", "none", "not_found"]), 1.0);
+    assert_eq!(value(&["gpuferry_fallbacks_total", "misaligned"]), 1.0);
+    assert_eq!(value(&["gpuferry_stage_seconds_count", "copy"]), 1.0);
+    assert_eq!((value(&["gpuferry_queue_chunks"]), value(&["gpuferry_pool_used_bytes", "host"])), (0.0, 0.0));
+    assert!(address.starts_with("127.0.0.1:") && !text.contains("secret") && get(&address, "/").is_none());
+
+    let serve = |address: &str| daemon.command(&format!("serve --socket unused.sock --metrics {address}"));
+    serve(&address).fails(1, &["cannot serve metrics", "in use"]);
+    serve("127.0.0.1:port").fails(2, &["HOST:PORT"]);
+    assert!(!Daemon::start().log().contains("metrics"));
+}
+
+#[test]
+fn promtool_accepts_the_metrics_and_the_alerts_fire() {
+    let Some(promtool) = tool("promtool") else { return skip(NO_PROMETHEUS) };
+    let (daemon, address) = used_daemon();
+    daemon.put("scrape", get(&address, "/metrics").unwrap().as_bytes());
+    Command::new(&promtool)
+        .args(["check", "metrics"])
+        .stdin(fs::File::open(daemon.path("scrape")).unwrap())
+        .succeeds();
+    let deploy = Path::new(env!("CARGO_MANIFEST_DIR")).join("deploy/prometheus");
+    Command::new(&promtool).args(["check", "rules", "alerts.yml"]).current_dir(&deploy).succeeds();
+    Command::new(&promtool).args(["test", "rules", "alerts.test.yml"]).current_dir(&deploy).succeeds();
+}
+
+#[test]
+fn prometheus_scrapes_the_daemon() {
+    let Some(prometheus) = tool("prometheus") else { return skip(NO_PROMETHEUS) };
+    let (daemon, address) = used_daemon();
+    let config = format!(
+        "scrape_configs: [{{job_name: gpuferry, scrape_interval: 1s, static_configs: [{{targets: ['{address}']}}]}}]"
+    );
+    daemon.put("prometheus.yml", config.as_bytes());
+    let own = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let mut server = Command::new(prometheus);
+    server.args(["--config.file=prometheus.yml", "--storage.tsdb.path=store", "--web.listen-address", &own]);
+    let mut server = server.current_dir(&daemon.directory).stderr(Stdio::null()).spawn().unwrap();
+    let scraped = std::panic::catch_unwind(|| {
+        let query = "/api/v1/query?query=sum(gpuferry_transferred_bytes_total)";
+        eventually("Prometheus has the bytes", || {
+            get(&own, query).is_some_and(|it| it.contains(&format!("\"{}\"", 3 * MIB)))
+        });
+    });
+    server.kill().unwrap();
+    server.wait().unwrap();
+    assert!(scraped.is_ok());
+}
