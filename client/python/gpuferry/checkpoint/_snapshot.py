@@ -34,6 +34,10 @@ class _Turn:
 
     def is_over(self) -> bool:
         if self.snapshot() is None:
+            # Its tensors go just after it, on the saver's thread, and only then is their buffer free.
+            saver, self.saver = self.saver, None
+            if saver is not None and saver not in (self.maker, threading.current_thread()):
+                saver.join(0.05)
             return True
         if self.saver is None:
             return time.monotonic() - self.made > _UNCLAIMED_SECONDS
@@ -60,7 +64,7 @@ class Snapshot(dict[str, Any]):
         super().__init__(state)
         self._begin = begin
         self._turn = _Turn(self)
-        _turns[:] = [*(turn for turn in _turns if not turn.is_over()), self._turn]
+        _turns.append(self._turn)
 
     def _take_turn(self) -> None:
         if self._turn.saver in (None, self._turn.maker):
@@ -113,6 +117,7 @@ def take(state: Mapping[str, Any], begin: Callable[[], None]) -> Snapshot:
         places[key] = size + -size % (4096 if tensor.nbytes >= PAGE_ALIGNED else 64)
         size = places[key] + tensor.nbytes
 
+    _turns[:] = [turn for turn in _turns if not turn.is_over()]
     buffer = _buffers.borrow(size)
     if buffer is None and size <= _buffers.limit():
         wait_for_earlier_saves()
