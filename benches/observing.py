@@ -82,7 +82,7 @@ def compare_merges(program: Path, folder: Path, rounds: int) -> None:
     for _ in range(min(rounds, 3)):
         for size, runs in results.items():
             os.sync()
-            merge = [
+            merge: list[str | Path] = [
                 program,
                 "trace",
                 "merge",

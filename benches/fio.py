@@ -1,0 +1,82 @@
+"""fio at its best: io_uring, O_DIRECT, registered files, and registered buffers on reserved huge pages."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from contest import MIB, Contest
+from harness import run
+
+HUGE_PAGES = Path("/proc/sys/vm/nr_hugepages")
+BEST = "--ioengine=io_uring --direct=1 --iomem=mmaphuge --fixedbufs --registerfiles --scramble_buffers=0"
+
+
+class Queue(NamedTuple):
+    """fio reuses as much memory as it has in flight."""
+
+    mebibytes: int
+    depth: int
+
+    def __str__(self) -> str:
+        return f"{self.mebibytes}M x {self.depth}"
+
+
+QUEUES = [Queue(1, 8), Queue(1, 32), Queue(2, 4), Queue(4, 8), Queue(8, 16)]
+
+
+@contextmanager
+def reserved_huge_pages(mebibytes: int) -> Iterator[None]:
+    """gpuferry does not use them."""
+    before = int(HUGE_PAGES.read_text())
+    try:
+        HUGE_PAGES.write_text(str(before + mebibytes // 2))
+    except PermissionError:
+        raise PermissionError("reserving huge pages for fio needs root") from None
+    try:
+        yield
+    finally:
+        HUGE_PAGES.write_text(str(before))
+
+
+def job(file: Path, operation: str) -> list[str]:
+    name = str(file).replace(":", r"\:")
+    return [f"--name={operation}", f"--filename={name}", f"--rw={operation}"]
+
+
+def jobs(*options: str, mebibytes: int = 8) -> list[dict[str, Any]]:
+    """Each job's results. `mebibytes` is the memory that they have in flight.
+
+    In a virtual machine some memory is faster than other. gpuferry gets new memory for each run, so
+    fio does too: one reservation for all runs would give it one draw, lucky or not.
+    """
+    with reserved_huge_pages(mebibytes + 32):
+        output = run(["fio", "--output-format=json", *BEST.split(), *options])
+    # Notes may come first.
+    results: list[dict[str, Any]] = json.loads(output[output.index("{") :])["jobs"]
+    return results
+
+
+def sequential(file: Path, operation: str, size: int, queue: Queue, *more: str, passes: int = 1) -> float:
+    """Bytes per second over the file's first `size` bytes, in whole blocks."""
+    block = min(queue.mebibytes * MIB, size // MIB * MIB)
+    size -= size % block
+    options = f"--size={size}", f"--bs={block}", f"--iodepth={queue.depth}", f"--loops={passes}", *more
+    done = jobs(*job(file, operation), *options, mebibytes=queue.mebibytes * queue.depth)[0][operation]
+    if done["io_bytes"] != size * passes:
+        raise RuntimeError(f"fio moved {done['io_bytes']} bytes of {size * passes}")
+    return float(done["bw_bytes"])
+
+
+def new_file(folder: Path, size: int, queue: Queue) -> float:
+    """Bytes per second into a new file, with its fsync. Allocating the file is not timed."""
+    file = folder / "fio-new"
+    rate = sequential(file, "write", size, queue, "--end_fsync=1")
+    file.unlink()
+    return rate
+
+
+def pick_for_new_file(contest: Contest) -> Queue:
+    return contest.pick("fio", QUEUES[1::2], partial(new_file, contest.folder, contest.size(256 * MIB)))

@@ -1,0 +1,70 @@
+"""The command line of `benches/run`. It needs no package, so that it can be checked before any install."""
+
+import argparse
+from pathlib import Path
+
+from harness import ROOT
+
+# Each section's function in `sections`, and what it measures.
+USUAL = {
+    "sequential": ("sequential.one_gibibyte", "read and overwrite of 1 GiB, against fio"),
+    "large": ("sequential.ten_gibibytes", "the same with 10 GiB"),
+    "aio": ("aio.pinned", "speed and CPU from Python, against DeepSpeed"),
+    "random": ("small.random_reads", "4 KiB and 64 KiB reads, against fio"),
+    "files": ("files.batch", "2,000 small files, against a pool of threads"),
+    "clients": ("sharing.clients", "16 clients against one"),
+    "urgent": ("sharing.urgent", "an urgent reader beside a bulk writer, against fio"),
+    "load": ("loading.cold", "a cold safetensors load"),
+    "save": ("saving.durable", "a durable checkpoint"),
+    "cp": ("copying.cold", "a cold, durable copy of 4 GiB"),
+    "idle": ("idle.cost", "CPU and memory of an idle daemon"),
+    "ceiling": ("ceiling.per_chunk", "the I/O thread's cost for each chunk"),
+    "overlap": ("overlap.stages", "whether drive and copy overlap, on the CUDA double"),
+    "gpu": ("gpu.transfers", "transfers and loads on a real GPU"),
+}
+ON_REQUEST = {
+    "aio-large": ("aio.large", "10 GiB from Python, against DeepSpeed; needs 20 GiB of disk"),
+    "aio-more": ("aio.others", "ordinary tensors and small reads, against DeepSpeed"),
+    "queues": ("sharing.queues", "the urgent reader at other queue times, and fio at other depths"),
+    "shares": ("sharing.shares", "two equal jobs with unequal queues"),
+    "load-more": ("loading.others", "a warm load, peak memory, and many small tensors"),
+    "stall": ("saving.stall", "how long an async save holds training up"),
+}
+SECTIONS = USUAL | ON_REQUEST
+
+
+def listing(title: str, sections: dict[str, tuple[str, str]]) -> str:
+    return f"{title}:\n" + "".join(f"  {name:<12}{what}\n" for name, (_, what) in sections.items()) + "\n"
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="benches/run",
+        description="Measures gpuferry against its peers, as root. It needs 11 GiB of memory and of disk.",
+        epilog=listing("sections", USUAL)
+        + listing("only when named", ON_REQUEST)
+        + "GPUFERRY_BIN names a gpuferry to use instead of building one. The exit status is 1 if a\n"
+        + "section failed; a missed target is a result, and no failure.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("folder", metavar="DIR", type=Path, help="a directory on the drive, which every user can reach")
+    add("--only", nargs="+", choices=SECTIONS, default=list(USUAL), metavar="NAME", help="sections to run")
+    add("--rounds", type=int, metavar="N", help="turns for each contender: 7, or 2 with --quick")
+    add("--quick", action="store_true", help="tiny sizes: a smoke test, and not a measurement")
+    add("--out", type=Path, metavar="FOLDER", help="results to add to: target/benches, or benches-quick")
+    add("--no-install", action="store_true", help="leave the peers and the installed wheel as they are")
+    options = parser.parse_args()
+    if not options.folder.is_dir():
+        parser.error(f"{options.folder} is no directory")
+    if options.rounds is None:
+        options.rounds = 2 if options.quick else 7
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    options.out = options.out or ROOT / "target" / ("benches-quick" if options.quick else "benches")
+    return options
+
+
+if __name__ == "__main__":
+    parse()

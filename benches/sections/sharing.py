@@ -1,0 +1,142 @@
+"""Sharing one drive: many clients, an urgent reader beside a bulk writer, and two equal jobs."""
+
+import json
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
+
+import data
+import fio
+from contest import MIB, Contest
+from harness import ROOT
+from processes import bench, serving
+from rows import Against, Row, Series
+
+PAIR = "a read urgent 2M 1", "b write bulk 2M 128"
+
+
+class Load(NamedTuple):
+    bytes_per_second: float
+    p99_seconds: float
+
+
+def seconds(contest: Contest) -> int:
+    return 1 if contest.is_quick else 2
+
+
+def prepare(contest: Contest) -> None:
+    """Two files, and the example `load`, where every user can use them."""
+    folders = contest.program.parent, ROOT / "target/release"
+    if not (found := [it / "examples/load" for it in folders if (it / "examples/load").exists()]):
+        raise FileNotFoundError("the example `load` is missing: cargo build --release --examples")
+    shutil.copy(found[0], contest.folder)
+    for name in "ab":
+        data.create(contest.folder / name, contest.size(512 * MIB))
+    for name, mode in (".", 0o755), ("load", 0o755), ("a", 0o666), ("b", 0o666):
+        (contest.folder / name).chmod(mode)
+
+
+def ferry_pair(contest: Contest, loads: tuple[str, str], *settings: str) -> list[Load]:
+    """Runs the loads together. Each has a user of its own, and so is its own job."""
+    with serving(contest, *settings) as daemon, ExitStack() as stack:
+        running = []
+        for user, load in enumerate(loads, 43000):
+            client = subprocess.Popen(
+                [contest.folder / "load", *load.split(), str(seconds(contest))],
+                cwd=contest.folder,
+                env={"GPUFERRY_SOCKET": daemon.socket},
+                user=user,
+                group=user,
+                extra_groups=[],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+            running.append(stack.enter_context(client))
+        for client in running:
+            assert client.stdout and client.stdout.readline() == b"ready\n", "a client failed"
+        for client in running:
+            assert client.stdin
+            client.stdin.close()
+        results = [Load(**json.load(client.stdout)) for client in running if client.stdout]
+        assert all(client.wait() == 0 for client in running), "a client failed"
+        return results
+
+
+def fio_pair(contest: Contest, mebibytes: int) -> list[Load]:
+    reader = *fio.job(contest.folder / "a", "read"), "--iodepth=1"
+    writer = *fio.job(contest.folder / "b", "write"), f"--iodepth={mebibytes // 2}"
+    common = "--bs=2M", "--time_based", f"--runtime={seconds(contest)}", "--lat_percentiles=1"
+    jobs = fio.jobs(*common, *reader, *writer, mebibytes=mebibytes)
+    sides = jobs[0]["read"], jobs[1]["write"]
+    return [Load(side["bw_bytes"], side["lat_ns"]["percentile"]["99.000000"] / 1e9) for side in sides]
+
+
+def p99(name: str, runs: list[list[Load]]) -> Series:
+    return Series(name, "ms", [reader.p99_seconds for reader, _ in runs])
+
+
+def together(name: str, runs: list[list[Load]]) -> Series:
+    return Series(name, "GB/s", [sum(load.bytes_per_second for load in pair) for pair in runs])
+
+
+def clients(contest: Contest) -> Iterator[Row]:
+    """`gpuferry bench --validate` with 16 processes that each read a file of 32 MiB, against one process
+    and 512 MiB: a pass to warm up, and three timed from the common start to the last one's end.
+    """
+
+    def rate(count: int) -> float:
+        size = contest.size(512 * MIB) // count
+        return float(bench(contest, f"--multi_process={count}", f"--io_size={size}")["bytes_per_second"])
+
+    rates = contest.race({count: partial(rate, count) for count in (16, 1)})
+    one = Series("one client", "GB/s", rates[1])
+    yield Row("16 clients on one drive, in total", Series("gpuferry", "GB/s", rates[16]), Against(one, 0.95))
+
+
+def urgent(contest: Contest) -> Iterator[Row]:
+    """For 2 seconds, a reader makes one 2 MiB read at a time while a writer offers 256 MiB: two users of one
+    daemon, against two fio jobs. Beside them is a fio writer held to 8 MiB by hand. Only the counts of these
+    bytes are checked.
+    """
+    prepare(contest)
+    held = "fio held to 8 MiB"
+    runs = contest.race(
+        {
+            "gpuferry": partial(ferry_pair, contest, PAIR),
+            "fio": partial(fio_pair, contest, 256),
+            held: partial(fio_pair, contest, 8),
+        }
+    )
+    ours, theirs, by_hand = (p99(*it) for it in runs.items())
+    yield Row("urgent reader beside a bulk writer, p99", ours, Against(theirs, 10, "lower"), beside=[by_hand])
+    ours, theirs, by_hand = (together(*it) for it in runs.items())
+    yield Row("that reader and writer together", ours, Against(theirs), beside=[by_hand])
+
+
+def queues(contest: Contest) -> Iterator[Row]:
+    """The pair of `urgent` at three queue times, each beside fio pairs whose writer is held by hand."""
+    prepare(contest)
+    depths = {500: (2, 4), 1000: (8, 16), 2000: (32, 256)}
+    pairs = {f"{us}": partial(ferry_pair, contest, PAIR, f"scheduler.queue_time_us = {us}") for us in depths}
+    pairs |= {f"fio at {it} MiB": partial(fio_pair, contest, it) for some in depths.values() for it in some}
+    runs = contest.race(pairs)
+    for us, some in depths.items():
+        for title, series in ("reader's p99", p99), ("together", together):
+            beside = [series(f"fio at {it} MiB", runs[f"fio at {it} MiB"]) for it in some]
+            yield Row(f"queue time {us} µs, {title}", series("gpuferry", runs[f"{us}"]), beside=beside)
+
+
+def shares(contest: Contest) -> Iterator[Row]:
+    """Two users read for 2 seconds, and the second keeps 16 times as many transfers in flight."""
+    prepare(contest)
+    pairs = {
+        f"{depth} × {size}": (f"a read normal {size} {depth}", f"b read normal {size} {16 * depth}")
+        for size, depth in [("2M", 4), ("2M", 1), ("256K", 8)]
+    }
+    for queue, runs in contest.race({it: partial(ferry_pair, contest, pairs[it]) for it in pairs}).items():
+        first = Series("gpuferry", "GB/s", [load.bytes_per_second for load, _ in runs])
+        second = Series("the deeper job", "GB/s", [load.bytes_per_second for _, load in runs])
+        yield Row(f"a job with {queue} in flight", first, Against(second))
