@@ -3,8 +3,10 @@
 mod bench;
 mod connect;
 mod cp;
+mod doctor;
 mod json;
 mod logging;
+mod manuals;
 mod observe;
 mod pieces;
 mod read;
@@ -18,6 +20,7 @@ mod watch;
 mod write;
 
 use std::{
+    env,
     ffi::OsString,
     io::{self, Write},
 };
@@ -29,7 +32,7 @@ const VERSION: &str = env!("GPUFERRY_VERSION");
 /// Moves bytes between files and GPU or host memory.
 ///
 /// A file is an ordinary path, or FOLDER:relative/path for a folder that the daemon serves. Commands
-/// use the daemon at --socket, else one under /run/gpuferry, else a private one that ends with them.
+/// use the daemon at --socket, else the nearest under /run/gpuferry, else a private one that ends with them.
 #[derive(Parser)]
 #[command(name = "gpuferry", bin_name = "gpuferry", version = VERSION, max_term_width = 100)]
 struct Arguments {
@@ -59,6 +62,8 @@ enum Command {
     BenchWorker,
     /// Show the daemon's folders, GPUs, routes and counters
     Status(status::Arguments),
+    /// Check this host, its daemons and its folders, and say how to mend what is wrong
+    Doctor(doctor::Arguments),
     /// Print each transfer as it ends, with where its time went
     Watch(watch::Arguments),
     /// Show live rates, queues and latency by job, drive and GPU
@@ -66,13 +71,18 @@ enum Command {
     /// Record or merge timelines for Perfetto
     #[command(subcommand)]
     Trace(trace::Command),
+    /// Print a script that completes this command in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages
+    #[command(hide = true)]
+    ManPages { directory: std::path::PathBuf },
 }
 
 /// Runs the command line and returns its exit status: 0, 1 for a failure, 2 for bad usage.
 /// `own_command` starts this same program, for a private daemon; empty means the current executable.
 ///
 /// # Safety
-/// No other thread reads or writes the environment meanwhile, since `serve` changes it.
+/// No other thread reads or writes the environment meanwhile, since `serve` and `doctor` change it.
 pub unsafe fn run(arguments: impl IntoIterator<Item = OsString>, own_command: Vec<OsString>) -> u8 {
     let mut problems = usage::Problems::default();
     let Arguments { socket, command } = match problems.parse(arguments.into_iter().collect()) {
@@ -84,9 +94,18 @@ pub unsafe fn run(arguments: impl IntoIterator<Item = OsString>, own_command: Ve
     };
     logging::start(matches!(&command, Command::Serve(serve) if !serve.private));
     let daemon = connect::Daemon { socket, own_command };
-    let result = match command {
+    // Otherwise cuFile leaves a cufile.log in the working directory.
+    if matches!(command, Command::Serve(_) | Command::Doctor(_))
+        && env::var_os("CUFILE_LOGFILE_PATH").is_none()
+    {
         // SAFETY: as the caller promised.
-        Command::Serve(arguments) => unsafe { serve::run(arguments, daemon.socket) },
+        unsafe { env::set_var("CUFILE_LOGFILE_PATH", "/dev/null") };
+    }
+    let result = match command {
+        Command::Serve(arguments) => serve::run(arguments, daemon.socket),
+        Command::Doctor(arguments) => doctor::run(&arguments, &daemon),
+        Command::Completions { shell } => manuals::completions(shell),
+        Command::ManPages { directory } => manuals::man_pages(&directory),
         Command::Cp(arguments) => cp::run(&arguments, daemon),
         Command::Read(arguments) => read::run(&arguments, daemon),
         Command::Write(arguments) => write::run(&arguments, daemon),

@@ -38,7 +38,7 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
     let name = FileRef::from(&arguments.file);
     let device = arguments.via.device(&client, &[&name])?;
     let mut spare = Some(Buffer::new(device, PIECE)?);
-    let file = client.open(Open::read(&name))?;
+    let file = client.open(Open::read(&name).device(device))?;
     let size = file.state().size;
     let end = arguments.length.map_or(size.max(arguments.offset), |length| arguments.offset + length);
     ensure!(end <= size, proto::Error::past_end(&name, end, size));

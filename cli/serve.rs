@@ -7,6 +7,7 @@ use std::{
     os::fd::AsFd,
     panic,
     path::PathBuf,
+    sync::Arc,
 };
 
 use anyhow::Result;
@@ -15,7 +16,7 @@ use gpuferry_daemon::{Config, EngineChoice, FolderConfig, Launch, StartError};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A TOML file of settings, which flags override
+    /// A TOML file of settings, which flags override. SIGHUP reloads its folders
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Serve a directory under a name, with an optional default device: host, the GPU number that
@@ -31,34 +32,36 @@ pub struct Arguments {
     /// Serve Prometheus metrics at HOST:PORT, at :PORT for every address, or at a PORT of the loopback address
     #[arg(long, value_name = "ADDR")]
     metrics: Option<String>,
+    /// Only check the settings and the folders, and exit
+    #[arg(long)]
+    check: bool,
     /// Run as a client's child: print a line when listening, and stop when standard input ends
     #[arg(long, hide = true)]
     pub private: bool,
 }
 
-/// # Safety
-/// No other thread reads or writes the environment meanwhile.
-pub unsafe fn run(arguments: Arguments, socket: Option<PathBuf>) -> Result<()> {
+/// The file's settings, with the flags over them.
+fn settings(arguments: &Arguments, socket: Option<PathBuf>) -> Result<Config, StartError> {
     let mut config = arguments.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
     let from_environment = env::var_os("GPUFERRY_SOCKET").filter(|path| !path.is_empty()).map(PathBuf::from);
     config.socket = socket.or(config.socket).or(from_environment);
     config.numa_node = arguments.numa_node.or(config.numa_node);
-    config.metrics = arguments.metrics.or(config.metrics);
+    config.metrics = arguments.metrics.clone().or(config.metrics);
     config.engine = arguments.engine.unwrap_or(config.engine);
     let mut folders = BTreeMap::new();
-    for (name, folder) in arguments.folder {
-        if folders.insert(name.clone(), folder).is_some() {
-            return Err(
-                StartError::Config(format!("two folders are named {name}; give each its own name")).into()
-            );
+    for (name, folder) in &arguments.folder {
+        if folders.insert(name.clone(), folder.clone()).is_some() {
+            return Err(StartError::Config(format!("two folders are named {name}; give each its own name")));
         }
     }
     config.folders.append(&mut folders);
+    Ok(config)
+}
 
-    // Otherwise cuFile leaves a cufile.log in the working directory.
-    if env::var_os("CUFILE_LOGFILE_PATH").is_none() {
-        // SAFETY: as the caller promised.
-        unsafe { env::set_var("CUFILE_LOGFILE_PATH", "/dev/null") };
+pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> Result<()> {
+    let config = settings(&arguments, socket.clone())?;
+    if arguments.check {
+        return Ok(gpuferry_daemon::check(&config)?);
     }
     // A thread that unwound would leave transfers hanging. Clients know what to do when the process ends.
     let report = panic::take_hook();
@@ -72,6 +75,8 @@ pub unsafe fn run(arguments: Arguments, socket: Option<PathBuf>) -> Result<()> {
     if arguments.private {
         launch.parent = Some(stdin().as_fd().try_clone_to_owned()?);
         launch.on_ready = Some(Box::new(|_| drop(writeln!(stdout(), "listening"))));
+    } else {
+        launch.reread = Some(Arc::new(move || settings(&arguments, socket.clone())));
     }
     Ok(gpuferry_daemon::serve(&config, launch)?)
 }

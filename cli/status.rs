@@ -3,7 +3,7 @@
 use std::{fmt::Write, time::Duration};
 
 use anyhow::Result;
-use gpuferry_client::{Client, proto};
+use gpuferry_client::{Client, blocking, proto};
 use gpuferry_os::text::{Printable, printable};
 use indicatif::{HumanBytes, HumanDuration};
 use serde_json::json;
@@ -25,9 +25,25 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
         return observe::run(list_unfinished(arguments.json, &daemon));
     }
     let client = daemon.connect()?;
-    let (described, stats) = (client.describe()?, client.stats()?);
-    let show = if arguments.json { as_json } else { as_text };
-    say(show(client.as_async(), &described, &stats)?.trim_end())
+    let (mut options, mut clients) = (daemon.options()?, vec![client]);
+    let first = std::path::absolute(clients[0].as_async().socket())?;
+    let found = if options.socket.is_none() { options.sockets() } else { Vec::new() };
+    for socket in found.into_iter().filter(|socket| *socket != first) {
+        options.socket = Some(socket);
+        let other = blocking::Client::connect_with(options.clone());
+        clients.extend(other.inspect_err(|error| tracing::warn!("{error}")));
+    }
+    let states = clients.iter().map(|client| Ok((client.as_async(), client.describe()?, client.stats()?)));
+    let states = states.collect::<Result<Vec<_>>>()?.into_iter();
+    if arguments.json {
+        let mut others =
+            Vec::from_iter(states.map(|(client, described, stats)| as_json(client, &described, &stats)));
+        let mut first = others.remove(0);
+        first["other_daemons"] = others.into();
+        return say(crate::json::line(&first));
+    }
+    let texts = states.map(|(client, described, stats)| as_text(client, &described, &stats));
+    say(texts.collect::<Result<Vec<_>>>()?.join("\n").trim_end())
 }
 
 async fn list_unfinished(as_json: bool, daemon: &Daemon) -> Result<()> {
@@ -164,7 +180,7 @@ fn as_json(
     client: &Client,
     described: &proto::DescribeResponse,
     stats: &proto::StatsResponse,
-) -> Result<String> {
+) -> serde_json::Value {
     let daemon = client.daemon();
     let folders = daemon.folders.iter().map(|folder| {
         let device = Some(&folder.default_device).filter(|device| !device.is_empty());
@@ -190,7 +206,7 @@ fn as_json(
             "read_bytes_per_second": tuned.read_bytes_per_second, "write_bytes_per_second": tuned.write_bytes_per_second,
         })
     });
-    Ok(json!({
+    json!({
         "profiles": Vec::from_iter(profiles),
         "socket": client.socket().to_string_lossy(),
         "private": client.is_private(),
@@ -208,5 +224,4 @@ fn as_json(
         "routes": Vec::from_iter(routes),
         "traffic": Vec::from_iter(traffic),
     })
-    .to_string())
 }

@@ -33,10 +33,10 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
     let name = FileRef::from(&arguments.file);
     let device = arguments.via.device(&client, &[&name])?;
     let mut spare = Some(Buffer::new(device, PIECE)?);
-    let file = client.open(Open::write(
-        &name,
-        if arguments.offset.is_some() { WriteMode::Sync } else { WriteMode::Atomic },
-    ))?;
+    let file = client.open(
+        Open::write(&name, if arguments.offset.is_some() { WriteMode::Sync } else { WriteMode::Atomic })
+            .device(device),
+    )?;
 
     let mut writing: VecDeque<(Buffer, Pending)> = VecDeque::new();
     let mut to_upload = Vec::new();

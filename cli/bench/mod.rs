@@ -5,6 +5,7 @@ mod crew;
 mod data;
 mod engines;
 mod files;
+mod locality;
 mod measure;
 mod plan;
 mod report;

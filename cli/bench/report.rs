@@ -53,12 +53,13 @@ pub fn as_text(plan: &Plan, measured: &Measured, is_private: bool) -> String {
         plan.mappings.iter().zip(&measured.tallies).zip(&measured.places).enumerate()
     {
         lines.push(format!(
-            "[{index}] {} (drive {}), device {}: {:.2} GB/sec, daemon {}, {}",
+            "[{index}] {} (drive {}), device {}: {:.2} GB/sec, daemon {}, {}, {}",
             printable(&mapping.folder),
             place.drive,
             mapping.device,
             tally.total_bytes() as f64 / GIB / tally.task.as_secs_f64(),
             printable(if is_private { "private" } else { &place.socket }),
+            place.locality,
             crate::describe_route(&tally.route, &tally.engine, &tally.reason),
         ));
     }
@@ -76,7 +77,8 @@ pub fn as_json(plan: &Plan, measured: &Measured) -> Value {
     let mappings = plan.mappings.iter().zip(&measured.tallies).zip(&measured.places).map(|((mapping, tally), place)| {
         json!({
             "folder": mapping.folder.to_string_lossy(), "device": mapping.device.to_string(), "drive": place.drive,
-            "daemon": place.socket, "bytes": tally.total_bytes(), "task_seconds": tally.task.as_secs_f64(),
+            "daemon": place.socket, "locality": place.locality,
+            "bytes": tally.total_bytes(), "task_seconds": tally.task.as_secs_f64(),
             "bytes_per_second": tally.total_bytes() as f64 / tally.task.as_secs_f64(),
             "route": tally.route, "engine": tally.engine, "reason": tally.reason,
         })

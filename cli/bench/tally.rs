@@ -105,6 +105,7 @@ impl From<Latencies> for Vec<(u64, u64)> {
 #[derive(Default, Clone, Serialize, Deserialize)]
 pub struct Counters {
     pub socket: String,
+    pub locality: super::locality::Locality,
     pub daemon_cpu: Duration,
     pub filesystem: u64,
     pub drive: String,

@@ -21,6 +21,7 @@ use super::{
     data::Data,
     engines::{Job, Step},
     files::Files,
+    locality::Locality,
     plan::{Engine, Mapping, Pass, Setup},
     tally::{Counters, Tally},
 };
@@ -53,6 +54,7 @@ pub fn work(daemon: &Daemon) -> Result<()> {
 
 struct Worker {
     client: Client,
+    locality: Locality,
     setup: Setup,
     files: Files,
     /// It and every full file hold `data`, except between arming and checking a validated loop.
@@ -70,7 +72,13 @@ impl Worker {
         // A figure that spans a restart would mean nothing.
         options.reconnect = Duration::ZERO;
         let (buffer, data) = (Buffer::new(mapping.device, setup.io_size as usize)?, Data::new());
-        let client = Client::connect_with(options)?;
+        let mut client = Client::connect_with(options.clone())?;
+        let placement = client.place(&(&*mapping.folder).into(), mapping.device)?;
+        // The daemon's counters must be those of the one that does the work.
+        if options.socket.is_none() && !client.as_async().is_private() {
+            options.socket = Some(placement.socket.clone());
+            client = Client::connect_with(options)?;
+        }
         let files = Files::new(&client, (&*mapping.folder).into(), prefix, setup.io_size)?;
         data.fill(&buffer, 0..setup.io_size)?;
         client.register(&buffer)?;
@@ -83,7 +91,17 @@ impl Worker {
             .into_iter()
             .map(|size| Buffer::new(Device::Host, size as usize))
             .collect::<Result<_, _>>()?;
-        Ok(Self { client, setup, files, buffer, data, host, loops: 0, armed: None })
+        Ok(Self {
+            client,
+            locality: placement.into(),
+            setup,
+            files,
+            buffer,
+            data,
+            host,
+            loops: 0,
+            armed: None,
+        })
     }
 
     fn obey(&mut self, order: Order) -> Result<Value> {
@@ -197,6 +215,7 @@ impl Worker {
             daemon_cpu: Duration::from_nanos(stats.cpu_ns),
             by_daemon: own.map(|it| [it.bytes_read, it.bytes_written]).unwrap_or_default(),
             by_kernel: disk::traffic(filesystem).unwrap_or_default().into(),
+            locality: self.locality.clone(),
             filesystem,
             drive,
         })

@@ -25,6 +25,7 @@ pub enum Failure {
 pub struct Copier<'a> {
     client: &'a Client,
     arguments: &'a Arguments,
+    device: Device,
     /// Small and large, on the device.
     copying: [Buffers; 2],
     /// Small and large, on the host, with room for both sides.
@@ -54,6 +55,7 @@ impl<'a> Copier<'a> {
         Ok(Self {
             client,
             arguments,
+            device,
             copying,
             comparing,
             scratch,
@@ -76,7 +78,7 @@ impl<'a> Copier<'a> {
         destination: &FileRef,
         into_directory: bool,
     ) -> Result<(), Failure> {
-        match self.client.open(Open::read(source)).await {
+        match self.client.open(Open::read(source).device(self.device)).await {
             Ok(from) => {
                 self.copy_open(from, source, destination, into_directory).await.map_err(Failure::Other)
             }
@@ -97,6 +99,7 @@ impl<'a> Copier<'a> {
             self.client.open(
                 Open::write(name, WriteMode::Atomic)
                     .expected_size(state.size)
+                    .device(self.device)
                     .permissions(state.permissions & 0o777),
             )
         };

@@ -1,6 +1,7 @@
 //! The files to merge: what each is, by its content, and which of a folder's are wanted.
 
 use std::{
+    borrow::Cow,
     fs::{self, File},
     io::{self, BufRead, BufReader, Read},
     ops::ControlFlow,
@@ -63,7 +64,7 @@ impl Input {
         let (mut text, mut line, mut number, mut after_return) = (self.open()?, Vec::new(), 1, false);
         loop {
             let bytes = match text.fill_buf() {
-                Ok([]) => return take(number, &String::from_utf8_lossy(&line)).map(drop),
+                Ok([]) => return take(number, &plain(&line)).map(drop),
                 Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                     tracing::warn!("{} is cut short in line {number}", printable(&self.path));
                     return Ok(());
@@ -76,7 +77,7 @@ impl Input {
             let (used, ending) = end.map_or((bytes.len(), None), |end| (end + 1, Some(bytes[end])));
             text.consume(used);
             if ending.is_some() && !(after_return && line.is_empty() && ending == Some(b'\n')) {
-                if take(number, &String::from_utf8_lossy(&line))?.is_break() {
+                if take(number, &plain(&line))?.is_break() {
                     return Ok(());
                 }
                 line.clear();
@@ -92,6 +93,14 @@ impl Input {
 
     pub fn file_name(&self) -> String {
         printable(self.path.file_name().unwrap_or_default()).to_string()
+    }
+}
+
+/// A line's text, without the colours that a terminal's log may have.
+fn plain(line: &[u8]) -> Cow<'_, str> {
+    match String::from_utf8_lossy(line) {
+        text if text.contains('\x1b') => anstream::adapter::strip_str(&text).to_string().into(),
+        text => text,
     }
 }
 

@@ -1,6 +1,8 @@
 //! The client for code that is not `async`.
 
-use crate::{Buffer, Completion, FileRef, Handle, Open, Options, Pending, Result, Transfer, proto};
+use crate::{
+    Buffer, Completion, Device, FileRef, Handle, Open, Options, Pending, Placement, Result, Transfer, proto,
+};
 
 /// Waits for one of this crate's futures. Inside tokio, a task's exhausted budget must not stall it.
 pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
@@ -65,6 +67,11 @@ impl Client {
     /// Opens a file for many transfers.
     pub fn open(&self, open: Open) -> Result<Handle> {
         block_on(self.0.open(open))
+    }
+
+    /// The daemon that a transfer between this file and memory would go to now.
+    pub fn place(&self, file: &FileRef, device: Device) -> Result<Placement> {
+        block_on(self.0.place(file, device))
     }
 
     /// Makes a handle's finished writes durable, and drops the file from the page cache.

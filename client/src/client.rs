@@ -6,6 +6,8 @@ use std::{
     thread,
 };
 
+use futures::{StreamExt, stream::SelectAll};
+use gpuferry_gpu::Context;
 use gpuferry_os::fork::Generation;
 use parking_lot::RwLock;
 use tokio::{runtime, sync::oneshot, task::JoinHandle};
@@ -15,8 +17,9 @@ use tonic::Streaming;
 use crate::{
     Buffer, Completion, Control, Device, Error, FileRef, Handle, Open, Options, Pending, Result, Transfer,
     connection,
-    link::{Core, Link},
+    link::Core,
     pending::Status,
+    placement::{Daemons, Placement},
     proto, registration, submit,
 };
 
@@ -25,13 +28,16 @@ const BLOCKING_THREADS: usize = 32;
 
 /// A connection to a daemon. Clones share it, and threads may.
 ///
+/// On a host with a daemon for each NUMA node, each transfer goes to the nearest: see [`place`](Self::place).
+/// What describes "the daemon" then means the first that the client found.
+///
 /// Dropping the last clone, [`Pending`] and [`Handle`] blocks until every transfer has ended and a
 /// private daemon has stopped. In a forked child it fails every call: connect again there.
 #[derive(Clone)]
 pub struct Client(Arc<Owner>);
 
 struct Owner {
-    link: Arc<Link>,
+    daemons: Arc<Daemons>,
     runtime: runtime::Handle,
     tasks: TaskTracker,
     closing: CancellationToken,
@@ -72,9 +78,9 @@ impl Client {
             .map_err(failed)?;
         // If this future is dropped, the thread must not wait for a client that will never exist.
         let abandoned = closing.drop_guard();
-        let link = connected.await.map_err(|_| Error::new(libc::EIO, "the client's thread ended"))??;
+        let daemons = connected.await.map_err(|_| Error::new(libc::EIO, "the client's thread ended"))??;
         Ok(Self(Arc::new(Owner {
-            link,
+            daemons,
             runtime: handle,
             tasks,
             closing: abandoned.disarm(),
@@ -87,24 +93,24 @@ impl Client {
 
     /// The version, folders and limits of the daemon last connected to.
     pub fn daemon(&self) -> Arc<proto::Daemon> {
-        self.0.link.current().connection.daemon.clone()
+        self.0.daemons.first.current().connection.daemon()
     }
 
     /// The daemon's socket.
     pub fn socket(&self) -> &Path {
-        &self.0.link.socket
+        &self.0.daemons.first.socket
     }
 
     /// Whether this client started a daemon of its own.
     pub fn is_private(&self) -> bool {
-        self.0.link.is_private
+        self.0.daemons.first.is_private
     }
 
     /// Starts a transfer, without blocking. Transfers submitted close together reach the daemon as
     /// one batch; those beyond the daemon's credits wait here.
     pub fn submit(&self, transfer: Transfer) -> Pending {
         let status = Arc::new(Status::default());
-        let task = self.start(|| submit::begin(self.0.link.clone(), transfer, status.clone()));
+        let task = self.start(|| submit::begin(self.0.daemons.clone(), transfer, status.clone()));
         if task.is_none() {
             status.end(&Err(Error::closed()));
         }
@@ -133,28 +139,39 @@ impl Client {
 
     /// Opens a file for many transfers, which saves opening it for each.
     pub async fn open(&self, open: Open) -> Result<Handle> {
-        let open = self.persist(move |core| open.clone().send(core)).await?;
-        Ok(Handle { open, client: self.clone() })
+        let daemons = self.0.daemons.clone();
+        let work = async move {
+            let gpu = if daemons.has_choice() { open.device.gpu()? } else { None };
+            let send = |core, _| open.clone().send(core);
+            daemons.attempt((&open.file, gpu), &CancellationToken::new(), |_| Ok(()), send).await
+        };
+        Ok(Handle { open: self.spawn(work).await??.0, client: self.clone() })
+    }
+
+    /// The daemon that a transfer between this file and memory would go to now, and where each of them is.
+    pub async fn place(&self, file: &FileRef, device: Device) -> Result<Placement> {
+        let (daemons, file) = (self.0.daemons.clone(), file.clone());
+        self.spawn(async move { daemons.place(&file, device.gpu()?).await }).await?
     }
 
     /// Registers a buffer now, so that its first transfer need not. Returns whether the daemon can
     /// reach it; if not, the client will stage its bytes.
     pub async fn register(&self, buffer: &Buffer) -> Result<bool> {
-        let buffer = buffer.clone();
-        let reach = self
-            .persist(move |core| {
-                let buffer = buffer.clone();
-                async move { registration::reach(&core.connection, &buffer).await }
-            })
-            .await?;
+        let (daemons, buffer) = (self.0.daemons.clone(), buffer.clone());
+        let work = async move {
+            let (link, buffer) =
+                (daemons.for_memory(buffer.storage().gpu().map(Context::gpu)).await?, &buffer);
+            link.persist(|core| async move { registration::reach(&core.connection, buffer).await }).await
+        };
+        let reach = self.spawn(work).await??;
         Ok(matches!(reach, registration::Reach::Registered(_)))
     }
 
     /// Waits until the daemon has let go of a buffer, and no transfer uses it.
     /// The buffer can be used again. Dropping a buffer does the same without waiting.
     pub async fn release(&self, buffer: &Buffer) -> Result<()> {
-        let (link, buffer) = (self.0.link.clone(), buffer.clone());
-        self.spawn(async move { registration::release(&link, &buffer).await }).await
+        let (daemons, buffer) = (self.0.daemons.clone(), buffer.clone());
+        self.spawn(async move { registration::release(&daemons, &buffer).await }).await
     }
 
     /// The default device of the folder that holds a file, if there is one. This looks at the filesystem.
@@ -195,15 +212,19 @@ impl Client {
         filesystem: u64,
         profile: proto::Profile,
     ) -> Result<proto::SaveProfileResponse> {
-        self.persist(move |core| async move {
+        let save = move |core: Arc<Core>| async move {
             let request = proto::SaveProfileRequest { filesystem, profile: Some(profile) };
             let mut saved = core.connection.calls()?.save_profile(request).await?.into_inner();
             saved.error.take().map_or(Ok(saved), |error| Err(error.into()))
-        })
-        .await
+        };
+        let mut saved = self.persist(save).await;
+        for seat in Vec::from_iter(self.0.daemons.links().skip(1).map(|link| link.current().seat)) {
+            saved = saved.or(self.persist_at(seat, save).await);
+        }
+        saved
     }
 
-    /// Every completion of this user from now on; for root and operators, everyone's. It ends with the daemon.
+    /// Every completion of this user from now on; for root and operators, everyone's. It ends with the daemons.
     pub async fn watch(&self) -> Result<Watch> {
         self.watch_some(proto::WatchRequest::default()).await
     }
@@ -219,18 +240,36 @@ impl Client {
     /// [`watch`](Self::watch), for the completions that pass a request's filters.
     pub async fn watch_some(&self, request: proto::WatchRequest) -> Result<Watch> {
         // On a connection of its own, so that leaving it unread cannot stall transfers.
-        let socket = self.socket().to_owned();
-        let watch = async move { Result::<_>::Ok(connection::dial(&socket).await?.watch(request).await?) };
-        let events = self.spawn(watch).await??.into_inner();
-        Ok(Watch { events, _client: self.clone() })
+        let sockets = Vec::from_iter(self.0.daemons.sockets().cloned());
+        let watch = async move {
+            let (mut events, mut failure) = (SelectAll::new(), None);
+            for socket in sockets {
+                let watch =
+                    async { Result::<_>::Ok(connection::dial(&socket).await?.watch(request.clone()).await?) };
+                match watch.await {
+                    Ok(stream) => events.push(stream.into_inner()),
+                    Err(error) => failure = failure.or(Some(error)),
+                }
+            }
+            failure.filter(|_| events.is_empty()).map_or(Ok(events), Err)
+        };
+        Ok(Watch { events: self.spawn(watch).await??, _client: self.clone() })
     }
 
-    /// Runs work on the client's thread, and again if the daemon is lost under it.
-    pub(crate) async fn persist<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
+    async fn persist<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
         &self,
         work: impl Fn(Arc<Core>) -> F + Send + Sync + 'static,
     ) -> Result<T> {
-        let link = self.0.link.clone();
+        self.persist_at(0, work).await
+    }
+
+    /// Runs work for one daemon on the client's thread, and again if that is lost under it.
+    pub(crate) async fn persist_at<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
+        &self,
+        seat: usize,
+        work: impl Fn(Arc<Core>) -> F + Send + Sync + 'static,
+    ) -> Result<T> {
+        let link = self.0.daemons.link_at(seat).clone();
         self.spawn(async move { link.persist(work).await }).await?
     }
 
@@ -252,24 +291,24 @@ async fn live(
     options: Options,
     tasks: TaskTracker,
     closing: CancellationToken,
-    report: oneshot::Sender<Result<Arc<Link>>>,
+    report: oneshot::Sender<Result<Arc<Daemons>>>,
 ) {
-    let link = match Link::open(options).await {
-        Ok(link) => Arc::new(link),
+    let daemons = match Daemons::open(options).await {
+        Ok(daemons) => Arc::new(daemons),
         Err(error) => return drop(report.send(Err(error))),
     };
-    let _ = report.send(Ok(link.clone()));
+    let _ = report.send(Ok(daemons.clone()));
     closing.cancelled().await;
     tasks.close();
     tasks.wait().await;
-    link.close().await;
+    futures::future::join_all(daemons.links().map(|link| link.close())).await;
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
         // The thread and the private daemon are the parent's.
         if self.generation.is_inherited() {
-            return std::mem::forget((self.thread.take(), self.link.clone(), self.runtime.clone()));
+            return std::mem::forget((self.thread.take(), self.daemons.clone(), self.runtime.clone()));
         }
         self.closing.cancel();
         // A buffer's owner may hold a client, and be dropped on one of that client's own threads.
@@ -281,13 +320,13 @@ impl Drop for Owner {
 
 /// A stream of completions.
 pub struct Watch {
-    events: Streaming<proto::WatchResponse>,
+    events: SelectAll<Streaming<proto::WatchResponse>>,
     _client: Client,
 }
 
 impl Watch {
     /// The next completion, or `None` when the daemon has stopped.
     pub async fn next(&mut self) -> Result<Option<proto::WatchResponse>> {
-        Ok(self.events.message().await?)
+        Ok(self.events.next().await.transpose()?)
     }
 }

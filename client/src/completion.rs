@@ -23,7 +23,7 @@ pub struct Completion {
     pub engine: Engine,
     /// Why this route was chosen, and every fallback. Empty for plain host transfers.
     pub reason: String,
-    /// The fallbacks alone. The client adds the kind `client_staging` to the daemon's.
+    /// The fallbacks alone. The client adds the kinds `client_staging` and `remote_daemon` to the daemon's.
     pub fallbacks: Vec<proto::Fallback>,
     /// Where the time went.
     pub timing: Timing,

@@ -36,7 +36,7 @@ use crate::{
 };
 
 pub(crate) struct Connection {
-    pub daemon: Arc<proto::Daemon>,
+    daemon: Mutex<Arc<proto::Daemon>>,
     /// Whether the daemon takes only files that we have opened.
     pub descriptors_only: bool,
     pub limits: proto::Limits,
@@ -89,7 +89,7 @@ impl Connection {
         // A batch stops growing here, so that even with the largest transfer it fits the daemon's limit.
         batch_bytes.store(limits.message_bytes as usize / 16, Ordering::Relaxed);
         let connection = Arc::new(Self {
-            daemon: daemon.into(),
+            daemon: Arc::new(daemon).into(),
             descriptors_only,
             limits,
             calls,
@@ -109,6 +109,15 @@ impl Connection {
     pub async fn close(&self) {
         self.state.lock().commands = None;
         self.ended.cancelled().await;
+    }
+
+    /// What the daemon has last said of itself.
+    pub fn daemon(&self) -> Arc<proto::Daemon> {
+        self.daemon.lock().clone()
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.state.lock().failure.is_some()
     }
 
     /// For the calls besides Attach.
@@ -163,6 +172,9 @@ impl Connection {
     }
 
     fn deliver(&self, event: proto::Event) {
+        if let Some(event::Kind::Changed(daemon)) = event.kind {
+            return *self.daemon.lock() = daemon.into();
+        }
         let mut state = self.state.lock();
         if let Some(event::Kind::Progress(progress)) = event.kind {
             let Some(Waiter::Transfer(_, Some(status))) = state.waiters.get(&event.id) else { return };

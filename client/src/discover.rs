@@ -10,8 +10,9 @@ use std::{
 };
 
 use gpuferry_os::{
-    socket::{RUN_DIRECTORY, abstract_name, address, side_path},
+    socket::{RUN_DIRECTORY, abstract_name, address, node_of, side_path},
     text::printable,
+    topology::Topology,
 };
 
 use crate::{Error, Result, completion::fall_back, connection::Connection, private::PrivateDaemon};
@@ -22,8 +23,8 @@ const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Options {
-    /// The daemon's socket; by default `GPUFERRY_SOCKET`. With none, the client takes a daemon under
-    /// `/run/gpuferry`, or else starts a private one.
+    /// The daemon's socket; by default `GPUFERRY_SOCKET`. With none, the client takes the nearest daemon
+    /// under `/run/gpuferry` for each transfer, or else starts a private one.
     pub socket: Option<PathBuf>,
     /// Makes every fallback an error; by default, whether `GPUFERRY_STRICT` is on.
     pub strict: bool,
@@ -72,7 +73,11 @@ pub(crate) async fn find(options: &Options) -> Result<Found> {
         return Ok(Found { connection: connect(&socket).await?, socket, private: None });
     }
     let mut why = format!("no daemon is running under {RUN_DIRECTORY}");
-    for socket in sockets_in(Path::new(RUN_DIRECTORY)) {
+    let mut sockets = sockets_in(Path::new(RUN_DIRECTORY));
+    if let Some(own) = (sockets.len() > 1).then(|| Topology::of_host().own_node()).flatten() {
+        sockets.sort_by_key(|socket| node_of(socket) != Some(own));
+    }
+    for socket in sockets {
         match connect(&socket).await {
             Ok(connection) => return Ok(Found { connection, socket, private: None }),
             Err(error) => why = error.to_string(),

@@ -1,11 +1,14 @@
 //! A file kept open for many transfers.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    collections::HashMap,
+    sync::{Arc, OnceLock},
+};
 
 use tokio_util::task::TaskTracker;
 
 use crate::{
-    Client, Direction, Error, FileRef, Result, WriteMode,
+    Client, Device, Direction, Error, FileRef, Result, WriteMode,
     connection::Connection,
     file::Purpose,
     lanes::Lanes,
@@ -17,7 +20,8 @@ use crate::{
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Open {
-    file: FileRef,
+    pub(crate) file: FileRef,
+    pub(crate) device: Device,
     write: Option<WriteMode>,
     expected_size: u64,
     permissions: u32,
@@ -26,7 +30,7 @@ pub struct Open {
 impl Open {
     /// To read.
     pub fn read(file: impl Into<FileRef>) -> Self {
-        Self { file: file.into(), write: None, expected_size: 0, permissions: 0o666 }
+        Self { file: file.into(), device: Device::Host, write: None, expected_size: 0, permissions: 0o666 }
     }
 
     /// To write, and to read too where that is allowed. The mode takes effect at [`Handle::commit`].
@@ -42,6 +46,12 @@ impl Open {
     /// Sets a new file's permission bits, before the umask. The default is `0o666`.
     pub fn permissions(self, bits: u32) -> Self {
         Self { permissions: bits, ..self }
+    }
+
+    /// Says which memory it will be used with, so that it is opened on that GPU's daemon. This matters
+    /// for writing: a handle that only reads is opened on other daemons as needed.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
     }
 
     pub(crate) async fn send(self, core: Arc<Core>) -> Result<Arc<OpenHandle>> {
@@ -78,7 +88,7 @@ impl Handle {
                     .map(drop)
             }
         };
-        self.client.persist(flush).await
+        self.client.persist_at(self.open.seat, flush).await
     }
 
     /// Waits for the transfers submitted so far, carries out the write mode, and closes the file. It
@@ -98,12 +108,16 @@ impl Handle {
             let open = open.clone();
             async move { open.close(&core, commit).await }
         };
-        self.client.persist(close).await
+        self.client.persist_at(self.open.seat, close).await
     }
 }
 
 pub(crate) struct OpenHandle {
     pub name: String,
+    /// Which of the client's daemons has it open.
+    pub seat: usize,
+    /// The same file on the others, by seat, or why it could not be opened there.
+    twins: tokio::sync::Mutex<HashMap<usize, Result<Arc<Self>>>>,
     pub state: proto::FileState,
     /// `None` if it only reads.
     pub mode: Option<WriteMode>,
@@ -136,6 +150,10 @@ async fn send_open(
     Ok((id, reply.file.unwrap_or_default()))
 }
 
+fn identity(state: proto::FileState) -> impl PartialEq {
+    (state.filesystem, state.inode, state.birth_unix_ns)
+}
+
 fn discard(connection: &Connection, handle: u64) {
     connection.tell(Kind::Close(proto::Close { handle, commit: false }), ());
 }
@@ -150,6 +168,8 @@ impl OpenHandle {
         let (id, state) = send_open(&core.connection, file, purpose, expected_size).await?;
         Ok(Arc::new(Self {
             name: file.to_string(),
+            seat: core.seat,
+            twins: Default::default(),
             state,
             mode: purpose.write,
             users: TaskTracker::new(),
@@ -159,6 +179,29 @@ impl OpenHandle {
             client: core.lanes.clone(),
             binding: Some((core.connection.clone(), id)).into(),
         }))
+    }
+
+    /// The same file, open on another daemon. Writes stay with the daemon that will commit them.
+    pub async fn twin(&self, core: &Core) -> Result<Arc<Self>> {
+        let refused = |why| Error::new(libc::ESTALE, format!("{} {why}", self.name));
+        if self.mode.is_some() {
+            return Err(refused("was opened to write without naming this device"));
+        }
+        if !Arc::ptr_eq(&self.client, &core.lanes) || self.binding.lock().await.is_none() {
+            return Err(refused("is not open in this client"));
+        }
+        let mut twins = self.twins.lock().await;
+        if let Some(known) = twins.get(&core.seat) {
+            return known.clone();
+        }
+        let twin = match Self::open(core, &self.file, self.purpose, 0).await {
+            Err(error) if error.is_loss => return Err(error),
+            Ok(twin) if identity(twin.state) != identity(self.state) => {
+                Err(refused("is another file by now"))
+            }
+            twin => twin,
+        };
+        twins.entry(core.seat).or_insert(twin).clone()
     }
 
     /// Its number on a connection. After a restart the file is opened again, if it is still the same.
@@ -182,7 +225,6 @@ impl OpenHandle {
             Some(_) => {}
         }
         let (id, now) = send_open(&core.connection, &self.file, self.purpose, 0).await?;
-        let identity = |state: proto::FileState| (state.filesystem, state.inode, state.birth_unix_ns);
         if identity(now) != identity(self.state) {
             discard(&core.connection, id);
             return Err(stale("is another file by now; open it again"));
@@ -194,6 +236,7 @@ impl OpenHandle {
     pub async fn close(&self, core: &Core, commit: bool) -> Result<()> {
         self.users.close();
         self.users.wait().await;
+        self.twins.lock().await.clear();
         let failed = self.failed.get().filter(|_| commit);
         if commit && failed.is_none() && self.mode.is_some_and(|mode| mode != WriteMode::InPlace) {
             let result = core

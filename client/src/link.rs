@@ -24,7 +24,10 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 const MOST_ATTEMPTS: usize = 20;
 
 /// What one attempt at some work needs: one connection, and what the client keeps across them.
+#[derive(Clone)]
 pub(crate) struct Core {
+    /// Which of the client's daemons this is.
+    pub seat: usize,
     pub connection: Arc<Connection>,
     pub strict: bool,
     pub staging: Arc<staging::Pool>,
@@ -49,10 +52,42 @@ struct Repair {
 impl Link {
     pub async fn open(options: Options) -> Result<Self> {
         let Found { connection, socket, private } = discover::find(&options).await?;
-        let core =
-            Core { connection, strict: options.strict, staging: Arc::default(), lanes: Arc::default() };
+        let core = Core {
+            seat: 0,
+            connection,
+            strict: options.strict,
+            staging: Arc::default(),
+            lanes: Arc::default(),
+        };
         let (is_private, repair) = (private.is_some(), Repair { private, failed: None }.into());
         Ok(Self { socket, is_private, options, current: Mutex::new(Arc::new(core)), repair })
+    }
+
+    /// A link of the same client to another daemon.
+    pub async fn sibling(&self, seat: usize, socket: PathBuf) -> Result<Self> {
+        let core =
+            Core { seat, connection: discover::connect(&socket).await?, ..Core::clone(&self.current()) };
+        let (options, repair) = (self.options.clone(), Repair { private: None, failed: None }.into());
+        Ok(Self { socket, is_private: false, options, current: Mutex::new(Arc::new(core)), repair })
+    }
+
+    pub fn serves(&self, folder: &str) -> bool {
+        self.current().connection.daemon().folders.iter().any(|it| it.name == folder)
+    }
+
+    pub fn waits_for_daemon(&self) -> bool {
+        !self.options.reconnect.is_zero()
+    }
+
+    /// Tries once to replace a connection that has been lost, unless somebody is at it already.
+    pub async fn revive(&self) -> Result<()> {
+        let lost = self.current();
+        if !lost.connection.is_lost() {
+            return Ok(());
+        }
+        let Ok(mut repair) = self.repair.try_lock() else { return Err(lost.connection.failure()) };
+        lost.connection.ended().await;
+        self.reconnect(&mut repair, &lost).await
     }
 
     /// The latest connection, which may have been lost.
@@ -78,7 +113,7 @@ impl Link {
         let mut core = self.current();
         for _ in 1..MOST_ATTEMPTS {
             match work(core.clone()).await {
-                Err(error) if error.is_loss && !self.options.reconnect.is_zero() => may_repeat(&error)?,
+                Err(error) if error.is_loss && self.waits_for_daemon() => may_repeat(&error)?,
                 result => return result,
             }
             core = cancel.run_until_cancelled(self.successor(&core)).await.ok_or_else(Error::cancelled)??;
@@ -116,21 +151,14 @@ impl Link {
                     format!("{cause}, and it was not back within {patience:?}: {error}"),
                 ));
             }
-            match self.reconnect(&mut repair).await {
-                Ok(connection) => {
-                    tracing::warn!("{}; connected again", lost.connection.failure());
-                    let (staging, lanes) = (lost.staging.clone(), lost.lanes.clone());
-                    *self.current.lock() = Arc::new(Core { connection, strict: lost.strict, staging, lanes });
-                }
-                Err(error) => {
-                    tokio::time::sleep(RETRY_INTERVAL).await;
-                    repair.failed = Some((Instant::now(), error));
-                }
+            if let Err(error) = self.reconnect(&mut repair, lost).await {
+                tokio::time::sleep(RETRY_INTERVAL).await;
+                repair.failed = Some((Instant::now(), error));
             }
         }
     }
 
-    async fn reconnect(&self, repair: &mut Repair) -> Result<Arc<Connection>> {
+    async fn reconnect(&self, repair: &mut Repair, lost: &Core) -> Result<()> {
         if self.is_private {
             let (old, command, socket) =
                 (repair.private.take(), self.options.daemon_command.clone(), self.socket.clone());
@@ -140,6 +168,9 @@ impl Link {
             };
             repair.private = Some(tokio::task::spawn_blocking(restart).await??);
         }
-        discover::connect(&self.socket).await
+        let connection = discover::connect(&self.socket).await?;
+        tracing::warn!("{}; connected again", lost.connection.failure());
+        *self.current.lock() = Arc::new(Core { connection, ..lost.clone() });
+        Ok(())
     }
 }

@@ -13,7 +13,7 @@ use crate::{
     Buffer, Error, Result,
     buffer::{Place, Storage},
     connection::Connection,
-    link::Link,
+    placement::Daemons,
     proto::{self, command::Kind, register_buffer::Memory},
 };
 
@@ -72,22 +72,24 @@ pub(crate) async fn reach(connection: &Arc<Connection>, buffer: &Buffer) -> Resu
     cell.get_or_try_init(|| register(connection, buffer.storage())).await.cloned()
 }
 
-/// Waits until the daemon has let go of a buffer, which is after the transfers that use it.
-pub(crate) async fn release(link: &Link, buffer: &Buffer) {
+/// Waits until every daemon has let go of a buffer, which is after the transfers that use it.
+pub(crate) async fn release(daemons: &Daemons, buffer: &Buffer) {
     let registrations = buffer.registrations();
     let _one_at_a_time = registrations.releasing.lock().await;
     // Closing only lets the wait end; the tracker goes on counting.
     registrations.transfers.close();
     registrations.transfers.wait().await;
-    // Any earlier connection had ended before this one was made.
-    let connection = &link.current().connection;
-    let Some(Reach::Registered(registration)) = registrations.cell(connection).get().cloned() else {
-        return;
-    };
-    let released = registration.released.clone();
-    registrations.cells.lock().retain(|(known, _)| known.as_ptr() != Arc::as_ptr(connection));
-    drop(registration);
-    released.cancelled().await;
+    for link in Vec::from_iter(daemons.links()) {
+        // Any earlier connection had ended before this one was made.
+        let connection = &link.current().connection;
+        let Some(Reach::Registered(registration)) = registrations.cell(connection).get().cloned() else {
+            continue;
+        };
+        let released = registration.released.clone();
+        registrations.cells.lock().retain(|(known, _)| known.as_ptr() != Arc::as_ptr(connection));
+        drop(registration);
+        released.cancelled().await;
+    }
 }
 
 async fn register(connection: &Arc<Connection>, storage: &Arc<Storage>) -> Result<Reach> {

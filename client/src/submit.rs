@@ -11,8 +11,9 @@ use crate::{
     completion::log_fallback,
     file::Name,
     lanes::Lane,
-    link::{Core, Link},
+    link::Core,
     pending::Status,
+    placement::Daemons,
     proto,
     registration::{Reach, reach},
     staging,
@@ -27,7 +28,7 @@ enum Earlier {
 
 /// The part of submitting that happens at once, on the caller's thread. The rest is the returned future.
 pub(crate) fn begin(
-    link: Arc<Link>,
+    daemons: Arc<Daemons>,
     transfer: Transfer,
     status: Arc<Status>,
 ) -> impl Future<Output = Result<Completion>> {
@@ -38,7 +39,7 @@ pub(crate) fn begin(
     let in_use: Vec<_> =
         buffers.chain(handle.as_ref().map(|handle| &handle.users)).map(TaskTracker::token).collect();
     async move {
-        let result = async { run(&link, &transfer, prepared?, &status).await }.await;
+        let result = async { run(&daemons, &transfer, prepared?, &status).await }.await;
         if let (Some(handle), Err(error), true) = (handle, &result, transfer.settings.writes()) {
             handle.failed.get_or_init(|| error.clone());
         }
@@ -93,7 +94,7 @@ fn prepare(transfer: &Transfer, status: &Status) -> Result<(Vec<Buffer>, Vec<Ear
 }
 
 async fn run(
-    link: &Link,
+    daemons: &Daemons,
     transfer: &Transfer,
     (buffers, earlier): (Vec<Buffer>, Vec<Earlier>),
     status: &Arc<Status>,
@@ -118,7 +119,22 @@ async fn run(
             ),
         )),
     };
-    link.attempt(&status.cancel, may_repeat, |core| attempt(core, transfer, &buffers, status)).await
+    let buffers = &buffers[..];
+    if !daemons.has_choice() {
+        let work = |core| attempt(core, transfer, buffers, status);
+        return daemons.first.attempt(&status.cancel, may_repeat, work).await;
+    }
+    let gpu = buffers.iter().find_map(|buffer| buffer.storage().gpu()).map(Context::gpu);
+    let work = |core, file| async move {
+        let mut transfer = transfer.clone();
+        transfer.file = file;
+        attempt(core, &transfer, buffers, status).await
+    };
+    // Boxed, or the task of every transfer would be as large as this.
+    let placed = Box::pin(daemons.attempt((&transfer.file, gpu), &status.cancel, may_repeat, work));
+    let (mut completion, choice) = placed.await?;
+    choice.explain(&mut completion);
+    Ok(completion)
 }
 
 async fn attempt(
@@ -135,7 +151,7 @@ async fn attempt(
             .map(|(buffer, reach)| Ok((buffer.identity(), reach?)))
             .collect::<Result<_>>()?,
     );
-    let filesystem = transfer.file.filesystem(&core.connection.daemon).await?;
+    let filesystem = transfer.file.filesystem(&core.connection.daemon()).await?;
     let (core, lane) =
         (&*core, core.lanes.get(filesystem, transfer.settings.priority, &core.connection.limits));
     let fits = transfer.segments.len() <= core.connection.limits.segments as usize

@@ -29,6 +29,7 @@ pub struct Config {
     /// Whether clients may pass files that lie outside the folders.
     pub accept_descriptors: bool,
     /// Where to serve Prometheus metrics, if anywhere: `HOST:PORT`, `:PORT`, or a port of the loopback address.
+    /// `{node}` in it stands for the NUMA node.
     pub metrics: Option<String>,
     /// The served directories, by name.
     pub folders: BTreeMap<String, FolderConfig>,
@@ -38,6 +39,7 @@ pub struct Config {
     pub(crate) drain_seconds: u32,
     pub(crate) stall_seconds: std::num::NonZeroU32,
     pub(crate) profile_directory: Option<PathBuf>,
+    pub(crate) peer_directory: Option<PathBuf>,
     pub(crate) limits: Limits,
     pub(crate) scheduler: QueueTimes,
 }
@@ -125,6 +127,7 @@ impl Default for Config {
             stall_seconds: const { std::num::NonZeroU32::new(30).unwrap() },
             metrics: None,
             profile_directory: None,
+            peer_directory: None,
             limits: Limits::default(),
             scheduler: QueueTimes::default(),
         }
@@ -197,7 +200,19 @@ impl Config {
             *socket = base.join(&socket);
         }
         config.profile_directory = config.profile_directory.map(|directory| base.join(directory));
+        config.peer_directory = config.peer_directory.map(|directory| base.join(directory));
         Ok(config)
+    }
+
+    /// Where this daemon meets the others that use its drives.
+    pub(crate) fn peer_directory(&self) -> Option<PathBuf> {
+        let usual = Path::new(gpuferry_os::socket::RUN_DIRECTORY);
+        let is_usual = self.socket_path().parent() == Some(usual);
+        self.peer_directory.clone().or_else(|| is_usual.then(|| usual.join("peers")))
+    }
+
+    pub(crate) fn metrics_address(&self) -> Option<String> {
+        Some(self.metrics.as_ref()?.replace("{node}", &self.numa_node.unwrap_or(0).to_string()))
     }
 
     pub(crate) fn socket_path(&self) -> PathBuf {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     os::{
         fd::{AsFd, OwnedFd},
         unix::ffi::OsStrExt,
@@ -33,13 +34,11 @@ pub struct Folders(BTreeMap<String, Arc<Folder>>);
 
 impl Folders {
     pub fn open(configs: &BTreeMap<String, FolderConfig>, drives: &Drives) -> Result<Self, StartError> {
-        let open = |(index, (name, config)): (usize, (&String, &FolderConfig))| match Folder::open(
-            index, name, config, drives,
-        ) {
+        let open = |(name, config): (&String, &FolderConfig)| match Folder::open(name, config, drives) {
             Ok(folder) => Ok((name.clone(), Arc::new(folder))),
             Err(error) => Err(StartError::Host(format!("cannot serve folder {name}: {error}"))),
         };
-        configs.iter().enumerate().map(open).collect::<Result<_, _>>().map(Self)
+        configs.iter().map(open).collect::<Result<_, _>>().map(Self)
     }
 
     pub fn get(&self, name: &str) -> Result<&Arc<Folder>> {
@@ -59,7 +58,7 @@ impl Folders {
 }
 
 impl Folder {
-    fn open(index: usize, name: &str, config: &FolderConfig, drives: &Drives) -> Result<Self> {
+    fn open(name: &str, config: &FolderConfig, drives: &Drives) -> Result<Self> {
         let failed = |error: std::io::Error| {
             Error::os(format!("{} must be a directory", printable(&config.path)), error)
         };
@@ -83,7 +82,8 @@ impl Folder {
             read_only: config.read_only,
             bytes_per_second: config.bytes_per_second.map_or(0, |size| size.0),
         };
-        let limit = config.bytes_per_second.map(|size| RateLimit { folder: index, bytes_per_second: size.0 });
+        let folder = BuildHasherDefault::<DefaultHasher>::new().hash_one(name);
+        let limit = config.bytes_per_second.map(|size| RateLimit { folder, bytes_per_second: size.0 });
         Ok(Self { root, path, drive, description, limit })
     }
 }

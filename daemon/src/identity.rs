@@ -7,7 +7,7 @@
 use std::{
     cell::Cell,
     fs,
-    hash::{BuildHasher, RandomState},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io,
     marker::PhantomData,
     os::fd::AsFd,
@@ -19,8 +19,8 @@ use gpuferry_proto::Error;
 use rustix::{
     process::{Gid, Uid, getegid, geteuid, getgroups},
     thread::{
-        CapabilitySet, CapabilitySets, capabilities, set_capabilities, set_thread_groups, set_thread_res_gid,
-        set_thread_res_uid,
+        CapabilitySet, CapabilitySets, capabilities, set_capabilities, set_keep_capabilities,
+        set_thread_groups, set_thread_res_gid, set_thread_res_uid,
     },
 };
 
@@ -49,7 +49,9 @@ static OWN: LazyLock<Own> = LazyLock::new(|| {
     let groups = sorted(getgroups().unwrap_or_default());
     // A user namespace may grant the capabilities and still forbid this call.
     let can_switch = sets.effective.contains(CapabilitySet::SETUID | CapabilitySet::SETGID)
-        && set_thread_groups(&groups).is_ok();
+        && set_thread_groups(&groups).is_ok()
+        // A thread of a service user that acted as root would otherwise come back with no capability.
+        && (geteuid().is_root() || set_keep_capabilities(true).is_ok());
     Own {
         credentials: Credentials {
             uid: geteuid().as_raw(),
@@ -80,7 +82,7 @@ pub fn can_switch() -> bool {
 #[derive(Debug)]
 pub struct Caller {
     pub peer: Peer,
-    /// Its user and cgroup, as one number.
+    /// Its user and cgroup, as one number that is the same in every daemon.
     pub job: u64,
     /// What to call that job where it has no label.
     pub job_name: String,
@@ -107,7 +109,6 @@ fn cgroup_name(list: &[u8]) -> Option<String> {
 
 impl Caller {
     pub fn of(socket: impl AsFd) -> io::Result<Self> {
-        static JOBS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         let peer = Peer::of(&socket)?;
         let groups = sorted(peer_groups(&socket)?.into_iter().map(Gid::from_raw_unchecked).collect());
         let cgroup = fs::read(format!("/proc/{}/cgroup", peer.pid)).unwrap_or_default();
@@ -121,7 +122,8 @@ impl Caller {
         Ok(Self {
             peer,
             job_name: cgroup_name(&cgroup).unwrap_or_else(|| format!("user {}", peer.uid)),
-            job: JOBS.hash_one((peer.uid, cgroup)),
+            job: (u64::from(peer.uid) << 32)
+                | (BuildHasherDefault::<DefaultHasher>::new().hash_one(cgroup) >> 32),
             groups,
             acting: Some(acting).filter(|acting| acting != own),
         })
@@ -134,6 +136,11 @@ impl Caller {
     /// Whether the daemon can open files with no more than this caller's rights.
     pub fn may_open_paths(&self) -> bool {
         OWN.can_switch || self.is_own_user()
+    }
+
+    /// Whether it is root, and the daemon a service user that cannot lend it root's rights over files.
+    pub fn outranks_daemon(&self) -> bool {
+        self.peer.uid == 0 && OWN.credentials.uid != 0
     }
 
     pub fn is_in_group(&self, group: u32) -> bool {

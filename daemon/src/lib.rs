@@ -16,18 +16,20 @@ mod metrics;
 mod numa;
 mod plan;
 mod profiles;
+mod reload;
 mod route;
 mod scheduler;
 mod server;
 mod service;
 mod session;
 mod side;
+mod systemd;
 mod tracker;
 mod transfer;
 mod workers;
 
 pub use config::{Config, EngineChoice, FolderConfig};
-pub use server::{Launch, serve};
+pub use server::{Launch, check, serve};
 
 /// Every failure that a client sees has an errno and a message.
 type Result<T, E = gpuferry_proto::Error> = std::result::Result<T, E>;

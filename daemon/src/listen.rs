@@ -5,7 +5,10 @@ use std::{
     io,
     os::{
         fd::OwnedFd,
-        unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt},
+        unix::{
+            fs::{DirBuilderExt, FileTypeExt, MetadataExt},
+            net::UnixListener,
+        },
     },
     path::{Path, PathBuf},
 };
@@ -38,7 +41,8 @@ impl Access {
 pub struct Sockets {
     pub grpc: OwnedFd,
     pub side: OwnedFd,
-    pub files: [SocketFile; 2],
+    /// Empty where systemd made them, and keeps them for the next daemon.
+    pub files: Vec<SocketFile>,
 }
 
 /// Removes a socket's file on drop, unless another daemon has put its own there.
@@ -56,6 +60,24 @@ fn inode(path: &Path) -> Option<u64> {
     fs::symlink_metadata(path).ok().map(|metadata| metadata.ino())
 }
 
+/// Takes over listeners that a service manager has made, and returns the gRPC socket's path too.
+pub fn adopt(mut passed: Vec<OwnedFd>) -> Result<(Sockets, PathBuf), StartError> {
+    let mut take = |kind| {
+        let index = passed.iter().position(|it| rustix::net::sockopt::socket_type(it) == Ok(kind))?;
+        let listener = UnixListener::from(passed.swap_remove(index));
+        listener.set_nonblocking(true).ok()?;
+        Some((listener.local_addr().ok()?.as_pathname()?.to_owned(), listener.into()))
+    };
+    match (take(SocketType::STREAM), take(SocketType::SEQPACKET), passed.is_empty()) {
+        (Some((path, grpc)), Some((side_path, side)), true) if side_path == socket::side_path(&path) => {
+            Ok((Sockets { grpc, side, files: Vec::new() }, path))
+        }
+        _ => Err(StartError::Config(
+            "the socket unit must have one ListenStream=PATH and one ListenSequentialPacket=PATH.fd".into(),
+        )),
+    }
+}
+
 pub fn listen(path: &Path, access: Access) -> Result<Sockets, StartError> {
     let failed = |error: io::Error| {
         let remedy = if error.raw_os_error().is_some() { "; choose another path with --socket" } else { "" };
@@ -69,7 +91,7 @@ pub fn listen(path: &Path, access: Access) -> Result<Sockets, StartError> {
         .map_err(failed)?;
     let (side, side_file) = bind(&side_path, SocketType::SEQPACKET, access).map_err(failed)?;
     let (grpc, grpc_file) = bind(path, SocketType::STREAM, access).map_err(failed)?;
-    Ok(Sockets { grpc, side, files: [grpc_file, side_file] })
+    Ok(Sockets { grpc, side, files: vec![grpc_file, side_file] })
 }
 
 /// Keeps two daemons that start together from both taking a socket for stale. Where the directory

@@ -2,23 +2,27 @@
 
 use std::{fs, io};
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use gpuferry_os::topology::{Topology, parse_list};
+use rustix::thread::sched_setaffinity;
 
 use crate::StartError;
 
-/// Binds the calling thread, and so every thread that it starts afterwards, to a node's CPUs (within
-/// those it may use) and memory.
+/// Binds the calling thread, and so every thread that it starts afterwards, to a node's CPUs and memory,
+/// within its cpuset. For a node that has no memory to give, it takes the nearest that has.
 pub fn bind(node: u32) -> Result<(), StartError> {
     let failed = |why: String| StartError::Host(format!("cannot bind to NUMA node {node}: {why}"));
-    let list = fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist")).map_err(|_| {
-        let online = fs::read_to_string("/sys/devices/system/node/online").unwrap_or("none".into());
-        failed(format!("there is no such node; this host has {}", online.trim()))
-    })?;
-    let allowed = sched_getaffinity(None).map_err(|error| failed(error.to_string()))?;
-    let mut cpus = CpuSet::new();
-    parse_list(&list)
-        .filter(|&cpu| cpu < CpuSet::MAX_CPU && allowed.is_set(cpu))
-        .for_each(|cpu| cpus.set(cpu));
+    let host = Topology::of_host();
+    let online = host.nodes();
+    // A kernel without NUMA has one node, and nothing to bind.
+    if online.is_empty() && node == 0 {
+        return Ok(());
+    }
+    if !online.contains(&node) {
+        let online = Vec::from_iter(online.iter().map(u32::to_string)).join(", ");
+        let online = if online.is_empty() { "none" } else { &online };
+        return Err(failed(format!("there is no such node; this host has {online}")));
+    }
+    let cpus = host.allowed_cpus(node);
     if cpus.count() == 0 {
         return Err(failed(
             "it has no CPU that this process may use; choose another node or widen the cpuset".into(),
@@ -26,31 +30,23 @@ pub fn bind(node: u32) -> Result<(), StartError> {
     }
     sched_setaffinity(None, &cpus).map_err(|error| failed(error.to_string()))?;
 
-    let mut nodes = vec![0u64; node as usize / 64 + 1];
-    nodes[node as usize / 64] = 1 << (node % 64);
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let allowed = status.lines().find_map(|line| line.strip_prefix("Mems_allowed_list:")).map(parse_list);
+    let usable = allowed.unwrap_or_else(|| host.nodes_with_memory());
+    let memory = usable.into_iter().min_by_key(|&other| host.distance(node, other)).unwrap_or(node);
+    if memory != node {
+        tracing::info!("node {node} has no memory that this process may use, so it takes node {memory}'s");
+    }
+    let mut nodes = vec![0u64; memory as usize / 64 + 1];
+    nodes[memory as usize / 64] = 1 << (memory % 64);
     // SAFETY: the kernel reads one bit fewer than it is told, all from `nodes`, during the call.
     match unsafe {
         libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_BIND, nodes.as_ptr(), nodes.len() * 64 + 1)
     } {
         0 => Ok(()),
         _ => Err(failed(format!(
-            "set_mempolicy: {}; the node needs memory, and a container needs CAP_SYS_NICE",
+            "set_mempolicy: {}; a container needs CAP_SYS_NICE",
             io::Error::last_os_error()
         ))),
     }
-}
-
-/// The numbers of a list such as `0-3,8`.
-fn parse_list(list: &str) -> impl Iterator<Item = usize> {
-    let range = |part: &str| {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        Some(first.parse::<usize>().ok()?..=last.parse().ok()?)
-    };
-    list.trim().split(',').filter_map(range).flatten()
-}
-
-#[test]
-fn cpu_lists_parse() {
-    assert_eq!(parse_list("0-2,8,10-11\n").collect::<Vec<_>>(), [0, 1, 2, 8, 10, 11]);
-    assert_eq!(parse_list("\n").count(), 0);
 }

@@ -4,12 +4,17 @@ use std::{
     io,
     os::fd::OwnedFd,
     path::Path,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
 use gpuferry_os::text::printable;
 use gpuferry_proto::{self as proto, ferry_server::FerryServer};
+use parking_lot::RwLock;
+use rustix::thread::{CapabilitySet, capabilities};
 use tokio::{
     net::UnixListener,
     signal::unix::{SignalKind, signal},
@@ -21,20 +26,19 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     Config, StartError, accept,
-    drive::Drives,
+    drive::{Drives, Membership},
     events::Events,
-    files,
     folders::Folders,
     gpus::{self, Gpus},
     identity,
     limits::Ledger,
     listen::{self, Access, Sockets},
     metrics::{self, Metrics},
-    numa,
-    profiles::Profiles,
+    numa, reload,
     service::Service,
     session::{Roster, log_stalls},
     side::Desk,
+    systemd::{self, NotifyState},
     workers,
 };
 
@@ -51,14 +55,17 @@ pub struct Launch {
     pub parent: Option<OwnedFd>,
     /// Called with the socket's path once clients can connect.
     pub on_ready: Option<OnReady>,
+    /// Reads the settings afresh, on SIGHUP.
+    pub reread: Option<reload::Reread>,
 }
 
 type OnReady = Box<dyn FnOnce(&Path)>;
 
 /// What every connection shares.
 pub struct Daemon {
+    /// Without the folders, which can change.
     pub description: proto::Daemon,
-    pub folders: Folders,
+    pub folders: RwLock<Arc<Folders>>,
     pub drives: Arc<Drives>,
     pub gpus: Gpus,
     pub events: Events,
@@ -75,35 +82,68 @@ pub struct Daemon {
     pub stopped: CancellationToken,
 }
 
+impl Daemon {
+    pub fn folders(&self) -> Arc<Folders> {
+        self.folders.read().clone()
+    }
+
+    pub fn describe(&self) -> proto::Daemon {
+        let folders = self.folders().iter().map(|folder| folder.description.clone()).collect();
+        proto::Daemon { folders, ..self.description.clone() }
+    }
+}
+
+fn host(error: impl Into<io::Error>) -> StartError {
+    StartError::Host(format!("cannot start: {}", error.into()))
+}
+
+/// Checks that this process could serve these folders, and serves nothing.
+pub fn check(config: &Config) -> Result<(), StartError> {
+    let drives = Drives::new(config, io::pipe().map_err(host)?.1.into(), None);
+    Folders::open(&config.folders, &drives).map(|_| drives.stop())
+}
+
+fn join_peers(config: &Config) -> Option<Membership> {
+    let directory = config.peer_directory()?;
+    let alone = |error: &_| {
+        tracing::warn!(
+            "cannot use {} ({error}), so drives are shared fairly only within this daemon; run all daemons as one user, or set peer_directory",
+            printable(&directory)
+        )
+    };
+    Membership::take(&directory).inspect_err(alone).ok()
+}
+
 /// Runs the daemon until SIGTERM or SIGINT.
 ///
-/// It takes over the process: it sets the umask, signal handlers and the NUMA binding, so call it
-/// before starting any thread.
+/// It takes over the process: it sets the umask, signal handlers and the NUMA binding, and takes the
+/// sockets that systemd has passed. So call it once, before starting any thread.
 pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
-    let host = |error: io::Error| StartError::Host(format!("cannot start: {error}"));
+    static HAS_RUN: AtomicBool = AtomicBool::new(false);
+    let is_private = launch.parent.is_some();
+    let takes_sockets = !is_private && !HAS_RUN.swap(true, Ordering::Relaxed);
+    // SAFETY: this runs once, and first.
+    let passed = if takes_sockets { unsafe { systemd::passed_sockets() } } else { Vec::new() };
     config.numa_node.map(numa::bind).transpose()?;
     // Clients send the permissions of new files with their own umask applied.
     rustix::process::umask(rustix::fs::Mode::empty());
     gpuferry_os::file::raise_open_file_limit();
+    let acts_as_callers = identity::can_switch();
 
     let (lifeline_read, lifeline_write) =
-        rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC).map_err(|error| host(error.into()))?;
-    let drives = Arc::new(Drives::new(
-        config.engine,
-        config.scheduler,
-        lifeline_write,
-        Profiles::new(config.profile_directory.clone()),
-    ));
+        rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC).map_err(host)?;
+    let membership = join_peers(config);
+    let has_peer_directory = membership.is_some();
+    let drives = Arc::new(Drives::new(config, lifeline_write, membership));
     let engine = drives.probe().map_err(StartError::Host)?;
     // A private daemon's client says so itself.
     if let Some(why) = engine.fallback.as_ref().filter(|_| launch.parent.is_none()) {
         tracing::warn!("{why}");
     }
-    let is_private = launch.parent.is_some();
-    if !identity::can_switch() {
+    if !acts_as_callers {
         tracing::info!("without CAP_SETUID and CAP_SETGID, paths are opened only for this daemon's own user");
     }
-    let scrapes = config.metrics.as_deref().map(metrics::listen).transpose()?;
+    let scrapes = config.metrics_address().as_deref().map(metrics::listen).transpose()?;
     let folders = Folders::open(&config.folders, &drives)?;
     let daemon = Arc::new(Daemon {
         description: proto::Daemon {
@@ -112,11 +152,14 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
             numa_node: config.numa_node,
             engine: engine.engine.into(),
             engine_reason: engine.fallback.unwrap_or_default(),
-            folders: folders.iter().map(|folder| folder.description.clone()).collect(),
+            folders: Vec::new(),
             limits: Some(config.limits.for_clients()),
             accepts_descriptors: config.accept_descriptors,
+            memlock_bytes: memlock_limit(),
+            acts_as_callers,
+            has_peer_directory,
         },
-        folders,
+        folders: Arc::new(folders).into(),
         gpus: Gpus::new(drives.clone()),
         drives,
         events: Events::new(scrapes.as_ref().map(|_| Metrics::new())),
@@ -146,15 +189,28 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
             tracing::info!(address = %listener.local_addr().map_err(host)?, "serving metrics");
             tokio::spawn(metrics::serve(tokio::net::TcpListener::from_std(listener).map_err(host)?, daemon.clone()));
         }
-        let path = config.socket_path();
-        let sockets = listen::listen(&path, Access::of(config))?;
-        for folder in daemon.folders.iter().cloned() {
-            tracing::info!(folder = %folder.description.name, path = %printable(&folder.path), drive = %folder.drive.name, "serving");
-            std::thread::Builder::new().name("ferry-sweep".into()).spawn(move || files::sweep_tree(&folder.path)).map_err(host)?;
+        if let Some(reread) = launch.reread {
+            let hangups = signal(SignalKind::hangup()).map_err(host)?;
+            tokio::spawn(reload::on_hangup(hangups, daemon.clone(), config.clone(), reread));
         }
+        let (sockets, path) = match passed.is_empty() {
+            true => (listen::listen(&config.socket_path(), Access::of(config))?, config.socket_path()),
+            false if config.socket_group.is_some() || config.socket_mode.is_some() => {
+                return Err(StartError::Config(
+                    "systemd makes the sockets, so socket_group and socket_mode would do nothing; set SocketGroup and SocketMode with `systemctl edit gpuferry@.socket` instead".into(),
+                ));
+            }
+            false => listen::adopt(passed)?,
+        };
+        daemon.folders().iter().for_each(reload::announce);
         tokio::spawn(log_stalls(daemon.clone(), Duration::from_secs(config.stall_seconds.get().into())));
         tracing::info!(socket = %printable(&path), engine = %engine.engine, version = %launch.version, "listening");
         launch.on_ready.into_iter().for_each(|ready| ready(&path));
+        // A private daemon has only inherited its job's link to systemd.
+        if !is_private {
+            systemd::notify(&[NotifyState::Ready]);
+            tokio::spawn(systemd::feed_watchdog(daemon.drives.clone()));
+        }
         run(&daemon, sockets, stop).await.map_err(host)
     })?;
     runtime.shutdown_timeout(Duration::from_secs(1));
@@ -170,6 +226,12 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     }
     tracing::info!("stopped");
     Ok(())
+}
+
+/// `None` for no limit, which is also what `CAP_IPC_LOCK` gives.
+fn memlock_limit() -> Option<u64> {
+    let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    rustix::process::getrlimit(rustix::process::Resource::Memlock).current.filter(|_| !is_exempt)
 }
 
 /// Resolves, when it is time to stop, to how long work in flight may go on.
@@ -226,6 +288,9 @@ async fn run(
     };
 
     tracing::info!("stopping");
+    if !daemon.is_private {
+        systemd::notify(&[NotifyState::Stopping]);
+    }
     // From here a new daemon can take the socket.
     drop((sockets.files, listener));
     health.set_not_serving::<FerryServer<Service>>().await;

@@ -168,7 +168,7 @@ fn describe(daemon: &Daemon) -> proto::DescribeResponse {
     let drive = |(name, profile)| proto::Drive { name, profile: Some(profile) };
     proto::DescribeResponse {
         drives: daemon.drives.reload_profiles().into_iter().map(drive).collect(),
-        daemon: Some(daemon.description.clone()),
+        daemon: Some(daemon.describe()),
         gpus: found.into_iter().flatten().map(gpu).collect(),
         routes: vec![state(Route::Host, host), state(Route::Staged, staged), state(Route::Gds, gds)],
     }

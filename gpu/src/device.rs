@@ -34,6 +34,14 @@ impl FromStr for Uuid {
     }
 }
 
+/// The newest CUDA that the driver supports, such as "12.8".
+pub fn driver_version() -> Result<String> {
+    let (driver, mut version) = (Driver::get()?, 0);
+    // SAFETY: only fills in the local.
+    unsafe { cuda!(driver, cuDriverGetVersion(&mut version)) }?;
+    Ok(format!("{}.{}", version / 1000, version % 1000 / 10))
+}
+
 /// A GPU that this process can see.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Gpu {
@@ -90,6 +98,15 @@ impl Gpu {
         // SAFETY: the driver writes at most the given length, which leaves the last zero in place.
         unsafe { cuda!(driver, cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.device)) }?;
         Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    /// Its PCI address, such as `0000:3B:00.0`.
+    pub fn pci_address(&self) -> Result<String> {
+        let driver = Driver::get()?;
+        let mut address = [0u8; 32];
+        // SAFETY: the driver writes at most the given length, which leaves the last zero in place.
+        unsafe { cuda!(driver, cuDeviceGetPCIBusId(address.as_mut_ptr().cast(), 31, self.device)) }?;
+        Ok(CStr::from_bytes_until_nul(&address).unwrap_or_default().to_string_lossy().into_owned())
     }
 
     fn count() -> Result<u32> {

@@ -12,7 +12,7 @@ pub mod nvml;
 mod stream;
 
 pub use context::Context;
-pub use device::{Gpu, Uuid};
+pub use device::{Gpu, Uuid, driver_version};
 pub use error::{Error, Result};
 pub use ipc::{Export, Import, IpcHandle};
 pub use memory::{DeviceMemory, DeviceRange, Pinned};

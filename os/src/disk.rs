@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf};
 
-fn number(filesystem: u64) -> String {
+pub(crate) fn number(filesystem: u64) -> String {
     format!("{}:{}", rustix::fs::major(filesystem), rustix::fs::minor(filesystem))
 }
 

@@ -7,9 +7,15 @@ pub mod mapping;
 pub mod size;
 pub mod socket;
 pub mod text;
+pub mod topology;
 
 /// User and system CPU time that this process has used.
 pub fn cpu_time() -> std::time::Duration {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
     time.try_into().unwrap_or_default()
+}
+
+/// The monotonic clock, which reads the same in every process of the host.
+pub fn host_time() -> std::time::Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
 }

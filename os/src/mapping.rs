@@ -36,7 +36,7 @@ impl Mapping {
         Ok(mapping)
     }
 
-    /// Maps the start of a memfd whose pages exist, and fills this process's page tables.
+    /// Maps the start of a memfd or other file whose pages exist, and fills this process's page tables.
     pub fn of(memfd: impl AsFd, len: usize) -> io::Result<Self> {
         let mapping = Self::map(len, Some(memfd.as_fd()))?;
         mapping.populate()?;

@@ -32,6 +32,11 @@ pub fn side_path(socket: &Path) -> PathBuf {
     path.into()
 }
 
+/// The NUMA node that a socket such as `node1.sock` is named after.
+pub fn node_of(socket: &Path) -> Option<u32> {
+    socket.file_name()?.to_str()?.strip_prefix("node")?.strip_suffix(".sock")?.parse().ok()
+}
+
 /// The name of an abstract socket, which is written with a leading `@` and leaves no file behind.
 pub fn abstract_name(path: &Path) -> Option<&[u8]> {
     path.as_os_str().as_bytes().strip_prefix(b"@")

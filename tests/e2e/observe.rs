@@ -132,6 +132,7 @@ fn work_on_a_frozen_mount_is_listed_shown_and_logged() {
         ["path", "stage", "direction"].map(|key| listed["inflight"][index][key].as_str().unwrap())
     };
     assert_eq!((fields(0), fields(1)), ([HOSTILE, "storage", "write"], ["new", "opening", "write"]));
+    assert_eq!(listed["inflight"][1]["drive"], listed["inflight"][0]["drive"]);
     assert!(listed["count"] == 2 && listed["inflight"][0]["idle_seconds"].as_f64() > Some(2.0), "{listed}");
     let text = String::from_utf8(daemon.command("status --inflight").succeeds().stdout).unwrap();
     assert_mentions(&text, &["storage", "loop", "write 1.00 MiB 0%", r"saver\n", "data:new", "2 unfinished"]);

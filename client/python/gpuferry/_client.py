@@ -237,12 +237,13 @@ class Client:
     ) -> Future:
         return self._connected().submit(_file(file), ranges, names, stream, tuning, cached)
 
-    def open(self, file: File, mode: Literal["read"] | Mode = "read", *, expected_size: int = 0) -> Handle:
+    def open(self, file: File, mode: Literal["read"] | Mode = "read", *, expected_size: int = 0, device: Device = None) -> Handle:
         """Opens a file for many transfers. A write mode takes effect when the handle commits.
 
-        For "atomic", `expected_size` bytes are allocated in advance, which is faster.
+        For "atomic", `expected_size` bytes are allocated in advance, which is faster. To write from a GPU,
+        name it as `device`, so that the daemon on its NUMA node does the work.
         """
-        return self._connected().open(_file(file), mode, expected_size)
+        return self._connected().open(_file(file), mode, expected_size, _device(device))
 
     def local_path(self, file: Path) -> str:
         """The path at which this process sees a file, also one named "FOLDER:path"."""

@@ -117,12 +117,19 @@ impl Connection {
         Ok(Future::new(self.0.submit(transfer)))
     }
 
-    fn open(&self, file: &Bound<'_, PyAny>, mode: &str, expected_size: u64) -> PyResult<Handle> {
+    fn open(
+        &self,
+        file: &Bound<'_, PyAny>,
+        mode: &str,
+        expected_size: u64,
+        device: &str,
+    ) -> PyResult<Handle> {
         let open = match mode {
             "read" => Open::read(file_ref(file)?),
             mode => Open::write(file_ref(file)?, named("mode", mode)?).expected_size(expected_size),
         };
-        let handle = wait(file.py(), None, self.0.open(open))?.or_raise(file.py())?;
+        let handle =
+            wait(file.py(), None, self.0.open(open.device(named("device", device)?)))?.or_raise(file.py())?;
         Ok(Handle { size: handle.state().size, open: Mutex::new(Some(handle)) })
     }
 

@@ -24,6 +24,16 @@ pub enum Device {
     Uuid(Uuid),
 }
 
+impl Device {
+    pub(crate) fn gpu(self) -> Result<Option<Gpu>> {
+        Ok(match self {
+            Self::Host => None,
+            Self::Gpu(ordinal) => Some(Gpu::by_ordinal(ordinal)?),
+            Self::Uuid(uuid) => Some(Gpu::by_uuid(uuid)?),
+        })
+    }
+}
+
 impl FromStr for Device {
     type Err = String;
 
@@ -64,15 +74,10 @@ impl Buffer {
     /// Allocates memory that the daemon can reach. Host memory is zeroed, shared, and on huge pages
     /// where the kernel allows. GPU memory is not initialised.
     pub fn new(device: Device, len: usize) -> Result<Self> {
-        let gpu = match device {
-            Device::Host => {
-                let (memfd, mapping) = Mapping::shareable(len).map_err(|error| {
-                    Error::os(format!("cannot allocate {len} bytes of shared memory"), error)
-                })?;
-                return Ok(Self::from_storage(mapping.address(), len, Place::Shared(memfd), mapping));
-            }
-            Device::Gpu(ordinal) => Gpu::by_ordinal(ordinal)?,
-            Device::Uuid(uuid) => Gpu::by_uuid(uuid)?,
+        let Some(gpu) = device.gpu()? else {
+            let (memfd, mapping) = Mapping::shareable(len)
+                .map_err(|error| Error::os(format!("cannot allocate {len} bytes of shared memory"), error))?;
+            return Ok(Self::from_storage(mapping.address(), len, Place::Shared(memfd), mapping));
         };
         let memory = DeviceMemory::new(&Context::new(gpu)?, len)?;
         Ok(Self::from_storage(memory.range().address, len, Place::Gpu(memory.range().clone()), memory))

@@ -129,6 +129,15 @@ impl FileRef {
         }
     }
 
+    /// The folder that it names, or may name.
+    pub(crate) fn folder_name(&self) -> Option<&str> {
+        match &self.0 {
+            Name::InFolder(name, _) => Some(name),
+            Name::Typed(local) => Some(local.split()?.0),
+            _ => None,
+        }
+    }
+
     /// Settles whether typed text names a folder. Before a colon, a name that is neither a folder nor
     /// the start of an existing path is far more likely a mistake than a new file.
     fn settled(&self, daemon: &proto::Daemon) -> Result<Name> {
@@ -203,7 +212,8 @@ impl FileRef {
                 path: path.as_os_str().as_bytes().into(),
             }))
         };
-        let source = match self.settled(&connection.daemon)? {
+        let daemon = connection.daemon();
+        let source = match self.settled(&daemon)? {
             Name::Handle(_) => return Err(Error::invalid("a handle is open already; use it as it is")),
             Name::InFolder(folder, path) if path.as_os_str().is_empty() => in_folder(&folder, Path::new(".")),
             Name::InFolder(folder, path) => in_folder(&folder, &path),
@@ -213,14 +223,14 @@ impl FileRef {
             Name::Typed(local) | Name::Local(local) => {
                 let connection = connection.clone();
                 let resolve = move || match folders::holding(
-                    &connection.daemon,
+                    &daemon,
                     &local.absolute,
                     purpose.write.is_some(),
                 )
                 .filter(|_| !connection.descriptors_only)
                 {
                     Some((folder, path)) => Ok(Ok(in_folder(&folder.name, &path))),
-                    None if connection.daemon.accepts_descriptors => local::open(&local, purpose).map(Err),
+                    None if daemon.accepts_descriptors => local::open(&local, purpose).map(Err),
                     None => Err(Error::new(
                         libc::EACCES,
                         format!(

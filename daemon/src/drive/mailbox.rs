@@ -48,6 +48,8 @@ pub enum Message {
     ForgetGpu(u64),
     /// The stream with this number has no transfer left, and will have none.
     ForgetStream(u64),
+    /// Asks the thread to clear this flag, as a sign of life.
+    Ping(Arc<AtomicBool>),
     Stop,
 }
 

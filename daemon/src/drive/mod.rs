@@ -6,7 +6,9 @@ mod counters;
 mod cufile;
 mod mailbox;
 mod parts;
+mod peers;
 mod pool;
+mod pulse;
 mod registry;
 mod thread;
 
@@ -24,9 +26,11 @@ use gpuferry_proto::{DriveStats, Error, Profile};
 pub use mailbox::{Mailbox, Message};
 use parking_lot::Mutex;
 pub use parts::Window;
+pub use peers::Membership;
+use pulse::Pulse;
 
 use crate::{
-    EngineChoice, Result,
+    Config, EngineChoice, Result,
     config::QueueTimes,
     engine::{self, Selection},
     profiles::Profiles,
@@ -47,6 +51,7 @@ pub struct Drive {
     pub profile: Mutex<Profile>,
     counters: Arc<Counters>,
     pub mailbox: Mailbox,
+    pub pulse: Pulse,
     pub engine: Selection,
     /// For opening and closing.
     pub opens: Workers,
@@ -66,6 +71,7 @@ pub struct Drives {
     queue_times: QueueTimes,
     /// The write end of the pipe that tells clients when a dead daemon's I/O has stopped.
     lifeline: Arc<OwnedFd>,
+    membership: Option<Membership>,
     started: Mutex<Started>,
     /// Locked while its files are read or written, so that a stale read never replaces a newer one.
     profiles: Mutex<Profiles>,
@@ -90,13 +96,14 @@ impl Started {
 }
 
 impl Drives {
-    pub fn new(choice: EngineChoice, queue_times: QueueTimes, lifeline: OwnedFd, profiles: Profiles) -> Self {
+    pub fn new(config: &Config, lifeline: OwnedFd, membership: Option<Membership>) -> Self {
         Self {
-            choice,
-            queue_times,
+            choice: config.engine,
+            queue_times: config.scheduler,
+            membership,
             lifeline: Arc::new(lifeline),
             started: Mutex::default(),
-            profiles: profiles.into(),
+            profiles: Profiles::new(config.profile_directory.clone()).into(),
         }
     }
 
@@ -153,21 +160,29 @@ impl Drives {
         let (report, started) = mpsc::channel();
         let counters = Arc::<Counters>::default();
         let own_counters = counters.clone();
+        let peers = self.membership.as_ref().and_then(|membership| {
+            let alone =
+                |error: &_| tracing::warn!(drive = %name, "cannot coordinate with other daemons: {error}");
+            membership.page(&name).inspect_err(alone).ok()
+        });
         // A ring belongs to the thread that makes it.
         let run = move || match engine::start(choice, &own_mailbox, lifeline.as_fd()) {
             Ok((engine, selection)) => {
-                let _ = report.send(Ok(selection));
-                thread::IoThread::new(engine, own_mailbox, own_counters, queue_time).run(inbox);
+                let _ = report.send(Ok((selection, Pulse::of_this_thread())));
+                thread::IoThread::new(engine, own_mailbox, own_counters, queue_time, peers).run(inbox);
             }
             Err(why) => drop(report.send(Err(why))),
         };
         let thread = std::thread::Builder::new().name(format!("io-{name}")).spawn(run).map_err(failed)?;
         let engine = started.recv().map_err(|error| error.to_string()).flatten();
-        let engine = engine.map_err(|why| Error::new(libc::EOPNOTSUPP, why))?;
+        let (engine, pulse) = engine.map_err(|why| Error::new(libc::EOPNOTSUPP, why))?;
         tracing::debug!(drive = %name, engine = %engine.engine, "started an I/O thread");
         let (opens, syncs) = (Workers::new("ferry-open", 8), Workers::new("ferry-sync", 16));
         let (name, profile) = (name.into(), Mutex::default());
-        Ok((Arc::new(Drive { name, filesystem, profile, counters, mailbox, engine, opens, syncs }), thread))
+        Ok((
+            Arc::new(Drive { name, filesystem, profile, counters, mailbox, pulse, engine, opens, syncs }),
+            thread,
+        ))
     }
 
     /// The drives in use, by name.

@@ -6,11 +6,12 @@
 use std::{
     collections::{HashMap, VecDeque},
     ptr,
-    sync::{Arc, mpsc::Receiver},
-    time::{Duration, Instant},
+    sync::{Arc, atomic::Ordering, mpsc::Receiver},
+    time::Duration,
 };
 
 use gpuferry_gpu::CopyKind;
+use gpuferry_os::host_time;
 use gpuferry_proto::Error;
 use slab::Slab;
 
@@ -19,6 +20,7 @@ use super::{
     active::Active,
     counters::Counters,
     cufile::CufileCall,
+    peers::Peers,
     pool::{Pool, PoolKey, Slot},
     registry::Registry,
 };
@@ -58,8 +60,8 @@ pub struct IoThread {
     mailbox: Mailbox,
     counters: Arc<Counters>,
     scheduler: Scheduler,
-    /// The scheduler's clock counts from `started`, and is read once a turn.
-    started: Instant,
+    peers: Option<Peers>,
+    /// The scheduler's clock, which is read once a turn.
     now: Duration,
     /// When a rate limit lets more through.
     alarm: Option<Duration>,
@@ -83,14 +85,15 @@ impl IoThread {
         mailbox: Mailbox,
         counters: Arc<Counters>,
         queue_time: Duration,
+        peers: Option<Peers>,
     ) -> Self {
         Self {
             engine,
             mailbox,
             counters,
             scheduler: Scheduler::new(queue_time),
-            started: Instant::now(),
-            now: Duration::ZERO,
+            peers,
+            now: host_time(),
             alarm: None,
             personalities: HashMap::new(),
             transfers: Slab::new(),
@@ -113,6 +116,7 @@ impl IoThread {
             self.stop_cancelled();
             self.copy_on_host();
             self.issue_chunks();
+            self.peers.iter().for_each(|peers| peers.publish(&mut self.scheduler));
             self.counters.show_pools(self.pools.values());
 
             let mut wait = self.how_long_to_wait();
@@ -126,7 +130,8 @@ impl IoThread {
             let idle_since = (wait != Wait::No && self.transfers.is_empty()).then_some(self.now);
             self.engine.turn(wait, &mut results);
             self.mailbox.set_sleeping(false);
-            self.now = self.started.elapsed();
+            self.now = host_time();
+            self.peers.iter_mut().for_each(|peers| peers.read(&mut self.scheduler, self.now));
             results.drain(..).for_each(|(tag, result)| self.stored(tag, result));
             if idle_since.is_some_and(|since| self.now - since >= POOL_IDLE) {
                 self.close_pool(PoolKey::Host);
@@ -173,6 +178,7 @@ impl IoThread {
             Message::ForgetStream(stream) => {
                 self.personalities.remove(&stream).into_iter().for_each(|it| self.engine.forget_caller(it))
             }
+            Message::Ping(is_asked) => is_asked.store(false, Ordering::Relaxed),
             Message::Stop => self.stopping = true,
         }
     }

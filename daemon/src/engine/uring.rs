@@ -42,6 +42,16 @@ impl Uring {
         }
         // A dead process's reads go on landing until its ring is gone, and only then is this closed.
         ring.submitter().register_files(&[lifeline.as_raw_fd()])?;
+        // The kernel's workers would otherwise run on any node.
+        // SAFETY: zeros are an empty set, and the call fills in only the local, within the size given.
+        let (cpus, result) = unsafe {
+            let mut cpus: libc::cpu_set_t = std::mem::zeroed();
+            let result = libc::sched_getaffinity(0, size_of_val(&cpus), &mut cpus);
+            (cpus, result)
+        };
+        if result == 0 {
+            let _ = ring.submitter().register_iowq_aff(&cpus);
+        }
         let has_table = ring.submitter().register_buffers_sparse(REGISTRATIONS.into()).is_ok();
         let free_registrations = (0..REGISTRATIONS).rev().filter(|_| has_table).collect();
         let bell_count = Box::into_raw(Box::new(0));

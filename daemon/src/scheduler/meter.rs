@@ -53,6 +53,11 @@ impl Meter {
         }
     }
 
+    /// Another daemon has had the drive move so much more.
+    pub fn moved_elsewhere(&mut self, bytes: u64) {
+        self.moved += if self.chunks > 0 { bytes } else { 0 };
+    }
+
     fn pass_time(&mut self, now: Duration) {
         if self.chunks > 0 {
             self.busy += now.saturating_sub(self.last_event);

@@ -17,7 +17,7 @@ use gpuferry_proto::Priority;
 use meter::Meter;
 pub use rates::RateLimit;
 use rates::{Queue, Rates};
-use shares::{Load, Scale, Shares};
+use shares::{Load, MEMORY, Scale, Shares};
 
 /// The most chunks that each priority has in flight on a drive.
 pub const MOST_CHUNKS: u32 = 256;
@@ -30,6 +30,24 @@ const PATIENCE: Duration = Duration::from_millis(250);
 
 /// Chunks are never cut below this, and only to multiples of half of it.
 const LEAST_CHUNK: u64 = 128 << 10;
+
+/// What another daemon has said counts for this long after its last chunk.
+pub const LIFETIME: Duration = Duration::from_secs(1);
+
+/// What one job wants of the drive at one priority, through one daemon.
+#[derive(Debug, Clone, Copy)]
+pub struct Demand {
+    /// Urgent, normal or bulk, from 0.
+    pub rank: u8,
+    pub job: u64,
+    /// Bytes since it was last told or heard.
+    pub issued: u64,
+    pub is_waiting: bool,
+    pub is_in_flight: bool,
+    pub last_chunk: Duration,
+    /// When it last had enough queued to want a share of the bandwidth.
+    pub last_heavy: Duration,
+}
 
 /// Whose work a transfer is.
 #[derive(Debug, Clone, Copy)]
@@ -56,7 +74,7 @@ struct Class {
     last_issued: Duration,
 }
 
-/// One drive's scheduler. Times count from any fixed moment.
+/// One drive's scheduler. Times count from any fixed moment that daemons agree on.
 pub struct Scheduler {
     /// Urgent, normal, bulk.
     classes: [Class; 3],
@@ -114,6 +132,7 @@ impl Scheduler {
         let scale = self.meter.scale();
         let class = &mut self.classes[owner.rank()];
         let job = class.jobs.member(owner.job, scale, now);
+        job.load.untold.get_or_insert(0);
         let connection = job.inner.member(owner.connection, scale, now);
         let queues = &mut connection.inner;
         let index = queues.iter().position(|queue| queue.limit == owner.limit).unwrap_or_else(|| {
@@ -123,6 +142,33 @@ impl Scheduler {
         if change(&mut queues[index].ready) {
             self.rates.update(&mut queues[index], issued, now);
             [&mut connection.load, &mut job.load, &mut class.load].into_iter().for_each(count);
+        }
+    }
+
+    /// Lists this daemon's own demands, for the others.
+    pub fn tell(&mut self, mut each: impl FnMut(Demand)) {
+        for (rank, class) in (0..).zip(&mut self.classes) {
+            class.jobs.members.iter_mut().filter_map(|job| job.load.tell(rank, job.id)).for_each(&mut each);
+        }
+    }
+
+    /// Replaces all that is known of the other daemons, which are numbered from 0 to 63.
+    pub fn hear(&mut self, demands: impl Iterator<Item = (usize, Demand)>, now: Duration) {
+        for class in &mut self.classes {
+            let loads = class.jobs.members.iter_mut().map(|job| &mut job.load);
+            loads.chain([&mut class.load]).for_each(|load| load.elsewhere = Default::default());
+        }
+        let scale = self.meter.scale();
+        for (daemon, mut demand) in demands.filter(|(_, it)| it.last_chunk.abs_diff(now) < LIFETIME) {
+            let Some(class) = self.classes.get_mut(usize::from(demand.rank)) else { continue };
+            // What a job did before it was heard of is not held against it.
+            let is_known = class.jobs.members.iter().any(|job| job.id == demand.job);
+            demand.issued = demand.issued.min(if is_known { scale.deep() } else { scale.short });
+            self.meter.moved_elsewhere(demand.issued);
+            class.load.hear(daemon, &demand, scale, now);
+            if demand.is_waiting || demand.is_in_flight || now.saturating_sub(demand.last_chunk) < MEMORY {
+                class.jobs.member(demand.job, scale, now).load.hear(daemon, &demand, scale, now);
+            }
         }
     }
 
@@ -143,7 +189,7 @@ impl Scheduler {
         if class.load.ready == 0 || class.load.chunks >= MOST_CHUNKS {
             return None;
         }
-        let cap = self.cap_below_others(rank, scale, now);
+        let cap = class.load.part_of(self.cap_below_others(rank, scale, now));
         if class.load.queued >= cap {
             return None;
         }
@@ -169,7 +215,7 @@ impl Scheduler {
         above.fold(u64::MAX, |cap, (class, _)| {
             let cap = if cap == u64::MAX { scale.short } else { cap / 2 };
             // Work that is waiting for the drive wants its bandwidth too, not just a short queue.
-            if class.load.ready > 0 { cap / 4 } else { cap }
+            if class.load.ready > 0 || class.load.elsewhere.is_waiting { cap / 4 } else { cap }
         })
     }
 }

@@ -16,7 +16,8 @@ const BURST: Duration = Duration::from_millis(50);
 /// A folder's rate limit.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct RateLimit {
-    pub folder: usize,
+    /// The same for a folder across reloads.
+    pub folder: u64,
     pub bytes_per_second: u64,
 }
 
@@ -58,7 +59,7 @@ pub enum Turn {
 
 #[derive(Default)]
 pub struct Rates {
-    folders: HashMap<usize, Allowance>,
+    folders: HashMap<u64, Allowance>,
     tickets: u64,
 }
 

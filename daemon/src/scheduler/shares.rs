@@ -6,8 +6,10 @@
 
 use std::time::Duration;
 
+use super::Demand;
+
 /// A member that has been idle for this long leaves its group, and its credit or debt goes with it.
-const MEMORY: Duration = Duration::from_millis(100);
+pub const MEMORY: Duration = Duration::from_millis(100);
 
 /// A member whose chunks have not moved for this long is stuck, and nobody is held back for it.
 const STUCK: Duration = Duration::from_secs(1);
@@ -54,6 +56,20 @@ pub struct Load {
     served: u64,
     last_chunk: Option<Duration>,
     last_heavy: Option<Duration>,
+    /// Bytes issued that other daemons have not been told of; `None` if it has had no work here.
+    pub untold: Option<u64>,
+    pub elsewhere: Elsewhere,
+}
+
+/// The same party's work in other daemons. Its bytes count as served here too, but its queue does not:
+/// nothing would wake this daemon when that drains. Each daemon takes an even part of the cap instead.
+#[derive(Debug, Default)]
+pub struct Elsewhere {
+    /// A bit for each daemon in which it wants bandwidth.
+    daemons: u64,
+    pub is_waiting: bool,
+    is_in_flight: bool,
+    last_chunk: Option<Duration>,
 }
 
 fn is_within(time: Option<Duration>, span: Duration, now: Duration) -> bool {
@@ -65,6 +81,7 @@ impl Load {
         self.chunks += 1;
         self.queued += footprint(bytes);
         self.served += bytes;
+        self.untold = self.untold.map(|untold| untold.wrapping_add(bytes));
         self.last_chunk = Some(now);
         if self.queued >= scale.least() {
             self.last_heavy = Some(now);
@@ -79,24 +96,64 @@ impl Load {
 
     /// Whether it has work, or had some within `span`.
     pub fn is_present(&self, span: Duration, now: Duration) -> bool {
-        self.ready > 0 || self.chunks > 0 || is_within(self.last_chunk, span, now)
+        let far = &self.elsewhere;
+        let last_chunk = self.last_chunk.max(far.last_chunk);
+        self.ready > 0
+            || self.chunks > 0
+            || far.is_waiting
+            || far.is_in_flight
+            || is_within(last_chunk, span, now)
+    }
+
+    /// This daemon's part of a cap.
+    pub fn part_of(&self, cap: u64) -> u64 {
+        cap / u64::from(self.elsewhere.daemons.count_ones() + 1)
+    }
+
+    /// What to tell other daemons, if it has had work here.
+    pub fn tell(&mut self, rank: u8, job: u64) -> Option<Demand> {
+        Some(Demand {
+            rank,
+            job,
+            issued: std::mem::take(self.untold.as_mut()?),
+            is_waiting: self.ready > 0,
+            is_in_flight: self.chunks > 0,
+            last_chunk: self.last_chunk?,
+            last_heavy: self.last_heavy.unwrap_or_default(),
+        })
+    }
+
+    pub fn hear(&mut self, daemon: usize, demand: &Demand, scale: Scale, now: Duration) {
+        let as_there = Self {
+            chunks: demand.is_in_flight.into(),
+            last_chunk: Some(demand.last_chunk),
+            last_heavy: Some(demand.last_heavy),
+            ..Self::default()
+        };
+        let (far, is_competing) = (&mut self.elsewhere, as_there.is_competing(scale, now));
+        far.daemons |= u64::from(is_competing) << daemon;
+        far.is_waiting |= demand.is_waiting;
+        far.is_in_flight |= demand.is_in_flight;
+        far.last_chunk = far.last_chunk.max(as_there.last_chunk);
+        self.served += demand.issued;
     }
 
     /// Whether it wants bandwidth at this moment, the time to send its next transfer included.
     fn is_competing(&self, scale: Scale, now: Duration) -> bool {
-        is_within(self.last_heavy, MEMORY, now)
-            && is_within(self.last_chunk, if self.chunks > 0 { STUCK } else { scale.queue_time }, now)
+        let span = if self.chunks > 0 { STUCK } else { scale.queue_time };
+        self.elsewhere.daemons != 0
+            || (is_within(self.last_heavy, MEMORY, now) && is_within(self.last_chunk, span, now))
     }
 }
 
 pub struct Member<T> {
-    id: u64,
+    pub id: u64,
     pub load: Load,
     pub inner: T,
 }
 
 pub struct Shares<T> {
-    members: Vec<Member<T>>,
+    pub members: Vec<Member<T>>,
 }
 
 impl<T> Default for Shares<T> {
@@ -144,7 +201,8 @@ impl<T: Default> Shares<T> {
         let mut best: Option<(u64, R)> = None;
         for Member { load, inner, .. } in self.members.iter().filter(|member| member.load.ready > 0) {
             let lead = load.served.saturating_sub(least_served) as f64 / scale.full_lead() as f64;
-            let own = ((even.min(cap) as f64 * (1.0 - lead)) as u64).max(scale.least().min(cap));
+            let own = load.part_of(even).min(cap) as f64 * (1.0 - lead);
+            let own = (own as u64).max(scale.least().min(cap));
             if load.queued < own && best.as_ref().is_none_or(|(served, _)| load.served < *served) {
                 best = ask(inner, own).map(|work| (load.served, work)).or(best);
             }

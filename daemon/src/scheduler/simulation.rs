@@ -7,6 +7,7 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 use slab::Slab;
 
 use super::{MOST_CHUNKS, Next, Owner, RateLimit, Scheduler};
+use crate::drive::Membership;
 
 const MIB: u64 = 1 << 20;
 const RUN: Duration = Duration::from_secs(4);
@@ -20,6 +21,7 @@ struct Client {
     size: u64,
     depth: usize,
     pause: Duration,
+    daemon: usize,
 }
 
 fn client(priority: Priority, job: u64, connection: u64, size: u64, depth: usize) -> Client {
@@ -28,6 +30,7 @@ fn client(priority: Priority, job: u64, connection: u64, size: u64, depth: usize
         size,
         depth,
         pause: Duration::from_micros(80),
+        daemon: 0,
     }
 }
 
@@ -44,7 +47,7 @@ struct Served {
 enum Event {
     Submit(usize),
     Finish(usize, u64),
-    Wake,
+    Wake(usize),
 }
 
 struct Transfer {
@@ -55,19 +58,37 @@ struct Transfer {
     unfinished: u64,
 }
 
-/// The drive moves one chunk at a time, in order, and reports each a little later.
 fn simulate(seed: u64, bytes_per_second: f64, clients: &[Client]) -> Vec<Served> {
+    simulate_with_death(seed, bytes_per_second, clients, Duration::MAX)
+}
+
+/// The drive moves one chunk at a time, in order, and reports each a little later. Daemons share a real
+/// page, and each acts only on its own events. Daemon 1 stops dead at `death`.
+fn simulate_with_death(seed: u64, bytes_per_second: f64, clients: &[Client], death: Duration) -> Vec<Served> {
     let mut random = StdRng::seed_from_u64(seed);
-    let mut scheduler = Scheduler::new(Duration::from_millis(1));
+    let directory = tempfile::tempdir().unwrap();
+    let members = [0; 3].map(|_| Membership::take(directory.path()).unwrap());
+    let mut daemons = members
+        .each_ref()
+        .map(|member| (Scheduler::new(Duration::from_millis(1)), member.page("drive").unwrap(), 0, None));
     let mut events: BinaryHeap<_> = (0..clients.len())
         .flat_map(|index| std::iter::repeat_n(index, clients[index].depth))
         .map(|index| Reverse((Duration::from_micros(random.random_range(0..2000)), Event::Submit(index))))
         .collect();
     let mut served: Vec<Served> = clients.iter().map(|_| Served::default()).collect();
-    let (mut transfers, mut arrivals, mut drive_free, mut in_flight, mut alarm) =
-        (Slab::new(), 0, Duration::ZERO, 0, None);
+    let (mut transfers, mut arrivals, mut drive_free) = (Slab::<Transfer>::new(), 0, Duration::ZERO);
 
     while let Some(Reverse((now, event))) = events.pop() {
+        let daemon = match event {
+            Event::Submit(index) => clients[index].daemon,
+            Event::Finish(key, _) => clients[transfers[key].client].daemon,
+            Event::Wake(daemon) => daemon,
+        };
+        if daemon == 1 && now >= death {
+            continue;
+        }
+        let (scheduler, peers, in_flight, alarm) = &mut daemons[daemon];
+        peers.read(scheduler, now);
         match event {
             Event::Submit(index) if now < RUN => {
                 let Client { owner, size, .. } = clients[index];
@@ -85,7 +106,7 @@ fn simulate(seed: u64, bytes_per_second: f64, clients: &[Client]) -> Vec<Served>
                 let transfer = &mut transfers[key];
                 let (client, tally) = (clients[transfer.client], &mut served[transfer.client]);
                 scheduler.finished(&client.owner, bytes, now);
-                in_flight -= 1;
+                *in_flight -= 1;
                 if (SETTLED..RUN).contains(&now) {
                     tally.share += bytes as f64 / bytes_per_second / (RUN - SETTLED).as_secs_f64();
                     (tally.longest_gap, tally.last) =
@@ -100,14 +121,17 @@ fn simulate(seed: u64, bytes_per_second: f64, clients: &[Client]) -> Vec<Served>
                     events.push(Reverse((now + pause, Event::Submit(transfers.remove(key).client))));
                 }
             }
-            Event::Submit(_) | Event::Wake => {}
+            Event::Submit(_) | Event::Wake(_) => {}
         }
         loop {
             let (key, most_bytes) = match scheduler.next(now) {
                 Next::Chunk { key, most_bytes } => (key, most_bytes),
                 Next::Wait(until) => {
-                    events.extend(until.filter(|_| until != alarm).map(|time| Reverse((time, Event::Wake))));
-                    alarm = until;
+                    events.extend(
+                        until.filter(|_| until != *alarm).map(|time| Reverse((time, Event::Wake(daemon)))),
+                    );
+                    *alarm = until;
+                    peers.publish(scheduler);
                     break;
                 }
             };
@@ -119,8 +143,8 @@ fn simulate(seed: u64, bytes_per_second: f64, clients: &[Client]) -> Vec<Served>
             if transfer.unissued == 0 {
                 scheduler.withdraw(&owner, transfer.arrival, now);
             }
-            in_flight += 1;
-            assert!(bytes > 0 && in_flight <= 3 * MOST_CHUNKS, "seed {seed}");
+            *in_flight += 1;
+            assert!(bytes > 0 && *in_flight <= 3 * MOST_CHUNKS, "seed {seed}");
             let work = Duration::from_secs_f64(
                 bytes.max(16 << 10) as f64 / bytes_per_second * random.random_range(0.9..1.1),
             );
@@ -128,7 +152,7 @@ fn simulate(seed: u64, bytes_per_second: f64, clients: &[Client]) -> Vec<Served>
             events.push(Reverse((drive_free + Duration::from_micros(100), Event::Finish(key, bytes))));
         }
     }
-    assert!(transfers.is_empty(), "seed {seed}: work was left with nothing to wake it");
+    assert!(transfers.is_empty() || death < RUN, "seed {seed}: work was left with nothing to wake it");
     served.iter_mut().for_each(|tally| tally.longest_gap = tally.longest_gap.max(RUN - tally.last));
     served
 }
@@ -243,9 +267,42 @@ fn any_mix_finishes_and_serves_everyone() {
             );
             client.owner.limit =
                 random.random_bool(0.2).then_some(RateLimit { folder: 0, bytes_per_second: 50_000_000 });
-            client
+            Client { daemon: random.random_range(0..=seed as usize % 3), ..client }
         };
         let served = simulate(seed, 1e9, &Vec::from_iter((0..2 + seed / 5).map(any_client)));
         assert!(served.iter().all(|tally| tally.share > 0.0), "seed {seed}: {served:#?}");
     }
+}
+
+fn through(daemon: usize, client: Client) -> Client {
+    Client { daemon, ..client }
+}
+
+#[test]
+fn priorities_hold_across_daemons() {
+    let writers = [1, 2].map(|daemon| through(daemon, client(Bulk, daemon as u64, 2, 32 * MIB, 8)));
+    on_every_drive(&[client(Urgent, 7, 1, 2 * MIB, 1), writers[0], writers[1]], |served, speed| {
+        let short = (speed / 1000.0).max(2.1e6);
+        served[0].slowest.as_secs_f64() < (2.0 * short + 2.1e6) / speed && total(served) > 0.95
+    });
+    let clients =
+        [(0, Urgent), (1, Normal), (2, Bulk)].map(|(at, it)| through(at, client(it, 1, 1, 32 * MIB, 8)));
+    on_every_drive(&clients, |served, _| served[0].share > 0.8 && served[1].share > served[2].share);
+}
+
+#[test]
+fn neither_a_deeper_queue_nor_a_second_daemon_buys_a_job_anything() {
+    let (shallow, deep) = (client(Normal, 1, 1, 2 * MIB, 2), client(Normal, 2, 2, 8 * MIB, 32));
+    for clients in [&[shallow, through(1, deep)][..], &[shallow, deep, through(1, deep), through(2, deep)]] {
+        on_every_drive(clients, |served, _| {
+            are_close(served[0].share, total(&served[1..])) && total(served) > 0.85
+        });
+    }
+}
+
+#[test]
+fn a_dead_daemons_demand_expires() {
+    let clients = [client(Bulk, 1, 1, 32 * MIB, 8), through(1, client(Urgent, 2, 2, 32 * MIB, 8))];
+    let share = |death| simulate_with_death(1, 50e9, &clients, death)[0].share;
+    assert!(share(Duration::MAX) < 0.2 && share(SETTLED) > 0.7, "{}", share(SETTLED));
 }

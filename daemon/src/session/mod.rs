@@ -48,6 +48,8 @@ pub enum Answer {
     Done(u64, Result<()>),
     /// Somebody asks what is unfinished.
     Report(Query, oneshot::Sender<Report>),
+    /// The folders have been reloaded.
+    Changed,
 }
 
 /// The way back to a session. Whatever holds the client's memory or files holds one of these, so when
@@ -119,14 +121,16 @@ impl Session {
             credits_used: [0; 3],
             gpus: Vec::new(),
         };
+        // Before the welcome is made, so that no reload falls between them.
+        daemon.roster.join(session.number, caller.peer.uid, sender.downgrade());
+        let opens_better = caller.outranks_daemon() && daemon.description.accepts_descriptors;
         let welcome = Welcome {
             token: session.side.token.into(),
-            daemon: Some(daemon.description.clone()),
-            descriptors_only: !caller.may_open_paths(),
+            daemon: Some(daemon.describe()),
+            descriptors_only: opens_better || !caller.may_open_paths(),
         };
         session.emit(0, event::Kind::Welcome(welcome));
 
-        daemon.roster.join(session.number, caller.peer.uid, sender.downgrade());
         let ending = session.converse(requests, &responses, &mut answers).await;
         drop(sender);
         session.drain(&mut answers).await;
@@ -270,6 +274,7 @@ impl Session {
             Answer::Released(buffer) => self.released(buffer),
             Answer::Opened(id, file) => self.opened(id, file),
             Answer::Done(id, result) => self.reply(id, result.map(|()| Reply::default())),
+            Answer::Changed => self.emit(0, event::Kind::Changed(self.daemon.describe())),
             Answer::Report(query, asker) => drop(asker.send(self.report(query))),
         }
     }

@@ -66,6 +66,11 @@ impl Roster {
         self.0.lock().remove(&number);
     }
 
+    pub fn announce_change(&self) {
+        let sessions = self.0.lock();
+        sessions.values().filter_map(|(_, it)| it.upgrade()).for_each(|it| Answers(it).send(Answer::Changed));
+    }
+
     pub async fn ask(&self, query: Query) -> Report {
         let is_wanted = |(uid, _): &&(u32, _)| query.uid.is_none_or(|own| own == *uid);
         let sessions: Vec<_> =
@@ -104,9 +109,18 @@ impl Session {
         let mut found: Vec<&Work> = all.filter(is_wanted).collect();
         found.sort_by_key(|work| work.tracker.received);
 
-        let mut report = Report::default();
+        let (mut report, folders) = (Report::default(), self.daemon.folders());
         for work in found {
-            let seen = work.tracker.describe(now);
+            let mut seen = work.tracker.describe(now);
+            // A file that is not open yet is most likely on its folder's drive.
+            if let Some(folder) = work
+                .label
+                .as_ref()
+                .filter(|_| seen.drive.is_empty())
+                .and_then(|it| folders.get(&it.folder).ok())
+            {
+                seen.drive = folder.drive.name.to_string();
+            }
             *report.counts.entry((seen.drive.clone(), seen.stage(), work.priority)).or_default() += 1;
             report.longest_idle_ns = report.longest_idle_ns.max(seen.idle_ns);
             if report.oldest.len() < query.most {

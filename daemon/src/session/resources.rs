@@ -142,9 +142,10 @@ impl Session {
 
     /// Where a file that is not a handle comes from, and the pool that opens it.
     pub(super) fn locate(&mut self, source: Option<file::Source>) -> Result<(Source, Arc<Label>, Workers)> {
+        let folders = self.daemon.folders();
         let (source, label, workers) = match source {
             Some(file::Source::Path(proto::FolderPath { folder: name, path })) => {
-                let folder = self.daemon.folders.get(&name)?;
+                let folder = folders.get(&name)?;
                 (Source::Folder(folder.clone()), Label { folder: name, path }, &folder.drive.opens)
             }
             Some(file::Source::Passed(proto::PassedFile { descriptors, path })) => {

@@ -55,6 +55,48 @@ pub(super) fn check(call: &'static str, status: sys::CUfileError_t) -> Result<()
     }
 }
 
+/// Opens and closes cuFile with its own settings and no GPU, and fails unless this host has real
+/// GPUDirect Storage. As with [`CuFile::open`], do not try again after the deadline.
+pub fn check_host(deadline: Duration) -> Result<()> {
+    within(deadline, || {
+        let library = library()?;
+        // SAFETY: takes no pointer, and is closed below.
+        check("cuFileDriverOpen", unsafe { library.cuFileDriverOpen() })?;
+        let verdict = properties_if_real(library).map(drop);
+        // SAFETY: nothing was registered.
+        unsafe { library.cuFileDriverClose_v2() };
+        verdict
+    })
+}
+
+fn within<T: Send + 'static>(
+    deadline: Duration,
+    open: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    installed_version()?;
+    let (sender, result) = mpsc::channel();
+    thread::Builder::new()
+        .name("cufile-open".into())
+        .spawn(move || sender.send(open()))
+        .map_err(|error| Error::NoGds(format!("cannot start a thread to open cuFile: {error}")))?;
+    result.recv_timeout(deadline).unwrap_or_else(|_| {
+        Err(Error::NoGds(format!("cuFile did not open within {deadline:?}; check the host with gdscheck -p")))
+    })
+}
+
+fn properties_if_real(library: &sys::CuFile) -> Result<sys::CUfileDrvProps_t> {
+    let mut properties = sys::CUfileDrvProps_t::default();
+    // SAFETY: only fills in the local.
+    check("cuFileDriverGetProperties", unsafe { library.cuFileDriverGetProperties(&mut properties) })?;
+    if properties.nvfs.major_version == 0 && properties.nvfs.dstatusflags == 0 {
+        return Err(Error::NoGds(
+            "cuFile is in compatibility mode: load the nvidia-fs module or enable P2PDMA (see gdscheck -p)"
+                .into(),
+        ));
+    }
+    Ok(properties)
+}
+
 /// cuFile, open, with real GPUDirect Storage behind it. cuFile counts opens, and this closes its own
 /// when the last clone goes.
 #[derive(Clone)]
@@ -69,18 +111,8 @@ impl CuFile {
     /// Opens cuFile for use on a GPU. Opening can hang, so it runs on a thread that is abandoned at the
     /// deadline; do not try again after that.
     pub fn open(context: &Context, deadline: Duration) -> Result<Self> {
-        installed_version()?;
-        let (sender, result) = mpsc::channel();
         let context = context.clone();
-        thread::Builder::new()
-            .name("cufile-open".into())
-            .spawn(move || sender.send(Self::open_now(context)))
-            .map_err(|error| Error::NoGds(format!("cannot start a thread to open cuFile: {error}")))?;
-        result.recv_timeout(deadline).unwrap_or_else(|_| {
-            Err(Error::NoGds(format!(
-                "cuFile did not open within {deadline:?}; check the host with gdscheck -p"
-            )))
-        })
+        within(deadline, move || Self::open_now(context))
     }
 
     fn open_now(context: Context) -> Result<Self> {
@@ -94,15 +126,7 @@ impl CuFile {
         context.run(|_| check("cuFileDriverOpen", unsafe { library.cuFileDriverOpen() }))?;
         let open = Open { library, context };
 
-        let mut properties = sys::CUfileDrvProps_t::default();
-        // SAFETY: only fills in the local.
-        check("cuFileDriverGetProperties", unsafe { library.cuFileDriverGetProperties(&mut properties) })?;
-        let nvfs = properties.nvfs;
-        if nvfs.major_version == 0 && nvfs.dstatusflags == 0 {
-            return Err(Error::NoGds(
-                "cuFile is in compatibility mode: load the nvidia-fs module or enable P2PDMA (see gdscheck -p)".into(),
-            ));
-        }
+        let nvfs = properties_if_real(library)?.nvfs;
         if !compat_is_off && nvfs.dcontrolflags & (1 << sys::CU_FILE_ALLOW_COMPAT_MODE) != 0 {
             return Err(Error::NoGds(
                 "this cuFile may use compatibility mode unseen: set allow_compat_mode to false in cufile.json".into(),

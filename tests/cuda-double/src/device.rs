@@ -94,6 +94,12 @@ export! { initialised;
         name.set_text(NAME, capacity as usize)
     }
 
+    fn cuDeviceGetPCIBusId(address: Out<u8>, capacity: i32, device: i32) {
+        let (gpu, list) = (physical(device)?, env::var("CUDA_DOUBLE_PCI").unwrap_or_default());
+        let given = list.split(',').nth(gpu).filter(|it| !it.is_empty());
+        address.set_text(given.unwrap_or(&format!("D0B1:{gpu:02X}:00.0")), capacity as usize)
+    }
+
     fn cuDeviceGetUuid_v2(bytes: Out<[u8; 16]>, device: i32) {
         bytes.set(uuid(physical(device)?).to_be_bytes())
     }

@@ -156,9 +156,10 @@ class Writer(StorageWriter, AsyncStager):
 
     def _write_file(self, plan: SavePlan, planner: SavePlanner) -> list[WriteResult]:
         ferry, name, results = default_client(), _folder.new_data_file(self._thread.save.rank), []
-        with ferry.open(
-            self._thread.save.folder / name, "atomic", expected_size=sum(map(_room, plan.items))
-        ) as handle:
+        path, size = self._thread.save.folder / name, sum(map(_room, plan.items))
+        # An async save's snapshot is in host memory.
+        device = "cuda" if not self._destination() and torch.cuda.is_initialized() else None
+        with ferry.open(path, "atomic", expected_size=size, device=device) as handle:
             file = Appender(ferry, handle, self.priority or ("bulk" if self._destination() else "normal"))
             for item in plan.items:
                 start = file.offset

@@ -1,0 +1,97 @@
+//! What this process sees of the kernel, the GPUs and cuFile.
+
+use std::{fs, time::Duration};
+
+use gpuferry_gpu::cufile;
+use gpuferry_os::{
+    mapping::{HUGE_PAGE, Mapping},
+    topology::Topology,
+};
+
+use super::report::{Finding, Report, nodes};
+
+const CUFILE_DEADLINE: Duration = Duration::from_secs(20);
+
+#[derive(Clone)]
+pub struct Gpu {
+    pub ordinal: u32,
+    pub uuid: String,
+    pub node: Option<u32>,
+}
+
+pub fn check_system(report: &mut Report) {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let user = rustix::process::geteuid().as_raw();
+    let summary = format!(
+        "gpuferry {}, Linux {release} {}, user {user}",
+        crate::VERSION,
+        system.machine().to_string_lossy()
+    );
+    let version = Vec::from_iter(release.split(['.', '-']).take(2).map(|part| part.parse().unwrap_or(0u32)));
+    report.add(if version[..] >= [6, 1][..] {
+        Finding::ok("system", summary)
+    } else {
+        Finding::warning("system", summary, "use Linux 6.1 or later; older ones are slower, and untested")
+    });
+
+    report.add(match Mapping::shareable(2 * HUGE_PAGE).map(|(_, mapping)| has_huge_pages(&mapping)) {
+        Ok(true) => Finding::ok("huge pages", "shared buffers get them"),
+        Ok(false) => Finding::warning(
+            "huge pages",
+            "shared buffers get none, which can halve the speed of large transfers",
+            "they need Linux 6.1, free memory, and any value but deny in /sys/kernel/mm/transparent_hugepage/shmem_enabled",
+        ),
+        Err(error) => Finding::failure(
+            "huge pages",
+            format!("cannot allocate shared memory: {error}"),
+            "allow memfd_create, and raise the memory limit",
+        ),
+    });
+}
+
+fn has_huge_pages(mapping: &Mapping) -> bool {
+    let maps = fs::read_to_string("/proc/self/smaps").unwrap_or_default();
+    let start = format!("{:x}-", mapping.address());
+    let mut lines = maps.lines().skip_while(|line| !line.starts_with(&start));
+    lines.find_map(|line| line.strip_prefix("ShmemPmdMapped:")).is_some_and(|size| size.trim() != "0 kB")
+}
+
+pub fn check_gpus(report: &mut Report) -> Vec<Gpu> {
+    let found = gpuferry_gpu::Gpu::all().unwrap_or_else(|error| {
+        let remedy = "for GPU memory, install NVIDIA's driver and give this user or container the GPUs";
+        report.add(Finding::warning("driver", error, remedy));
+        Vec::new()
+    });
+    if let Some(version) = gpuferry_gpu::driver_version().ok().filter(|_| !found.is_empty()) {
+        report.add(Finding::ok("driver", format!("CUDA {version}")));
+    }
+    let describe = |gpu: gpuferry_gpu::Gpu| {
+        let (name, address) = (gpu.name().unwrap_or_default(), gpu.pci_address().unwrap_or_default());
+        let (ordinal, uuid, node) =
+            (gpu.ordinal(), gpu.uuid().to_string(), Topology::of_host().pci_node(&address));
+        report.add(Finding::ok(
+            "gpu",
+            format!("{ordinal}: {name}, {uuid}, at {address} on {}", nodes(node.as_slice())),
+        ));
+        Gpu { ordinal, uuid, node }
+    };
+    let gpus: Vec<_> = found.into_iter().map(describe).collect();
+
+    // With a GPU, the daemon's own attempt on each folder says more.
+    let verdict = cufile::installed_version().map(|version| {
+        (
+            format!("cuFile {version}"),
+            if gpus.is_empty() { cufile::check_host(CUFILE_DEADLINE) } else { Ok(()) },
+        )
+    });
+    let remedy = "the staged route works without it; for the gds route, see NVIDIA's gdscheck -p";
+    report.add(match verdict {
+        Ok((name, Ok(()))) => Finding::ok("cufile", format!("{name} is installed")),
+        Ok((name, Err(why))) => {
+            Finding::warning("cufile", format!("{name} is not real GDS here: {why}"), remedy)
+        }
+        Err(why) => Finding::warning("cufile", why, remedy),
+    });
+    gpus
+}

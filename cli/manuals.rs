@@ -1,0 +1,25 @@
+//! Shell completions and man pages, made from the command line's own definition.
+
+use std::{
+    fs,
+    io::{Write, stdout},
+    path::Path,
+};
+
+use anyhow::{Context, Result};
+use clap::CommandFactory;
+use clap_complete::Shell;
+use gpuferry_os::text::printable;
+
+pub fn completions(shell: Shell) -> Result<()> {
+    // The generator panics if a write fails.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut crate::Arguments::command(), "gpuferry", &mut script);
+    Ok(stdout().write_all(&script)?)
+}
+
+pub fn man_pages(directory: &Path) -> Result<()> {
+    fs::create_dir_all(directory)
+        .and_then(|()| clap_mangen::generate_to(crate::Arguments::command(), directory))
+        .with_context(|| format!("cannot write man pages to {}", printable(directory)))
+}
