@@ -44,8 +44,11 @@ impl Via {
         if let Some(device) = self.device {
             return Ok(device);
         }
-        let defaults =
-            files.iter().map(|file| client.as_async().default_device(file)).collect::<Result<Vec<_>, _>>()?;
+        // Placing a file finds its folder, if only another of the host's daemons serves that.
+        let known = |file| client.as_async().default_device(file);
+        let default =
+            |&file| known(file).or_else(|_| client.place(file, Device::Host).and_then(|_| known(file)));
+        let defaults = files.iter().map(default).collect::<Result<Vec<_>, _>>()?;
         let mut defaults = defaults.into_iter().flatten();
         Ok(match self.route {
             Route::Auto => defaults.next().unwrap_or(Device::Host),

@@ -1,4 +1,4 @@
-//! A steady load on one file, for `benches/sharing.py`. It prints a line when it is ready, runs from
+//! A steady load on one file, for `benches/run`. It prints a line when it is ready, runs from
 //! the next line of its input for the given time, and prints its rate and latencies as JSON.
 
 use std::{

@@ -136,7 +136,7 @@ fn examine(client: &Client, folder: &Folder, gpus: &[Gpu], verify: bool, add: &d
         };
         let staged = trial.run(device, Route::Staged);
         if let Some(why) = unusable(&staged) {
-            let remedy = "the daemon must see this GPU; in containers, use the host's PID and IPC namespaces";
+            let remedy = "the daemon must see this GPU and be allowed CUDA IPC: in containers, use the host's PID and IPC namespaces; if this works as the daemon's user, report that as a bug";
             add(Finding::warning("driver", format!("{name} {what}: {why}"), remedy));
             verified(&format!("{what}, staged by the client"), &trial.run(device, Route::Auto));
             continue;

@@ -9,7 +9,7 @@ mod trial;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use report::Report;
+use report::{Finding, Report};
 
 use crate::connect::Daemon;
 
@@ -34,6 +34,10 @@ pub fn run(arguments: &Arguments, daemon: &Daemon) -> Result<()> {
         for folder in folders::list(&arguments.directories, &served) {
             folders::check(&mut report, &client, folder, &gpus, arguments.verify);
         }
+    }
+    if arguments.verify && !report.has("verify") {
+        let remedy = "name a directory that this user may write, or run this as one who may";
+        report.add(Finding::failure("verify", "no data was moved", remedy));
     }
     report.finish()
 }

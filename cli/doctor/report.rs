@@ -68,6 +68,10 @@ impl Report {
         self.findings.push(finding);
     }
 
+    pub fn has(&self, check: &str) -> bool {
+        self.findings.iter().any(|finding| finding.check == check)
+    }
+
     pub fn finish(self) -> Result<()> {
         let count = |level| self.findings.iter().filter(|finding| finding.level == level).count();
         let (warnings, failures) = (count(Level::Warning), count(Level::Failure));

@@ -176,17 +176,17 @@ impl Client {
 
     /// The default device of the folder that holds a file, if there is one. This looks at the filesystem.
     pub fn default_device(&self, file: &FileRef) -> Result<Option<Device>> {
-        file.default_device(&self.daemon())
+        file.default_device(&self.0.daemons.description_for(file))
     }
 
     /// The path at which this process sees a file, also one named `FOLDER:path`. This looks at the filesystem.
     pub fn local_path(&self, file: &FileRef) -> Result<PathBuf> {
-        file.local_path(&self.daemon())
+        file.local_path(&self.0.daemons.description_for(file))
     }
 
     /// The last component of a file's path, also of one named `FOLDER:path`.
     pub fn file_name(&self, file: &FileRef) -> Option<std::ffi::OsString> {
-        file.file_name(&self.daemon())
+        file.file_name(&self.0.daemons.description_for(file))
     }
 
     /// The daemon's GPUs, and which routes it can run.

@@ -86,7 +86,9 @@ impl Link {
             return Ok(());
         }
         let Ok(mut repair) = self.repair.try_lock() else { return Err(lost.connection.failure()) };
-        lost.connection.ended().await;
+        // A dead daemon's I/O can be stuck in a drive for good.
+        let ended = tokio::time::timeout(Duration::from_secs(1), lost.connection.ended()).await;
+        ended.map_err(|_| lost.connection.failure())?;
         self.reconnect(&mut repair, &lost).await
     }
 

@@ -20,7 +20,7 @@ use crate::{
     proto,
 };
 
-/// A daemon that did not answer is left alone for this long, or for ten times as long as finding that out took.
+/// A daemon that did not answer is left alone for this long.
 const PAUSE: Duration = Duration::from_secs(1);
 
 /// The daemon for some file and memory, and the NUMA nodes of all three.
@@ -43,8 +43,9 @@ pub struct Placement {
 struct Seat {
     socket: PathBuf,
     link: OnceLock<Arc<Link>>,
-    /// Held while connecting. It has the last failure, and when to try again.
-    failed: tokio::sync::Mutex<Option<(Instant, Error)>>,
+    connecting: tokio::sync::Mutex<()>,
+    /// The last try, unless it succeeded.
+    failed: Mutex<Option<(Instant, Error)>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -56,7 +57,7 @@ enum Near {
 /// The daemons that a client may use. The first is the one that it found when it connected.
 pub(crate) struct Daemons {
     pub first: Arc<Link>,
-    seats: Vec<Seat>,
+    seats: Vec<Arc<Seat>>,
     /// Indexes of `seats`, nearest first.
     rankings: Mutex<HashMap<Near, Arc<[usize]>>>,
 }
@@ -87,7 +88,7 @@ impl Daemons {
     pub async fn open(options: Options) -> Result<Self> {
         let sockets = options.sockets();
         let first = Arc::new(Link::open(options).await?);
-        let seat = |socket, link| Seat { socket, link, failed: None.into() };
+        let seat = |socket, link| Arc::new(Seat { socket, link, connecting: ().into(), failed: None.into() });
         let mut seats = vec![seat(first.socket.clone(), OnceLock::from(first.clone()))];
         if sockets.contains(&first.socket) && node_of(&first.socket).is_some() {
             let others = sockets.into_iter().filter(|it| *it != first.socket && node_of(it).is_some());
@@ -103,6 +104,12 @@ impl Daemons {
     /// Those that have been connected to.
     pub fn links(&self) -> impl Iterator<Item = &Arc<Link>> {
         self.seats.iter().filter_map(|seat| seat.link.get())
+    }
+
+    /// What the daemon that serves a file's folder says of itself, of those connected to.
+    pub fn description_for(&self, file: &FileRef) -> Arc<proto::Daemon> {
+        let owner = file.folder_name().and_then(|folder| self.links().find(|link| link.serves(folder)));
+        owner.unwrap_or(&self.first).current().connection.daemon()
     }
 
     pub fn sockets(&self) -> impl Iterator<Item = &PathBuf> {
@@ -189,8 +196,8 @@ impl Daemons {
     /// The folder, and a daemon that serves it, if there is one.
     async fn owner_of<'a>(&self, folder: Option<&'a str>) -> Option<(&'a str, Arc<Link>)> {
         let folder = folder?;
-        if self.first.serves(folder) {
-            return Some((folder, self.first.clone()));
+        if let Some(link) = self.links().find(|link| link.serves(folder)) {
+            return Some((folder, link.clone()));
         }
         for seat in 1..self.seats.len() {
             if let Some(link) = self.connect(seat).await.ok().filter(|link| link.serves(folder)) {
@@ -251,22 +258,36 @@ impl Daemons {
         Ok(proto::Fallback { kind: kind.into(), message })
     }
 
+    /// Once a daemon has failed to answer, it is tried again only in the background.
     async fn connect(&self, index: usize) -> Result<Arc<Link>> {
-        let seat = &self.seats[index];
+        let seat = self.seats[index].clone();
         if let Some(link) = seat.link.get().filter(|link| !link.current().connection.is_lost()) {
+            *seat.failed.lock() = None;
             return Ok(link.clone());
         }
-        let (mut failed, started) = (seat.failed.lock().await, Instant::now());
-        if let Some((_, error)) = failed.as_ref().filter(|(retry, _)| started < *retry) {
-            return Err(error.clone());
-        }
-        let result = match seat.link.get() {
-            Some(link) => link.revive().await.map(|()| link.clone()),
-            None => (self.first.sibling(index, seat.socket.clone()).await)
-                .map(|link| seat.link.get_or_init(|| link.into()).clone()),
+        let Some((when, error)) = seat.failed.lock().clone() else {
+            return seat.connect(index, self.first.clone()).await;
         };
-        let retry = Instant::now() + PAUSE.max(10 * started.elapsed());
-        *failed = result.as_ref().err().map(|error| (retry, error.clone()));
+        if when.elapsed() >= PAUSE && seat.connecting.try_lock().is_ok() {
+            *seat.failed.lock() = Some((Instant::now(), error.clone()));
+            tokio::spawn(seat.connect(index, self.first.clone()));
+        }
+        Err(error)
+    }
+}
+
+impl Seat {
+    async fn connect(self: Arc<Self>, index: usize, first: Arc<Link>) -> Result<Arc<Link>> {
+        let (asked, _alone) = (Instant::now(), self.connecting.lock().await);
+        if let Some((_, error)) = self.failed.lock().clone().filter(|(when, _)| *when > asked) {
+            return Err(error);
+        }
+        let result = match self.link.get() {
+            Some(link) => link.revive().await.map(|()| link.clone()),
+            None => (first.sibling(index, self.socket.clone()).await)
+                .map(|link| self.link.get_or_init(|| link.into()).clone()),
+        };
+        *self.failed.lock() = result.as_ref().err().map(|error| (Instant::now(), error.clone()));
         result
     }
 }

@@ -58,6 +58,12 @@ impl Folders {
 }
 
 impl Folder {
+    /// Whether its path leads to another directory by now. This blocks.
+    pub fn has_moved(&self) -> bool {
+        let own = (self.description.filesystem, self.description.inode);
+        rustix::fs::stat(&self.path).is_ok_and(|now| (now.st_dev, now.st_ino) != own)
+    }
+
     fn open(name: &str, config: &FolderConfig, drives: &Drives) -> Result<Self> {
         let failed = |error: std::io::Error| {
             Error::os(format!("{} must be a directory", printable(&config.path)), error)

@@ -73,6 +73,17 @@ fn sorted(mut groups: Vec<Gid>) -> Vec<Gid> {
     groups
 }
 
+/// Whether this thread has just these groups. For all but the longest lists, it allocates nothing.
+fn has_groups(wanted: &[Gid]) -> io::Result<bool> {
+    let mut own = [0; 256];
+    // SAFETY: the kernel writes at most the given count into the local.
+    let Ok(count) = usize::try_from(unsafe { libc::getgroups(own.len() as i32, own.as_mut_ptr()) }) else {
+        return Ok(sorted(getgroups()?) == wanted);
+    };
+    own[..count].sort_unstable();
+    Ok(own[..count].iter().copied().eq(wanted.iter().map(|group| group.as_raw())))
+}
+
 /// Whether this daemon can act as other users.
 pub fn can_switch() -> bool {
     OWN.can_switch
@@ -138,9 +149,9 @@ impl Caller {
         OWN.can_switch || self.is_own_user()
     }
 
-    /// Whether it is root, and the daemon a service user that cannot lend it root's rights over files.
+    /// Whether it is root, and the daemon cannot lend it root's rights over files.
     pub fn outranks_daemon(&self) -> bool {
-        self.peer.uid == 0 && OWN.credentials.uid != 0
+        self.peer.uid == 0 && !OWN.credentials.capabilities.contains(CapabilitySet::DAC_OVERRIDE)
     }
 
     pub fn is_in_group(&self, group: u32) -> bool {
@@ -154,22 +165,38 @@ impl Caller {
     /// Makes this thread act as the caller until the result is dropped. A thread started meanwhile
     /// would stay the caller for good, so start none.
     pub fn assume(&self) -> Result<Assumed> {
-        let Some(acting) = self.acting.as_ref().filter(|_| !IS_SWITCHED.get()) else {
-            return Ok(Assumed(false, PhantomData));
-        };
-        IS_SWITCHED.set(true);
-        let assumed = Assumed(true, PhantomData);
-        let failed = |error| {
-            Error::new(
-                libc::EPERM,
-                format!(
-                    "the daemon cannot act as user {}: {error}; see its user namespace and seccomp profile",
-                    acting.uid
-                ),
-            )
-        };
-        acting.apply().map(|()| assumed).map_err(failed)
+        assume(self.acting.as_ref())
     }
+}
+
+/// As [`Caller::assume`], for a file's owner, where the daemon can switch and has no rights over others' files.
+pub fn assume_owner(uid: u32, gid: u32, also_in: u32) -> Result<Assumed> {
+    let owner = Credentials {
+        uid,
+        gid,
+        groups: vec![Gid::from_raw_unchecked(also_in)],
+        capabilities: CapabilitySet::empty(),
+    };
+    let has_rights = OWN.credentials.capabilities.contains(CapabilitySet::DAC_OVERRIDE);
+    assume(Some(&owner).filter(|_| OWN.can_switch && !has_rights))
+}
+
+fn assume(acting: Option<&Credentials>) -> Result<Assumed> {
+    let Some(acting) = acting.filter(|_| !IS_SWITCHED.get()) else {
+        return Ok(Assumed(false, PhantomData));
+    };
+    IS_SWITCHED.set(true);
+    let assumed = Assumed(true, PhantomData);
+    let failed = |error| {
+        Error::new(
+            libc::EPERM,
+            format!(
+                "the daemon cannot act as user {}: {error}; see its user namespace and seccomp profile",
+                acting.uid
+            ),
+        )
+    };
+    acting.apply().map(|()| assumed).map_err(failed)
 }
 
 /// Root's rights over files are its capabilities, so root alone keeps those that it has itself. Those
@@ -195,9 +222,8 @@ impl Credentials {
             set_thread_res_uid(None, Uid::from_raw_unchecked(self.uid), None)?;
         }
         set_capabilities(None, CapabilitySets { effective: self.capabilities, ..OWN.sets })?;
-        let (uid, gid, capabilities) =
-            (geteuid().as_raw(), getegid().as_raw(), capabilities(None)?.effective);
-        if *self != (Self { uid, gid, groups: sorted(getgroups()?), capabilities }) {
+        let now = (geteuid().as_raw(), getegid().as_raw(), capabilities(None)?.effective);
+        if now != (self.uid, self.gid, self.capabilities) || !has_groups(&self.groups)? {
             return Err(io::Error::other("its credentials did not change as asked"));
         }
         Ok(())

@@ -9,6 +9,7 @@ mod events;
 mod files;
 mod folders;
 mod gpus;
+mod handoff;
 mod identity;
 mod limits;
 mod listen;

@@ -191,7 +191,7 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
         }
         if let Some(reread) = launch.reread {
             let hangups = signal(SignalKind::hangup()).map_err(host)?;
-            tokio::spawn(reload::on_hangup(hangups, daemon.clone(), config.clone(), reread));
+            tokio::spawn(reload::follow(hangups, daemon.clone(), config.clone(), reread));
         }
         let (sockets, path) = match passed.is_empty() {
             true => (listen::listen(&config.socket_path(), Access::of(config))?, config.socket_path()),

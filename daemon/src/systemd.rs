@@ -2,13 +2,13 @@
 
 use std::{
     os::fd::{FromRawFd, OwnedFd},
-    sync::Arc,
+    sync::{Arc, Weak},
     time::Duration,
 };
 
 pub use sd_notify::NotifyState;
 
-use crate::drive::Drives;
+use crate::drive::{Drive, Drives};
 
 /// The sockets that systemd listens on for this process.
 ///
@@ -31,10 +31,15 @@ pub async fn feed_watchdog(drives: Arc<Drives>) {
     let Some(deadline) = sd_notify::watchdog_enabled() else { return };
     let period = (deadline / 4).max(Duration::from_millis(10));
     loop {
-        let asked = drives.all();
-        asked.iter().for_each(|drive| drive.pulse.ask(&drive.mailbox));
+        // A drive that was held meanwhile would never count as unused.
+        let ask = |drive: Arc<Drive>| (drive.pulse.ask(&drive.mailbox), Arc::downgrade(&drive)).1;
+        let asked = Vec::from_iter(drives.all().into_iter().map(ask));
         tokio::time::sleep(period).await;
-        match asked.iter().find(|drive| !drive.pulse.has_answered() && !drive.pulse.waits_for_drive()) {
+        match asked
+            .iter()
+            .filter_map(Weak::upgrade)
+            .find(|drive| !drive.pulse.has_answered() && !drive.pulse.waits_for_drive())
+        {
             None => notify(&[NotifyState::Watchdog]),
             Some(drive) => tracing::error!(drive = %drive.name, "its I/O thread does not answer"),
         }

@@ -13,7 +13,7 @@ use std::{
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-const IDLE_EXIT: Duration = Duration::from_secs(5);
+pub const IDLE_EXIT: Duration = Duration::from_secs(5);
 
 /// Jobs queued or running in any pool.
 static UNFINISHED: AtomicUsize = AtomicUsize::new(0);

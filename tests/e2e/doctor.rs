@@ -70,6 +70,11 @@ fn what_is_slow_unreachable_or_read_only_is_named() {
             "4.88 KiB read and compared",
         ],
     );
+    std::fs::remove_file(kept.path().join("f")).unwrap();
+    assert_mentions(
+        &findings(&mut daemon.command("doctor --verify kept:"), 1),
+        &["failure verify no data was moved"],
+    );
     let text = daemon.command("doctor").arg("no\x1b[2Jsuch").output().unwrap();
     assert_mentions(
         &String::from_utf8(text.stdout).unwrap(),

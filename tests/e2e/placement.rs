@@ -95,6 +95,7 @@ fn each_transfer_goes_to_the_nearest_daemon_that_can_take_it() {
     assert_mentions(&run(read((&replaced).into(), &gpu0)).1, &["another file by now"]);
     assert_same(&contents(&gpu0), &bytes);
 
+    assert_same(&command().args(["read", "only1:f"]).succeeds().stdout, &bytes);
     let status = command().args(["status", "--json"]).json();
     assert_eq!(status["other_daemons"][0]["pid"], daemons[1].child.id());
     let mut bench = command();

@@ -6,6 +6,7 @@ use std::{
         fd::{AsRawFd, OwnedFd},
         unix::{net::UnixDatagram, process::CommandExt},
     },
+    path::Path,
     process::{Command, Stdio},
     time::Duration,
 };
@@ -132,4 +133,16 @@ fn the_example_configuration_holds_with_every_setting_on() {
     fs::write(directory.path().join("c.toml"), &text).unwrap();
     command().args(["serve", "--check", "--config=c.toml"]).current_dir(&directory).succeeds();
     assert!(text.contains("\n[folders.nvme0]"));
+}
+
+#[test]
+fn a_folder_follows_a_drive_that_is_mounted_late() {
+    require!(is_root() && daemon::can_mount(), "it needs to mount a filesystem");
+    let daemon = Daemon::on_mount(Some("true"), |_| {});
+    let (client, pid) = (daemon.client(), daemon.child.id().to_string());
+    let inside = Path::new("/").join(daemon.directory.strip_prefix(format!("/proc/{pid}/root")).unwrap());
+    Command::new("nsenter").args(["-m", "-t", &pid, "mount", "-t", "ramfs", "none"]).arg(&inside).succeeds();
+    eventually("it has noticed", || daemon.log().contains("reloaded"));
+    client.write_from("data:f", 0, b"on top").unwrap();
+    assert!(daemon.get("f") == b"on top" && names_in(&inside).is_empty());
 }

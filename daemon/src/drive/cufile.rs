@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use gpuferry_gpu::cufile;
 
-use super::pool::{Arena, Memory};
+use super::{
+    Mailbox, Message,
+    pool::{Arena, Memory},
+};
 use crate::{Result, gpu_error, identity::Caller, plan::Chunk};
 
 pub struct CufileCall {
@@ -15,15 +18,19 @@ pub struct CufileCall {
     /// Of the chunk's slot.
     pub address: u64,
     pub chunk: Chunk,
+    pub tag: usize,
+    pub mailbox: Mailbox,
 }
 
 impl CufileCall {
-    /// Blocks until the chunk has what it needs, the file ends, or a call fails. Returns the bytes moved.
-    /// It lets go of the file first, which must be closable once its transfer has ended.
-    pub fn run(self) -> (u64, Result<()>) {
+    /// Blocks until the chunk has what it needs, the file ends, or a call fails. It answers by mail,
+    /// and lets go of the file first, which must be closable once its transfer has ended.
+    pub fn run(self) {
         let mut moved = 0;
         let result = self.go_on(&mut moved);
-        (moved, result)
+        let (tag, mailbox) = (self.tag, self.mailbox.clone());
+        drop(self);
+        mailbox.post(Message::StoredByCufile { tag, moved, result });
     }
 
     fn go_on(&self, moved: &mut u64) -> Result<()> {

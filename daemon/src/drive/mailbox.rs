@@ -11,10 +11,11 @@ use std::{
     time::Duration,
 };
 
+use crossbeam_queue::ArrayQueue;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
 use super::pool::{Arena, PoolKey};
-use crate::{Result, transfer::Transfer};
+use crate::{Result, scheduler::MOST_IN_FLIGHT, transfer::Transfer};
 
 pub enum Message {
     Start(Box<Transfer>),
@@ -59,15 +60,28 @@ pub struct Mailbox(Arc<Shared>);
 
 struct Shared {
     queue: mpsc::Sender<Message>,
+    /// For news of chunks, which must not allocate. Each chunk in flight has at most one here.
+    results: ArrayQueue<Message>,
     bell: OwnedFd,
     sleeping: AtomicBool,
 }
 
+/// The I/O thread's end.
+pub struct Inbox(mpsc::Receiver<Message>, Mailbox);
+
+impl Inbox {
+    pub fn take(&self) -> Option<Message> {
+        self.1.0.results.pop().or_else(|| self.0.try_recv().ok())
+    }
+}
+
 impl Mailbox {
-    pub fn new() -> io::Result<(Self, mpsc::Receiver<Message>)> {
+    pub fn new() -> io::Result<(Self, Inbox)> {
         let (queue, inbox) = mpsc::channel();
         let bell = eventfd(0, EventfdFlags::CLOEXEC)?;
-        Ok((Self(Arc::new(Shared { queue, bell, sleeping: false.into() })), inbox))
+        let results = ArrayQueue::new(MOST_IN_FLIGHT);
+        let mailbox = Self(Arc::new(Shared { queue, results, bell, sleeping: false.into() }));
+        Ok((mailbox.clone(), Inbox(inbox, mailbox)))
     }
 
     pub fn post(&self, message: Message) {
@@ -75,8 +89,16 @@ impl Mailbox {
     }
 
     pub fn post_all(&self, messages: impl IntoIterator<Item = Message>) {
-        // Sending fails only after `Stop`, when nothing is left that the thread should hear of.
-        messages.into_iter().for_each(|message| drop(self.0.queue.send(message)));
+        for message in messages {
+            let other = match message {
+                Message::Stored { .. } | Message::StoredByCufile { .. } | Message::Copied { .. } => {
+                    self.0.results.push(message).err()
+                }
+                _ => Some(message),
+            };
+            // Sending fails only after `Stop`, when nothing is left that the thread should hear of.
+            other.into_iter().for_each(|message| drop(self.0.queue.send(message)));
+        }
         fence(Ordering::SeqCst);
         if self.0.sleeping.swap(false, Ordering::SeqCst) {
             let _ = rustix::io::write(&self.0.bell, &1u64.to_ne_bytes());

@@ -6,13 +6,15 @@ use gpuferry_gpu::{Pinned, cufile};
 use gpuferry_os::mapping::Mapping;
 use gpuferry_proto::Error;
 
-use super::{Mailbox, Message};
+use super::{Mailbox, Message, cufile::CufileCall};
 use crate::{
     Result,
     engine::Engine,
     gpu_error,
     gpus::Gpu,
+    handoff::Crew,
     plan::SLOT,
+    scheduler::MOST_IN_FLIGHT,
     workers::{Deferred, Workers},
 };
 
@@ -82,12 +84,11 @@ pub struct Pool {
     /// Transfers to wake when memory comes free.
     pub waiters: Vec<usize>,
     /// For I/O on a pool of device memory.
-    pub cufile_calls: Workers,
+    cufile_calls: Option<Crew<CufileCall>>,
 }
 
 impl Pool {
     pub fn new(key: PoolKey) -> Self {
-        let cufile_calls = Workers::new("ferry-cufile", 16);
         Self {
             key,
             arenas: Vec::new(),
@@ -95,7 +96,7 @@ impl Pool {
             growing: false,
             stunted: false,
             waiters: Vec::new(),
-            cufile_calls,
+            cufile_calls: None,
         }
     }
 
@@ -114,6 +115,12 @@ impl Pool {
 
     pub fn give_back(&mut self, slot: Slot) {
         self.rows[slot.row] &= !slot.units;
+    }
+
+    pub fn call_cufile(&mut self, call: CufileCall) {
+        self.cufile_calls
+            .get_or_insert_with(|| Crew::new("ferry-cufile", 16, MOST_IN_FLIGHT, CufileCall::run))
+            .give(call);
     }
 
     pub fn arena_of(&self, slot: Slot) -> Arc<Arena> {

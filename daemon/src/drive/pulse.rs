@@ -39,3 +39,27 @@ impl Pulse {
         stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('D'))
     }
 }
+
+#[test]
+fn only_uninterruptible_sleep_is_taken_for_a_drives() {
+    let (sender, pulse) = std::sync::mpsc::channel();
+    let thread = std::thread::spawn(move || {
+        sender.send(Pulse::of_this_thread()).unwrap();
+        std::thread::park();
+        // A thread waits for its vfork child as it would for a drive.
+        // SAFETY: the child has its own copy of the memory, and makes only calls that are safe after a fork.
+        unsafe {
+            match libc::syscall(libc::SYS_clone, libc::CLONE_VFORK | libc::SIGCHLD, 0, 0, 0, 0) {
+                0 => libc::_exit(libc::sleep(1) as i32),
+                child => libc::waitpid(child as i32, std::ptr::null_mut(), 0),
+            }
+        }
+    });
+    let pulse = pulse.recv().unwrap();
+    while pulse.waits_for_drive() {}
+    thread.thread().unpark();
+    while !pulse.waits_for_drive() {
+        assert!(!thread.is_finished());
+    }
+    thread.join().unwrap();
+}

@@ -6,7 +6,7 @@
 use std::{
     collections::{HashMap, VecDeque},
     ptr,
-    sync::{Arc, atomic::Ordering, mpsc::Receiver},
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
@@ -20,6 +20,7 @@ use super::{
     active::Active,
     counters::Counters,
     cufile::CufileCall,
+    mailbox::Inbox,
     peers::Peers,
     pool::{Pool, PoolKey, Slot},
     registry::Registry,
@@ -109,10 +110,10 @@ impl IoThread {
         }
     }
 
-    pub fn run(mut self, inbox: Receiver<Message>) {
+    pub fn run(mut self, inbox: Inbox) {
         let mut results = Vec::new();
         while !(self.stopping && self.transfers.is_empty()) {
-            inbox.try_iter().for_each(|message| self.receive(message));
+            std::iter::from_fn(|| inbox.take()).for_each(|message| self.receive(message));
             self.stop_cancelled();
             self.copy_on_host();
             self.issue_chunks();
@@ -122,7 +123,7 @@ impl IoThread {
             let mut wait = self.how_long_to_wait();
             if wait != Wait::No {
                 self.mailbox.set_sleeping(true);
-                if let Ok(message) = inbox.try_recv() {
+                if let Some(message) = inbox.take() {
                     self.receive(message);
                     wait = Wait::No;
                 }
@@ -308,7 +309,7 @@ impl IoThread {
         else {
             return self.submit(tag);
         };
-        let pool = &self.pools[&slot.pool];
+        let pool = self.pools.get_mut(&slot.pool).expect("a slot in use keeps its pool");
         let call = CufileCall {
             file: file.clone(),
             arena: pool.arena_of(slot),
@@ -316,12 +317,10 @@ impl IoThread {
             write: active.transfer.rules.write,
             address: slot.address,
             chunk,
+            tag,
+            mailbox: self.mailbox.clone(),
         };
-        let mailbox = self.mailbox.clone();
-        pool.cufile_calls.spawn(move || {
-            let (moved, result) = call.run();
-            mailbox.post(Message::StoredByCufile { tag, moved, result });
-        });
+        pool.call_cufile(call);
     }
 
     /// Gives the engine what is left of a chunk's I/O.

@@ -5,41 +5,46 @@ use std::{io, sync::Arc};
 use super::{Engine, Io, Wait};
 use crate::{
     drive::{Mailbox, Message},
+    handoff::Crew,
     identity::Caller,
-    workers::Workers,
+    scheduler::MOST_IN_FLIGHT,
 };
 
 pub struct Threads {
-    workers: Workers,
+    crew: Crew<(Io, Arc<Caller>, Mailbox)>,
     mailbox: Mailbox,
 }
 
 impl Threads {
     pub fn new(mailbox: Mailbox) -> Self {
-        Self { workers: Workers::new("ferry-pread", 32), mailbox }
+        let work = |(io, caller, mailbox): (Io, Arc<Caller>, Mailbox)| {
+            // SAFETY: the caller of `push` keeps the descriptor and memory until the mail below arrives.
+            let result = unsafe { call(io, &caller) };
+            mailbox.post(Message::Stored { tag: io.tag, result });
+        };
+        Self { crew: Crew::new("ferry-pread", 32, MOST_IN_FLIGHT, work), mailbox }
     }
+}
+
+/// # Safety
+/// The descriptor and the memory are valid until this returns.
+unsafe fn call(io: Io, caller: &Caller) -> Result<u64, i32> {
+    let _as_caller = caller.assume().map_err(|error| error.errno)?;
+    let (len, offset) = (io.len as usize, io.offset as i64);
+    // SAFETY: as the caller promised.
+    let count = unsafe {
+        if io.write {
+            libc::pwrite(io.descriptor, io.address as _, len, offset)
+        } else {
+            libc::pread(io.descriptor, io.address as _, len, offset)
+        }
+    };
+    u64::try_from(count).map_err(|_| io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO))
 }
 
 impl Engine for Threads {
     unsafe fn push(&mut self, io: Io, caller: &Arc<Caller>) {
-        let (mailbox, caller) = (self.mailbox.clone(), caller.clone());
-        self.workers.spawn(move || {
-            let _as_caller = match caller.assume() {
-                Ok(assumed) => assumed,
-                Err(error) => return mailbox.post(Message::Stored { tag: io.tag, result: Err(error.errno) }),
-            };
-            let (len, offset) = (io.len as usize, io.offset as i64);
-            // SAFETY: the caller of `push` keeps the descriptor and memory until the mail below arrives.
-            let count = unsafe {
-                if io.write {
-                    libc::pwrite(io.descriptor, io.address as _, len, offset)
-                } else {
-                    libc::pread(io.descriptor, io.address as _, len, offset)
-                }
-            };
-            let errno = |_| io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO);
-            mailbox.post(Message::Stored { tag: io.tag, result: u64::try_from(count).map_err(errno) });
-        });
+        self.crew.give((io, caller.clone(), self.mailbox.clone()));
     }
 
     fn turn(&mut self, wait: Wait, _results: &mut Vec<(usize, Result<u64, i32>)>) {

@@ -70,7 +70,14 @@ pub fn open(
     drives: &Drives,
 ) -> Result<Arc<File>> {
     check_allowed(&source, &label, purpose, &caller)?;
-    let failed = |error| explain(&label, error);
+    let failed = |error| {
+        let mut error = explain(&label, error);
+        if error.errno == libc::EACCES && caller.outranks_daemon() {
+            error.message +=
+                "; in this daemon root has no rights over others' files, so run this as their owner";
+        }
+        error
+    };
     let limit = if let Source::Folder(folder) = &source { folder.limit } else { None };
     let as_caller = caller.assume()?;
     let opened = match source {

@@ -20,6 +20,8 @@ use gpuferry_os::{
 use parking_lot::Mutex;
 use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags};
 
+use crate::identity;
+
 const INTERVAL: Duration = Duration::from_secs(600);
 /// Another host's lock may be invisible here, so its temporary must also have lain this long.
 const FOREIGN_AGE: Duration = Duration::from_secs(24 * 3600);
@@ -70,7 +72,12 @@ pub fn sweep_tree(root: &Path) {
         thread::sleep(Duration::from_millis(milliseconds));
         temporaries.retain(|entry| {
             let directory = entry.path().parent().and_then(|parent| File::open(parent).ok());
+            let as_owner = |directory: &File| {
+                let (file, parent) = (entry.metadata().ok()?, directory.metadata().ok()?);
+                identity::assume_owner(file.uid(), file.gid(), parent.gid()).ok()
+            };
             directory.is_some_and(|directory| {
+                let _as_owner = as_owner(&directory);
                 sweep_one(directory.as_fd(), entry.file_name().as_bytes()) == Some(Found::Locked)
             })
         });

@@ -1,6 +1,6 @@
 //! A thread with one stream, which runs a GPU's copies in one direction.
 
-use std::{collections::VecDeque, sync::mpsc, thread};
+use std::{collections::VecDeque, sync::Arc, thread};
 
 use gpuferry_gpu::{Context, CopyKind, Event, Stream};
 use gpuferry_proto::Error;
@@ -9,6 +9,8 @@ use crate::{
     Result,
     drive::{Mailbox, Message},
     gpu_error,
+    handoff::Handoff,
+    scheduler::MOST_IN_FLIGHT,
 };
 
 /// The copies of one chunk, each as (destination, source, length).
@@ -30,15 +32,17 @@ impl CopyOrder {
 }
 
 pub struct Copier {
-    orders: mpsc::Sender<Option<CopyOrder>>,
+    /// `None` ends the thread.
+    orders: Arc<Handoff<Option<CopyOrder>>>,
     thread: Option<thread::JoinHandle<()>>,
 }
 
 impl Copier {
     pub fn start(context: &Context) -> Result<Self> {
         let stream = Stream::new(context).map_err(gpu_error)?;
-        let (orders, inbox) = mpsc::channel();
-        let context = context.clone();
+        // Room for all that sixteen drives can have in flight.
+        let orders = Arc::new(Handoff::new(16 * MOST_IN_FLIGHT));
+        let (context, inbox) = (context.clone(), orders.clone());
         let thread =
             thread::Builder::new().name("ferry-copy".into()).spawn(move || run(&context, &stream, &inbox));
         Ok(Self {
@@ -50,23 +54,23 @@ impl Copier {
     /// # Safety
     /// The memory of every copy stays valid and otherwise untouched until `Copied` arrives.
     pub unsafe fn order(&self, order: CopyOrder) {
-        self.orders.send(Some(order)).expect("the thread runs until the copier is dropped");
+        self.orders.give(Some(order));
     }
 }
 
 impl Drop for Copier {
     fn drop(&mut self) {
-        let _ = self.orders.send(None);
+        self.orders.give(None);
         self.thread.take().map(thread::JoinHandle::join);
     }
 }
 
 /// Queues every order that has arrived, then waits for the oldest, so the stream stays fed.
-fn run(context: &Context, stream: &Stream, inbox: &mpsc::Receiver<Option<CopyOrder>>) {
+fn run(context: &Context, stream: &Stream, inbox: &Handoff<Option<CopyOrder>>) {
     let mut queued: VecDeque<(CopyOrder, Event)> = VecDeque::new();
     let mut spare_events = Vec::new();
     loop {
-        let next = if queued.is_empty() { inbox.recv().ok() } else { inbox.try_recv().ok() };
+        let next = if queued.is_empty() { inbox.take(None) } else { inbox.try_take() };
         if let Some(order) = next.flatten() {
             let mut queue = || {
                 let event = spare_events.pop().map_or_else(|| Event::new(context), Ok)?;

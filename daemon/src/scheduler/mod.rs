@@ -22,6 +22,9 @@ use shares::{Load, MEMORY, Scale, Shares};
 /// The most chunks that each priority has in flight on a drive.
 pub const MOST_CHUNKS: u32 = 256;
 
+/// The same over all priorities.
+pub const MOST_IN_FLIGHT: usize = 3 * MOST_CHUNKS as usize;
+
 /// A priority holds lower ones back for this long after its last chunk: urgent, normal, bulk.
 const PRESENCE: [Duration; 3] = [Duration::from_secs(1), Duration::from_millis(100), Duration::ZERO];
 

@@ -203,8 +203,11 @@ impl<T: Default> Shares<T> {
             let lead = load.served.saturating_sub(least_served) as f64 / scale.full_lead() as f64;
             let own = load.part_of(even).min(cap) as f64 * (1.0 - lead);
             let own = (own as u64).max(scale.least().min(cap));
-            if load.queued < own && best.as_ref().is_none_or(|(served, _)| load.served < *served) {
-                best = ask(inner, own).map(|work| (load.served, work)).or(best);
+            // A job that gets its whole share through other daemons must still move in this one.
+            let is_overdue = load.elsewhere.last_chunk.is_some() && !is_within(load.last_chunk, MEMORY, now);
+            let place = if is_overdue { 0 } else { load.served };
+            if load.queued < own && best.as_ref().is_none_or(|(first, _)| place < *first) {
+                best = ask(inner, own).map(|work| (place, work)).or(best);
             }
         }
         best.map(|(_, work)| work)

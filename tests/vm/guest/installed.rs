@@ -150,6 +150,12 @@ fn e_a_user_owns_their_copy_and_is_kept_from_anothers_file() {
     }
     assert_eq!(sh(&as_user("bob", "gpuferry read nvme1:private")), "secret");
     assert_eq!(sh("gpuferry read /mnt/nvme1/private"), "secret");
+
+    let temporaries = || sh("find /mnt/nvme0 -name '.gpuferry-*' -user bob");
+    sh(&format!("(sleep 60 | {}) &>/dev/null &", as_user("bob", "gpuferry write nvme0:unfinished")));
+    eventually("bob is writing", || !temporaries().is_empty());
+    sh("systemctl kill -s KILL gpuferry@0.service");
+    eventually("the next daemon sweeps it", || temporaries().is_empty());
 }
 
 #[test]

@@ -1,0 +1,131 @@
+//! Handing chunks to other threads with no lock and no allocation.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst, fence},
+    },
+    thread,
+    time::Duration,
+};
+
+use crossbeam_queue::ArrayQueue;
+use rustix::{io::Errno, thread::futex};
+
+use crate::workers::IDLE_EXIT;
+
+/// A queue of fixed size, whose takers sleep on a futex.
+pub struct Handoff<T> {
+    queue: ArrayQueue<T>,
+    /// Changes with each item.
+    signal: AtomicU32,
+    sleepers: AtomicU32,
+}
+
+impl<T> Handoff<T> {
+    pub fn new(capacity: usize) -> Self {
+        Self { queue: ArrayQueue::new(capacity), signal: 0.into(), sleepers: 0.into() }
+    }
+
+    /// Waits while it is full.
+    pub fn give(&self, mut item: T) {
+        while let Err(refused) = self.queue.push(item) {
+            item = refused;
+            thread::sleep(Duration::from_micros(100));
+        }
+        self.signal.fetch_add(1, SeqCst);
+        if self.sleepers.load(SeqCst) > 0 {
+            let _ = futex::wake(&self.signal, futex::Flags::PRIVATE, 1);
+        }
+    }
+
+    pub fn try_take(&self) -> Option<T> {
+        self.queue.pop()
+    }
+
+    /// `None` once nothing has come for `patience`.
+    pub fn take(&self, patience: Option<Duration>) -> Option<T> {
+        let timeout = patience.and_then(|time| time.try_into().ok());
+        loop {
+            let seen = self.signal.load(SeqCst);
+            if let Some(item) = self.queue.pop() {
+                return Some(item);
+            }
+            self.sleepers.fetch_add(1, SeqCst);
+            let woken = futex::wait(&self.signal, futex::Flags::PRIVATE, seen, timeout.as_ref());
+            self.sleepers.fetch_sub(1, SeqCst);
+            if woken == Err(Errno::TIMEDOUT) {
+                return None;
+            }
+        }
+    }
+}
+
+/// Threads that each do one kind of blocking call. They start on demand and end when idle.
+pub struct Crew<T>(Arc<Shared<T>>);
+
+struct Shared<T> {
+    jobs: Handoff<T>,
+    work: fn(T),
+    name: &'static str,
+    most_threads: usize,
+    threads: AtomicUsize,
+    unfinished: AtomicUsize,
+}
+
+impl<T: Send + 'static> Crew<T> {
+    pub fn new(name: &'static str, most_threads: usize, capacity: usize, work: fn(T)) -> Self {
+        let jobs = Handoff::new(capacity);
+        Self(Arc::new(Shared { jobs, work, name, most_threads, threads: 0.into(), unfinished: 0.into() }))
+    }
+
+    pub fn give(&self, job: T) {
+        let wanted = (self.0.unfinished.fetch_add(1, SeqCst) + 1).min(self.0.most_threads);
+        self.0.jobs.give(job);
+        fence(SeqCst);
+        if self
+            .0
+            .threads
+            .fetch_update(SeqCst, SeqCst, |threads| (threads < wanted).then_some(threads + 1))
+            .is_ok()
+        {
+            let shared = self.0.clone();
+            if thread::Builder::new().name(self.0.name.into()).spawn(move || shared.serve(IDLE_EXIT)).is_err()
+            {
+                // Out of threads: blocking the caller is better than losing the job.
+                self.0.serve(Duration::ZERO);
+            }
+        }
+    }
+}
+
+impl<T> Shared<T> {
+    fn serve(&self, patience: Duration) {
+        loop {
+            while let Some(job) = self.jobs.take(Some(patience)) {
+                (self.work)(job);
+                self.unfinished.fetch_sub(1, SeqCst);
+            }
+            self.threads.fetch_sub(1, SeqCst);
+            fence(SeqCst);
+            // A job that came just now has counted on this thread.
+            if self.jobs.queue.is_empty() {
+                return;
+            }
+            self.threads.fetch_add(1, SeqCst);
+        }
+    }
+}
+
+#[test]
+fn every_job_is_done_once_through_a_small_queue() {
+    let crew = Crew::new("test", 4, 2, |(number, done): (u32, std::sync::mpsc::Sender<u32>)| {
+        done.send(number).unwrap()
+    });
+    let (done, results) = std::sync::mpsc::channel();
+    (0..5000).for_each(|number| crew.give((number, done.clone())));
+    drop(done);
+    let mut numbers = Vec::from_iter(results);
+    numbers.sort();
+    assert!(numbers.into_iter().eq(0..5000));
+}
