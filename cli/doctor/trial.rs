@@ -100,7 +100,8 @@ impl<'a> Trial<'a> {
             read(&Buffer::new(Device::Host, bytes.len())?, Route::Host, 0, 0, bytes.len())?;
         }
         let done = read(&memory, route, 0, 0, bytes.len())?;
-        read(&memory, route, bytes.len() / 3, bytes.len() / 7, bytes.len() / 5)?;
+        // Off every alignment, and too short to be logged as a fallback.
+        read(&memory, route, bytes.len() / 3, bytes.len() / 7, (bytes.len() / 5).min(100_001))?;
         self.client.close(file)?;
         Ok(Outcome { done, wrote })
     }

@@ -18,9 +18,11 @@ use crate::{
     Buffer, Completion, Control, Device, Error, FileRef, Handle, Open, Options, Pending, Result, Transfer,
     connection,
     link::Core,
-    pending::Status,
+    pending::{Runner, Status},
     placement::{Daemons, Placement},
-    proto, registration, submit,
+    proto, registration,
+    ring::{Found, Rings},
+    submit,
 };
 
 /// Threads for opening files, copying staged memory and waiting for GPUs.
@@ -108,13 +110,38 @@ impl Client {
 
     /// Starts a transfer, without blocking. Transfers submitted close together reach the daemon as
     /// one batch; those beyond the daemon's credits wait here.
-    pub fn submit(&self, transfer: Transfer) -> Pending {
-        let status = Arc::new(Status::default());
-        let task = self.start(|| submit::begin(self.0.daemons.clone(), transfer, status.clone()));
+    pub fn submit(&self, mut transfer: Transfer) -> Pending {
+        let (status, Owner { daemons, tasks, closing, .. }) = (Arc::new(Status::default()), &*self.0);
+        let found = if self.is_closed() {
+            Found::Nothing
+        } else {
+            Rings::find(&transfer, Arc::as_ptr(daemons) as usize)
+        };
+        match found {
+            Found::Ring(ring) => match ring.submit(transfer, &status) {
+                Ok(result) => {
+                    return Pending {
+                        runner: Runner::Ring(result),
+                        control: Control(status, Some(ring)),
+                        _client: self.clone(),
+                    };
+                }
+                Err(back) => transfer = back,
+            },
+            Found::Opening(keeper) => {
+                drop(self.start(|| keeper.run(daemons.clone(), tasks.clone(), closing.clone())))
+            }
+            Found::Nothing => {}
+        }
+        let task = self.start(|| submit::begin(daemons.clone(), transfer, status.clone()));
         if task.is_none() {
             status.end(&Err(Error::closed()));
         }
-        Pending { task, control: Control(status), _client: self.clone() }
+        Pending {
+            runner: task.map_or(Runner::Nobody, Runner::Task),
+            control: Control(status, None),
+            _client: self.clone(),
+        }
     }
 
     /// Waits for every transfer, ends the connection and stops a private daemon, whatever clones

@@ -22,7 +22,7 @@ use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use prost::Message;
 use rustix::event::{PollFd, PollFlags, poll};
-use tokio::sync::{Semaphore, SemaphorePermit, mpsc, oneshot};
+use tokio::sync::{Notify, Semaphore, SemaphorePermit, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 use tonic::{
     Streaming,
@@ -61,6 +61,8 @@ struct State {
 enum Waiter {
     Reply(oneshot::Sender<proto::Reply>),
     Transfer(oneshot::Sender<proto::Completion>, Option<Arc<Status>>),
+    /// It ends as a transfer does, and its progress is a call to look at its page.
+    Ring(oneshot::Sender<proto::Completion>, Arc<Notify>),
     /// Nobody waits, but this is kept until the reply.
     Keep(Box<dyn Any + Send>),
 }
@@ -177,8 +179,11 @@ impl Connection {
         }
         let mut state = self.state.lock();
         if let Some(event::Kind::Progress(progress)) = event.kind {
-            let Some(Waiter::Transfer(_, Some(status))) = state.waiters.get(&event.id) else { return };
-            let status = status.clone();
+            let status = match state.waiters.get(&event.id) {
+                Some(Waiter::Transfer(_, Some(status))) => status.clone(),
+                Some(Waiter::Ring(_, news)) => return news.notify_one(),
+                _ => return,
+            };
             drop(state);
             return status.advance(progress.bytes, progress.reusable);
         }
@@ -187,8 +192,13 @@ impl Connection {
         drop(state);
         match (waiter, event.kind) {
             (Some(Waiter::Reply(sender)), Some(event::Kind::Reply(reply))) => drop(sender.send(reply)),
-            (Some(Waiter::Transfer(sender, _)), Some(event::Kind::Completion(completion))) => {
-                drop(sender.send(completion))
+            (
+                Some(Waiter::Transfer(sender, _) | Waiter::Ring(sender, _)),
+                Some(event::Kind::Completion(completion)),
+            ) => drop(sender.send(completion)),
+            // A daemon from before rings refuses the command.
+            (Some(Waiter::Ring(sender, _)), Some(event::Kind::Reply(proto::Reply { error, .. }))) => {
+                drop(sender.send(proto::Completion { error, ..Default::default() }))
             }
             // Freeing memory can take long.
             (Some(Waiter::Keep(kept)), _) => drop(tokio::task::spawn_blocking(move || drop(kept))),
@@ -252,6 +262,23 @@ impl Connection {
         self.credits[priority as usize].acquire_many(cost).await.map_err(|_| self.failure())
     }
 
+    pub fn cancel(&self, id: u64) {
+        self.send(Kind::Cancel(proto::Cancel { transfer: id }), None);
+    }
+
+    /// Returns the ring's id, and its end. After that, none of its reads touches memory again.
+    pub fn open_ring(&self, ring: proto::Ring, news: Arc<Notify>) -> (u64, impl Future<Output = Result<()>>) {
+        let (sender, completion) = oneshot::channel();
+        let id = self.send(Kind::Ring(ring), Some(Waiter::Ring(sender, news)));
+        (id, async {
+            completion.await.map_err(|_| self.failure())?.error.map_or(Ok(()), |error| Err(error.into()))
+        })
+    }
+
+    pub fn wake_ring(&self, id: u64) {
+        self.send(Kind::WakeRing(id), None);
+    }
+
     /// Runs a transfer whose credits the caller holds. When this returns, its memory is not touched again.
     pub async fn transfer(
         &self,
@@ -264,7 +291,7 @@ impl Connection {
         let completion = match cancel.run_until_cancelled(&mut completion).await {
             Some(completion) => completion,
             None => {
-                self.send(Kind::Cancel(proto::Cancel { transfer: id }), None);
+                self.cancel(id);
                 completion.await
             }
         };

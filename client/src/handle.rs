@@ -14,6 +14,7 @@ use crate::{
     lanes::Lanes,
     link::Core,
     proto::{self, command::Kind},
+    ring::Rings,
 };
 
 /// How to open a file, to give to [`Client::open`].
@@ -123,6 +124,7 @@ pub(crate) struct OpenHandle {
     pub mode: Option<WriteMode>,
     /// Transfers and flushes that have not ended.
     pub users: TaskTracker,
+    pub rings: parking_lot::Mutex<Rings>,
     /// The first write that failed, also if it never reached the daemon.
     pub failed: OnceLock<Error>,
     file: FileRef,
@@ -173,6 +175,7 @@ impl OpenHandle {
             state,
             mode: purpose.write,
             users: TaskTracker::new(),
+            rings: Default::default(),
             failed: OnceLock::new(),
             file: file.clone(),
             purpose,
@@ -224,7 +227,7 @@ impl OpenHandle {
             }
             Some(_) => {}
         }
-        let (id, now) = send_open(&core.connection, &self.file, self.purpose, 0).await?;
+        let (id, now) = Box::pin(send_open(&core.connection, &self.file, self.purpose, 0)).await?;
         if identity(now) != identity(self.state) {
             discard(&core.connection, id);
             return Err(stale("is another file by now; open it again"));
@@ -234,6 +237,7 @@ impl OpenHandle {
     }
 
     pub async fn close(&self, core: &Core, commit: bool) -> Result<()> {
+        self.rings.lock().bar();
         self.users.close();
         self.users.wait().await;
         self.twins.lock().await.clear();

@@ -32,6 +32,7 @@ mod pending;
 mod placement;
 mod private;
 mod registration;
+mod ring;
 mod staging;
 mod submit;
 mod transfer;

@@ -118,7 +118,10 @@ impl Link {
                 Err(error) if error.is_loss && self.waits_for_daemon() => may_repeat(&error)?,
                 result => return result,
             }
-            core = cancel.run_until_cancelled(self.successor(&core)).await.ok_or_else(Error::cancelled)??;
+            core = cancel
+                .run_until_cancelled(Box::pin(self.successor(&core)))
+                .await
+                .ok_or_else(Error::cancelled)??;
         }
         work(core).await
     }

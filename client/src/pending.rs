@@ -10,10 +10,13 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::{sync::Notify, task::JoinHandle};
+use tokio::{
+    sync::{Notify, oneshot},
+    task::JoinHandle,
+};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Client, Completion, Error, Result, blocking::block_on, buffer::Claim};
+use crate::{Client, Completion, Error, Result, blocking::block_on, buffer::Claim, ring::Ring};
 
 /// What a transfer's task and its [`Pending`] share.
 #[derive(Default)]
@@ -88,15 +91,21 @@ impl Status {
 /// runs to its end and keeps its memory until then, and a failure is logged.
 #[must_use = "a transfer's failure shows only in its result"]
 pub struct Pending {
-    /// `None` if the client could not start it.
-    pub(crate) task: Option<JoinHandle<Result<Completion>>>,
+    pub(crate) runner: Runner,
     pub(crate) control: Control,
     pub(crate) _client: Client,
 }
 
+pub(crate) enum Runner {
+    Task(JoinHandle<Result<Completion>>),
+    Ring(oneshot::Receiver<Result<Completion>>),
+    /// The client could not start it.
+    Nobody,
+}
+
 /// All of a [`Pending`] but its result, for other threads to hold.
 #[derive(Clone)]
-pub struct Control(pub(crate) Arc<Status>);
+pub struct Control(pub(crate) Arc<Status>, pub(crate) Option<Arc<Ring>>);
 
 impl Control {
     /// Asks it to stop. It still ends once, with `ECANCELED` unless it was too far along.
@@ -106,6 +115,7 @@ impl Control {
 
     /// Whether it has ended, and no longer touches its memory.
     pub fn has_ended(&self) -> bool {
+        self.1.iter().for_each(|ring| ring.reap());
         self.0.memory.lock().has_ended
     }
 
@@ -140,7 +150,10 @@ impl Pending {
 
     /// Whether it has ended.
     pub fn is_done(&self) -> bool {
-        self.task.as_ref().is_none_or(JoinHandle::is_finished)
+        match &self.runner {
+            Runner::Task(task) => task.is_finished(),
+            Runner::Ring(_) | Runner::Nobody => self.control.has_ended(),
+        }
     }
 
     /// See [`Control::progress`].
@@ -168,8 +181,22 @@ impl Future for Pending {
     type Output = Result<Completion>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Some(task) = &mut self.task else { return Poll::Ready(Err(Error::closed())) };
-        let result = std::task::ready!(Pin::new(task).poll(context))?;
+        let Self { runner, control, .. } = &mut *self;
+        let result = match (runner, &control.1) {
+            (Runner::Task(task), _) => std::task::ready!(Pin::new(task).poll(context))?,
+            (Runner::Ring(result), Some(ring)) => {
+                ring.reap();
+                let Poll::Ready(result) = Pin::new(result).poll(context) else {
+                    // Spinning through the executor leaves it free to run other tasks between looks.
+                    if ring.keep_looking() {
+                        context.waker().wake_by_ref();
+                    }
+                    return Poll::Pending;
+                };
+                result.unwrap_or_else(|_| Err(Error::closed()))
+            }
+            _ => Err(Error::closed()),
+        };
         if result.is_err() {
             self.control.0.memory.lock().unseen_failure = None;
         }

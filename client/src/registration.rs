@@ -69,7 +69,7 @@ impl Registrations {
 
 pub(crate) async fn reach(connection: &Arc<Connection>, buffer: &Buffer) -> Result<Reach> {
     let cell = buffer.registrations().cell(connection);
-    cell.get_or_try_init(|| register(connection, buffer.storage())).await.cloned()
+    cell.get_or_try_init(|| Box::pin(register(connection, buffer.storage()))).await.cloned()
 }
 
 /// Waits until every daemon has let go of a buffer, which is after the transfers that use it.

@@ -170,7 +170,7 @@ async fn attempt(
             )
             .await
         }
-        None => staging::run(core, &lane, transfer, &reaches, status).await,
+        None => Box::pin(staging::run(core, &lane, transfer, &reaches, status)).await,
     }
 }
 
@@ -214,7 +214,7 @@ pub(crate) async fn send(
         Name::Handle(handle) => {
             proto::File { source: Some(proto::file::Source::Handle(handle.id_on(core).await?)) }
         }
-        _ => file.send(connection, purpose).await?,
+        _ => Box::pin(file.send(connection, purpose)).await?,
     };
     let transfer = proto::Transfer {
         file: Some(file),

@@ -74,7 +74,6 @@ impl Events {
         completion: &Completion,
         describe: impl FnOnce() -> WatchResponse,
     ) {
-        self.in_flight.fetch_sub(1, Ordering::Relaxed);
         self.metrics.iter().for_each(|metrics| metrics.record(drive, direction, completion));
         {
             let mut traffic = self.traffic.lock();

@@ -76,6 +76,9 @@ pub fn split(extents: &mut Vec<Extent>, count: u32) -> Vec<Cursor> {
     ends
 }
 
+/// Leaves room to round any offset up without passing what a file offset can hold.
+pub const LARGEST_OFFSET: u64 = i64::MAX as u64 - (1 << 30);
+
 /// What direct I/O demands. Both are powers of two, at most 64 KiB.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Alignment {

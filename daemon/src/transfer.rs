@@ -26,12 +26,23 @@ pub struct Ticket {
     id: u64,
     answers: Answers,
     pub tracker: Arc<Tracker>,
+    received: Instant,
     received_at: SystemTime,
 }
 
 impl Ticket {
     pub fn new(id: u64, answers: Answers, tracker: Arc<Tracker>) -> Self {
-        Self { id, answers, tracker, received_at: SystemTime::now() }
+        Self { id, answers, received: tracker.received, tracker, received_at: SystemTime::now() }
+    }
+
+    /// For a read in this ticket's ring, which is cancelled with the ring and never completes by itself.
+    pub fn child(&self) -> Self {
+        let (answers, tracker, received) = (self.answers.clone(), self.tracker.clone(), Instant::now());
+        Self { id: self.id, answers, tracker, received, received_at: SystemTime::now() }
+    }
+
+    pub fn ring_completed(&self, completions: Vec<Completion>) {
+        self.answers.send(Answer::RingCompleted(self.id, completions));
     }
 
     pub fn is_cancelled(&self) -> bool {
@@ -44,24 +55,24 @@ impl Ticket {
 
     /// Completes a transfer that never got a route.
     pub fn refuse(self, error: Error) {
-        self.complete(
-            Completion { error: Some(error), ..Completion::default() },
-            &Outcome::default(),
-            Duration::ZERO,
-        );
+        let timing = Some(self.timing(&Outcome::default(), Duration::ZERO));
+        self.complete(Completion { error: Some(error), timing, ..Completion::default() });
     }
 
-    fn complete(self, mut completion: Completion, outcome: &Outcome, sync: Duration) {
+    fn timing(&self, outcome: &Outcome, sync: Duration) -> Timing {
         let nanoseconds = |time: Duration| time.as_nanos() as u64;
         let now = Instant::now();
-        completion.timing = Some(Timing {
+        Timing {
             start_unix_ns: self.received_at.duration_since(SystemTime::UNIX_EPOCH).map_or(0, nanoseconds),
-            queued_ns: nanoseconds(outcome.first_issued.unwrap_or(now - sync) - self.tracker.received),
+            queued_ns: nanoseconds(outcome.first_issued.unwrap_or(now - sync) - self.received),
             storage_ns: nanoseconds(outcome.storage),
             copy_ns: nanoseconds(outcome.copy),
             sync_ns: nanoseconds(sync),
-            total_ns: nanoseconds(now - self.tracker.received),
-        });
+            total_ns: nanoseconds(now - self.received),
+        }
+    }
+
+    fn complete(self, completion: Completion) {
         self.answers.send(Answer::Completion(self.id, completion));
     }
 }
@@ -135,7 +146,18 @@ impl Request {
         }
     }
 
-    fn send_to_drive(mut self, lane: Lane, mut notes: Notes, file: Arc<File>, ticket: Ticket) {
+    fn send_to_drive(self, lane: Lane, notes: Notes, file: Arc<File>, ticket: Ticket) {
+        let mailbox = file.drive.mailbox.clone();
+        mailbox.post(Message::Start(self.into_transfer(lane, notes, file, ticket)));
+    }
+
+    pub fn into_transfer(
+        mut self,
+        lane: Lane,
+        mut notes: Notes,
+        file: Arc<File>,
+        ticket: Ticket,
+    ) -> Box<Transfer> {
         ticket.tracker.take_route(lane.route());
         ticket.tracker.enter(Stage::Queued);
         let is_gds = matches!(lane, Lane::Gds(..));
@@ -175,8 +197,7 @@ impl Request {
         let end = self.extents.iter().map(Extent::file_end).max().unwrap_or(0);
         let grows_file = rules.write && !file.unpublished && end > file.known_size();
         let longest_prefix = if grows_file { put_file_end_last(&mut self.extents, least) } else { u64::MAX };
-        let mailbox = file.drive.mailbox.clone();
-        mailbox.post(Message::Start(Box::new(Transfer {
+        Box::new(Transfer {
             len: self.extents.iter().map(|extent| extent.len).sum(),
             grows_file,
             longest_prefix,
@@ -194,7 +215,7 @@ impl Request {
             notes,
             file,
             ticket,
-        })));
+        })
     }
 }
 
@@ -286,7 +307,17 @@ impl Transfer {
         self.rules.write && outcome.cached > 0 && self.file.may_be_remote()
     }
 
-    fn complete(mut self: Box<Self>, mut outcome: Outcome, may_block: bool) {
+    /// Ends a ring's read, without blocking. `None` if it failed.
+    pub fn conclude_in_ring(self: Box<Self>, outcome: Outcome) -> Option<Completion> {
+        outcome.failure.is_none().then(|| self.finish(outcome, false).1)
+    }
+
+    fn complete(self: Box<Self>, outcome: Outcome, may_block: bool) {
+        let (ticket, completion) = self.finish(outcome, may_block);
+        ticket.complete(completion);
+    }
+
+    fn finish(mut self: Box<Self>, mut outcome: Outcome, may_block: bool) -> (Ticket, Completion) {
         let mut sync = Duration::ZERO;
         let result = match (outcome.failure.take(), self.write) {
             (Some(failure), _) => {
@@ -313,13 +344,13 @@ impl Transfer {
             && self.rules.host_memory
             && self.notes.fallbacks.iter().all(|it| it.kind != "misaligned")
         {
-            self.notes.reasons.push("edges and small ranges went through a bounce buffer".into());
+            self.notes.reasons.push(gpuferry_proto::BOUNCED_EDGES.into());
         }
         if outcome.cached > 0 && self.rules.direct.is_some() {
             self.notes.reasons.push("partial pages went through the page cache".into());
         }
         let Self { lane, notes, file, ticket, .. } = *self;
-        let completion = Completion {
+        let mut completion = Completion {
             bytes: outcome.bytes,
             bytes_bounced: outcome.bounced,
             error: result.err(),
@@ -336,7 +367,8 @@ impl Transfer {
         } else {
             drop(file)
         }
-        ticket.complete(completion, &outcome, sync);
+        completion.timing = Some(ticket.timing(&outcome, sync));
+        (ticket, completion)
     }
 
     fn explain(&self, failure: Failure) -> Error {

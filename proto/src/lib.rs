@@ -7,6 +7,7 @@ mod generated {
     tonic::include_proto!("gpuferry.v1");
 }
 mod request;
+pub mod ring;
 pub use generated::*;
 pub use request::{AttachRequest, MOST_COMMANDS};
 
@@ -15,6 +16,9 @@ pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors"
 
 /// The device name of host memory.
 pub const HOST: &str = "host";
+
+/// The reason of a host transfer that went through a bounce buffer without being misaligned.
+pub const BOUNCED_EDGES: &str = "edges and small ranges went through a bounce buffer";
 
 /// The HTTP/2 window of a stream.
 pub const STREAM_WINDOW: u32 = 1 << 20;

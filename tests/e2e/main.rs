@@ -19,6 +19,7 @@ mod observe;
 mod paths;
 mod placement;
 mod protocol;
+mod rings;
 mod serve;
 mod sharing;
 mod soak;

@@ -52,9 +52,15 @@ pub fn wait<T: Send>(
                 "the wait timed out; the transfer goes on unless it is cancelled",
             ));
         }
+        let until = Instant::now() + left.min(SIGNAL_INTERVAL);
         state = py.detach(|| {
-            thread::park_timeout(left.min(SIGNAL_INTERVAL));
-            poll()
+            loop {
+                thread::park_timeout(until.saturating_duration_since(Instant::now()));
+                let state = poll();
+                if state.is_ready() || Instant::now() >= until {
+                    return state;
+                }
+            }
         });
     }
 }

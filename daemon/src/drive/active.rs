@@ -37,6 +37,8 @@ impl Stopwatch {
 pub struct Active {
     pub transfer: Box<Transfer>,
     pub arrival: u64,
+    /// The ring that it came from, and its tag there.
+    pub in_ring: Option<(usize, u64)>,
     /// How the engine knows the credentials to issue its I/O with.
     pub personality: Option<u16>,
     pub storage: Stopwatch,
@@ -51,12 +53,18 @@ pub struct Active {
 }
 
 impl Active {
-    pub fn new(mut transfer: Box<Transfer>, arrival: u64, personality: Option<u16>) -> Self {
+    pub fn new(
+        mut transfer: Box<Transfer>,
+        arrival: u64,
+        in_ring: Option<(usize, u64)>,
+        personality: Option<u16>,
+    ) -> Self {
         Self {
             outcome: Outcome { bytes: transfer.len, ..Outcome::default() },
             parts: Parts::new(&mut transfer.extents, transfer.tuning.parallelism, transfer.window),
             transfer,
             arrival,
+            in_ring,
             personality,
             storage: Stopwatch::default(),
             copy: Stopwatch::default(),
@@ -147,11 +155,7 @@ impl Active {
         }
     }
 
-    pub fn conclude(self) {
-        self.transfer.conclude(Outcome {
-            storage: self.storage.total,
-            copy: self.copy.total,
-            ..self.outcome
-        });
+    pub fn into_outcome(self) -> (Box<Transfer>, Outcome) {
+        (self.transfer, Outcome { storage: self.storage.total, copy: self.copy.total, ..self.outcome })
     }
 }

@@ -30,6 +30,7 @@ pub struct Counters {
     /// Bytes read, and written.
     moved: [Number; 2],
     chunks: Number,
+    ring_reads: Number,
     chunks_in_flight: Number,
     bytes_in_flight: Number,
     /// Allocated and in use, for each kind of memory.
@@ -47,6 +48,10 @@ impl Counters {
         self.bytes_in_flight.add(-(len as i64));
         self.chunks.add(1);
         self.moved[usize::from(write)].add(done as i64);
+    }
+
+    pub fn took_from_ring(&self) {
+        self.ring_reads.add(1);
     }
 
     pub fn show_pools<'a>(&self, pools: impl Iterator<Item = &'a Pool>) {
@@ -77,6 +82,7 @@ impl Counters {
             bytes_read: self.moved[0].get(),
             bytes_written: self.moved[1].get(),
             chunks: self.chunks.get(),
+            ring_reads: self.ring_reads.get(),
             chunks_in_flight: self.chunks_in_flight.get(),
             bytes_in_flight: self.bytes_in_flight.get(),
             pools: MEMORY.into_iter().zip(&self.pools).map(pool).collect(),

@@ -14,11 +14,17 @@ use std::{
 use crossbeam_queue::ArrayQueue;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
-use super::pool::{Arena, PoolKey};
+use super::{
+    Binding,
+    pool::{Arena, PoolKey},
+};
 use crate::{Result, scheduler::MOST_IN_FLIGHT, transfer::Transfer};
 
 pub enum Message {
     Start(Box<Transfer>),
+    Ring(Box<Binding>),
+    /// A ring has new reads.
+    Look,
     /// Some transfer's cancel flag has been set.
     Cancelled,
     /// A chunk's `pread` or `pwrite` has returned a count or an errno.

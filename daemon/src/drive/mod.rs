@@ -10,6 +10,7 @@ mod peers;
 mod pool;
 mod pulse;
 mod registry;
+mod ring;
 mod thread;
 
 use std::{
@@ -28,6 +29,7 @@ use parking_lot::Mutex;
 pub use parts::Window;
 pub use peers::Membership;
 use pulse::Pulse;
+pub use ring::{Binding, SharedPage};
 
 use crate::{
     Config, EngineChoice, Result,

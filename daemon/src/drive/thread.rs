@@ -12,7 +12,7 @@ use std::{
 
 use gpuferry_gpu::CopyKind;
 use gpuferry_os::host_time;
-use gpuferry_proto::Error;
+use gpuferry_proto::{Error, ring::SLOTS};
 use slab::Slab;
 
 use super::{
@@ -24,6 +24,7 @@ use super::{
     peers::Peers,
     pool::{Pool, PoolKey, Slot},
     registry::Registry,
+    ring::Ring,
 };
 use crate::{
     Result,
@@ -46,6 +47,8 @@ const COPY_BYTES_PER_TURN: u64 = 1 << 20;
 /// ones cost no more than a few.
 const MISSES_PER_TURN: u32 = 16;
 
+const YIELD_INTERVAL: Duration = Duration::from_micros(20);
+
 /// A chunk in flight. Its transfer stays, and keeps the file and the client's memory, until it is gone.
 struct Flight {
     transfer: usize,
@@ -64,11 +67,13 @@ pub struct IoThread {
     peers: Option<Peers>,
     /// The scheduler's clock, which is read once a turn.
     now: Duration,
+    last_yield: Duration,
     /// When a rate limit lets more through.
     alarm: Option<Duration>,
     /// The engine's numbers for streams' credentials.
     personalities: HashMap<u64, u16>,
     transfers: Slab<Active>,
+    rings: Slab<Ring>,
     arrivals: u64,
     flights: Slab<Flight>,
     pools: HashMap<PoolKey, Pool>,
@@ -95,9 +100,11 @@ impl IoThread {
             scheduler: Scheduler::new(queue_time),
             peers,
             now: host_time(),
+            last_yield: Duration::ZERO,
             alarm: None,
             personalities: HashMap::new(),
             transfers: Slab::new(),
+            rings: Slab::new(),
             arrivals: 0,
             flights: Slab::new(),
             pools: HashMap::new(),
@@ -114,13 +121,14 @@ impl IoThread {
         let mut results = Vec::new();
         while !(self.stopping && self.transfers.is_empty()) {
             std::iter::from_fn(|| inbox.take()).for_each(|message| self.receive(message));
+            self.take_from_rings();
             self.stop_cancelled();
             self.copy_on_host();
             self.issue_chunks();
             self.peers.iter().for_each(|peers| peers.publish(&mut self.scheduler));
             self.counters.show_pools(self.pools.values());
 
-            let mut wait = self.how_long_to_wait();
+            let mut wait = if self.tend_rings() { Wait::No } else { self.how_long_to_wait() };
             if wait != Wait::No {
                 self.mailbox.set_sleeping(true);
                 if let Some(message) = inbox.take() {
@@ -133,6 +141,15 @@ impl IoThread {
             self.mailbox.set_sleeping(false);
             self.now = host_time();
             self.peers.iter_mut().for_each(|peers| peers.read(&mut self.scheduler, self.now));
+            // A thread that only watches rings must not keep their clients from its CPU.
+            if results.is_empty()
+                && wait == Wait::No
+                && self.host_copies.is_empty()
+                && self.now - self.last_yield >= YIELD_INTERVAL
+            {
+                self.last_yield = self.now;
+                std::thread::yield_now();
+            }
             results.drain(..).for_each(|(tag, result)| self.stored(tag, result));
             if idle_since.is_some_and(|since| self.now - since >= POOL_IDLE) {
                 self.close_pool(PoolKey::Host);
@@ -152,7 +169,9 @@ impl IoThread {
 
     fn receive(&mut self, message: Message) {
         match message {
-            Message::Start(transfer) => self.admit(transfer),
+            Message::Start(transfer) => self.admit(transfer, None),
+            Message::Ring(binding) => drop(self.rings.insert(Ring::new(*binding, self.now))),
+            Message::Look => {}
             Message::Cancelled => self.has_cancels = true,
             Message::Stored { tag, result } => self.stored(tag, result),
             Message::StoredByCufile { tag, moved, result } => {
@@ -184,7 +203,31 @@ impl IoThread {
         }
     }
 
-    fn admit(&mut self, mut transfer: Box<Transfer>) {
+    fn take_from_rings(&mut self) {
+        for key in 0..if self.rings.is_empty() { 0 } else { self.rings.capacity() } {
+            // A client that keeps a ring full of bad reads gets no more than one round of it.
+            for _ in 0..SLOTS {
+                match self.rings.get_mut(key).and_then(|ring| ring.take(self.now)) {
+                    Some((tag, Some(transfer))) => {
+                        self.counters.took_from_ring();
+                        self.admit(transfer, Some((key, tag)))
+                    }
+                    Some((tag, None)) => self.rings[key].answer(tag, None, self.now),
+                    None => break,
+                }
+            }
+        }
+    }
+
+    /// Ends the rings that are over, and returns whether any other must be watched.
+    fn tend_rings(&mut self) -> bool {
+        while let Some((key, _)) = self.rings.iter().find(|(_, ring)| ring.is_over()) {
+            self.rings.remove(key).end();
+        }
+        self.rings.iter_mut().fold(false, |is_busy, (_, ring)| ring.is_busy(self.now) | is_busy)
+    }
+
+    fn admit(&mut self, mut transfer: Box<Transfer>, in_ring: Option<(usize, u64)>) {
         for buffer in transfer.buffers.iter().filter(|buffer| buffer.gpu.is_none()) {
             if let Some(why) = self.registry.admit(buffer, &mut *self.engine, &self.mailbox) {
                 transfer.notes.fall_back("unregistered", why);
@@ -192,10 +235,13 @@ impl IoThread {
         }
         let personality = match transfer.may_start().and_then(|()| self.personality(&transfer)) {
             Ok(personality) => personality,
-            Err(error) => return transfer.refuse(error),
+            Err(error) => match in_ring {
+                Some((ring, tag)) => return self.rings[ring].answer(tag, None, self.now),
+                None => return transfer.refuse(error),
+            },
         };
         self.arrivals += 1;
-        let key = self.transfers.insert(Active::new(transfer, self.arrivals, personality));
+        let key = self.transfers.insert(Active::new(transfer, self.arrivals, in_ring, personality));
         self.review(key);
     }
 
@@ -216,7 +262,12 @@ impl IoThread {
         }
         self.scheduler.withdraw(&active.transfer.owner, active.arrival, self.now);
         if active.is_over() {
-            self.transfers.remove(key).conclude();
+            match (active.in_ring, self.transfers.remove(key).into_outcome()) {
+                (None, (transfer, outcome)) => transfer.conclude(outcome),
+                (Some((ring, tag)), (transfer, outcome)) => {
+                    self.rings[ring].answer(tag, transfer.conclude_in_ring(outcome), self.now)
+                }
+            }
         }
     }
 

@@ -3,6 +3,7 @@
 
 mod report;
 mod resources;
+mod rings;
 mod transfers;
 
 use std::{
@@ -21,6 +22,7 @@ use gpuferry_proto::{
 pub use report::{Query, Roster, log_stalls};
 use report::{Report, Work};
 use resources::Handle;
+use rings::OpenRing;
 use tokio::sync::{mpsc, oneshot};
 use tonic::{Status, Streaming};
 use transfers::{InFlight, Opens};
@@ -41,6 +43,8 @@ const GPU_LINGER: Duration = Duration::from_secs(1);
 pub enum Answer {
     Progress(u64, Progress),
     Completion(u64, Completion),
+    /// Reads that the ring with this id has done, and has told its client of.
+    RingCompleted(u64, Vec<Completion>),
     Registered(u64, Result<Buffer>),
     /// The buffer with this id is no longer mapped or imported.
     Released(u64),
@@ -86,6 +90,7 @@ pub struct Session {
     releasing: HashMap<u64, u64>,
     handles: HashMap<u64, Handle>,
     transfers: HashMap<u64, InFlight>,
+    rings: HashMap<u64, OpenRing>,
     credits_used: [u32; 3],
     /// The GPUs that this client has used, kept open for its next buffer.
     gpus: Vec<Arc<Gpu>>,
@@ -118,6 +123,7 @@ impl Session {
             releasing: HashMap::new(),
             handles: HashMap::new(),
             transfers: HashMap::new(),
+            rings: HashMap::new(),
             credits_used: [0; 3],
             gpus: Vec::new(),
         };
@@ -171,6 +177,7 @@ impl Session {
         let mut ready = Vec::new();
         loop {
             if self.transfers.is_empty()
+                && self.rings.is_empty()
                 && self.pending.is_empty()
                 && self.outbox.is_empty()
                 && (is_draining || !more_requests)
@@ -187,11 +194,17 @@ impl Session {
                 _ = answers.recv_many(&mut ready, 1024) => ready.drain(..).for_each(|answer| self.hear(answer)),
                 request = requests.message(), if more_requests && has_room => match request? {
                     Some(request) => self.obey(request.commands)?,
-                    None => more_requests = false,
+                    None => {
+                        more_requests = false;
+                        self.rings.values().for_each(OpenRing::cancel);
+                    }
                 },
                 () = self.side.read_ahead() => {}
                 () = &mut gone => return Ok(()),
-                () = &mut draining, if !is_draining => is_draining = true,
+                () = &mut draining, if !is_draining => {
+                    is_draining = true;
+                    self.rings.values().for_each(OpenRing::cancel);
+                }
                 () = &mut stopped => return Err(Status::unavailable("the daemon stopped")),
             }
         }
@@ -199,6 +212,7 @@ impl Session {
 
     /// Cancels every transfer, lets go of everything, and waits until that has taken effect.
     async fn drain(&mut self, answers: &mut mpsc::UnboundedReceiver<Answer>) {
+        self.rings.values().for_each(OpenRing::cancel);
         if !self.transfers.is_empty() {
             self.transfers.values().for_each(InFlight::cancel);
             self.daemon.drives.broadcast(|| Message::Cancelled);
@@ -228,14 +242,17 @@ impl Session {
                     self.labels = Labels { job: cut(job), rank: cut(rank) };
                 }
                 Some(command::Kind::Cancel(cancel)) => {
+                    self.rings.get(&cancel.transfer).map(OpenRing::cancel);
                     has_cancels |= self.transfers.get(&cancel.transfer).map(InFlight::cancel).is_some()
                 }
+                Some(command::Kind::WakeRing(ring)) => drop(self.rings.get(&ring).map(OpenRing::wake)),
                 _ if self.is_in_use(id) => {
                     return Err(Status::invalid_argument(format!(
                         "the id {id} is in use; give each command a new one"
                     )));
                 }
                 Some(command::Kind::Transfer(transfer)) => self.transfer(id, transfer, &mut opens),
+                Some(command::Kind::Ring(ring)) => self.open_ring(id, ring),
                 Some(command::Kind::RegisterBuffer(register)) => {
                     self.begin(id, |it| it.register(id, register))
                 }
@@ -258,6 +275,7 @@ impl Session {
 
     fn is_in_use(&self, id: u64) -> bool {
         self.transfers.contains_key(&id)
+            || self.rings.contains_key(&id)
             || self.pending.contains_key(&id)
             || self.buffers.contains_key(&id)
             || self.releasing.contains_key(&id)
@@ -270,6 +288,7 @@ impl Session {
             Answer::Progress(_, progress) if !progress.reusable && self.outbox.len() > 1024 => {}
             Answer::Progress(id, progress) => self.emit(id, event::Kind::Progress(progress)),
             Answer::Completion(id, completion) => self.completed(id, completion),
+            Answer::RingCompleted(id, completions) => self.ring_completed(id, &completions),
             Answer::Registered(id, buffer) => self.registered(id, buffer),
             Answer::Released(buffer) => self.released(buffer),
             Answer::Opened(id, file) => self.opened(id, file),

@@ -27,6 +27,8 @@ pub struct Work {
     /// The GPU's name, or `Some(None)` for host memory, once the buffers have been checked.
     pub device: Option<Option<Arc<str>>>,
     pub len: u64,
+    /// It stands for all of a ring's unfinished reads.
+    pub is_ring: bool,
 }
 
 impl Work {
@@ -106,12 +108,16 @@ impl Session {
             })
         };
         let all = self.transfers.values().map(|transfer| &transfer.work).chain(self.file_work.values());
-        let mut found: Vec<&Work> = all.filter(is_wanted).collect();
+        let rings = self.rings.values().filter(|ring| ring.has_unfinished_reads()).map(|ring| &ring.work);
+        let mut found: Vec<&Work> = all.chain(rings).filter(is_wanted).collect();
         found.sort_by_key(|work| work.tracker.received);
 
         let (mut report, folders) = (Report::default(), self.daemon.folders());
         for work in found {
             let mut seen = work.tracker.describe(now);
+            if work.is_ring {
+                seen = Unfinished { stage: Stage::Storage.into(), bytes: 0, age_ns: seen.idle_ns, ..seen };
+            }
             // A file that is not open yet is most likely on its folder's drive.
             if let Some(folder) = work
                 .label

@@ -23,16 +23,13 @@ use crate::{
     identity::Caller,
     invalid,
     limits::Charge,
-    plan::Extent,
+    plan::{Extent, LARGEST_OFFSET},
     route,
     scheduler::Owner,
     server::Daemon,
     transfer::{Request, Ticket, cancelled},
     workers::Workers,
 };
-
-/// Leaves room to round any offset up without passing what a file offset can hold.
-const LARGEST_OFFSET: u64 = i64::MAX as u64 - (1 << 30);
 
 /// What the session keeps of a transfer until it completes.
 #[derive(Default)]
@@ -263,7 +260,7 @@ impl Session {
         {
             *error = stopping();
         }
-        let Some(record) = self.transfers.remove(&id) else { return };
+        let Some(record) = self.transfers.remove(&id) else { return self.ring_ended(id, completion) };
         self.daemon.events.work_ended();
         self.credits_used[record.work.priority as usize] -= record.credits;
         if let Some(handle) = record.handle.and_then(|handle| self.handles.get_mut(&handle)) {
@@ -275,27 +272,33 @@ impl Session {
         if let Some(error) = &completion.error {
             tracing::debug!(pid = self.caller.peer.pid, errno = error.errno, "a transfer failed: {error}");
         }
+        self.daemon.events.in_flight.fetch_sub(1, Ordering::Relaxed);
+        self.record(&record.work, &completion);
+        self.emit(id, event::Kind::Completion(completion));
+    }
+
+    /// Counts a completion, and shows it to watchers.
+    pub(super) fn record(&self, work: &Work, completion: &Completion) {
         self.daemon.events.record(
             self.caller.peer.uid,
-            record.work.tracker.drive(),
-            record.work.direction,
-            &completion,
+            work.tracker.drive(),
+            work.direction,
+            completion,
             || {
-                let label = record.work.label.clone().unwrap_or_default();
+                let label = work.label.clone().unwrap_or_default();
                 WatchResponse {
                     folder: label.folder.clone(),
                     path: label.path.clone(),
-                    device: record.work.device().into(),
+                    device: work.device().into(),
                     job: self.job_name().into(),
-                    direction: record.work.direction.into(),
-                    priority: record.work.priority.into(),
+                    direction: work.direction.into(),
+                    priority: work.priority.into(),
                     pid: self.caller.peer.pid,
                     labels: Some(self.labels.clone()),
                     ..WatchResponse::default()
                 }
             },
         );
-        self.emit(id, event::Kind::Completion(completion));
     }
 }
 

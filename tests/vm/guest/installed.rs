@@ -265,15 +265,22 @@ fn i_gpu_transfers_go_to_the_gpus_daemon() {
 
 #[test]
 fn j_nvidias_cufile_in_compatibility_mode_is_not_taken_for_gds() {
-    let alone = sh("LD_LIBRARY_PATH=/opt/nvidia gpuferry doctor /mnt/nvme0");
-    println!("{alone}");
+    let alone = sh("LD_LIBRARY_PATH=/opt/nvidia gpuferry doctor /mnt/nvme0 --json 2>/dev/null");
+    assert_eq!(serde_json::from_str::<Value>(&alone).expect(&alone)["failures"], 0);
     assert_mentions(&alone, &["cuFile 1.20 is not real GDS here", "compatibility mode"]);
 
     let gpus = doubled_gpus("/opt/nvidia:/opt/double");
     override_unit(&format!("Environment={gpus}"));
     let report = sh(&as_user("gpuferry", &format!("{gpus} gpuferry doctor /mnt/nvme0")));
     println!("{report}");
-    assert_mentions(&report, &["cuFile 1.20 is installed", "/mnt/nvme0 GPU 0 is not real GDS"]);
+    assert_mentions(
+        &report,
+        &[
+            "cuFile 1.20 is installed",
+            "/mnt/nvme0 GPU 0 is not real GDS",
+            "only compatibility mode is possible",
+        ],
+    );
     override_unit("");
 }
 

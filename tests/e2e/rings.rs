@@ -1,0 +1,190 @@
+//! Small reads that come close together, and so go through a ring.
+
+use std::{collections::VecDeque, fs, thread, time::Duration};
+
+use gpuferry_client::{Buffer, Device, Handle, Open, Pending, Transfer, WriteMode, blocking::Client};
+use gpuferry_os::mapping::Mapping;
+use gpuferry_proto::{self as proto, command::Kind, ring::Page};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
+use rustix::process::Signal;
+
+use crate::support::{daemon::Daemon, raw::Raw, *};
+
+fn ring_reads(client: &Client) -> u64 {
+    client.stats().unwrap().drives.iter().map(|drive| drive.ring_reads).sum()
+}
+
+/// A range that lies in the buffer as it does in the file.
+fn read(file: &Handle, buffer: &Buffer, at: usize, len: usize) -> Transfer {
+    Transfer::read(file).segment(at as u64, buffer.slice(at, len))
+}
+
+/// Returns once a ring is in use.
+fn warm(client: &Client, file: &Handle, buffer: &Buffer) {
+    let before = ring_reads(client);
+    eventually("a ring opens", || {
+        (0..20).for_each(|_| _ = client.run(read(file, buffer, 0, 512)).unwrap());
+        ring_reads(client) > before
+    });
+}
+
+fn rig(engine: &str, len: usize) -> (Daemon, Client, Handle, Buffer, Vec<u8>) {
+    let (daemon, bytes) = (Daemon::configured(&format!("engine = '{engine}'")), random(1, len));
+    let client = daemon.client();
+    let file = client.open(Open::read(daemon.put("f", &bytes))).unwrap();
+    let buffer = Buffer::new(Device::Host, len + 4096).unwrap();
+    warm(&client, &file, &buffer);
+    (daemon, client, file, buffer, bytes)
+}
+
+#[test]
+fn any_ranges_from_many_threads_land_exactly_and_are_counted() {
+    for engine in ["auto", "threads"] {
+        let (_daemon, client, file, buffer, bytes) = rig(engine, 16 * MIB);
+        let transfers = || client.stats().unwrap().traffic.iter().map(|it| it.transfers).sum::<u64>();
+        client.release(&buffer).unwrap();
+        let (mut expected, counted, by_ring) = (random(2, buffer.len()), transfers(), ring_reads(&client));
+        buffer.copy_from(0, &expected).unwrap();
+        // Deeper than a ring, and one at a time with pauses in which both ends fall asleep.
+        let ranges = thread::scope(|scope| {
+            let reader = |(part, depth): (usize, usize)| {
+                let (client, file, buffer) = (&client, &file, &buffer);
+                scope.spawn(move || {
+                    let (mut random, mut waiting) = (SmallRng::seed_from_u64(part as u64), VecDeque::new());
+                    let finish = |(pending, len): (Pending, usize)| {
+                        let done = pending.wait().unwrap();
+                        assert!(done.bytes == len as u64 && done.timing.total >= done.timing.storage);
+                    };
+                    let ranges = Vec::from_iter((0..1024).map(|index| {
+                        let (start, len) = (part * 4 * MIB + index * 4096, random.random_range(1..4000));
+                        let (at, len) =
+                            if index % 2 == 0 { (start, 4096) } else { (start + 4000 - len, len) };
+                        waiting.push_back((client.submit(read(file, buffer, at, len)), len));
+                        waiting.drain(..(waiting.len() + 1).saturating_sub(depth)).for_each(finish);
+                        thread::sleep(
+                            Duration::from_micros(random.random_range(0..500)) * u32::from(index % 8 == 0),
+                        );
+                        at..at + len
+                    }));
+                    waiting.into_iter().for_each(finish);
+                    ranges
+                })
+            };
+            [(0, 1), (1, 1), (2, 16), (3, 1024)].map(reader).map(|thread| thread.join().unwrap())
+        });
+        ranges.into_iter().flatten().for_each(|range| expected[range.clone()].copy_from_slice(&bytes[range]));
+        assert_same(&contents(&buffer), &expected);
+        client.close(file).unwrap();
+        assert!(ring_reads(&client) > by_ring && transfers() - counted == 4096);
+    }
+}
+
+#[test]
+fn a_failure_is_explained_as_for_any_transfer() {
+    let (_daemon, client, file, buffer, _) = rig("auto", 10_000);
+    let error =
+        assert_fails(client.run(read(&file, &buffer, 8192, 4096)), libc::ENODATA, &["data:f", "10000"]);
+    assert_eq!(error.bytes_done(), 10_000 - 8192);
+    assert_fails(client.run(Transfer::read(&file).segment(u64::MAX, buffer.slice(0, 1))), libc::EFBIG, &[]);
+    assert_fails(client.run(read(&file, &buffer, buffer.len(), 1)), libc::EINVAL, &[]);
+    let guard = buffer.bytes().unwrap();
+    assert_fails(client.run(read(&file, &buffer, 0, 1)), libc::EBUSY, &["borrowed"]);
+    drop(guard);
+    let late = read(&file, &buffer, 0, 1);
+    client.close(file).unwrap();
+    assert_fails(client.run(late), libc::EBADF, &["closed"]);
+}
+
+#[test]
+fn reads_that_nobody_waits_for_end_and_a_commit_follows_them() {
+    let (daemon, client, _, buffer, bytes) = rig("auto", MIB);
+    let file = client.open(Open::write("data:new", WriteMode::Atomic)).unwrap();
+    eventually("the buffer is free", || buffer.copy_from(0, &bytes).is_ok());
+    client.run(Transfer::write(&file).segment(0, buffer.slice(0, MIB))).unwrap();
+    let target = Buffer::new(Device::Host, MIB).unwrap();
+    warm(&client, &file, &target);
+    (0..256).for_each(|index| drop(client.submit(read(&file, &target, index * 4096, 4096))));
+    eventually("they end", || target.bytes().is_ok());
+    assert_same(&contents(&target), &bytes);
+    (0..256).for_each(|index| drop(client.submit(read(&file, &target, index * 4096, 4096))));
+    client.commit(file).unwrap();
+    assert!(target.bytes().is_ok() && names_in(&daemon.directory) == ["f", "new"]);
+}
+
+#[test]
+fn a_stream_of_reads_outlives_its_daemon() {
+    let (mut daemon, client, file, buffer, bytes) = rig("auto", 4 * MIB);
+    for signal in [Signal::KILL, Signal::TERM, Signal::KILL] {
+        buffer.copy_from(0, &vec![0; 4 * MIB]).unwrap();
+        warm(&client, &file, &buffer);
+        let submit = |index: usize| client.submit(read(&file, &buffer, index * 16384, 16384));
+        let mut pending = Vec::from_iter((0..200).map(submit));
+        daemon.signal(signal);
+        pending.extend((200..256).map(submit));
+        daemon.restart();
+        pending.into_iter().for_each(|it| _ = it.wait().unwrap());
+        assert_same(&contents(&buffer)[..4 * MIB], &bytes);
+    }
+}
+
+#[test]
+fn an_idle_ring_lets_go_of_its_file_and_its_thread_sleeps() {
+    let (daemon, client, file, buffer, _) = rig("auto", MIB);
+    let open = || {
+        let descriptors = fs::read_dir(format!("/proc/{}/fd", daemon.child.id())).unwrap().flatten();
+        descriptors.filter(|it| fs::read_link(it.path()).is_ok_and(|path| path.ends_with("f"))).count()
+    };
+    assert!(open() > 0);
+    drop((file, buffer));
+    eventually("it is closed", || open() == 0);
+    let cpu = || client.stats().unwrap().cpu_ns;
+    eventually("it rests", || {
+        let before = cpu();
+        thread::sleep(Duration::from_millis(200));
+        cpu() - before < 10_000_000
+    });
+}
+
+#[tokio::test]
+async fn a_spoiled_page_harms_nothing_and_a_ring_holds_its_handle() {
+    let daemon = Daemon::start();
+    daemon.put("f", &[7; 8192]);
+    let mut raw = Raw::attach(&daemon.socket).await;
+    let [(page_file, page), (buffer_file, memory)] =
+        [size_of::<Page>(), 8192].map(|len| Mapping::shareable(len).unwrap());
+    let page_id = raw.register(page_file, size_of::<Page>() as u64).await.unwrap();
+    let buffer = raw.register(buffer_file, 4096).await.unwrap();
+    let handle =
+        raw.ask(Kind::Open(proto::Open { file: raw::in_data("f"), ..Default::default() })).await.unwrap();
+    let ring = proto::Ring { page: page_id, handle, buffer, priority: 0 };
+    for bad in [
+        proto::Ring { page: buffer, ..ring },
+        proto::Ring { handle: 999, ..ring },
+        proto::Ring { priority: 9, ..ring },
+    ] {
+        assert!(raw.ask(Kind::Ring(bad)).await.is_err());
+    }
+
+    // SAFETY: `page` is mapped until the test ends.
+    let shared = unsafe { Page::at(page.address()) };
+    let reads = [[1, 0, 4000, 200], [2, 0, u64::MAX, 2], [3, u64::MAX, 0, 1], [4, 0, 0, 0], [5, 0, 0, 4096]];
+    reads.into_iter().zip(0..).for_each(|(read, number)| shared.reads.put(number, read));
+    let id = raw.send([Kind::Ring(ring)]);
+    let close = Kind::Close(proto::Close { handle, commit: false });
+    assert_eq!(raw.ask(close.clone()).await.unwrap_err().errno, libc::EBUSY);
+    eventually("all are answered", || shared.results.count() == 5);
+    let done = Vec::from_iter(
+        (0..5).map(|number| shared.results.get(number)).filter(|it| it[1] != 0).map(|it| it[0]),
+    );
+    // SAFETY: it is mapped, and the daemon has answered every read.
+    let bytes = unsafe { std::slice::from_raw_parts(memory.as_ptr(), 8192) };
+    assert!(done == [5] && bytes[..4096] == [7; 4096] && bytes[4096..] == [0; 4096]);
+
+    // A count that promises reads without end.
+    shared.reads.put(u64::MAX - 1, [0; 4]);
+    raw.send([Kind::WakeRing(id)]);
+    daemon.command("read f").succeeds();
+    raw.send([Kind::Cancel(proto::Cancel { transfer: id })]);
+    assert_eq!(raw.endings(1).await[0].0, id);
+    raw.ask(close).await.unwrap();
+}
