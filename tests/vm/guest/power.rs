@@ -9,7 +9,7 @@ use rand::{RngCore, SeedableRng, rngs::SmallRng};
 use crate::sh;
 
 /// On a drive that nobody flushes.
-const UNFLUSHED: &str = "/dev/disk/by-id/nvme-QEMU_NVMe_Ctrl_spare0";
+const UNFLUSHED: &str = "/dev/disk/by-id/virtio-spare0";
 const RECORD: usize = 70_001;
 
 #[derive(Debug, Clone, Copy)]
