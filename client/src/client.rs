@@ -119,9 +119,9 @@ impl Client {
         };
         match found {
             Found::Ring(ring) => match ring.submit(transfer, &status) {
-                Ok(result) => {
+                Ok((place, result)) => {
                     return Pending {
-                        runner: Runner::Ring(result),
+                        runner: Runner::Ring(place, result),
                         control: Control(status, Some(ring)),
                         _client: self.clone(),
                     };

@@ -113,6 +113,14 @@ impl Handle {
     }
 }
 
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if !self.client.is_closed() {
+            self.open.rings.lock().bar();
+        }
+    }
+}
+
 pub(crate) struct OpenHandle {
     pub name: String,
     /// Which of the client's daemons has it open.

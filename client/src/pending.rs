@@ -16,7 +16,12 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{Client, Completion, Error, Result, blocking::block_on, buffer::Claim, ring::Ring};
+use crate::{
+    Client, Completion, Error, Result,
+    blocking::block_on,
+    buffer::Claim,
+    ring::{Place, Ring},
+};
 
 /// What a transfer's task and its [`Pending`] share.
 #[derive(Default)]
@@ -98,7 +103,7 @@ pub struct Pending {
 
 pub(crate) enum Runner {
     Task(JoinHandle<Result<Completion>>),
-    Ring(oneshot::Receiver<Result<Completion>>),
+    Ring(Place, oneshot::Receiver<Result<Completion>>),
     /// The client could not start it.
     Nobody,
 }
@@ -108,14 +113,19 @@ pub(crate) enum Runner {
 pub struct Control(pub(crate) Arc<Status>, pub(crate) Option<Arc<Ring>>);
 
 impl Control {
+    fn ring(&self) -> Option<&Ring> {
+        self.1.as_deref().filter(|ring| !ring.generation.is_inherited())
+    }
+
     /// Asks it to stop. It still ends once, with `ECANCELED` unless it was too far along.
     pub fn cancel(&self) {
         self.0.cancel.cancel();
+        self.ring().filter(|_| !self.has_ended()).into_iter().for_each(|ring| ring.abort.cancel());
     }
 
     /// Whether it has ended, and no longer touches its memory.
     pub fn has_ended(&self) -> bool {
-        self.1.iter().for_each(|ring| ring.reap());
+        self.ring().into_iter().for_each(Ring::reap);
         self.0.memory.lock().has_ended
     }
 
@@ -129,6 +139,7 @@ impl Control {
     pub async fn reusable(&self) {
         loop {
             let freed = self.0.freed.notified();
+            self.ring().into_iter().for_each(Ring::park);
             if self.0.give_back() {
                 return;
             }
@@ -152,7 +163,7 @@ impl Pending {
     pub fn is_done(&self) -> bool {
         match &self.runner {
             Runner::Task(task) => task.is_finished(),
-            Runner::Ring(_) | Runner::Nobody => self.control.has_ended(),
+            Runner::Ring(..) | Runner::Nobody => self.control.has_ended(),
         }
     }
 
@@ -182,13 +193,13 @@ impl Future for Pending {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { runner, control, .. } = &mut *self;
-        let result = match (runner, &control.1) {
+        let result = match (runner, control.ring()) {
             (Runner::Task(task), _) => std::task::ready!(Pin::new(task).poll(context))?,
-            (Runner::Ring(result), Some(ring)) => {
+            (Runner::Ring(place, result), Some(ring)) => {
                 ring.reap();
                 let Poll::Ready(result) = Pin::new(result).poll(context) else {
                     // Spinning through the executor leaves it free to run other tasks between looks.
-                    if ring.keep_looking() {
+                    if ring.keep_looking(*place, context.waker()) {
                         context.waker().wake_by_ref();
                     }
                     return Poll::Pending;

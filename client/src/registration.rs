@@ -51,6 +51,8 @@ pub(crate) struct Registrations {
     cells: Mutex<Vec<(Weak<Connection>, Cell)>>,
     /// The transfers that use the buffer, from submission to their end.
     pub transfers: TaskTracker,
+    /// Tells rings to let go of their registration.
+    pub released: tokio::sync::Notify,
     releasing: tokio::sync::Mutex<()>,
 }
 
@@ -88,6 +90,7 @@ pub(crate) async fn release(daemons: &Daemons, buffer: &Buffer) {
         let released = registration.released.clone();
         registrations.cells.lock().retain(|(known, _)| known.as_ptr() != Arc::as_ptr(connection));
         drop(registration);
+        registrations.released.notify_waiters();
         released.cancelled().await;
     }
 }

@@ -13,7 +13,7 @@ use std::{
 
 use gpuferry_os::text::printable;
 use gpuferry_proto::{self as proto, Error};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
 
 use crate::{
     FolderConfig, Result, StartError,
@@ -34,11 +34,16 @@ pub struct Folders(BTreeMap<String, Arc<Folder>>);
 
 impl Folders {
     pub fn open(configs: &BTreeMap<String, FolderConfig>, drives: &Drives) -> Result<Self, StartError> {
-        let open = |(name, config): (&String, &FolderConfig)| match Folder::open(name, config, drives) {
-            Ok(folder) => Ok((name.clone(), Arc::new(folder))),
-            Err(error) => Err(StartError::Host(format!("cannot serve folder {name}: {error}"))),
-        };
-        configs.iter().map(open).collect::<Result<_, _>>().map(Self)
+        configs
+            .iter()
+            .try_fold(Self(BTreeMap::new()), |folders, (name, config)| folders.with(name, config, drives))
+    }
+
+    /// These folders, and one more that is opened now and replaces any of its name.
+    pub fn with(&self, name: &str, config: &FolderConfig, drives: &Drives) -> Result<Self, StartError> {
+        let folder = Folder::open(name, config, drives)
+            .map_err(|error| StartError::Host(format!("cannot serve folder {name}: {error}")))?;
+        Ok(Self(self.0.clone().into_iter().chain([(name.into(), folder.into())]).collect()))
     }
 
     pub fn get(&self, name: &str) -> Result<&Arc<Folder>> {
@@ -58,10 +63,12 @@ impl Folders {
 }
 
 impl Folder {
-    /// Whether its path leads to another directory by now. This blocks.
-    pub fn has_moved(&self) -> bool {
-        let own = (self.description.filesystem, self.description.inode);
-        rustix::fs::stat(&self.path).is_ok_and(|now| (now.st_dev, now.st_ino) != own)
+    /// If its path leads to another directory by now, the id of that one's mount. This blocks.
+    pub fn mount_in_its_place(&self) -> Option<u64> {
+        let now = rustix::fs::statx(CWD, &self.path, AtFlags::empty(), StatxFlags::INO | StatxFlags::MNT_ID)
+            .ok()?;
+        let identity = (rustix::fs::makedev(now.stx_dev_major, now.stx_dev_minor), now.stx_ino);
+        (identity != (self.description.filesystem, self.description.inode)).then_some(now.stx_mnt_id)
     }
 
     fn open(name: &str, config: &FolderConfig, drives: &Drives) -> Result<Self> {

@@ -1,6 +1,10 @@
 //! Taking up changed folders and profiles while clients stay.
 
-use std::{fs::File, sync::Arc};
+use std::{
+    collections::HashSet,
+    fs::{self, File},
+    sync::Arc,
+};
 
 use gpuferry_os::text::printable;
 use tokio::{
@@ -15,63 +19,101 @@ use crate::{
     systemd::{self, NotifyState},
 };
 
+const MOUNTS: &str = "/proc/self/mountinfo";
+
 /// Reads the settings afresh.
 pub type Reread = Arc<dyn Fn() -> Result<Config, StartError> + Send + Sync>;
 
-/// Reloads on SIGHUP. When a mount comes or goes, it opens the same folders again if any path now leads
-/// elsewhere: a drive may be mounted after the daemon has started, and writes must not land beneath it.
+/// Reloads on SIGHUP, and moves a folder onto a drive that is mounted over it later: writes must not land
+/// beneath a mount. For the same reason, a folder does not follow its path when a mount is taken away.
 pub async fn follow(mut hangups: Signal, daemon: Arc<Daemon>, first: Config, reread: Reread) {
     // SAFETY: the `AsyncFd` owns the file, so it stays open for as long as it is registered.
     let watch = |file| unsafe { AsyncFd::register_with_interest(file, Interest::PRIORITY) }.ok();
-    let mounts = File::open("/proc/self/mountinfo").ok().and_then(watch);
+    let mounts = File::open(MOUNTS).ok().and_then(watch);
     let remounted =
         async || mounts.as_ref()?.ready(Interest::PRIORITY).await.ok().map(|mut it| it.clear_ready());
-    let (mut current, mut is_asked) = (first.clone(), false);
+    let (mut state, mut is_asked) =
+        (State { daemon, reread, current: first.clone(), first, mounts: HashSet::new() }, false);
     loop {
-        let (daemon, first, reread, same) = (daemon.clone(), first.clone(), reread.clone(), current.clone());
-        let work = move || match is_asked {
-            true => reload(&daemon, &first, reread()?),
-            false if daemon.folders().iter().any(|folder| folder.has_moved()) => {
-                reload(&daemon, &same, same.clone())
+        let work = move || {
+            if is_asked {
+                state.reload()
+            } else {
+                state.follow_mounts()
             }
-            false => Ok(same),
+            state
         };
-        match tokio::task::spawn_blocking(work)
-            .await
-            .map_err(|error| StartError::Host(error.to_string()))
-            .flatten()
-        {
-            Ok(config) => current = config,
-            Err(error) => tracing::error!("nothing was reloaded: {error}"),
-        }
-        if is_asked {
-            systemd::notify(&[NotifyState::Ready]);
-        }
+        let Ok(back) = tokio::task::spawn_blocking(work).await else { return };
+        state = back;
         is_asked = tokio::select! {
             _ = hangups.recv() => true,
             Some(()) = remounted() => false,
         };
-        if is_asked {
-            systemd::notify(&[NotifyState::Reloading]);
-        }
     }
 }
 
-/// Files that are open stay so, also in a folder that has gone.
-fn reload(daemon: &Daemon, first: &Config, config: Config) -> Result<Config, StartError> {
-    let (old, new) = (daemon.folders(), Arc::new(Folders::open(&config.folders, &daemon.drives)?));
-    let is_new = |folder: &&Arc<Folder>| old.iter().all(|it| it.description != folder.description);
-    new.iter().filter(is_new).for_each(announce);
-    *daemon.folders.write() = new;
-    daemon.drives.reload_profiles();
-    daemon.roster.announce_change();
-    tracing::info!("reloaded");
+struct State {
+    daemon: Arc<Daemon>,
+    reread: Reread,
+    first: Config,
+    current: Config,
+    /// The ids of the mounts when they were last looked at.
+    mounts: HashSet<u64>,
+}
 
-    let rest = |config: &Config| format!("{:?}", Config { folders: Default::default(), ..config.clone() });
-    if rest(first) != rest(&config) {
-        tracing::warn!("settings other than folders have changed, and take effect only after a restart");
+impl State {
+    fn follow_mounts(&mut self) {
+        let list = fs::read(MOUNTS).unwrap_or_default();
+        let ids = String::from_utf8_lossy(&list)
+            .lines()
+            .filter_map(|line| line.split(' ').next()?.parse().ok())
+            .collect();
+        let earlier = std::mem::replace(&mut self.mounts, ids);
+        let folders = self.daemon.folders();
+        for folder in
+            folders.iter().filter(|it| it.mount_in_its_place().is_some_and(|id| !earlier.contains(&id)))
+        {
+            let name = &folder.description.name;
+            match self.daemon.folders().with(name, &self.current.folders[name], &self.daemon.drives) {
+                Ok(folders) => self.install(folders),
+                Err(error) => tracing::error!("{error}"),
+            }
+        }
     }
-    Ok(config)
+
+    fn reload(&mut self) {
+        systemd::notify(&[NotifyState::Reloading]);
+        match (self.reread)()
+            .and_then(|config| Ok((Folders::open(&config.folders, &self.daemon.drives)?, config)))
+        {
+            Ok((folders, config)) => {
+                self.install(folders);
+                self.current = config;
+                let rest = |config: &Config| {
+                    format!("{:?}", Config { folders: Default::default(), ..config.clone() })
+                };
+                if rest(&self.first) != rest(&self.current) {
+                    tracing::warn!(
+                        "settings other than folders have changed, and take effect only after a restart"
+                    );
+                }
+            }
+            Err(error) => tracing::error!("nothing was reloaded: {error}"),
+        }
+        systemd::notify(&[NotifyState::Ready]);
+    }
+
+    /// Files that are open stay so, also in a folder that has gone.
+    fn install(&self, new: Folders) {
+        let old = self.daemon.folders();
+        new.iter()
+            .filter(|folder| old.iter().all(|it| it.description != folder.description))
+            .for_each(announce);
+        *self.daemon.folders.write() = new.into();
+        self.daemon.drives.reload_profiles();
+        self.daemon.roster.announce_change();
+        tracing::info!("reloaded");
+    }
 }
 
 /// Logs a folder that is served from now on, and starts sweeping it.

@@ -15,7 +15,7 @@ pub const SLOTS: u64 = 256;
 /// Each read is shorter than this.
 pub const READ_BYTES: u64 = 128 << 10;
 
-/// How long each end goes on looking after the last news, before it sleeps.
+/// How long each end goes on looking after the last news, at least, before it asks to be woken.
 pub const SPIN: Duration = Duration::from_micros(200);
 
 /// What one end writes. All numbers are 64 bits wide, in the host's byte order.

@@ -167,24 +167,69 @@ async fn a_spoiled_page_harms_nothing_and_a_ring_holds_its_handle() {
 
     // SAFETY: `page` is mapped until the test ends.
     let shared = unsafe { Page::at(page.address()) };
-    let reads = [[1, 0, 4000, 200], [2, 0, u64::MAX, 2], [3, u64::MAX, 0, 1], [4, 0, 0, 0], [5, 0, 0, 4096]];
-    reads.into_iter().zip(0..).for_each(|(read, number)| shared.reads.put(number, read));
-    let id = raw.send([Kind::Ring(ring)]);
+    let put = |reads: &[[u64; 4]]| {
+        // SAFETY: no ring is using the page.
+        unsafe { page.as_ptr().write_bytes(0, size_of::<Page>()) };
+        reads.iter().zip(0..).for_each(|(read, number)| shared.reads.put(number, *read));
+    };
+    for bad in [[1, 0, 4000, 200], [2, 0, u64::MAX, 2], [3, u64::MAX, 0, 1], [4, 0, 0, 0]] {
+        put(&[[5, 0, 0, 4096], bad]);
+        // A count that promises reads without end.
+        shared.reads.put(u64::MAX - 1, [0; 4]);
+        assert_eq!(raw.ask(Kind::Ring(ring)).await.unwrap_err().errno, libc::ECANCELED);
+        let results = Vec::from_iter((0..shared.results.count()).map(|number| shared.results.get(number)));
+        assert_eq!(
+            Vec::from_iter(results.iter().map(|it| (it[0], it[1] != 0))),
+            [(bad[0], false), (5, true)]
+        );
+    }
+    // SAFETY: it is mapped, and every ring has ended.
+    let bytes = unsafe { std::slice::from_raw_parts(memory.as_ptr(), 8192) };
+    assert!(bytes[..4096] == [7; 4096] && bytes[4096..] == [0; 4096]);
+
+    put(&[]);
+    let first = raw.send(std::iter::repeat_n(Kind::Ring(ring), 64)) - 63;
+    assert_eq!(raw.ask(Kind::Ring(ring)).await.unwrap_err().errno, libc::EMFILE);
     let close = Kind::Close(proto::Close { handle, commit: false });
     assert_eq!(raw.ask(close.clone()).await.unwrap_err().errno, libc::EBUSY);
-    eventually("all are answered", || shared.results.count() == 5);
-    let done = Vec::from_iter(
-        (0..5).map(|number| shared.results.get(number)).filter(|it| it[1] != 0).map(|it| it[0]),
-    );
-    // SAFETY: it is mapped, and the daemon has answered every read.
-    let bytes = unsafe { std::slice::from_raw_parts(memory.as_ptr(), 8192) };
-    assert!(done == [5] && bytes[..4096] == [7; 4096] && bytes[4096..] == [0; 4096]);
-
-    // A count that promises reads without end.
-    shared.reads.put(u64::MAX - 1, [0; 4]);
-    raw.send([Kind::WakeRing(id)]);
-    daemon.command("read f").succeeds();
-    raw.send([Kind::Cancel(proto::Cancel { transfer: id })]);
-    assert_eq!(raw.endings(1).await[0].0, id);
+    raw.send((first..first + 64).map(|transfer| Kind::Cancel(proto::Cancel { transfer })));
+    raw.endings(64).await;
     raw.ask(close).await.unwrap();
+}
+
+#[test]
+fn a_buffer_is_released_beside_a_stream_of_reads_and_watchers_see_each() {
+    let (_daemon, client, file, buffer, _) = rig("auto", MIB);
+    let mut watch = client.watch().unwrap();
+    thread::scope(|scope| {
+        let releases = scope.spawn(|| {
+            (0..20).for_each(|_| {
+                thread::sleep(Duration::from_millis(5));
+                client.release(&buffer).unwrap();
+            })
+        });
+        while !releases.is_finished() {
+            client.submit(read(&file, &buffer, 0, 512)).wait_reusable();
+            thread::sleep(Duration::from_millis(1));
+        }
+    });
+    warm(&client, &file, &buffer);
+    client.run(read(&file, &buffer, 0, 777)).unwrap();
+    assert!(watch.any(|event| event.is_ok_and(|it| it.path == b"f" && it.completion.unwrap().bytes == 777)));
+}
+
+#[test]
+fn cancelling_some_reads_spares_the_others() {
+    let (daemon, client, file, buffer, _) = rig("auto", MIB);
+    // They may all be too far along, so it can take a few tries.
+    eventually("one is cancelled", || {
+        warm(&client, &file, &buffer);
+        daemon.signal(Signal::STOP);
+        let pending = Vec::from_iter((0..256).map(|_| client.submit(read(&file, &buffer, 0, 100 << 10))));
+        pending[1..].iter().for_each(Pending::cancel);
+        daemon.signal(Signal::CONT);
+        let errors = Vec::from_iter(pending.into_iter().map(|it| it.wait().err().map(|error| error.errno())));
+        assert!(errors[0].is_none() && errors.iter().flatten().all(|&errno| errno == libc::ECANCELED));
+        errors[..200].iter().any(Option::is_some)
+    });
 }

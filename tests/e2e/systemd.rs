@@ -145,4 +145,9 @@ fn a_folder_follows_a_drive_that_is_mounted_late() {
     eventually("it has noticed", || daemon.log().contains("reloaded"));
     client.write_from("data:f", 0, b"on top").unwrap();
     assert!(daemon.get("f") == b"on top" && names_in(&inside).is_empty());
+
+    Command::new("nsenter").args(["-m", "-t", &pid, "umount", "--lazy"]).arg(&inside).succeeds();
+    std::thread::sleep(STRAGGLER_TIME);
+    client.write_from("data:g", 0, b"not beneath").unwrap();
+    assert!(names_in(&inside).is_empty());
 }

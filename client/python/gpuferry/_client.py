@@ -123,8 +123,9 @@ class Client:
         self._connection: _native.Connection | None = None
         self._forget_parent()
         connection = self._connected()
-        # A child must find the same daemon from any working directory.
-        self._socket = None if connection.is_private else connection.socket
+        # A child must find a named daemon from any working directory, and else choose among the host's.
+        is_named = socket is not None or os.environ.get("GPUFERRY_SOCKET")
+        self._socket = connection.socket if is_named else None
         _CLIENTS.add(self)
 
     def _forget_parent(self) -> None:

@@ -1,6 +1,10 @@
 //! The task that opens a ring, sees to reads that nobody is looking at, and ends it.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{
+    pin::pin,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use tokio_util::{
     sync::CancellationToken,
@@ -52,8 +56,10 @@ impl Keeper {
         drop(state);
         left.sort_by_key(|read| read.number);
         left.into_iter().for_each(send_again);
-        let is_refused = ended.is_err_and(|error| !error.is_loss && error.errno() != libc::ECANCELED);
-        self.handle.rings.lock().is_barred |= is_useless || is_refused;
+        // Any end but the one asked for means that the daemon has no use for a ring just now.
+        if is_useless || ended.is_err_and(|error| !error.is_loss) {
+            self.handle.rings.lock().failed = Some(Instant::now());
+        }
     }
 
     async fn keep(
@@ -64,6 +70,7 @@ impl Keeper {
     ) -> Result<()> {
         let (ring, core) = (&self.ring, daemons.link_at(self.handle.seat).current());
         let connection = &core.connection;
+        let mut released = pin!(self.buffer.registrations().released.notified());
         let handle = self.handle.id_on(&core).await?;
         let reaches = (reach(connection, &self.buffer).await?, reach(connection, &ring.page).await?);
         let (Reach::Registered(buffer), Reach::Registered(page)) = &reaches else {
@@ -84,6 +91,8 @@ impl Keeper {
                 () = tokio::time::sleep(TICK) => {}
                 () = ring.stop.cancelled(), if is_open => {}
                 () = closing.cancelled(), if is_open => {}
+                () = &mut released, if is_open => ring.state.lock().is_open = false,
+                () = ring.abort.cancelled() => break,
             }
             ring.reap();
             let undone = std::mem::take(&mut ring.state.lock().undone);
@@ -102,8 +111,10 @@ impl Keeper {
                 break;
             }
         }
+        ring.state.lock().is_open = false;
         connection.cancel(id);
-        ended.await
+        let _ = ended.await;
+        Ok(())
     }
 }
 

@@ -8,10 +8,12 @@ mod keeper;
 
 use std::{
     sync::{Arc, OnceLock},
+    task::Waker,
     thread,
     time::{Duration, Instant},
 };
 
+use gpuferry_os::fork::Generation;
 pub(crate) use keeper::Keeper;
 use parking_lot::Mutex;
 use slab::Slab;
@@ -20,7 +22,7 @@ use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 
 use crate::{
     Buffer, Completion, Device, Engine, Priority, Result, Route, Transfer,
-    buffer::{Place, Use},
+    buffer::{self, Use},
     connection::Connection,
     file::Name,
     handle::OpenHandle,
@@ -34,7 +36,10 @@ use crate::{
 /// A ring opens after this many reads in a row, and ends after a pause of this length.
 const READS_TO_OPEN: u32 = 8;
 const PAUSE: Duration = Duration::from_millis(100);
+const RETRY: Duration = Duration::from_secs(2);
 const MOST_ON_A_HANDLE: usize = 8;
+/// A drive answers a deep queue in bursts, so a waiter looks for this much longer for each unfinished read.
+const SPIN_PER_READ: Duration = Duration::from_micros(15);
 /// A waiter that spins gives way to other threads this often.
 const YIELD_INTERVAL: Duration = Duration::from_micros(20);
 
@@ -47,8 +52,10 @@ pub(crate) struct Rings {
     open: Vec<(Key, Arc<Ring>)>,
     /// The latest reads that found none: their key, count and last time.
     streak: Option<(Key, u32, Instant)>,
-    /// The handle is closing, or rings do not work for it.
+    /// The handle is closing.
     is_barred: bool,
+    /// When a ring last failed to help.
+    failed: Option<Instant>,
 }
 
 pub(crate) enum Found {
@@ -70,7 +77,7 @@ impl Rings {
         let suits = !settings.writes()
             && !settings.cached
             && matches!(settings.route, Route::Auto | Route::Host)
-            && matches!(slice.buffer.storage().place, Place::Shared(_))
+            && matches!(slice.buffer.storage().place, buffer::Place::Shared(_))
             && (1..READ_BYTES as usize).contains(&slice.len)
             && slice.check().is_ok()
             && (tuning.block_size == 0 || tuning.block_size as usize >= slice.len)
@@ -94,7 +101,11 @@ impl Rings {
         let earlier = self.streak.filter(|(known, _, last)| *known == key && now - *last < PAUSE);
         let count = earlier.map_or(1, |(_, count, _)| count.saturating_add(1));
         self.streak = Some((key, count, now));
-        if count < READS_TO_OPEN || self.is_barred || self.open.len() >= MOST_ON_A_HANDLE {
+        if count < READS_TO_OPEN
+            || self.is_barred
+            || self.failed.is_some_and(|when| now - when < RETRY)
+            || self.open.len() >= MOST_ON_A_HANDLE
+        {
             return Found::Nothing;
         }
         let Ok(page) = Buffer::new(Device::Host, size_of::<Page>()) else { return Found::Nothing };
@@ -106,7 +117,9 @@ impl Rings {
             taken: 0,
             done: 0,
             parked: 0,
+            watcher: None,
             last_news: now,
+            last_look: now,
             last_yield: now,
         };
         let ring = Arc::new(Ring {
@@ -115,6 +128,8 @@ impl Rings {
             stream: OnceLock::new(),
             news: Arc::default(),
             stop: CancellationToken::new(),
+            abort: CancellationToken::new(),
+            generation: Generation::current(),
         });
         self.open.push((key, ring.clone()));
         Found::Opening(Keeper::new(ring, handle.clone(), buffer.clone(), key.2))
@@ -134,7 +149,12 @@ pub(crate) struct Ring {
     stream: OnceLock<(Arc<Connection>, u64)>,
     /// Tells the keeper of results, and of reads to send again.
     news: Arc<Notify>,
+    /// End it once its reads have.
     stop: CancellationToken,
+    /// End it now, since one of its reads has been cancelled.
+    pub abort: CancellationToken,
+    /// A forked child sees the parent's page, and must leave it alone.
+    pub generation: Generation,
 }
 
 struct State {
@@ -149,7 +169,10 @@ struct State {
     done: u64,
     /// Somebody may be asleep on a read with a number below this.
     parked: u64,
+    /// The read whose waiter is looking for results.
+    watcher: Option<u64>,
     last_news: Instant,
+    last_look: Instant,
     last_yield: Instant,
 }
 
@@ -160,6 +183,26 @@ struct Read {
     status: Arc<Status>,
     result: oneshot::Sender<Result<Completion>>,
     in_use: [TaskTrackerToken; 2],
+    /// Set while its waiter relies on the watcher.
+    waiter: Option<Waker>,
+}
+
+/// Where a read is in its ring. A tag is used again, and a number is not.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    tag: usize,
+    number: u64,
+}
+
+impl State {
+    /// If this read's waiter was the watcher, returns another to wake in its place.
+    fn successor_of(&mut self, number: u64) -> Option<Waker> {
+        self.watcher.take_if(|watcher| *watcher == number)?;
+        let waiting = self.reads.iter_mut().map(|(_, read)| read).filter(|read| read.waiter.is_some());
+        let newest = waiting.max_by_key(|read| read.number)?;
+        self.watcher = Some(newest.number);
+        newest.waiter.take()
+    }
 }
 
 impl Ring {
@@ -174,7 +217,7 @@ impl Ring {
         &self,
         transfer: Transfer,
         status: &Arc<Status>,
-    ) -> Result<oneshot::Receiver<Result<Completion>>, Transfer> {
+    ) -> Result<(Place, oneshot::Receiver<Result<Completion>>), Transfer> {
         let (Name::Handle(handle), [(file_offset, slice)]) = (&transfer.file.0, &transfer.segments[..])
         else {
             return Err(transfer);
@@ -188,14 +231,21 @@ impl Ring {
         let in_use = [handle.users.token(), slice.buffer.registrations().transfers.token()];
         let item = [state.reads.vacant_key() as u64, *file_offset, slice.offset as u64, slice.len as u64];
         let ((result, receiver), number) = (oneshot::channel(), state.written);
-        state.reads.insert(Read { number, transfer, status: status.clone(), result, in_use });
+        let tag = state.reads.insert(Read {
+            number,
+            transfer,
+            status: status.clone(),
+            result,
+            in_use,
+            waiter: None,
+        });
         self.page().reads.put(number, item);
         (state.written, state.last_news) = (number + 1, Instant::now());
         drop(state);
         if let Some((connection, id)) = self.stream.get().filter(|_| self.page().reads.must_wake()) {
             connection.wake_ring(*id);
         }
-        Ok(receiver)
+        Ok((Place { tag, number }, receiver))
     }
 
     /// Ends the reads that have a result. Any thread may call this.
@@ -210,8 +260,11 @@ impl Ring {
                 results.get(state.taken);
             (state.taken, state.last_news) = (state.taken + 1, Instant::now());
             let Some(read) = state.reads.try_remove(tag as usize) else { continue };
+            let successor = state.successor_of(read.number);
             let Ok(engine @ (Engine::IoUring | Engine::Threads)) = Engine::try_from(engine as i32) else {
                 state.undone.push(read);
+                drop(state);
+                successor.into_iter().for_each(Waker::wake);
                 self.news.notify_one();
                 continue;
             };
@@ -233,16 +286,37 @@ impl Ring {
             drop(transfer);
             status.end(&done);
             drop((in_use, result.send(done)));
+            successor.into_iter().for_each(Waker::wake);
         }
     }
 
-    /// For a waiter without its result: whether to look again at once. If not, it will be woken.
-    pub fn keep_looking(&self) -> bool {
+    /// Has the keeper end the unfinished reads as soon as they have results.
+    pub fn park(&self) {
+        let mut state = self.state.lock();
+        state.parked = state.written;
+        drop(state);
+        self.page().results.ask_for_waking();
+        self.reap();
+    }
+
+    /// For a waiter without its result: whether to look again at once. If not, it will be woken. One
+    /// waiter looks for all, and hands that over when its own read ends.
+    pub fn keep_looking(&self, Place { tag, number }: Place, waker: &Waker) -> bool {
         let (mut state, now) = (self.state.lock(), Instant::now());
-        if now - state.last_news >= SPIN {
-            state.parked = state.written;
-            self.page().results.ask_for_waking();
-            return state.taken < self.page().results.count().min(state.written);
+        // A watcher may have been dropped, or left unpolled.
+        let has_watcher =
+            state.watcher.is_some_and(|watcher| watcher != number) && now - state.last_look < SPIN;
+        let Some(read) = state.reads.get_mut(tag).filter(|read| read.number == number) else { return false };
+        if has_watcher {
+            read.waiter = Some(waker.clone());
+            return false;
+        }
+        (state.watcher, state.last_look) = (Some(number), now);
+        if now - state.last_news >= SPIN + SPIN_PER_READ * state.reads.len().min(64) as u32 {
+            state.watcher = None;
+            drop(state);
+            self.park();
+            return false;
         }
         if now - state.last_yield.max(state.last_news) >= YIELD_INTERVAL {
             state.last_yield = now;

@@ -69,6 +69,8 @@ struct Shared {
     /// For news of chunks, which must not allocate. Each chunk in flight has at most one here.
     results: ArrayQueue<Message>,
     bell: OwnedFd,
+    /// Stands for any number of `Look`.
+    must_look: AtomicBool,
     sleeping: AtomicBool,
 }
 
@@ -77,7 +79,14 @@ pub struct Inbox(mpsc::Receiver<Message>, Mailbox);
 
 impl Inbox {
     pub fn take(&self) -> Option<Message> {
-        self.1.0.results.pop().or_else(|| self.0.try_recv().ok())
+        let shared = &self.1.0;
+        let must_look =
+            || shared.must_look.load(Ordering::SeqCst) && shared.must_look.swap(false, Ordering::SeqCst);
+        shared
+            .results
+            .pop()
+            .or_else(|| self.0.try_recv().ok())
+            .or_else(|| must_look().then_some(Message::Look))
     }
 }
 
@@ -86,7 +95,8 @@ impl Mailbox {
         let (queue, inbox) = mpsc::channel();
         let bell = eventfd(0, EventfdFlags::CLOEXEC)?;
         let results = ArrayQueue::new(MOST_IN_FLIGHT);
-        let mailbox = Self(Arc::new(Shared { queue, results, bell, sleeping: false.into() }));
+        let mailbox =
+            Self(Arc::new(Shared { queue, results, bell, must_look: false.into(), sleeping: false.into() }));
         Ok((mailbox.clone(), Inbox(inbox, mailbox)))
     }
 
@@ -99,6 +109,10 @@ impl Mailbox {
             let other = match message {
                 Message::Stored { .. } | Message::StoredByCufile { .. } | Message::Copied { .. } => {
                     self.0.results.push(message).err()
+                }
+                Message::Look => {
+                    self.0.must_look.store(true, Ordering::SeqCst);
+                    None
                 }
                 _ => Some(message),
             };

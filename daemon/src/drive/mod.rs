@@ -29,7 +29,7 @@ use parking_lot::Mutex;
 pub use parts::Window;
 pub use peers::Membership;
 use pulse::Pulse;
-pub use ring::{Binding, SharedPage};
+pub use ring::{Binding, Shared as SharedRing};
 
 use crate::{
     Config, EngineChoice, Result,

@@ -1,7 +1,13 @@
 //! A ring on its drive's I/O thread. Each read in it becomes an ordinary transfer, which starts and ends
 //! on this thread; the session hears of the completions later, many at a time.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use gpuferry_proto::{
     Completion, Progress, Route, Tuning,
@@ -21,24 +27,34 @@ use crate::{
 const BATCH: usize = 1024;
 const BATCH_TIME: Duration = Duration::from_millis(10);
 
-/// A registered host buffer that is large enough for a ring's page.
-#[derive(Clone)]
-pub struct SharedPage(Arc<Buffer>);
+/// With this many reads unfinished, the thread may sleep unasked: their results will wake it soon enough.
+const DEEP: u64 = 16;
 
-impl SharedPage {
-    pub fn new(buffer: Arc<Buffer>) -> Option<Self> {
-        (buffer.gpu.is_none() && buffer.len >= size_of::<Page>() as u64).then_some(Self(buffer))
+/// What a ring's session and its I/O thread share.
+pub struct Shared {
+    page: Arc<Buffer>,
+    /// No more reads are taken, and the ring ends when those taken have.
+    pub is_closing: AtomicBool,
+    /// The session has yet to pass on a call to wake the client.
+    pub is_waking: AtomicBool,
+}
+
+impl Shared {
+    /// `None` unless the buffer can be a ring's page.
+    pub fn new(page: Arc<Buffer>) -> Option<Arc<Self>> {
+        let suits = page.gpu.is_none() && page.len >= size_of::<Page>() as u64;
+        suits.then(|| Arc::new(Self { page, is_closing: false.into(), is_waking: false.into() }))
     }
 
-    pub fn get(&self) -> &Page {
+    pub fn page(&self) -> &Page {
         // SAFETY: a host buffer starts on a page, and `self` keeps it mapped.
-        unsafe { Page::at(self.0.address) }
+        unsafe { Page::at(self.page.address) }
     }
 }
 
 /// What a ring reads from and into.
 pub struct Binding {
-    pub page: SharedPage,
+    pub shared: Arc<Shared>,
     pub buffer: Arc<Buffer>,
     pub file: Arc<File>,
     pub owner: Owner,
@@ -60,10 +76,24 @@ impl Ring {
         Self { binding, taken: 0, answered: 0, last_news: now, untold: Vec::new(), untold_since: now }
     }
 
+    fn is_closing(&self) -> bool {
+        self.binding.shared.is_closing.load(Ordering::SeqCst)
+    }
+
+    pub fn close(&self) {
+        self.binding.shared.is_closing.store(true, Ordering::SeqCst);
+    }
+
+    /// Answers a read that never reached the scheduler, and takes no more: nothing else would bound them.
+    pub fn refuse(&mut self, tag: u64, now: Duration) {
+        self.close();
+        self.answer(tag, None, now);
+    }
+
     fn has_reads(&self) -> bool {
-        self.taken < self.binding.page.get().reads.count()
+        self.taken < self.binding.shared.page().reads.count()
             && self.taken - self.answered < SLOTS
-            && !self.binding.ticket.is_cancelled()
+            && !self.is_closing()
     }
 
     /// The next read's tag, and its transfer unless it is out of bounds.
@@ -71,8 +101,8 @@ impl Ring {
         if !self.has_reads() {
             return None;
         }
-        let Binding { page, buffer, file, owner, ticket } = &self.binding;
-        let [tag, file_offset, buffer_offset, len] = page.get().reads.get(self.taken);
+        let Binding { shared, buffer, file, owner, ticket } = &self.binding;
+        let [tag, file_offset, buffer_offset, len] = shared.page().reads.get(self.taken);
         (self.taken, self.last_news) = (self.taken + 1, now);
         let fits = (1..READ_BYTES).contains(&len)
             && buffer_offset.saturating_add(len) <= buffer.len
@@ -116,13 +146,15 @@ impl Ring {
                 time.total_ns,
             ]
         });
-        self.binding.page.get().results.put(self.answered, result);
+        self.binding.shared.page().results.put(self.answered, result);
         (self.answered, self.last_news) = (self.answered + 1, now);
         if self.untold.is_empty() {
             self.untold_since = now;
         }
         self.untold.extend(completion);
-        if self.binding.page.get().results.must_wake() {
+        if self.binding.shared.page().results.must_wake()
+            && !self.binding.shared.is_waking.swap(true, Ordering::SeqCst)
+        {
             self.binding.ticket.progress(Progress::default());
         }
     }
@@ -136,8 +168,11 @@ impl Ring {
         {
             self.tell_session();
         }
+        if self.taken - self.answered >= DEEP {
+            return self.has_reads();
+        }
         if rests {
-            self.binding.page.get().reads.ask_for_waking();
+            self.binding.shared.page().reads.ask_for_waking();
         }
         !rests || self.has_reads()
     }
@@ -149,13 +184,13 @@ impl Ring {
     }
 
     pub fn is_over(&self) -> bool {
-        self.binding.ticket.is_cancelled() && self.taken == self.answered
+        self.is_closing() && self.taken == self.answered
     }
 
     pub fn end(mut self) {
         self.tell_session();
-        let Binding { ticket, page, buffer, file, .. } = self.binding;
-        drop((page, buffer, file));
+        let Binding { ticket, shared, buffer, file, .. } = self.binding;
+        drop((shared, buffer, file));
         ticket.refuse(crate::transfer::cancelled());
     }
 }

@@ -4,6 +4,7 @@ mod threads;
 mod uring;
 
 use std::{
+    collections::VecDeque,
     io,
     os::fd::{BorrowedFd, RawFd},
     sync::Arc,
@@ -51,7 +52,7 @@ pub trait Engine {
 
     /// Submits what is queued, sleeps until there is a result or mail, and appends results: a count, or
     /// an errno.
-    fn turn(&mut self, wait: Wait, results: &mut Vec<(usize, Result<u64, i32>)>);
+    fn turn(&mut self, wait: Wait, results: &mut VecDeque<(usize, Result<u64, i32>)>);
 
     /// Pins memory once, so that I/O need not pin it each time. `None` if this engine has no such thing.
     ///

@@ -1,6 +1,6 @@
 //! `pread` and `pwrite` on a pool of threads, for hosts that block io_uring.
 
-use std::{io, sync::Arc};
+use std::{collections::VecDeque, io, sync::Arc};
 
 use super::{Engine, Io, Wait};
 use crate::{
@@ -47,7 +47,7 @@ impl Engine for Threads {
         self.crew.give((io, caller.clone(), self.mailbox.clone()));
     }
 
-    fn turn(&mut self, wait: Wait, _results: &mut Vec<(usize, Result<u64, i32>)>) {
+    fn turn(&mut self, wait: Wait, _results: &mut VecDeque<(usize, Result<u64, i32>)>) {
         match wait {
             Wait::No => {}
             Wait::AtMost(time) => self.mailbox.wait_for_bell(Some(time)),

@@ -1,6 +1,7 @@
 //! The io_uring engine: one ring, used by one thread.
 
 use std::{
+    collections::VecDeque,
     fs, io,
     os::fd::{AsRawFd, BorrowedFd},
     sync::Arc,
@@ -100,7 +101,7 @@ impl Engine for Uring {
         }
     }
 
-    fn turn(&mut self, wait: Wait, results: &mut Vec<(usize, Result<u64, i32>)>) {
+    fn turn(&mut self, wait: Wait, results: &mut VecDeque<(usize, Result<u64, i32>)>) {
         if !self.listening && wait != Wait::No {
             self.listening = true;
             let read = opcode::Read::new(Fd(self.mailbox.bell().as_raw_fd()), self.bell_count.cast(), 8);
@@ -119,7 +120,7 @@ impl Engine for Uring {
             } else {
                 self.in_flight -= 1;
                 let result = u64::try_from(completion.result()).map_err(|_| -completion.result());
-                results.push((completion.user_data() as usize, result));
+                results.push_back((completion.user_data() as usize, result));
             }
         }
     }

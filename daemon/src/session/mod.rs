@@ -196,14 +196,14 @@ impl Session {
                     Some(request) => self.obey(request.commands)?,
                     None => {
                         more_requests = false;
-                        self.rings.values().for_each(OpenRing::cancel);
+                        self.rings.values().for_each(OpenRing::close);
                     }
                 },
                 () = self.side.read_ahead() => {}
                 () = &mut gone => return Ok(()),
                 () = &mut draining, if !is_draining => {
                     is_draining = true;
-                    self.rings.values().for_each(OpenRing::cancel);
+                    self.rings.values().for_each(OpenRing::close);
                 }
                 () = &mut stopped => return Err(Status::unavailable("the daemon stopped")),
             }
@@ -283,6 +283,9 @@ impl Session {
     }
 
     fn hear(&mut self, answer: Answer) {
+        if let Answer::Progress(id, _) = &answer {
+            self.rings.get(id).map(OpenRing::client_woken);
+        }
         match answer {
             // A client that is behind needs no more than the news that its buffer is free.
             Answer::Progress(_, progress) if !progress.reusable && self.outbox.len() > 1024 => {}

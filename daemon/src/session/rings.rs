@@ -1,11 +1,13 @@
 //! A session's rings: opening them, and counting the reads that they have done.
 
+use std::sync::{Arc, atomic::Ordering};
+
 use gpuferry_proto::{self as proto, Completion, Error, Priority, event};
 
 use super::{Session, known, report::Work, resources::unknown};
 use crate::{
     Result,
-    drive::{Binding, Mailbox, Message, SharedPage},
+    drive::{Binding, Mailbox, Message, SharedRing},
     invalid,
     scheduler::Owner,
     transfer::Ticket,
@@ -16,22 +18,35 @@ const MOST_RINGS: usize = 64;
 pub struct OpenRing {
     pub work: Work,
     handle: u64,
-    page: SharedPage,
+    shared: Arc<SharedRing>,
     mailbox: Mailbox,
 }
 
 impl OpenRing {
     pub fn has_unfinished_reads(&self) -> bool {
-        self.page.get().reads.count() > self.page.get().results.count()
+        self.shared.page().reads.count() > self.shared.page().results.count()
     }
 
     pub fn wake(&self) {
         self.mailbox.post(Message::Look);
     }
 
+    pub fn client_woken(&self) {
+        self.shared.is_waking.store(false, Ordering::SeqCst);
+    }
+
+    /// Lets the reads that it has taken finish.
+    pub fn close(&self) {
+        self.shared.is_closing.store(true, Ordering::SeqCst);
+        self.wake();
+    }
+
     pub fn cancel(&self) {
-        self.work.tracker.cancel();
-        self.mailbox.post(Message::Cancelled);
+        if !self.work.tracker.is_cancelled() {
+            self.close();
+            self.work.tracker.cancel();
+            self.mailbox.post(Message::Cancelled);
+        }
     }
 }
 
@@ -55,8 +70,8 @@ impl Session {
         }
         let (priority, answers) = (known::<Priority>(ring.priority, "priority")?, self.answers());
         let buffer = |id| self.buffers.get(&id).cloned().ok_or_else(|| unknown("buffer", id));
-        let page = SharedPage::new(buffer(ring.page)?);
-        let (Some(page), buffer) = (page, buffer(ring.buffer)?) else {
+        let page = SharedRing::new(buffer(ring.page)?);
+        let (Some(shared), buffer) = (page, buffer(ring.buffer)?) else {
             return Err(invalid("a ring's page must be a host buffer of 25,088 bytes or more"));
         };
         let handle = self.handles.get_mut(&ring.handle).ok_or_else(|| unknown("handle", ring.handle))?;
@@ -79,8 +94,14 @@ impl Session {
         work.tracker.place_on(&file.drive.name);
         let owner = Owner { priority, job: self.caller.job, connection: self.number, limit: None };
         let (ticket, mailbox) = (Ticket::new(id, answers, work.tracker.clone()), file.drive.mailbox.clone());
-        mailbox.post(Message::Ring(Box::new(Binding { page: page.clone(), buffer, file, owner, ticket })));
-        self.rings.insert(id, OpenRing { work, handle: ring.handle, page, mailbox });
+        mailbox.post(Message::Ring(Box::new(Binding {
+            shared: shared.clone(),
+            buffer,
+            file,
+            owner,
+            ticket,
+        })));
+        self.rings.insert(id, OpenRing { work, handle: ring.handle, shared, mailbox });
         self.daemon.events.work_began();
         Ok(())
     }
