@@ -190,7 +190,7 @@ fn traces_and_logs_of_any_kind_meet_on_one_clock() {
     );
     put(
         "dcgm",
-        b"#Entity GPUTL FBUSD FBTTL POWER\r\nID\r\nGPU 0 50 1 4 N/A\r\nGPU 0 1 2\r\nGPU 0 \x1b[2J 3 0 70\r\n",
+        b"#Entity GPUTL FBUSD FBTTL POWER\r\nID\r\nGPU 0 50 1 4 N/A\r\nGPU 0 1 2\r\nGPU 0 \x1b[2J\x07x 3 0 70\r\n",
     );
     put("smi", b"#Date Time gpu rxpci sm\n#YYYYMMDD HH:MM:SS Idx MB/s %\n20231114 22:13:22 1 2016001 99\n");
 

@@ -238,7 +238,14 @@ class Client:
     ) -> Future:
         return self._connected().submit(_file(file), ranges, names, stream, tuning, cached)
 
-    def open(self, file: File, mode: Literal["read"] | Mode = "read", *, expected_size: int = 0, device: Device = None) -> Handle:
+    def open(
+        self,
+        file: File,
+        mode: Literal["read"] | Mode = "read",
+        *,
+        expected_size: int = 0,
+        device: Device = None,
+    ) -> Handle:
         """Opens a file for many transfers. A write mode takes effect when the handle commits.
 
         For "atomic", `expected_size` bytes are allocated in advance, which is faster. To write from a GPU,
