@@ -136,7 +136,7 @@ def small(files: Files, setting: Setting, is_trial: bool) -> Sample:
 @contextmanager
 def rivals(
     contest: Contest, size: int = GIB
-) -> Iterator[Callable[[str, Work], list[tuple[str, Setting, list[Sample]]]]]:
+) -> Iterator[Callable[..., list[tuple[str, Setting, list[Sample]]]]]:
     """Gives a function that races the drop-in and the stock op at some work, each at its best setting."""
     source, target, size = contest.folder / "source", contest.folder / "target", contest.size(size)
     files = Files(source, data.create(source, size), target)
@@ -146,12 +146,13 @@ def rivals(
     with Worker(**variables, GPUFERRY_DEEPSPEED="1") as drop_in, Worker(**variables) as stock:
         workers = {"gpuferry": drop_in, "DeepSpeed aio": stock}
 
-        def race(title: str, work: Work) -> list[tuple[str, Setting, list[Sample]]]:
-            def speed(name: str, setting: Setting) -> float:
-                return workers[name].call(work, start, setting, True).rate
+        def race(title: str, work: Work, by_cpu: bool = False) -> list[tuple[str, Setting, list[Sample]]]:
+            def merit(name: str, setting: Setting) -> float:
+                trial = workers[name].call(work, start, setting, True)
+                return 1 / trial.cpu_seconds_per_gib if by_cpu else trial.rate
 
             picks = {
-                name: contest.pick(f"{name} {title}", SETTINGS, partial(speed, name)) for name in workers
+                name: contest.pick(f"{name} {title}", SETTINGS, partial(merit, name)) for name in workers
             }
             samples = contest.race(
                 {it: partial(workers[it].call, work, files, picks[it], False) for it in workers}
@@ -168,21 +169,25 @@ def speed_row(
     return Row(title, ours, Against(theirs, target))
 
 
+def cpu_row(title: str, sides: list[tuple[str, Setting, list[Sample]]]) -> Row:
+    ours, theirs = (
+        Series(name, "ms/GiB", [it.cpu_seconds_per_gib for it in runs], pick) for name, pick, runs in sides
+    )
+    return Row(title, ours, Against(theirs, 5, "lower"))
+
+
 def pinned(contest: Contest) -> Iterator[Row]:
     """`sync_pread` and `sync_pwrite` of a new, warmed, pinned tensor of 1 GiB: the drop-in against the stock
-    op, by the same code. Settings are block x depth x threads. CPU is that of the same reads, with all
-    of the daemon's.
+    op, by the same code. Settings are block x depth x threads. gpuferry's CPU includes all of the daemon's.
+    It is given for those same reads, and for reads with each side at the setting that costs it least.
     """
+    read, write = partial(whole, "read", True), partial(whole, "write", True)
     with rivals(contest) as race:
-        reads = race("read", partial(whole, "read", True))
+        reads = race("read", read)
         yield speed_row("read from Python, 1 GiB", "GB/s", reads, 1.1)
-        yield speed_row(
-            "overwrite from Python, 1 GiB", "GB/s", race("write", partial(whole, "write", True)), 1
-        )
-    ours, theirs = (
-        Series(name, "ms/GiB", [it.cpu_seconds_per_gib for it in runs]) for name, _, runs in reads
-    )
-    yield Row("CPU per GiB read, daemon and client", ours, Against(theirs, 5, "lower"))
+        yield speed_row("overwrite from Python, 1 GiB", "GB/s", race("write", write), 1)
+        yield cpu_row("CPU per GiB read, at the fastest settings", reads)
+        yield cpu_row("CPU per GiB read, at the cheapest settings", race("CPU", read, by_cpu=True))
 
 
 def large(contest: Contest) -> Iterator[Row]:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 import data
+import fio
 import gpuferry
 import numpy as np
 from contest import KIB, Contest, timed
@@ -37,13 +38,15 @@ def read_each(pairs: list[tuple[str, memoryview]], flags: int) -> None:
 def batch(contest: Contest) -> Iterator[Row]:
     """Both sides open and read every file from Python, into warm huge pages: gpuferry submits all the reads
     and then waits, and each running thread of the pool takes an equal share. The files' pages are evicted
-    before each turn, and their inodes stay cached.
+    before each turn, and their inodes stay cached. fio makes as many reads of that size from one open file,
+    and shows the drive's ceiling.
     """
     count = 64 if contest.is_quick else 2000
     files = [contest.folder / f"{number}.bin" for number in range(count)]
     content = np.random.SFC64().random_raw(count * SIZE // 8)
     for file, piece in zip(files, content.reshape(count, -1), strict=True):
         file.write_bytes(piece.data)
+    (contest.folder / "whole").write_bytes(content.data)
     os.sync()
     sums = data.page_sums(content)
     names = {"by path": list(map(str, files)), "by folder": [f"{FOLDER}:{file.name}" for file in files]}
@@ -55,6 +58,10 @@ def batch(contest: Contest) -> Iterator[Row]:
         seconds = timed(work)
         data.check(memory, sums, "the small files")
         return count / seconds
+
+    def ceiling(depth: int) -> float:
+        options = *fio.job(contest.folder / "whole", "randread"), f"--bs={SIZE}", f"--iodepth={depth}"
+        return float(fio.jobs(*options, mebibytes=16)[0]["read"]["iops"])
 
     with gpuferry.connect() as ferry, ThreadPoolExecutor(max(pool.threads for pool in POOLS)) as threads:
         buffer, private = ferry.alloc(count * SIZE), data.huge_memory(count * SIZE)
@@ -72,10 +79,16 @@ def batch(contest: Contest) -> Iterator[Row]:
             read = partial(read_each, flags=os.O_RDONLY | os.O_DIRECT * pool.is_direct)
             return cold(private, lambda: list(threads.map(read, shares)))
 
-        naming, pool = contest.pick("gpuferry", list(names), ours), contest.pick("pool", POOLS, theirs)
-        rates = contest.race({"ours": partial(ours, naming), "pool": partial(theirs, pool)})
+        for naming in names:
+            ours(naming)
+        pool, depth = contest.pick("pool", POOLS, theirs), contest.pick("fio", [16, 64, 128], ceiling)
+        contenders: dict[str, Callable[[], float]] = {naming: partial(ours, naming) for naming in names}
+        rates = contest.race(contenders | {"pool": partial(theirs, pool), "fio": partial(ceiling, depth)})
+    peer = Series("threads calling pread", "thousand/s", rates["pool"], pool)
     yield Row(
         "2,000 files of 128 KiB, cold",
-        Series("gpuferry", "thousand/s", rates["ours"], naming),
-        Against(Series("threads calling pread", "thousand/s", rates["pool"], pool), 1.2),
+        Series("gpuferry", "thousand/s", rates["by folder"], "FOLDER:name"),
+        Against(peer, 1.2),
+        beside=[Series("fio", "thousand/s", rates["fio"], f"{depth} in flight")],
     )
+    yield Row("the same by ordinary paths", Series("gpuferry", "thousand/s", rates["by path"]), Against(peer))

@@ -1,6 +1,11 @@
 //! What this process sees of the kernel, the GPUs and cuFile.
 
-use std::{fs, time::Duration};
+use std::{
+    fs,
+    io::{stderr, stdout},
+    os::fd::AsFd,
+    time::Duration,
+};
 
 use gpuferry_gpu::cufile;
 use gpuferry_os::{
@@ -79,11 +84,9 @@ pub fn check_gpus(report: &mut Report) -> Vec<Gpu> {
     let gpus: Vec<_> = found.into_iter().map(describe).collect();
 
     // With a GPU, the daemon's own attempt on each folder says more.
-    let verdict = cufile::installed_version().map(|version| {
-        (
-            format!("cuFile {version}"),
-            if gpus.is_empty() { cufile::check_host(CUFILE_DEADLINE) } else { Ok(()) },
-        )
+    let check_host = || if gpus.is_empty() { cufile::check_host(CUFILE_DEADLINE) } else { Ok(()) };
+    let verdict = printing_to_stderr(|| {
+        cufile::installed_version().map(|version| (format!("cuFile {version}"), check_host()))
     });
     let remedy = "the staged route works without it; for the gds route, see NVIDIA's gdscheck -p";
     report.add(match verdict {
@@ -94,4 +97,15 @@ pub fn check_gpus(report: &mut Report) -> Vec<Gpu> {
         Err(why) => Finding::warning("cufile", why, remedy),
     });
     gpus
+}
+
+/// cuFile prints its complaints to standard output, where they would spoil the report.
+fn printing_to_stderr<T>(work: impl FnOnce() -> T) -> T {
+    let Ok(own) = stdout().as_fd().try_clone_to_owned() else { return work() };
+    let _ = rustix::stdio::dup2_stdout(stderr());
+    let result = work();
+    // SAFETY: a null stream stands for all of the C library's.
+    unsafe { libc::fflush(std::ptr::null_mut()) };
+    let _ = rustix::stdio::dup2_stdout(own);
+    result
 }

@@ -151,7 +151,7 @@ async fn attempt(
             .map(|(buffer, reach)| Ok((buffer.identity(), reach?)))
             .collect::<Result<_>>()?,
     );
-    let filesystem = transfer.file.filesystem(&core.connection.daemon()).await?;
+    let (filesystem, in_folder) = transfer.file.locate(&core.connection, transfer.settings.writes()).await?;
     let (core, lane) =
         (&*core, core.lanes.get(filesystem, transfer.settings.priority, &core.connection.limits));
     let fits = transfer.segments.len() <= core.connection.limits.segments as usize
@@ -162,7 +162,7 @@ async fn attempt(
             send(
                 core,
                 &lane,
-                &transfer.file,
+                in_folder.as_ref().unwrap_or(&transfer.file),
                 transfer.settings,
                 segments,
                 Some(status.clone()),

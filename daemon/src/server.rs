@@ -178,6 +178,7 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     let runtime = runtime
         .worker_threads(threads)
         .max_blocking_threads(4)
+        .thread_keep_alive(workers::IDLE_EXIT)
         .thread_name("ferry-grpc")
         .enable_all()
         .build()

@@ -49,6 +49,11 @@ impl Local {
         Self { absolute: std::path::absolute(&given).unwrap_or_else(|_| given.clone()), given }
     }
 
+    /// This blocks.
+    fn filesystem(&self) -> Option<u64> {
+        self.absolute.ancestors().find_map(|path| Some(rustix::fs::stat(path).ok()?.st_dev))
+    }
+
     /// The path as `FOLDER:relative/path`, if it has that form.
     fn split(&self) -> Option<(&str, &Path)> {
         let bytes = self.given.as_os_str().as_bytes();
@@ -189,11 +194,26 @@ impl FileRef {
                     .map_or(0, |folder| folder.filesystem));
             }
             Name::Descriptor(file) => Box::new(move || Some(rustix::fs::fstat(&file).ok()?.st_dev)),
-            Name::Typed(local) | Name::Local(local) => Box::new(move || {
-                local.absolute.ancestors().find_map(|path| Some(rustix::fs::stat(path).ok()?.st_dev))
-            }),
+            Name::Typed(local) | Name::Local(local) => Box::new(move || local.filesystem()),
         };
         Ok(tokio::task::spawn_blocking(look).await?.unwrap_or(0))
+    }
+
+    /// The filesystem, and a local path's name in a folder if it has one. Each trip to another thread
+    /// costs as much as the calls made there, so both are found in one.
+    pub(crate) async fn locate(&self, connection: &Connection, write: bool) -> Result<(u64, Option<Self>)> {
+        let daemon = connection.daemon();
+        match self.settled(&daemon)? {
+            Name::Local(local) if !connection.descriptors_only => {
+                let look = move || {
+                    let held = folders::holding(&daemon, &local.absolute, write);
+                    let in_folder = held.map(|(folder, path)| Self::in_folder(&folder.name, path));
+                    (local.filesystem().unwrap_or(0), in_folder)
+                };
+                Ok(tokio::task::spawn_blocking(look).await?)
+            }
+            _ => Ok((self.filesystem(&daemon).await?, None)),
+        }
     }
 
     /// Makes the file known to the daemon. One command must use the result.

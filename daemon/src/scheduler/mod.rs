@@ -34,6 +34,9 @@ const PATIENCE: Duration = Duration::from_millis(250);
 /// Chunks are never cut below this, and only to multiples of half of it.
 const LEAST_CHUNK: u64 = 128 << 10;
 
+/// So many connections with work waiting keep a drive busy with one chunk each.
+const CROWD: usize = 6;
+
 /// What another daemon has said counts for this long after its last chunk.
 pub const LIFETIME: Duration = Duration::from_secs(1);
 
@@ -196,14 +199,21 @@ impl Scheduler {
         if class.load.queued >= cap {
             return None;
         }
+        let parties = class.jobs.members.iter().flat_map(|job| &job.inner.members);
+        let is_crowded = cap == u64::MAX && parties.filter(|it| it.load.ready > 0).nth(CROWD - 1).is_some();
         class.jobs.pick(cap, scale, now, |connections, cap| {
             connections.pick(cap, scale, now, |queues, cap| {
                 let heads = queues.iter().filter_map(|queue| {
                     Some((self.rates.turn(queue, now)?, queue.ready.first_key_value()?, queue.most_bytes()))
                 });
                 let (_, (_, &key), by_rate) = heads.min()?;
-                // Two chunks to a cap keep the drive busy while one is being replaced.
-                let by_cap = if cap >= scale.deep() { u64::MAX } else { cap / 2 };
+                let by_cap = match cap {
+                    _ if cap >= scale.deep() => u64::MAX,
+                    // Others keep the drive busy, and it is faster on fewer chunks.
+                    _ if is_crowded => cap + cap / 2,
+                    // Two chunks to a cap keep it busy while one is being replaced.
+                    _ => cap / 2,
+                };
                 Some((key, by_cap.min(by_rate).max(LEAST_CHUNK) / (LEAST_CHUNK / 2) * (LEAST_CHUNK / 2)))
             })
         })

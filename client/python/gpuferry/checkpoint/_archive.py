@@ -101,10 +101,15 @@ def _small_records(dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[bytes, b
     return records, directory
 
 
-def wrapping(tensor: torch.Tensor, checksum: int, offset: int, alignment: int) -> tuple[bytes, bytes]:
-    """What goes before and after a tensor's bytes, so that in a file from `offset` on they are aligned."""
+def head(tensor: torch.Tensor, offset: int, alignment: int) -> bytes:
+    """What goes before a tensor's bytes, so that in a file from `offset` on they are aligned."""
+    records, _ = _small_records(tensor.dtype, tuple(tensor.shape))
+    return records + _local_header(_DATA, -(offset + len(records) + len(_local_header(_DATA))) % alignment)
+
+
+def tail(tensor: torch.Tensor, head: bytes, checksum: int) -> bytes:
+    """What goes after them."""
     records, directory = _small_records(tensor.dtype, tuple(tensor.shape))
-    head = records + _local_header(_DATA, -(offset + len(records) + len(_local_header(_DATA))) % alignment)
     directory += _directory_entry(_DATA, len(records), checksum, tensor.nbytes)
     descriptor = _descriptor(checksum, tensor.nbytes)
     start = len(head) + tensor.nbytes + len(descriptor)
@@ -113,7 +118,7 @@ def wrapping(tensor: torch.Tensor, checksum: int, offset: int, alignment: int) -
         struct.pack("<4sIQI", b"PK\6\7", 0, start + len(directory), 1),
         struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, 4, 4, len(directory), min(start, _IN_EXTRA), 0),
     )
-    return head, descriptor + directory + b"".join(ends)
+    return descriptor + directory + b"".join(ends)
 
 
 class Stored(NamedTuple):

@@ -202,13 +202,14 @@ def _append(file: Appender, data: torch.Tensor | io.BytesIO) -> None:
         torch.save(data.detach().cpu(), pickled)
         return file.copy(pickled.getbuffer())
     span, stream = describe(data, fills=False)
-    # GPU bytes never pass through here. PyTorch checks no checksum, and can itself be told to write 0.
-    checksum = 0 if span[2] else _native.crc32(span[0], span[1])
     is_large = span[1] >= _snapshot.PAGE_ALIGNED
-    head, tail = _archive.wrapping(data, checksum, file.offset, 4096 if is_large else 64)
+    head = _archive.head(data, file.offset, 4096 if is_large else 64)
     file.copy(head)
     if is_large or span[2]:
         file.refer(span, stream)
     else:
         file.copy(ctypes.string_at(span[0], span[1]))
-    file.copy(tail)
+    # Last, so that a large tensor is on its way meanwhile. GPU bytes never pass through here; PyTorch
+    # checks no checksum, and can itself be told to write 0.
+    checksum = 0 if span[2] else _native.crc32(span[0], span[1])
+    file.copy(_archive.tail(data, head, checksum))

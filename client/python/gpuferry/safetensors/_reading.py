@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -21,6 +22,7 @@ from ._threads import Threads
 
 # Small enough that allocating one group overlaps reading another, and that dropped tensors free memory.
 GROUP_BYTES = 64 << 20
+GROUPS_AT_ONCE = 8
 # Each group in host memory holds a descriptor.
 MOST_GROUPS = 128
 # Below this, placing a tensor for direct I/O would waste more than its copy costs.
@@ -81,6 +83,8 @@ class Reader:
 
     def __init__(self, ferry: Client, device: torch.device, cached: bool | None) -> None:
         self._ferry, self._device, self._cached = ferry, device, cached
+        # Allocations that shared a core would all be ready late, with the drive idle until then.
+        self._allocating = threading.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
 
     def _submit(self, group: Sequence[Part], ranges: Sequence[Range], stream: Stream) -> _native.Future:
         shard, cached = group[0].shard, self._cached
@@ -94,7 +98,8 @@ class Reader:
         places, size = _place(group)
         # A buffer of its own would cost a small group far more than a copy does.
         is_small = size <= SCRATCH.nbytes // 4
-        buffer = SCRATCH.borrow() if is_small else self._ferry.alloc(size)
+        with self._allocating:
+            buffer = SCRATCH.borrow() if is_small else self._ferry.alloc(size)
         ranges: list[Range] = []
         for part, at in zip(group, places, strict=True):
             ranges += part.box.ranges((buffer.address + at, part.box.nbytes, False, buffer))
@@ -152,10 +157,10 @@ class Reader:
 
         def is_full(size: int) -> bool:
             if memory_limit is None:
-                return len(pending) >= 8
+                return len(pending) >= GROUPS_AT_ONCE
             return held + sum(waiting[1] for waiting in pending) + size > memory_limit
 
-        with Threads(min(8, 2 * len(os.sched_getaffinity(0)))) as threads:
+        with Threads(GROUPS_AT_ONCE) as threads:
             for group, size in _groups(parts, most_bytes):
                 while pending and is_full(size):
                     held = pending[0][1]
