@@ -13,12 +13,12 @@ from rows import Row, Series
 
 
 def cost(contest: Contest) -> Iterator[Row]:
-    """A daemon serves aligned, bounced and atomic transfers of 64 MiB, and its client leaves. 7 seconds
+    """A daemon serves aligned, bounced and atomic transfers of 64 MiB, and its client leaves. 12 seconds
     later, when its pools have ended, all its CPU time is counted once for 5 seconds, and then its memory.
     """
     file, size = contest.folder / "data", contest.size(64 * MIB)
     data.create(file, size)
-    settling, watching = (0.5, 0.5) if contest.is_quick else (7, 5)
+    settling, watching = (0.5, 0.5) if contest.is_quick else (12, 5)
     with serving(contest) as daemon:
         with gpuferry.connect(daemon.socket) as ferry:
             buffer = ferry.alloc(size)

@@ -203,7 +203,12 @@ pub(crate) async fn send(
     let connection = &core.connection;
     let on_handle = matches!(file.0, Name::Handle(_));
     // The file is opened only with credits in hand, which bounds this process's descriptors too.
-    let cost = proto::credit_cost(segments.len(), on_handle);
+    let opening = match file.0 {
+        Name::Handle(_) => proto::Opening::Nothing,
+        Name::InFolder(..) if !settings.writes() => proto::Opening::FolderRead,
+        _ => proto::Opening::Other,
+    };
+    let cost = proto::credit_cost(segments.len(), opening);
     let credits = async {
         let in_lane = lane.credits.acquire_many(cost.min(lane.most_credits)).await;
         connection.credits(settings.priority, cost).await.map(|credits| (in_lane, credits))

@@ -36,6 +36,8 @@ struct State {
     urgent: usize,
     threads: usize,
     idle: usize,
+    /// A thread has been called and has yet to look at the queue.
+    is_called: bool,
 }
 
 impl Workers {
@@ -54,17 +56,7 @@ impl Workers {
         let place = if is_urgent { state.urgent } else { state.queue.len() };
         state.queue.insert(place, Box::new(job));
         state.urgent += usize::from(is_urgent);
-        let wants_thread = state.queue.len() > state.idle && state.threads < self.0.most_threads;
-        state.threads += usize::from(wants_thread);
-        drop(state);
-        self.0.work.notify_one();
-        if wants_thread {
-            let pool = self.0.clone();
-            if thread::Builder::new().name(self.0.name.into()).spawn(move || pool.serve(IDLE_EXIT)).is_err() {
-                // Out of threads: blocking the caller is better than losing the job.
-                self.0.serve(Duration::ZERO);
-            }
-        }
+        self.0.call_thread(state);
     }
 
     /// Wraps a value whose drop may block, so that it is dropped on this pool.
@@ -74,18 +66,51 @@ impl Workers {
 }
 
 impl Pool {
-    fn serve(&self, patience: Duration) {
+    /// Sees that a thread is on its way to the queue. Threads are called one at a time, each by the
+    /// one before, since a burst of short jobs is usually over before a second has woken.
+    fn call_thread(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+        if state.is_called
+            || state.queue.is_empty()
+            || (state.idle == 0 && state.threads == self.most_threads)
+        {
+            return;
+        }
+        state.is_called = true;
+        if state.idle > 0 {
+            drop(state);
+            self.work.notify_one();
+            return;
+        }
+        state.threads += 1;
+        drop(state);
+        let pool = self.clone();
+        if thread::Builder::new().name(self.name.into()).spawn(move || pool.serve(IDLE_EXIT)).is_err() {
+            // Out of threads: blocking the caller is better than losing the job.
+            self.serve(Duration::ZERO);
+        }
+    }
+
+    fn serve(self: &Arc<Self>, patience: Duration) {
         let mut state = self.state.lock();
         loop {
+            state.is_called = false;
             while let Some(job) = state.queue.pop_front() {
                 state.urgent = state.urgent.saturating_sub(1);
-                MutexGuard::unlocked(&mut state, job);
+                // The job may block. A thread that could not be started must not try for another.
+                if patience.is_zero() {
+                    drop(state)
+                } else {
+                    self.call_thread(state)
+                }
+                job();
                 UNFINISHED.fetch_sub(1, Ordering::SeqCst);
+                state = self.state.lock();
             }
             state.idle += 1;
             let timed_out = self.work.wait_for(&mut state, patience).timed_out();
             state.idle -= 1;
             if timed_out && state.queue.is_empty() {
+                state.is_called = false;
                 state.threads -= 1;
                 return;
             }
@@ -130,5 +155,18 @@ impl<T: Send + 'static> Drop for Deferred<T> {
         if let Some(value) = self.value.take() {
             self.workers.spawn(move || drop(value));
         }
+    }
+}
+
+#[test]
+fn jobs_that_block_get_a_thread_each() {
+    let workers = Workers::new("test", 8);
+    for _ in 0..200 {
+        let (barrier, (sender, passed)) = (Arc::new(std::sync::Barrier::new(8)), std::sync::mpsc::channel());
+        for (barrier, sender) in std::iter::repeat_n((barrier, sender), 8) {
+            workers.spawn(|| {});
+            workers.spawn(move || drop(sender.send(barrier.wait())));
+        }
+        (0..8).for_each(|_| drop(passed.recv_timeout(Duration::from_secs(30)).unwrap()));
     }
 }

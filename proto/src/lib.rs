@@ -28,11 +28,22 @@ pub const STREAM_WINDOW: u32 = 1 << 20;
 /// window full of the smallest messages.
 pub const CONNECTION_WINDOW: u32 = 64 << 20;
 
+/// What the daemon must open for a transfer, as the credits that this costs.
+#[derive(Debug, Clone, Copy)]
+pub enum Opening {
+    /// The transfer is on a handle.
+    Nothing = 1,
+    /// A path in a folder, to read.
+    FolderRead = 4,
+    /// A path to write, or passed descriptors.
+    Other = 16,
+}
+
 /// The credits that a transfer holds while in flight. They stand for the daemon's memory (segments)
 /// and descriptors (a file opened for this transfer alone).
-pub fn credit_cost(segments: usize, on_handle: bool) -> u32 {
+pub fn credit_cost(segments: usize, opening: Opening) -> u32 {
     let for_segments = u32::try_from(segments / 64).unwrap_or(u32::MAX);
-    for_segments.saturating_add(if on_handle { 1 } else { 16 })
+    for_segments.saturating_add(opening as u32)
 }
 
 /// Whether a folder may have this name. Nothing else before a colon makes `FOLDER:path` of a path.

@@ -152,10 +152,10 @@ async fn credits_are_per_priority_and_a_half_closed_stream_finishes() {
     let read = |priority: Priority| {
         Kind::Transfer(Transfer { priority: priority.into(), ..raw::read("f", buffer, 1) })
     };
-    let urgent = raw.send(std::iter::repeat_n(read(Priority::Bulk), 513).chain([read(Priority::Urgent)]));
+    let urgent = raw.send(std::iter::repeat_n(read(Priority::Bulk), 2049).chain([read(Priority::Urgent)]));
     raw.requests = tokio::sync::mpsc::unbounded_channel().0;
     let failures: Vec<_> =
-        raw.endings(514).await.into_iter().filter_map(|(id, error)| Some((id, error?.errno))).collect();
+        raw.endings(2050).await.into_iter().filter_map(|(id, error)| Some((id, error?.errno))).collect();
     assert_eq!(failures, [(urgent - 1, libc::EAGAIN)]);
     assert!(raw.responses.message().await.unwrap().is_none());
 }

@@ -199,7 +199,7 @@ impl FileRef {
         Ok(tokio::task::spawn_blocking(look).await?.unwrap_or(0))
     }
 
-    /// The filesystem, and a local path's name in a folder if it has one. Each trip to another thread
+    /// The filesystem, and the file's name in a folder if it has one. Each trip to another thread
     /// costs as much as the calls made there, so both are found in one.
     pub(crate) async fn locate(&self, connection: &Connection, write: bool) -> Result<(u64, Option<Self>)> {
         let daemon = connection.daemon();
@@ -212,6 +212,7 @@ impl FileRef {
                 };
                 Ok(tokio::task::spawn_blocking(look).await?)
             }
+            name @ Name::InFolder(..) => Ok((self.filesystem(&daemon).await?, Some(Self(name)))),
             _ => Ok((self.filesystem(&daemon).await?, None)),
         }
     }

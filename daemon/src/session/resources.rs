@@ -86,7 +86,7 @@ impl Session {
         self.daemon.events.work_began();
     }
 
-    fn charge(&self, resource: Resource, amount: u64) -> Result<Charge> {
+    pub(super) fn charge(&self, resource: Resource, amount: u64) -> Result<Charge> {
         self.daemon.ledger.charge(self.caller.peer.uid, resource, amount)
     }
 

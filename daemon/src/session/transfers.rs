@@ -8,7 +8,7 @@ use std::{
 use gpuferry_gpu::Uuid;
 use gpuferry_os::text::printable;
 use gpuferry_proto::{
-    self as proto, Completion, Direction, Error, Priority, WatchResponse, WriteMode, event, file,
+    self as proto, Completion, Direction, Error, Opening, Priority, WatchResponse, WriteMode, event, file,
 };
 
 use super::{
@@ -22,7 +22,7 @@ use crate::{
     files::{self, Label, Purpose, Source},
     identity::Caller,
     invalid,
-    limits::Charge,
+    limits::{Charge, Resource},
     plan::{Extent, LARGEST_OFFSET},
     route,
     scheduler::Owner,
@@ -144,8 +144,11 @@ impl Session {
             source => {
                 let place = self.locate(source)?;
                 record.work.label = Some(place.1.clone());
-                record.descriptors =
-                    Some(self.charge_descriptors(record.work.direction == Direction::Write)?);
+                let writes = record.work.direction == Direction::Write;
+                record.descriptors = Some(match place.0 {
+                    Source::Folder(_) if !writes && !transfer.cached => self.charge(Resource::Descriptors, 1),
+                    _ => self.charge_descriptors(writes),
+                }?);
                 return Ok(Target::Unopened(place));
             }
         };
@@ -181,7 +184,12 @@ impl Session {
                 format!("a transfer may have at most {} segments; split it", limits.segments),
             ));
         }
-        let credits = proto::credit_cost(transfer.segments.len(), record.handle.is_some());
+        let opening = match &record.work.label {
+            _ if record.handle.is_some() => Opening::Nothing,
+            Some(label) if !write && !label.folder.is_empty() => Opening::FolderRead,
+            _ => Opening::Other,
+        };
+        let credits = proto::credit_cost(transfer.segments.len(), opening);
         if self.credits_used[priority as usize] + credits > limits.credits {
             return Err(Error::new(
                 libc::EAGAIN,
