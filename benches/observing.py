@@ -39,11 +39,11 @@ def running(command: list[str], ready: str) -> Iterator[None]:
         assert "missed" not in rest or "missed 0" in rest, rest
 
 
-def rate(program: Path, folder: Path, work: list[str], is_observed: bool) -> float:
+def rate(program: Path, folder: Path, work: list[str], observers: str) -> float:
     gpuferry = [str(program), f"--socket={folder}/s.sock"]
     with ExitStack() as stack:
-        stack.enter_context(running([*gpuferry, "serve", *["--metrics=0"] * is_observed], "listening"))
-        if is_observed:
+        stack.enter_context(running([*gpuferry, "serve", *["--metrics=0"] * bool(observers)], "listening"))
+        if "recording" in observers:
             stack.enter_context(
                 running([*gpuferry, "trace", "record", f"--output={folder}/trace"], "Recording")
             )
@@ -54,13 +54,15 @@ def rate(program: Path, folder: Path, work: list[str], is_observed: bool) -> flo
 
 def compare_overhead(program: Path, folder: Path, rounds: int) -> None:
     for title, work in WORK.items():
-        rates: dict[bool, list[float]] = {False: [], True: []}
+        rates: dict[str, list[float]] = {"": [], "metrics": [], "metrics and recording": []}
         for _ in range(rounds):
-            for is_observed in random.sample([False, True], 2):
-                rates[is_observed].append(rate(program, folder, work, is_observed))
-        ratios = [observed / plain for plain, observed in zip(rates[False], rates[True], strict=True)]
-        print(f"{title}: {describe(rates[False], 1e6)} MB/s plain, {describe(rates[True], 1e6)} observed")
-        print(f"  observed against plain, round by round: {describe(ratios, 1)}", flush=True)
+            for observers in random.sample(list(rates), len(rates)):
+                rates[observers].append(rate(program, folder, work, observers))
+        plain = rates.pop("")
+        print(f"{title}: {describe(plain, 1e6)} MB/s")
+        for observers, observed in rates.items():
+            ratios = [one / other for one, other in zip(observed, plain, strict=True)]
+            print(f"  with {observers}, round by round: {describe(ratios, 1)} times that", flush=True)
 
 
 def write_logs(folder: Path, mebibytes: int) -> None:

@@ -29,7 +29,10 @@ pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
 impl fmt::Display for Printable<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for chunk in self.0.utf8_chunks() {
-            for c in chunk.valid().chars() {
+            let (plain, rest) =
+                chunk.valid().split_at(chunk.valid().find(is_active).unwrap_or(chunk.valid().len()));
+            f.write_str(plain)?;
+            for c in rest.chars() {
                 if is_active(c) {
                     write!(f, "{}", c.escape_default())?;
                 } else {

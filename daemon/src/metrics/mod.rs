@@ -36,6 +36,17 @@ pub struct Metrics {
     errors: Family<Labels, Counter>,
     fallbacks: Family<Labels, Counter>,
     stages: Family<Labels, Histogram, fn() -> Histogram>,
+    /// Finding a series costs far more than counting, and completions come in runs of one kind.
+    last: Mutex<Option<Series>>,
+}
+
+/// The series of one drive, direction and route.
+struct Series {
+    kind: (String, Direction, i32),
+    labels: Labels,
+    /// Transfers, bytes and bounced bytes.
+    counters: [Counter; 3],
+    stages: [Option<Histogram>; 5],
 }
 
 impl Metrics {
@@ -60,7 +71,8 @@ impl Metrics {
             "Time that transfers spent in each stage that they had",
             stages.clone(),
         );
-        Self { registry, words: Mutex::default(), transfers, bytes, bounced, errors, fallbacks, stages }
+        let (words, last) = Default::default();
+        Self { registry, words, transfers, bytes, bounced, errors, fallbacks, stages, last }
     }
 
     fn word(&self, list: usize, text: &str) -> &'static str {
@@ -81,13 +93,28 @@ impl Metrics {
         ("drive", if name.is_empty() { "none" } else { self.word(0, name) })
     }
 
-    pub fn record(&self, drive: &str, direction: Direction, completion: &Completion) {
-        let (drive, direction) = (self.drive(drive), ("direction", direction.name()));
+    fn series(&self, drive: &str, direction: Direction, completion: &Completion) -> Series {
         let route = Some(completion.route()).filter(|&it| it != gpuferry_proto::Route::Auto);
-        let mut labels = vec![drive, direction, ("route", route.map_or("none", |it| it.name()))];
-        self.transfers.get_or_create(&labels).inc();
-        self.bytes.get_or_create(&labels).inc_by(completion.bytes);
-        self.bounced.get_or_create(&labels).inc_by(completion.bytes_bounced);
+        let route = ("route", route.map_or("none", |it| it.name()));
+        let labels = vec![self.drive(drive), ("direction", direction.name()), route];
+        let counters =
+            [&self.transfers, &self.bytes, &self.bounced].map(|it| it.get_or_create(&labels).clone());
+        Series {
+            kind: (drive.into(), direction, completion.route),
+            labels,
+            counters,
+            stages: Default::default(),
+        }
+    }
+
+    pub fn record(&self, drive: &str, direction: Direction, completion: &Completion) {
+        let mut last = self.last.lock();
+        last.take_if(|it| (&*it.kind.0, it.kind.1, it.kind.2) != (drive, direction, completion.route));
+        let series = last.get_or_insert_with(|| self.series(drive, direction, completion));
+        let (drive, direction) = (series.labels[0], series.labels[1]);
+        for (counter, amount) in series.counters.iter().zip([1, completion.bytes, completion.bytes_bounced]) {
+            counter.inc_by(amount);
+        }
         let time = completion.timing.unwrap_or_default();
         let stages = [
             ("queued", time.queued_ns),
@@ -96,9 +123,11 @@ impl Metrics {
             ("sync", time.sync_ns),
             ("total", time.total_ns),
         ];
-        for (stage, nanoseconds) in stages.into_iter().filter(|stage| stage.1 > 0) {
-            labels[2] = ("stage", stage);
-            self.stages.get_or_create(&labels).observe(nanoseconds as f64 / 1e9);
+        for ((stage, nanoseconds), known) in
+            stages.into_iter().zip(&mut series.stages).filter(|it| it.0.1 > 0)
+        {
+            let find = || self.stages.get_or_create(&vec![drive, direction, ("stage", stage)]).clone();
+            known.get_or_insert_with(find).observe(nanoseconds as f64 / 1e9);
         }
         if let Some(error) = &completion.error {
             self.errors.get_or_create(&vec![drive, ("cause", cause(error.errno))]).inc();
