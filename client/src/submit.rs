@@ -151,7 +151,7 @@ async fn attempt(
             .map(|(buffer, reach)| Ok((buffer.identity(), reach?)))
             .collect::<Result<_>>()?,
     );
-    let (filesystem, in_folder) = transfer.file.locate(&core.connection, transfer.settings.writes()).await?;
+    let (filesystem, file) = transfer.file.locate(&core.connection, transfer.settings.writes()).await?;
     let (core, lane) =
         (&*core, core.lanes.get(filesystem, transfer.settings.priority, &core.connection.limits));
     let fits = transfer.segments.len() <= core.connection.limits.segments as usize
@@ -159,18 +159,9 @@ async fn attempt(
     let segments = transfer.segments.iter().map(|(file_offset, slice)| reaches.segment(*file_offset, slice));
     match fits.then(|| segments.collect::<Option<Vec<_>>>()).flatten() {
         Some(segments) => {
-            send(
-                core,
-                &lane,
-                in_folder.as_ref().unwrap_or(&transfer.file),
-                transfer.settings,
-                segments,
-                Some(status.clone()),
-                &status.cancel,
-            )
-            .await
+            send(core, &lane, &file, transfer.settings, segments, Some(status.clone()), &status.cancel).await
         }
-        None => Box::pin(staging::run(core, &lane, transfer, &reaches, status)).await,
+        None => Box::pin(staging::run(core, &lane, transfer, file, &reaches, status)).await,
     }
 }
 
@@ -202,18 +193,28 @@ pub(crate) async fn send(
 ) -> Result<Completion> {
     let connection = &core.connection;
     let on_handle = matches!(file.0, Name::Handle(_));
+    let cost_now = || {
+        let is_plain_read = !settings.writes() && !settings.cached;
+        let opening = match () {
+            () if on_handle => proto::Opening::Nothing,
+            () if is_plain_read && file.is_in_folder(&connection.daemon()) => proto::Opening::FolderRead,
+            () => proto::Opening::Other,
+        };
+        proto::credit_cost(segments.len(), opening)
+    };
     // The file is opened only with credits in hand, which bounds this process's descriptors too.
-    let opening = match file.0 {
-        Name::Handle(_) => proto::Opening::Nothing,
-        Name::InFolder(..) if !settings.writes() => proto::Opening::FolderRead,
-        _ => proto::Opening::Other,
+    let _credits = loop {
+        let cost = cost_now();
+        let credits = async {
+            let in_lane = lane.credits.acquire_many(cost.min(lane.most_credits)).await;
+            connection.credits(settings.priority, cost).await.map(|credits| (in_lane, credits))
+        };
+        let credits = cancel.run_until_cancelled(credits).await.ok_or_else(Error::cancelled)??;
+        // The folders may have been reloaded meanwhile.
+        if cost_now() == cost {
+            break credits;
+        }
     };
-    let cost = proto::credit_cost(segments.len(), opening);
-    let credits = async {
-        let in_lane = lane.credits.acquire_many(cost.min(lane.most_credits)).await;
-        connection.credits(settings.priority, cost).await.map(|credits| (in_lane, credits))
-    };
-    let _credits = cancel.run_until_cancelled(credits).await.ok_or_else(Error::cancelled)??;
     let purpose = settings.purpose(false);
     let file = match &file.0 {
         Name::Handle(handle) => {

@@ -62,18 +62,24 @@ impl Limits {
     pub fn for_clients(&self) -> proto::Limits {
         const LARGEST_SEGMENT: u32 = 48;
         let message_bytes = self.message_bytes.0 as u32;
+        // With few descriptors, clients had better wait than be refused.
+        let credits = u64::from(self.credits).min(most_descriptors().max(64)) as u32;
         let segments = self
             .segments
-            .min((self.credits - 16) * 64)
+            .min((credits - 16) * 64)
             .min((message_bytes - message_bytes / 16 - 8192) / LARGEST_SEGMENT);
         proto::Limits {
-            credits: self.credits,
+            credits,
             segments,
             buffers: self.buffers_per_user,
             handles: self.open_files_per_user,
             message_bytes,
         }
     }
+}
+
+fn most_descriptors() -> u64 {
+    rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -113,9 +119,7 @@ impl Ledger {
             fs::read_to_string("/proc/sys/vm/max_map_count").ok().and_then(|text| text.trim().parse().ok());
         Self {
             limits: limits.clone(),
-            descriptors: rustix::process::getrlimit(rustix::process::Resource::Nofile)
-                .current
-                .unwrap_or(u64::MAX),
+            descriptors: most_descriptors(),
             mappings: kernel.unwrap_or(65530) / 2,
             held: Mutex::default(),
         }

@@ -56,7 +56,11 @@ impl Workers {
         let place = if is_urgent { state.urgent } else { state.queue.len() };
         state.queue.insert(place, Box::new(job));
         state.urgent += usize::from(is_urgent);
-        self.0.call_thread(state);
+        if !self.0.call_thread(state) {
+            // Out of threads: blocking the caller is better than losing the job.
+            self.0.state.lock().threads += 1;
+            self.0.serve(Duration::ZERO);
+        }
     }
 
     /// Wraps a value whose drop may block, so that it is dropped on this pool.
@@ -68,26 +72,30 @@ impl Workers {
 impl Pool {
     /// Sees that a thread is on its way to the queue. Threads are called one at a time, each by the
     /// one before, since a burst of short jobs is usually over before a second has woken.
-    fn call_thread(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+    /// False if a thread was needed and could not be started.
+    fn call_thread(self: &Arc<Self>, mut state: MutexGuard<'_, State>) -> bool {
         if state.is_called
             || state.queue.is_empty()
-            || (state.idle == 0 && state.threads == self.most_threads)
+            || (state.idle == 0 && state.threads >= self.most_threads)
         {
-            return;
+            return true;
         }
         state.is_called = true;
         if state.idle > 0 {
             drop(state);
             self.work.notify_one();
-            return;
+            return true;
         }
         state.threads += 1;
         drop(state);
         let pool = self.clone();
-        if thread::Builder::new().name(self.name.into()).spawn(move || pool.serve(IDLE_EXIT)).is_err() {
-            // Out of threads: blocking the caller is better than losing the job.
-            self.serve(Duration::ZERO);
+        let has_started =
+            thread::Builder::new().name(self.name.into()).spawn(move || pool.serve(IDLE_EXIT)).is_ok();
+        if !has_started {
+            let mut state = self.state.lock();
+            (state.threads, state.is_called) = (state.threads - 1, false);
         }
+        has_started
     }
 
     fn serve(self: &Arc<Self>, patience: Duration) {
@@ -96,12 +104,8 @@ impl Pool {
             state.is_called = false;
             while let Some(job) = state.queue.pop_front() {
                 state.urgent = state.urgent.saturating_sub(1);
-                // The job may block. A thread that could not be started must not try for another.
-                if patience.is_zero() {
-                    drop(state)
-                } else {
-                    self.call_thread(state)
-                }
+                // The job may block.
+                self.call_thread(state);
                 job();
                 UNFINISHED.fetch_sub(1, Ordering::SeqCst);
                 state = self.state.lock();
@@ -165,8 +169,8 @@ fn jobs_that_block_get_a_thread_each() {
         let (barrier, (sender, passed)) = (Arc::new(std::sync::Barrier::new(8)), std::sync::mpsc::channel());
         for (barrier, sender) in std::iter::repeat_n((barrier, sender), 8) {
             workers.spawn(|| {});
-            workers.spawn(move || drop(sender.send(barrier.wait())));
+            workers.spawn(move || sender.send(barrier.wait()).unwrap());
         }
-        (0..8).for_each(|_| drop(passed.recv_timeout(Duration::from_secs(30)).unwrap()));
+        assert!((0..8).all(|_| passed.recv_timeout(Duration::from_secs(30)).is_ok()));
     }
 }

@@ -33,9 +33,9 @@ pub const CONNECTION_WINDOW: u32 = 64 << 20;
 pub enum Opening {
     /// The transfer is on a handle.
     Nothing = 1,
-    /// A path in a folder, to read.
+    /// A path in a folder, to read without the page cache.
     FolderRead = 4,
-    /// A path to write, or passed descriptors.
+    /// A path that takes several descriptors, or passed ones.
     Other = 16,
 }
 

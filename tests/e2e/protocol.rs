@@ -145,17 +145,17 @@ async fn a_release_is_answered_after_the_transfers_and_only_once() {
 
 #[tokio::test]
 async fn credits_are_per_priority_and_a_half_closed_stream_finishes() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::configured("[limits]\ncredits = 1024");
     daemon.put("f", b"x");
     let mut raw = Raw::attach(&daemon.socket).await;
     let buffer = raw.buffer(1).await;
     let read = |priority: Priority| {
         Kind::Transfer(Transfer { priority: priority.into(), ..raw::read("f", buffer, 1) })
     };
-    let urgent = raw.send(std::iter::repeat_n(read(Priority::Bulk), 2049).chain([read(Priority::Urgent)]));
+    let urgent = raw.send(std::iter::repeat_n(read(Priority::Bulk), 257).chain([read(Priority::Urgent)]));
     raw.requests = tokio::sync::mpsc::unbounded_channel().0;
     let failures: Vec<_> =
-        raw.endings(2050).await.into_iter().filter_map(|(id, error)| Some((id, error?.errno))).collect();
+        raw.endings(258).await.into_iter().filter_map(|(id, error)| Some((id, error?.errno))).collect();
     assert_eq!(failures, [(urgent - 1, libc::EAGAIN)]);
     assert!(raw.responses.message().await.unwrap().is_none());
 }

@@ -125,6 +125,31 @@ fn a_reload_changes_the_folders_under_a_running_client() {
 }
 
 #[test]
+fn a_waiting_path_does_not_follow_its_folders_name_to_another_directory() {
+    let (first, second, config) = (scratch(), scratch(), tempfile::NamedTempFile::new().unwrap());
+    let settings = |path: &tempfile::TempDir| {
+        format!("[limits]\ncredits = 64\n[folders.slow]\npath = {:?}\nbytes_per_second = '1M'\n", path.path())
+    };
+    fs::write(&config, settings(&first)).unwrap();
+    let daemon = Daemon::with(|serve| _ = serve.arg("--config").arg(config.path()));
+    let (client, buffer) = (daemon.impatient_client(), Buffer::new(Device::Host, 64 << 20).unwrap());
+    // It takes all of its filesystem's credits, for a minute.
+    let long = client.submit(Transfer::write("slow:long").segment(0, &buffer));
+    eventually("it has begun", || first.path().join("long").exists());
+    let waiting = client.submit(Transfer::write(first.path().join("f")).segment(0, buffer.slice(0, 3)));
+    std::thread::sleep(std::time::Duration::from_millis(200));
+
+    fs::write(&config, settings(&second)).unwrap();
+    daemon.signal(Signal::HUP);
+    eventually("the client knows", || {
+        client.as_async().local_path(&"slow:f".into()).is_ok_and(|path| path.starts_with(second.path()))
+    });
+    long.cancel();
+    waiting.wait().unwrap();
+    assert!(first.path().join("f").exists() && !second.path().join("f").exists());
+}
+
+#[test]
 fn the_example_configuration_holds_with_every_setting_on() {
     let directory = scratch();
     let example = include_str!("../../deploy/gpuferry.toml").lines();

@@ -107,7 +107,9 @@ def test_another_thread_runs_during_a_wait(slow):
 
 def test_ctrl_c_ends_a_wait(slow):
     code = (
-        "import gpuferry, sys\nferry = gpuferry.connect(sys.argv[1])\n"
+        "import gpuferry, signal, sys\n"
+        # A shell's background jobs start with it ignored.
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\nferry = gpuferry.connect(sys.argv[1])\n"
         "future = ferry.write('data:f', ferry.alloc(1 << 30))\n"
         "try:\n print(flush=True); future.result()\nexcept KeyboardInterrupt:\n sys.exit(7 * future.cancel())"
     )

@@ -42,11 +42,21 @@ pub(crate) enum Name {
 pub(crate) struct Local {
     given: PathBuf,
     absolute: PathBuf,
+    /// What `locate` found, for one transfer.
+    found: Option<Arc<Found>>,
+}
+
+/// A path's place in a folder. It holds only until the daemon describes itself anew: a reload may give
+/// the folder's name to another directory.
+struct Found {
+    daemon: Arc<proto::Daemon>,
+    folder: String,
+    path: PathBuf,
 }
 
 impl Local {
     fn new(given: PathBuf) -> Self {
-        Self { absolute: std::path::absolute(&given).unwrap_or_else(|_| given.clone()), given }
+        Self { absolute: std::path::absolute(&given).unwrap_or_else(|_| given.clone()), given, found: None }
     }
 
     /// This blocks.
@@ -109,8 +119,11 @@ impl FileRef {
 
     /// The file with this name in the directory that `self` names.
     pub fn join(&self, name: impl AsRef<Path>) -> Result<Self> {
-        let join =
-            |local: &Local| Local { given: local.given.join(&name), absolute: local.absolute.join(&name) };
+        let join = |local: &Local| Local {
+            given: local.given.join(&name),
+            absolute: local.absolute.join(&name),
+            found: None,
+        };
         Ok(Self(match &self.0 {
             // `FOLDER:` and a name make `FOLDER:./name`, since `FOLDER:/name` would be absolute.
             Name::Typed(local) if local.split().is_some_and(|(_, path)| path.as_os_str().is_empty()) => {
@@ -199,21 +212,29 @@ impl FileRef {
         Ok(tokio::task::spawn_blocking(look).await?.unwrap_or(0))
     }
 
-    /// The filesystem, and the file's name in a folder if it has one. Each trip to another thread
+    /// The filesystem, and the same file with its place in a folder noted. Each trip to another thread
     /// costs as much as the calls made there, so both are found in one.
-    pub(crate) async fn locate(&self, connection: &Connection, write: bool) -> Result<(u64, Option<Self>)> {
+    pub(crate) async fn locate(&self, connection: &Connection, write: bool) -> Result<(u64, Self)> {
         let daemon = connection.daemon();
         match self.settled(&daemon)? {
-            Name::Local(local) if !connection.descriptors_only => {
+            Name::Local(mut local) if !connection.descriptors_only => {
                 let look = move || {
                     let held = folders::holding(&daemon, &local.absolute, write);
-                    let in_folder = held.map(|(folder, path)| Self::in_folder(&folder.name, path));
-                    (local.filesystem().unwrap_or(0), in_folder)
+                    let held = held.map(|(folder, path)| (folder.name.clone(), path));
+                    local.found = held.map(|(folder, path)| Arc::new(Found { daemon, folder, path }));
+                    (local.filesystem().unwrap_or(0), Self(Name::Local(local)))
                 };
                 Ok(tokio::task::spawn_blocking(look).await?)
             }
-            name @ Name::InFolder(..) => Ok((self.filesystem(&daemon).await?, Some(Self(name)))),
-            _ => Ok((self.filesystem(&daemon).await?, None)),
+            name => Ok((self.filesystem(&daemon).await?, Self(name))),
+        }
+    }
+
+    /// Whether `send` is sure to name it by a folder.
+    pub(crate) fn is_in_folder(&self, daemon: &Arc<proto::Daemon>) -> bool {
+        match &self.0 {
+            Name::Local(Local { found: Some(found), .. }) => Arc::ptr_eq(&found.daemon, daemon),
+            name => matches!(name, Name::InFolder(..)),
         }
     }
 
@@ -240,6 +261,9 @@ impl FileRef {
             Name::InFolder(folder, path) => in_folder(&folder, &path),
             Name::Descriptor(file) => {
                 pass(tokio::task::spawn_blocking(move || local::reopen_both(&file, purpose)).await??).await?
+            }
+            Name::Local(Local { found: Some(found), .. }) if Arc::ptr_eq(&found.daemon, &daemon) => {
+                in_folder(&found.folder, &found.path)
             }
             Name::Typed(local) | Name::Local(local) => {
                 let connection = connection.clone();

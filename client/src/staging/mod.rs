@@ -37,6 +37,7 @@ pub(crate) async fn run(
     core: &Core,
     lane: &Lane,
     transfer: &Transfer,
+    file: FileRef,
     reaches: &Reaches,
     status: &Status,
 ) -> Result<Completion> {
@@ -65,7 +66,7 @@ pub(crate) async fn run(
         core,
         lane,
         status,
-        file: transfer.file.clone(),
+        file,
         settings: transfer.settings,
         needing_memory: pieces.len().into(),
         failed: false.into(),

@@ -80,6 +80,14 @@ struct Class {
     last_issued: Duration,
 }
 
+impl Class {
+    /// Those that wait for a rate limit do not keep the drive busy.
+    fn is_crowded(&self) -> bool {
+        let queues = self.jobs.members.iter().flat_map(|job| &job.inner.members).flat_map(|it| &it.inner);
+        queues.filter(|queue| queue.limit.is_none() && !queue.ready.is_empty()).nth(CROWD - 1).is_some()
+    }
+}
+
 /// One drive's scheduler. Times count from any fixed moment that daemons agree on.
 pub struct Scheduler {
     /// Urgent, normal, bulk.
@@ -195,12 +203,12 @@ impl Scheduler {
         if class.load.ready == 0 || class.load.chunks >= MOST_CHUNKS {
             return None;
         }
-        let cap = class.load.part_of(self.cap_below_others(rank, scale, now));
+        let whole_cap = self.cap_below_others(rank, scale, now);
+        let cap = class.load.part_of(whole_cap);
         if class.load.queued >= cap {
             return None;
         }
-        let parties = class.jobs.members.iter().flat_map(|job| &job.inner.members);
-        let is_crowded = cap == u64::MAX && parties.filter(|it| it.load.ready > 0).nth(CROWD - 1).is_some();
+        let is_crowded = whole_cap == u64::MAX && class.is_crowded();
         class.jobs.pick(cap, scale, now, |connections, cap| {
             connections.pick(cap, scale, now, |queues, cap| {
                 let heads = queues.iter().filter_map(|queue| {

@@ -39,6 +39,7 @@ struct Served {
     /// Of the drive's bandwidth.
     share: f64,
     slowest: Duration,
+    chunks: u32,
     longest_gap: Duration,
     last: Duration,
 }
@@ -109,6 +110,7 @@ fn simulate_with_death(seed: u64, bytes_per_second: f64, clients: &[Client], dea
                 *in_flight -= 1;
                 if (SETTLED..RUN).contains(&now) {
                     tally.share += bytes as f64 / bytes_per_second / (RUN - SETTLED).as_secs_f64();
+                    tally.chunks += 1;
                     (tally.longest_gap, tally.last) =
                         (tally.longest_gap.max(now - tally.last.max(SETTLED)), now);
                 }
@@ -272,6 +274,19 @@ fn any_mix_finishes_and_serves_everyone() {
         let served = simulate(seed, 1e9, &Vec::from_iter((0..2 + seed / 5).map(any_client)));
         assert!(served.iter().all(|tally| tally.share > 0.0), "seed {seed}: {served:#?}");
     }
+}
+
+#[test]
+fn a_crowd_shares_the_drive_in_large_chunks_unless_it_waits_for_a_rate_limit() {
+    let chunk = |tally: &Served| tally.share * 4e9 * (RUN - SETTLED).as_secs_f64() / f64::from(tally.chunks);
+    let mut crowd = Vec::from_iter((0..16).map(|index| client(Normal, 1, index, 32 * MIB, 2)));
+    let served = simulate(1, 4e9, &crowd);
+    assert!(served.iter().all(|it| are_close(it.share, 1.0 / 16.0) && chunk(it) > 1e6), "{served:#?}");
+
+    let limit = Some(RateLimit { folder: 0, bytes_per_second: 20_000_000 });
+    crowd[1..].iter_mut().for_each(|client| (client.owner.limit, client.size) = (limit, MIB));
+    let served = simulate(1, 4e9, &crowd);
+    assert!(served[0].share > 0.95, "{served:#?}");
 }
 
 fn through(daemon: usize, client: Client) -> Client {

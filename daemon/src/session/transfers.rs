@@ -186,7 +186,7 @@ impl Session {
         }
         let opening = match &record.work.label {
             _ if record.handle.is_some() => Opening::Nothing,
-            Some(label) if !write && !label.folder.is_empty() => Opening::FolderRead,
+            Some(label) if !write && !transfer.cached && !label.folder.is_empty() => Opening::FolderRead,
             _ => Opening::Other,
         };
         let credits = proto::credit_cost(transfer.segments.len(), opening);

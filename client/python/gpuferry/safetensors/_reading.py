@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,9 @@ GROUPS_AT_ONCE = 8
 MOST_GROUPS = 128
 # Below this, placing a tensor for direct I/O would waste more than its copy costs.
 WORTH_A_PAGE = 64 << 10
+
+# Held while a group's memory is allocated.
+Turn = AbstractContextManager[object]
 
 
 class Part(NamedTuple):
@@ -83,8 +87,6 @@ class Reader:
 
     def __init__(self, ferry: Client, device: torch.device, cached: bool | None) -> None:
         self._ferry, self._device, self._cached = ferry, device, cached
-        # Allocations that shared a core would all be ready late, with the drive idle until then.
-        self._allocating = threading.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
 
     def _submit(self, group: Sequence[Part], ranges: Sequence[Range], stream: Stream) -> _native.Future:
         shard, cached = group[0].shard, self._cached
@@ -94,11 +96,11 @@ class Reader:
             cached = has_columns or has_sibling_ranks() or shard.cache.prefers_cache()
         return self._ferry._submit(shard.handle, ranges, READ, stream, cached=cached)
 
-    def _into_new_memory(self, group: Sequence[Part]) -> list[torch.Tensor]:
+    def _into_new_memory(self, group: Sequence[Part], turn: Turn) -> list[torch.Tensor]:
         places, size = _place(group)
         # A buffer of its own would cost a small group far more than a copy does.
         is_small = size <= SCRATCH.nbytes // 4
-        with self._allocating:
+        with turn:
             buffer = SCRATCH.borrow() if is_small else self._ferry.alloc(size)
         ranges: list[Range] = []
         for part, at in zip(group, places, strict=True):
@@ -114,14 +116,14 @@ class Reader:
         self._ferry._connected().release(buffer)
         return tensors
 
-    def _start(self, group: Sequence[Part]) -> Callable[[], list[torch.Tensor]]:
+    def _start(self, group: Sequence[Part], turn: Turn) -> Callable[[], list[torch.Tensor]]:
         """Does what must happen on the caller's thread, whose CUDA stream counts. Returns the rest."""
         if _goes_direct(group[0]):
             tensors = [part.target for part in group if part.target is not None]
         elif self._device.type == "cuda":
             tensors = [torch.empty(it.box.lengths, dtype=it.entry.dtype, device=self._device) for it in group]
         else:
-            return lambda: self._into_new_memory(group)
+            return lambda: self._into_new_memory(group, turn)
         described = [describe(tensor, fills=True) for tensor in tensors]
         ranges = [
             it for part, (span, _) in zip(group, described, strict=True) for it in part.box.ranges(span)
@@ -143,7 +145,7 @@ class Reader:
                 yield part.entry.name, source if source is part.target else part.target.detach().copy_(source)
 
     def read_one(self, part: Part) -> torch.Tensor:
-        return next(self._deliver([part], self._start([part])()))[1]
+        return next(self._deliver([part], self._start([part], nullcontext())()))[1]
 
     def read(
         self, parts: Sequence[Part], memory_limit: int | None = None
@@ -154,6 +156,8 @@ class Reader:
         pending: deque[tuple[list[Part], int, Future[list[torch.Tensor]]]] = deque()
         # The caller's loop still holds the group that it got last.
         held = 0
+        # Allocations that shared a core would all be ready late, with the drive idle until then.
+        turn = threading.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
 
         def is_full(size: int) -> bool:
             if memory_limit is None:
@@ -165,7 +169,7 @@ class Reader:
                 while pending and is_full(size):
                     held = pending[0][1]
                     yield from self._deliver(pending[0][0], pending.popleft()[2].result())
-                pending.append((group, size, threads.submit(self._start(group))))
+                pending.append((group, size, threads.submit(self._start(group, turn))))
             while pending:
                 yield from self._deliver(pending[0][0], pending.popleft()[2].result())
 
