@@ -1,5 +1,5 @@
 //! Matching this process's paths with the daemon's folders. That goes by filesystem identity, never by
-//! text, since containers mount things elsewhere. All of it blocks.
+//! text, since containers mount things elsewhere. All of it blocks, but for `holding_at_once`.
 
 use std::{
     ffi::OsStr,
@@ -9,10 +9,12 @@ use std::{
 };
 
 use gpuferry_os::text::printable;
-use rustix::fs::{AtFlags, CWD, StatVfsMountFlags, StatxFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, Statx, StatxFlags};
 
 use super::local;
 use crate::{Error, Result, proto};
+
+const IDENTITY: StatxFlags = StatxFlags::INO.union(StatxFlags::MNT_ID);
 
 /// The innermost folder that holds a path, and the path beneath it.
 pub fn holding<'a>(
@@ -24,32 +26,58 @@ pub fn holding<'a>(
         return None;
     }
     let real = local::real_path(path).ok()?;
+    let stat = |path: &Path| rustix::fs::statx(CWD, path, AtFlags::empty(), IDENTITY).ok();
+    let exists = stat(&real).map(|stat| (real.as_path(), Some(stat)));
+    let (folder, root) =
+        innermost(daemon, exists.into_iter().chain(real.ancestors().skip(1).map(|it| (it, stat(it)))))?;
+    // What is mounted read-only here stays so, however the daemon has it mounted.
+    if write && rustix::fs::statvfs(root).ok()?.f_flag.contains(StatVfsMountFlags::RDONLY) {
+        return None;
+    }
+    Some((folder, beneath(root, &real)?))
+}
+
+/// As [`holding`] for a read, from the kernel's caches alone. `None` only means that they do not tell.
+pub fn holding_at_once<'a>(daemon: &'a proto::Daemon, path: &Path) -> Option<(&'a proto::Folder, PathBuf)> {
+    // A filesystem without a block device may ask its server even when told not to.
+    let seems_on_a_drive = daemon.folders.iter().any(|folder| {
+        rustix::fs::major(folder.filesystem) != 0 && path.starts_with(OsStr::from_bytes(&folder.path))
+    });
+    if !seems_on_a_drive || path.components().any(|part| part == Component::ParentDir) {
+        return None;
+    }
+    // With no links and no `..`, the path is its own real path.
+    let stat = |path: &Path| {
+        let (flags, how) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::CACHED | ResolveFlags::NO_SYMLINKS);
+        let found = rustix::fs::openat2(CWD, path, flags, Mode::empty(), how).ok()?;
+        rustix::fs::statx(found, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, IDENTITY).ok()
+    };
+    let (folder, root) = innermost(daemon, path.ancestors().map(|it| (it, stat(it))))?;
+    Some((folder, beneath(root, path)?))
+}
+
+/// The first of a real path's ancestors that is a folder.
+fn innermost<'a, 'p>(
+    daemon: &'a proto::Daemon,
+    ancestors: impl Iterator<Item = (&'p Path, Option<Statx>)>,
+) -> Option<(&'a proto::Folder, &'p Path)> {
     let mut mount = None;
-    for ancestor in real.ancestors() {
-        let stat =
-            match rustix::fs::statx(CWD, ancestor, AtFlags::empty(), StatxFlags::INO | StatxFlags::MNT_ID) {
-                Err(_) if ancestor == real => continue,
-                result => result.ok()?,
-            };
+    for (ancestor, stat) in ancestors {
+        let stat = stat?;
         // Beyond a mount point, the daemon may see another file under the same name.
         if *mount.get_or_insert(stat.stx_mnt_id) != stat.stx_mnt_id {
             return None;
         }
         let identity = (rustix::fs::makedev(stat.stx_dev_major, stat.stx_dev_minor), stat.stx_ino);
-        if let Some(folder) =
-            daemon.folders.iter().find(|folder| (folder.filesystem, folder.inode) == identity)
-        {
-            // What is mounted read-only here stays so, however the daemon has it mounted.
-            if write && rustix::fs::statvfs(ancestor).ok()?.f_flag.contains(StatVfsMountFlags::RDONLY) {
-                return None;
-            }
-            return Some((
-                folder,
-                Path::new(if ancestor == real { "." } else { "" }).join(real.strip_prefix(ancestor).ok()?),
-            ));
+        if let Some(folder) = daemon.folders.iter().find(|it| (it.filesystem, it.inode) == identity) {
+            return Some((folder, ancestor));
         }
     }
     None
+}
+
+fn beneath(root: &Path, real: &Path) -> Option<PathBuf> {
+    Some(Path::new(if root == real { "." } else { "" }).join(real.strip_prefix(root).ok()?))
 }
 
 /// Where this process sees a path beneath a folder.
@@ -92,4 +120,62 @@ pub fn unknown(daemon: &proto::Daemon, name: &str) -> Error {
             "unknown folder '{name}': the daemon serves {known}; for a file with a colon in its name, write ./{name}:..."
         ),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    /// `drive` holds nothing. It makes the root seem on a drive, whatever filesystem the test runs on.
+    fn daemon(root: &Path) -> proto::Daemon {
+        let folder = |name: &str, path: &Path, seen_as: &Path| {
+            let seen = fs::metadata(path).unwrap();
+            proto::Folder {
+                name: name.into(),
+                path: seen_as.as_os_str().as_bytes().into(),
+                filesystem: seen.dev(),
+                inode: seen.ino(),
+                ..Default::default()
+            }
+        };
+        let folders = vec![
+            proto::Folder { filesystem: rustix::fs::makedev(8, 0), inode: 0, ..folder("drive", root, root) },
+            folder("outer", root, root),
+            folder("inner", &root.join("a/b"), Path::new("/mounted/elsewhere")),
+        ];
+        proto::Daemon { folders, ..Default::default() }
+    }
+
+    #[test]
+    fn the_lookup_that_cannot_block_agrees_with_the_full_one_or_gives_no_answer() {
+        let temporary = tempfile::tempdir().unwrap();
+        let root = &temporary.path().canonicalize().unwrap();
+        fs::create_dir_all(root.join("a/b")).unwrap();
+        ["f", "a/f", "a/b/f"].iter().for_each(|name| fs::write(root.join(name), "").unwrap());
+        symlink("a/b/f", root.join("link")).unwrap();
+        symlink("a/b", root.join("way")).unwrap();
+        let daemon = daemon(root);
+        let named = |held: Option<(&proto::Folder, PathBuf)>| {
+            held.map(|(folder, path)| format!("{}:{}", folder.name, path.display()))
+        };
+        for (path, expected, is_plain) in [
+            ("f", Some("outer:f"), true),
+            ("a/./f", Some("outer:a/f"), true),
+            ("a/b/f", Some("inner:f"), true),
+            ("link", Some("inner:f"), false),
+            ("way/f", Some("inner:f"), false),
+            ("a/b/../f", Some("outer:a/f"), false),
+            ("a/b/new", Some("inner:new"), false),
+            ("f/", None, false),
+        ] {
+            let (path, expected) =
+                (std::path::absolute(root.join(path)).unwrap(), expected.map(String::from));
+            assert_eq!(named(holding(&daemon, &path, false)), expected, "{path:?}");
+            // Any mount or rename on the machine can make one cached lookup fail.
+            let at_once = (0..100).find_map(|_| named(holding_at_once(&daemon, &path)));
+            assert_eq!(at_once, expected.filter(|_| is_plain), "{path:?}");
+        }
+    }
 }

@@ -54,6 +54,12 @@ struct Found {
     path: PathBuf,
 }
 
+impl Found {
+    fn new(daemon: &Arc<proto::Daemon>, (folder, path): (&proto::Folder, PathBuf)) -> Arc<Self> {
+        Arc::new(Self { daemon: daemon.clone(), folder: folder.name.clone(), path })
+    }
+}
+
 impl Local {
     fn new(given: PathBuf) -> Self {
         Self { absolute: std::path::absolute(&given).unwrap_or_else(|_| given.clone()), given, found: None }
@@ -213,15 +219,19 @@ impl FileRef {
     }
 
     /// The filesystem, and the same file with its place in a folder noted. Each trip to another thread
-    /// costs as much as the calls made there, so both are found in one.
+    /// costs more than the calls made there, so both are found in one, or in none for a cached path.
     pub(crate) async fn locate(&self, connection: &Connection, write: bool) -> Result<(u64, Self)> {
         let daemon = connection.daemon();
         match self.settled(&daemon)? {
             Name::Local(mut local) if !connection.descriptors_only => {
+                if !write && let Some(held) = folders::holding_at_once(&daemon, &local.absolute) {
+                    let filesystem = held.0.filesystem;
+                    local.found = Some(Found::new(&daemon, held));
+                    return Ok((filesystem, Self(Name::Local(local))));
+                }
                 let look = move || {
                     let held = folders::holding(&daemon, &local.absolute, write);
-                    let held = held.map(|(folder, path)| (folder.name.clone(), path));
-                    local.found = held.map(|(folder, path)| Arc::new(Found { daemon, folder, path }));
+                    local.found = held.map(|held| Found::new(&daemon, held));
                     (local.filesystem().unwrap_or(0), Self(Name::Local(local)))
                 };
                 Ok(tokio::task::spawn_blocking(look).await?)
