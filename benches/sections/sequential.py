@@ -66,23 +66,27 @@ def compare(contest: Contest, gibibytes: int) -> Iterator[Row]:
             queue = contest.pick(
                 f"fio {title}", fio.QUEUES, partial(fio.sequential, subject.file, operation, part)
             )
+            wide = fio.Queue(2, part // (2 * MIB))
             rates = contest.race(
                 {
                     "ours": partial(subject.ours, operation, setting),
                     "fio": partial(subject.theirs, operation, queue),
+                    "wide": partial(subject.theirs, operation, wide),
                 }
             )
             yield Row(
                 f"sequential {title}, {gibibytes} GiB",
                 Series("gpuferry", "GB/s", rates["ours"], setting),
                 Against(Series("fio", "GB/s", rates["fio"], queue), 0.97),
+                beside=[Series("fio with 1 GiB of memory", "GB/s", rates["wide"], wide)],
             )
 
 
 def one_gibibyte(contest: Contest) -> Iterator[Row]:
     """One transfer of a whole shared buffer, against fio on the same file. Each turn takes new memory, and
     makes a pass to warm up and two timed ones, of which the last is checked. Neither syncs. fio reuses the
-    memory that it has in flight.
+    memory that it has in flight, which at its best setting fits the CPU's cache. So beside it is fio with
+    1 GiB in flight, which like gpuferry touches memory once in a GiB.
     """
     return compare(contest, 1)
 

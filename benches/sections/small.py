@@ -1,5 +1,6 @@
 """Small random reads, against fio."""
 
+import subprocess
 from collections.abc import Iterator
 
 import data
@@ -8,6 +9,7 @@ from contest import KIB, MIB, Contest
 from processes import bench
 from rows import Against, Row, Series
 
+IN_COMPANY = "fio beside a busy process"
 FIO_SETTINGS = {
     "plain": [],
     "batched": ["--iodepth_batch_submit=16", "--iodepth_batch_complete_max=64"],
@@ -17,8 +19,8 @@ FIO_SETTINGS = {
 
 def race(
     contest: Contest, block: int, depth: int, size: int, passes: int
-) -> tuple[list[float], list[float], str]:
-    """Reads per second of gpuferry and of fio, and fio's setting."""
+) -> tuple[dict[str, list[float]], str]:
+    """Each contender's reads per second, and fio's setting."""
     size, file = contest.size(size), contest.folder / "fio"
 
     def ours() -> float:
@@ -39,29 +41,39 @@ def race(
         rate(setting)
         return rate(setting, passes)
 
+    def in_company(setting: str) -> float:
+        with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as busy:
+            try:
+                return theirs(setting)
+            finally:
+                busy.kill()
+
     data.create(file, size)
     settings = [it for it in FIO_SETTINGS if depth > 1 or it != "batched"]
     setting = contest.pick(f"fio {block // KIB}K x {depth}", settings, rate)
-    rates = contest.race({"ours": ours, "fio": lambda: theirs(setting)})
+    contenders = {"ours": ours, "fio": lambda: theirs(setting)}
+    rates = contest.race(contenders | ({IN_COMPANY: lambda: in_company(setting)} if depth > 1 else {}))
     file.unlink()
-    return rates["ours"], rates["fio"], setting
+    return rates, setting
 
 
 def random_reads(contest: Contest) -> Iterator[Row]:
     """`gpuferry bench --random --validate`, where each read is a transfer, against fio's randread. Each turn
     reads every block of a new file once to warm up, and then for the timing: 128 MiB twice at 4 KiB, 128 MiB
     eight times at 64 KiB, and 16 MiB twice one at a time, for which the figure is the mean time of a read.
+    gpuferry is two processes and fio is one, so fio also runs beside a loop that only keeps a CPU busy.
     """
     for kibibytes, passes in (4, 2), (64, 8):
-        ours, theirs, setting = race(contest, kibibytes * KIB, 64, 128 * MIB, passes)
+        rates, setting = race(contest, kibibytes * KIB, 64, 128 * MIB, passes)
         yield Row(
             f"{kibibytes} KiB random reads, 64 in flight",
-            Series("gpuferry", "thousand/s", ours),
-            Against(Series("fio", "thousand/s", theirs, setting), 0.85),
+            Series("gpuferry", "thousand/s", rates["ours"]),
+            Against(Series("fio", "thousand/s", rates["fio"], setting), 0.85),
+            beside=[Series(IN_COMPANY, "thousand/s", rates[IN_COMPANY])],
         )
-    ours, theirs, setting = race(contest, 4 * KIB, 1, 16 * MIB, 2)
+    rates, setting = race(contest, 4 * KIB, 1, 16 * MIB, 2)
     yield Row(
         "one 4 KiB read at a time",
-        Series("gpuferry", "µs", [1 / rate for rate in ours]),
-        Against(Series("fio", "µs", [1 / rate for rate in theirs], setting), 80, "more"),
+        Series("gpuferry", "µs", [1 / rate for rate in rates["ours"]]),
+        Against(Series("fio", "µs", [1 / rate for rate in rates["fio"]], setting), 80, "more"),
     )
