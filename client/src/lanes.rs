@@ -1,6 +1,6 @@
 //! Keeps one client's work on a slow filesystem from holding what its work on others needs.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, thread};
 
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -14,6 +14,8 @@ pub(crate) struct Lane {
     pub most_credits: u32,
     /// Staging buffers.
     pub staging: Semaphore,
+    /// Copies to or from them. Copies that shared a CPU would all end late, with the drive idle until then.
+    pub copies: Semaphore,
     /// Staged transfers of several pieces, each of which holds its file open.
     pub turns: Semaphore,
 }
@@ -29,6 +31,9 @@ impl Lanes {
                 credits: Semaphore::new(most_credits as usize),
                 most_credits,
                 staging: Semaphore::new(6),
+                copies: Semaphore::new(
+                    thread::available_parallelism().map_or(1, |cpus| cpus.get().div_ceil(2)),
+                ),
                 turns: Semaphore::new(32),
             })
         };

@@ -182,6 +182,12 @@ impl Rules {
         next.file.checked_sub(end).is_some_and(|gap| gap <= if self.write { 0 } else { READ_GAP })
     }
 
+    /// The most that a chunk at this offset may take of `len` bytes. A long write is cut at multiples of
+    /// its block in the file: storage that works in stripes or large pages is slower on parts of them.
+    fn step(&self, offset: u64, len: u64, block: u64) -> u64 {
+        if self.write && len > block && block.is_power_of_two() { block - offset % block } else { block }
+    }
+
     /// The chunk that starts at the cursor, or `None` at the end.
     pub fn chunk_at(&self, extents: &[Extent], start: Cursor) -> Option<Chunk> {
         let mut rest = start.rest(extents);
@@ -202,14 +208,18 @@ impl Rules {
             let alone = body == first.len
                 && !rest.next().is_some_and(|next| self.are_neighbours(first.file_end(), next));
             if body >= WORTH_AN_IO || alone {
-                return Some(exact(body.min(block), self.direct.is_some(), true));
+                return Some(exact(
+                    body.min(self.step(first.file, body, block)),
+                    self.direct.is_some(),
+                    true,
+                ));
             }
         }
 
         let from = round_down(first.file, unit);
         let in_partial_page = self.write && from < first.file;
-        let (payload, end) =
-            self.gather(extents, start, from + if in_partial_page { unit } else { block.min(SLOT) });
+        let most = if in_partial_page { unit } else { self.step(from, first.len, block.min(SLOT)) };
+        let (payload, end) = self.gather(extents, start, from + most);
         if !self.write {
             let (len, needed) = (end.next_multiple_of(unit) - from, end - from);
             return Some(Chunk {
@@ -296,7 +306,21 @@ mod tests {
         };
         let body = [(SLOT, true, true), ((1 << 20) - 4096, true, true)];
         assert_eq!(shape(false), [(3996, true, false), body[0], body[1], (100, true, false)]);
+        let body = [(SLOT - 4096, true, true), (1 << 20, true, true)];
         assert_eq!(shape(true), [(3996, false, true), body[0], body[1], (100, false, true)]);
+    }
+
+    #[test]
+    fn long_writes_are_cut_at_multiples_of_the_block_and_short_ones_stay_whole() {
+        for host_memory in [true, false] {
+            let starts = |len| {
+                let extent = Extent { file: 8192, address: 1 << 30, len, buffer: 0 };
+                let chunks = plan(Rules { host_memory, ..host(true) }, &[extent]);
+                chunks.iter().map(|chunk| chunk.file_offset).collect::<Vec<_>>()
+            };
+            assert_eq!(starts(3 * SLOT), [8192, SLOT, 2 * SLOT, 3 * SLOT]);
+            assert_eq!(starts(SLOT), [8192]);
+        }
     }
 
     #[test]

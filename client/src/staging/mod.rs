@@ -227,6 +227,7 @@ impl Pipeline<'_> {
         let copy = async |bytes| {
             let (staging, parts, into_memory) =
                 (loan.staging.clone(), parts.clone(), !self.settings.writes());
+            let _turn = self.lane.copies.acquire().await;
             let started = Instant::now();
             let result =
                 tokio::task::spawn_blocking(move || staging.copy(&parts, into_memory, bytes)).await?;

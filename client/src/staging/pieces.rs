@@ -5,6 +5,8 @@ use crate::{Device, Slice, proto, submit::Reaches};
 /// The size of a staging buffer.
 pub const STAGING_BYTES: usize = 4 << 20;
 const PAGE: usize = 4096;
+/// The daemon's usual chunk. Writes are faster if they start and end at its multiples in the file.
+const CHUNK: usize = 2 << 20;
 
 pub enum Piece {
     /// Registered memory on one device, sent as it is.
@@ -31,7 +33,7 @@ pub struct Part {
 }
 
 /// The pieces, in the segments' order. A part lies in its staging buffer as it lies in the file's
-/// pages, so that the daemon needs no copy of its own and pieces meet at page boundaries.
+/// pages, so that the daemon needs no copy of its own. A segment is cut only at multiples of a chunk.
 pub fn cut(segments: &[(u64, Slice)], reaches: &Reaches, most_segments: usize) -> Vec<Piece> {
     let mut pieces = Vec::new();
     for (file_offset, slice) in segments.iter().filter(|(_, slice)| slice.len > 0) {
@@ -51,7 +53,9 @@ pub fn cut(segments: &[(u64, Slice)], reaches: &Reaches, most_segments: usize) -
             let file_offset = file_offset + done as u64;
             let part_after = |used: usize| {
                 let at = used + (file_offset as usize).wrapping_sub(used) % PAGE;
-                let len = (slice.len - done).min(STAGING_BYTES.checked_sub(at)?);
+                let (left, room) = (slice.len - done, STAGING_BYTES.checked_sub(at)?);
+                let past_a_chunk = (file_offset as usize).wrapping_add(room) % CHUNK;
+                let len = if left <= room { left } else { room.saturating_sub(past_a_chunk) };
                 (len > 0).then(|| Part {
                     file_offset,
                     slice: slice.buffer.slice(slice.offset + done, len),
@@ -74,4 +78,27 @@ pub fn cut(segments: &[(u64, Slice)], reaches: &Reaches, most_segments: usize) -
         }
     }
     pieces
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Buffer;
+
+    #[test]
+    fn a_segment_is_cut_only_at_multiples_of_a_chunk() {
+        const MIB: u64 = 1 << 20;
+        let buffer = Buffer::from(vec![0; 9 << 20]);
+        let segments = [(100, buffer.slice(0, 9 << 20)), (10 * MIB + 5, buffer.slice(0, 3 << 20))];
+        let pieces = cut(&segments, &Reaches(Default::default()), 16);
+        assert_eq!(
+            pieces.iter().map(Piece::ranges).collect::<Vec<_>>(),
+            [
+                vec![(100, 4 * MIB - 100)],
+                vec![(4 * MIB, 4 * MIB)],
+                vec![(8 * MIB, MIB + 100), (10 * MIB + 5, 2 * MIB - 5)],
+                vec![(12 * MIB, MIB + 5)],
+            ]
+        );
+    }
 }
