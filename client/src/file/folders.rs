@@ -39,20 +39,24 @@ pub fn holding<'a>(
 
 /// As [`holding`] for a read, from the kernel's caches alone. `None` only means that they do not tell.
 pub fn holding_at_once<'a>(daemon: &'a proto::Daemon, path: &Path) -> Option<(&'a proto::Folder, PathBuf)> {
-    // A filesystem without a block device may ask its server even when told not to.
-    let seems_on_a_drive = daemon.folders.iter().any(|folder| {
-        rustix::fs::major(folder.filesystem) != 0 && path.starts_with(OsStr::from_bytes(&folder.path))
-    });
-    if !seems_on_a_drive || path.components().any(|part| part == Component::ParentDir) {
+    // A filesystem without a block device may ask its server even when told not to, so only what seems to be
+    // a folder on a drive is looked at, and no mount inside it.
+    let on_drives = daemon.folders.iter().filter(|folder| rustix::fs::major(folder.filesystem) != 0);
+    let tops = on_drives.map(|folder| Path::new(OsStr::from_bytes(&folder.path)));
+    let top = tops.filter(|top| path.starts_with(top)).max()?;
+    // With no links and no `..`, the path is its own real path.
+    if path.components().any(|part| part == Component::ParentDir) {
         return None;
     }
-    // With no links and no `..`, the path is its own real path.
+    let (flags, how) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::CACHED | ResolveFlags::NO_SYMLINKS);
+    let open = |path: &Path| rustix::fs::openat2(CWD, path, flags, Mode::empty(), how).ok();
+    rustix::fs::openat2(open(top)?, beneath(top, path)?, flags, Mode::empty(), how | ResolveFlags::NO_XDEV)
+        .ok()?;
     let stat = |path: &Path| {
-        let (flags, how) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::CACHED | ResolveFlags::NO_SYMLINKS);
-        let found = rustix::fs::openat2(CWD, path, flags, Mode::empty(), how).ok()?;
-        rustix::fs::statx(found, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, IDENTITY).ok()
+        rustix::fs::statx(open(path)?, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, IDENTITY).ok()
     };
-    let (folder, root) = innermost(daemon, path.ancestors().map(|it| (it, stat(it))))?;
+    let inside = path.ancestors().take_while(|it| it.starts_with(top));
+    let (folder, root) = innermost(daemon, inside.map(|it| (it, stat(it))))?;
     Some((folder, beneath(root, path)?))
 }
 

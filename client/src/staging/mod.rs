@@ -227,7 +227,13 @@ impl Pipeline<'_> {
         let copy = async |bytes| {
             let (staging, parts, into_memory) =
                 (loan.staging.clone(), parts.clone(), !self.settings.writes());
-            let _turn = self.lane.copies.acquire().await;
+            let turn = self.lane.copies.acquire();
+            // Even a cancelled read delivers the bytes that it reports.
+            let _turn = if into_memory {
+                turn.await
+            } else {
+                self.status.cancel.run_until_cancelled(turn).await.ok_or_else(Error::cancelled)?
+            };
             let started = Instant::now();
             let result =
                 tokio::task::spawn_blocking(move || staging.copy(&parts, into_memory, bytes)).await?;
