@@ -86,7 +86,7 @@ def one_gibibyte(contest: Contest) -> Iterator[Row]:
     """One transfer of a whole shared buffer, against fio on the same file. Each turn takes new memory, and
     makes a pass to warm up and two timed ones, of which the last is checked. Neither syncs. fio reuses the
     memory that it has in flight, which at its best setting fits the CPU's cache. So beside it is fio with
-    1 GiB in flight, which like gpuferry touches memory once in a GiB.
+    1 GiB in flight, which like gpuferry touches memory once in a GiB, though with a far deeper queue.
     """
     return compare(contest, 1)
 

@@ -38,13 +38,15 @@ def race(
         """gpuferry gets a new file each time, so fio does too."""
         file.unlink()
         data.create(file, size)
+        contest.settle()
         rate(setting)
         return rate(setting, passes)
 
     def in_company(setting: str) -> float:
+        """The loop takes the CPU that a polling thread would need."""
         with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as busy:
             try:
-                return theirs(setting)
+                return theirs("plain" if setting == "polling thread" else setting)
             finally:
                 busy.kill()
 
