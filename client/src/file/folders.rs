@@ -55,6 +55,7 @@ pub fn holding_at_once<'a>(daemon: &'a proto::Daemon, path: &Path) -> Option<(&'
     let stat = |path: &Path| {
         rustix::fs::statx(open(path)?, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, IDENTITY).ok()
     };
+    // The path itself is opened again: `beneath` drops a trailing slash, which a file must refuse.
     let inside = path.ancestors().take_while(|it| it.starts_with(top));
     let (folder, root) = innermost(daemon, inside.map(|it| (it, stat(it))))?;
     Some((folder, beneath(root, path)?))
