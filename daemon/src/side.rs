@@ -23,8 +23,9 @@ use crate::{
 };
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
-/// Packets read ahead of their commands. Past this they wait in the socket, which blocks the sender.
-const MOST_UNCLAIMED: usize = 256;
+/// Descriptors read ahead of their commands, with a packet counting as at least three. Past this they
+/// wait in the socket, which blocks the sender.
+const MOST_UNCLAIMED: usize = 768;
 
 pub type Token = [u8; 32];
 
@@ -125,13 +126,17 @@ impl Side {
             self.socket = arrival.await.ok();
             self.arrival = None;
         } else if let Some(socket) =
-            self.socket.as_ref().filter(|_| self.open && self.unclaimed.len() < MOST_UNCLAIMED)
+            self.socket.as_ref().filter(|_| self.open && self.unclaimed_count() < MOST_UNCLAIMED)
         {
             let received = socket.receive().await;
             self.keep(received);
         } else {
             std::future::pending().await
         }
+    }
+
+    fn unclaimed_count(&self) -> usize {
+        self.unclaimed.values().map(|(descriptors, _)| descriptors.len().max(3)).sum()
     }
 
     fn keep(&mut self, received: io::Result<Option<Packet>>) -> bool {
@@ -159,14 +164,14 @@ impl Side {
         }
         while self.open
             && !self.unclaimed.contains_key(&id)
-            && self.unclaimed.len() <= MOST_UNCLAIMED
+            && self.unclaimed_count() <= MOST_UNCLAIMED
             && self.socket.as_ref().map(PacketSocket::try_receive).is_some_and(|received| self.keep(received))
         {
         }
         match self.unclaimed.remove(&id) {
             Some((_, true)) => Err(Error::new(
                 libc::EMFILE,
-                "passed descriptors were lost: send at most 3 at once, or raise the daemon's limit (ulimit -n, LimitNOFILE)",
+                "passed descriptors were lost: send at most 64 at once, or raise the daemon's limit (ulimit -n, LimitNOFILE)",
             )),
             Some((descriptors, false)) => Ok(descriptors),
             None => Err(invalid(format!(

@@ -22,7 +22,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 pub const RUN_DIRECTORY: &str = "/run/gpuferry";
 
 /// The most descriptors in one packet.
-pub const MAX_DESCRIPTORS: usize = 3;
+pub const MAX_DESCRIPTORS: usize = 64;
 const MAX_PACKET: usize = 512;
 
 /// The path of the side socket that belongs to a gRPC socket.
