@@ -1,4 +1,4 @@
-"""The tests run the installed wheel against daemons of their own, under `with-gpus 2`."""
+"""The tests run the installed wheel against daemons of their own, under `with-gpus 2` or on a GPU host."""
 
 import os
 import shutil
@@ -7,9 +7,10 @@ from pathlib import Path
 
 import gpuferry
 import pytest
-from support import ROOT, Daemon
+import support
+from support import ROOT, Daemon, on_double
 
-for name in ("GPUFERRY_SOCKET", "GPUFERRY_STRICT", "GPUFERRY_DEEPSPEED"):
+for name in ("GPUFERRY_SOCKET", "GPUFERRY_STRICT", "GPUFERRY_COPY", "GPUFERRY_DEEPSPEED"):
     os.environ.pop(name, None)
 os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", STATE_DIRECTORY="/dev/null/no-profiles")
 
@@ -46,12 +47,39 @@ def slow(folder):
         yield ferry
 
 
-@pytest.fixture(params=["cpu", "cuda:0"])
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: uses a GPU, and needs no network, checkout or other package")
+    config.addinivalue_line("markers", "real_gpu: a gpu test that needs kernels, and skips on the double")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("real_gpu"):
+            item.add_marker(pytest.mark.gpu)
+            item.add_marker(pytest.mark.skipif(on_double(), reason=support.NEEDS_KERNELS), append=False)
+
+
+def expected_skips():
+    expected = {support.NEEDS_ROOT} if os.geteuid() else set()
+    if on_double():
+        expected.add(support.NEEDS_KERNELS)
+    else:
+        expected |= {support.NEEDS_DOUBLE, support.NEEDS_GDS}
+    if not os.environ.get("CI"):
+        expected |= {support.NEEDS_TWO_GPUS, support.NEEDS_DEEPSPEED}
+    return expected
+
+
 def pytest_sessionfinish(session):
-    """No test here has a reason to skip."""
-    if session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped"):
-        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+    """A skip that this host does not excuse fails the run."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    for report in reporter.stats.get("skipped", ()):
+        if report.longrepr[2].removeprefix("Skipped: ") not in expected_skips():
+            reporter.write_line(f"\n{report.nodeid} was skipped unexpectedly", red=True)
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -1,16 +1,83 @@
+import contextlib
+import ctypes
+import errno
 import os
 import random
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = Path(__file__).with_name("programs")
 BIN = Path(sys.executable).parent
+GPUFERRY = Path(os.environ.get("GPUFERRY_BIN") or BIN / "gpuferry").absolute()
 MIB = 1 << 20
+
+# The reasons for which a test may skip. conftest.py fails the run on any other.
+NEEDS_KERNELS = "it needs kernels, which the CUDA double cannot run"
+NEEDS_ROOT = "it needs root, to run as a second user"
+NEEDS_DOUBLE = "it needs the CUDA double"
+NEEDS_GDS = "it needs GPUDirect Storage"
+NEEDS_TWO_GPUS = "it needs two GPUs"
+NEEDS_DEEPSPEED = "it needs DeepSpeed"
+
+
+def on_double():
+    return "CUDA_DOUBLE_GPUS" in os.environ
+
+
+needs_double = pytest.mark.skipif(not on_double(), reason=NEEDS_DOUBLE)
+
+
+def has_gds(ferry, folder):
+    """Whether the gds route serves the folder. The double always has it, so a broken route cannot skip."""
+    if on_double():
+        return True
+    try:
+        ferry.write(folder / "gds-trial", ferry.alloc(2 * MIB, device=0), route="gds").result()
+    except OSError as error:
+        if error.errno != errno.EOPNOTSUPP:
+            raise
+        return False
+    finally:
+        (folder / "gds-trial").unlink(missing_ok=True)
+    return True
+
+
+@contextlib.contextmanager
+def held_stream(seconds=20):
+    """Makes a new torch stream current, and holds its work until the yielded function is called.
+
+    A call that waits for the stream meanwhile fails the test after `seconds`, and does not hang it.
+    Allocate before the block, since a real driver may wait for every stream when it allocates.
+    """
+    import torch
+
+    stream, word, expired = torch.cuda.Stream(), torch.zeros(1, dtype=torch.int32).pin_memory(), []
+    wait = ctypes.CDLL("libcuda.so.1").cuStreamWaitValue32_v2
+    wait.argtypes = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint32, ctypes.c_uint
+    torch.cuda.synchronize()
+    assert wait(stream.cuda_stream, word.data_ptr(), 1, 0) == 0
+
+    def release():
+        ctypes.c_uint32.from_address(word.data_ptr()).value = 1
+
+    timer = threading.Timer(seconds, lambda: (expired.append(True), release()))
+    timer.start()
+    try:
+        with torch.cuda.stream(stream):
+            yield release
+    finally:
+        timer.cancel()
+        release()
+        stream.synchronize()
+    assert not expired, "something waited for the held stream"
 
 
 def noise(seed, count):
@@ -58,9 +125,7 @@ class Daemon:
         self.start()
 
     def start(self):
-        self.process = subprocess.Popen(
-            [BIN / "gpuferry", "serve", "--config", self.config], env=self.environment
-        )
+        self.process = subprocess.Popen([GPUFERRY, "serve", "--config", self.config], env=self.environment)
         eventually("the daemon listens", self.is_listening)
 
     def is_listening(self):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import gpuferry
 import pytest
 import torch
-from support import BIN, MIB, eventually, noise, raw, run, traffic
+from support import GPUFERRY, MIB, eventually, noise, raw, run, traffic
 
 BYTE = torch.empty(0, dtype=torch.uint8)
 
@@ -230,7 +230,7 @@ def test_deepspeed_reads_tunes_logs_and_takes_its_block(aio, folder, capsys):
     from deepspeed.nvme.perf_generate_param import generate_main
     from deepspeed.runtime.swap_tensor.aio_config import get_aio_config
 
-    tune = BIN / "gpuferry", "tune", "--json"
+    tune = GPUFERRY, "tune", "--json"
     block = json.loads(run(*tune, "--nvme_dir", folder, "--io_size=1M", "--log_dir", folder).stdout)["aio"]
     config = get_aio_config({"aio": block})
     assert config == block | {"use_gds": False}
