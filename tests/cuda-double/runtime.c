@@ -34,7 +34,7 @@ static int enter(void) {
 
 static int is_on_gpu(const void *pointer) {
     int kind;
-    return DRIVER(cuPointerGetAttribute, &kind, 2, pointer) == 0;
+    return DRIVER(cuPointerGetAttribute, &kind, 2, pointer) == 0 && kind == 2;
 }
 
 int cudaGetDeviceCount(int *count) { return DRIVER(cuInit, 0) ?: DRIVER(cuDeviceGetCount, count); }
@@ -120,5 +120,4 @@ int cudaEventRecordWithFlags(void *event, void *stream, int flags) { return cuda
 int cudaEventQuery(void *event) { return IN_CONTEXT(cuEventQuery, event); }
 int cudaEventSynchronize(void *event) { return IN_CONTEXT(cuEventSynchronize, event); }
 
-/* Stronger than asked: the host waits, where only the stream would. */
-int cudaStreamWaitEvent(void *stream, void *event, int flags) { return cudaEventSynchronize(event); }
+int cudaStreamWaitEvent(void *stream, void *event, int flags) { return IN_CONTEXT(cuStreamWaitEvent, stream, event, flags); }

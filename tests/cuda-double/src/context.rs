@@ -4,16 +4,20 @@ use std::{
     cell::RefCell,
     collections::BTreeMap,
     sync::atomic::{AtomicU32, Ordering},
+    thread,
 };
 
 use parking_lot::Mutex;
 
 use crate::{
-    CONTEXT_IS_DESTROYED, Code, INVALID_CONTEXT, Out, Outcome,
+    Code, Out, Outcome, capture,
+    codes::{CONTEXT_IS_DESTROYED, INVALID_CONTEXT},
     device::{self, initialised},
-    export, memory,
-    settings::log,
-    stream,
+    event, export,
+    log::log,
+    memory, pin,
+    settings::SETTINGS,
+    stream, timeline,
 };
 
 /// Retain counts by GPU. A context's handle is its GPU plus `HANDLES`.
@@ -33,7 +37,12 @@ pub fn note_failure(code: Code) -> Code {
     code
 }
 
-fn live(handle: usize) -> Outcome<usize> {
+pub fn handle(gpu: usize) -> usize {
+    HANDLES + gpu
+}
+
+/// The GPU of a context that has not been destroyed.
+pub fn live(handle: usize) -> Outcome<usize> {
     let gpu = handle.checked_sub(HANDLES).ok_or(INVALID_CONTEXT)?;
     if RETAINED.lock().contains_key(&gpu) { Ok(gpu) } else { Err(CONTEXT_IS_DESTROYED) }
 }
@@ -48,16 +57,36 @@ pub fn current() -> Outcome<usize> {
     }
 }
 
+/// Contexts are created one at a time, without stopping calls on those that exist.
+fn retain(gpu: usize) {
+    static CREATING: Mutex<()> = Mutex::new(());
+    let retain_existing = || RETAINED.lock().get_mut(&gpu).map(|count| *count += 1).is_some();
+    if retain_existing() {
+        return;
+    }
+    let _creating = CREATING.lock();
+    if !retain_existing() {
+        thread::sleep(SETTINGS.context_delay);
+        log("context-created", gpu);
+        RETAINED.lock().insert(gpu, 1);
+    }
+}
+
+fn destroy(gpu: usize) {
+    capture::forget(|stream| stream.gpu == gpu);
+    stream::destroy_all(gpu);
+    event::destroy_all(gpu);
+    timeline::destroy_all(gpu);
+    memory::destroy_all(gpu);
+    pin::destroy_all(gpu);
+    log("context-destroyed", gpu);
+}
+
 export! { initialised;
     fn cuDevicePrimaryCtxRetain(context: Out<usize>, device: i32) {
         let gpu = device::physical(device)?;
-        let mut retained = RETAINED.lock();
-        let count = retained.entry(gpu).or_default();
-        if *count == 0 {
-            log("context-created", gpu);
-        }
-        *count += 1;
-        context.set(HANDLES + gpu)
+        retain(gpu);
+        context.set(handle(gpu))
     }
 
     fn cuDevicePrimaryCtxGetState(device: i32, flags: Out<u32>, active: Out<i32>) {
@@ -72,9 +101,7 @@ export! { initialised;
         *count -= 1;
         if *count == 0 {
             retained.remove(&gpu);
-            stream::destroy_all(gpu);
-            memory::destroy_all(gpu);
-            log("context-destroyed", gpu);
+            destroy(gpu);
         }
         Ok(())
     }
@@ -108,7 +135,10 @@ export! { initialised;
     }
 
     fn cuCtxSynchronize() {
-        stream::finish_all(current()?);
+        let gpu = current()?;
+        log("device-synchronized", gpu);
+        capture::forbid_on_gpu(gpu)?;
+        timeline::finish_all(gpu);
         Ok(())
     }
 }

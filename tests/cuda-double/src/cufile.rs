@@ -4,19 +4,26 @@ use std::{
     collections::BTreeMap,
     fs::{self, File, OpenOptions},
     io,
-    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileExt, MetadataExt},
+    },
     sync::Arc,
     thread,
+    time::Instant,
 };
 
 use gpuferry_cufile_sys::*;
 use parking_lot::Mutex;
 
 use crate::{
-    Out, Outcome,
+    Out, Outcome, clock,
     context::current,
+    log::log,
     memory::{self, Allocation, Kind},
-    settings::{SETTINGS, injected_fault, log, random},
+    require,
+    settings::{SETTINGS, injected_fault, random},
+    transfer::corrupt,
     violation,
 };
 
@@ -56,11 +63,7 @@ fn in_compat_mode() -> bool {
 }
 
 pub fn is_registered(allocation: &Allocation) -> bool {
-    STATE.lock().buffers.range(allocation.base..allocation.base + allocation.size as u64).next().is_some()
-}
-
-fn require(condition: bool, code: CUfileOpError) -> Outcome {
-    if condition { Ok(()) } else { Err(code) }
+    STATE.lock().buffers.range(allocation.base..allocation.end()).next().is_some()
 }
 
 fn opened() -> Outcome<parking_lot::MutexGuard<'static, State>> {
@@ -72,7 +75,7 @@ fn opened() -> Outcome<parking_lot::MutexGuard<'static, State>> {
 fn own_memory(address: u64, len: usize) -> Outcome<Arc<Allocation>> {
     let gpu = current().map_err(|_| CU_FILE_CUDA_DRIVER_ERROR)?;
     let allocation = memory::find(address, 1).ok_or(CU_FILE_CUDA_POINTER_INVALID)?;
-    require(allocation.kind == Kind::Plain, CU_FILE_CUDA_MEMORY_TYPE_INVALID)?;
+    require(matches!(allocation.kind, Kind::Plain(_)), CU_FILE_CUDA_MEMORY_TYPE_INVALID)?;
     require(allocation.gpu == gpu, CU_FILE_CUDA_CONTEXT_MISMATCH)?;
     memory::find(address, len).ok_or(CU_FILE_CUDA_POINTER_RANGE_ERROR)
 }
@@ -171,6 +174,14 @@ pub unsafe extern "C" fn cuFileHandleDeregister(handle: usize) {
     }
 }
 
+/// Takes the next turn on the one drive that all threads share, and returns when that turn ends.
+fn reserve_drive(len: usize) -> Instant {
+    static FREE_AT: Mutex<Option<Instant>> = Mutex::new(None);
+    let (mut free_at, now) = (FREE_AT.lock(), Instant::now());
+    let end = free_at.map_or(now, |free_at| free_at.max(now)) + clock::time_for(len, SETTINGS.cufile_per_mib);
+    *free_at.insert(end)
+}
+
 fn transfer(write: bool, handle: usize, base: u64, mut len: usize, offset: i64, at: i64) -> Outcome<usize> {
     require(offset >= 0 && at >= 0, CU_FILE_INVALID_VALUE)?;
     let (handle, registered) = {
@@ -198,7 +209,7 @@ fn transfer(write: bool, handle: usize, base: u64, mut len: usize, offset: i64, 
     if len > 4096 && random() < 0.25 {
         len = ((len as f64 * random()) as usize / 4096).max(1) * 4096;
     }
-    let bytes = allocation.backing(address);
+    let (bytes, due) = (allocation.byte(address), reserve_drive(len));
     let aligned = (bytes | len | offset as usize).is_multiple_of(4096);
     let descriptor = if aligned { handle.descriptor } else { handle.own.as_raw_fd() };
     // SAFETY: the range is inside `allocation`, which is held across the call.
@@ -209,7 +220,22 @@ fn transfer(write: bool, handle: usize, base: u64, mut len: usize, offset: i64, 
             libc::pread(descriptor, bytes as _, len, offset)
         }
     };
-    usize::try_from(count).map_err(|_| io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO) as u32)
+    let count = usize::try_from(count)
+        .map_err(|_| io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO) as u32)?;
+    if SETTINGS.corrupt == "cufile" && count > 0 {
+        // SAFETY: the byte is inside the range that was just transferred.
+        let byte = unsafe { &mut *((bytes + count / 2) as *mut u8) };
+        if write {
+            handle
+                .own
+                .write_all_at(&[corrupt(*byte)], offset as u64 + count as u64 / 2)
+                .map_err(|_| libc::EIO as u32)?;
+        } else {
+            *byte = corrupt(*byte);
+        }
+    }
+    clock::wait_until(due);
+    Ok(count)
 }
 
 /// A cuFile code comes back negated or in `errno`, by chance. After success `errno` is junk.

@@ -1,9 +1,18 @@
 //! Initialisation and the list of GPUs. Inside the double a GPU is its physical index.
 
-use std::{env, sync::OnceLock};
+use std::{
+    env,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use crate::{
-    INVALID_DEVICE, INVALID_VALUE, NO_DEVICE, NOT_INITIALIZED, Out, Outcome, export, settings::SETTINGS,
+    Out, Outcome,
+    codes::{INVALID_DEVICE, INVALID_VALUE, NO_DEVICE, NOT_INITIALIZED, NOT_SUPPORTED, SYSTEM_NOT_READY},
+    export, require,
+    settings::SETTINGS,
     ungated,
 };
 
@@ -48,34 +57,31 @@ pub fn ordinal(gpu: usize) -> Outcome<i32> {
     visible()?.iter().position(|&visible| visible == gpu).map(|index| index as i32).ok_or(INVALID_DEVICE)
 }
 
+/// Guards a call that older drivers lack.
+pub fn needs_version(version: i32) -> Outcome {
+    require(SETTINGS.version >= version, NOT_SUPPORTED)
+}
+
+/// A host with NVSwitch cannot start CUDA until its fabric manager runs, for which a file stands.
+fn fabric_is_ready() -> bool {
+    static FAILED: AtomicBool = AtomicBool::new(false);
+    if SETTINGS.fabric_file.as_ref().is_some_and(|file| !file.exists()) {
+        FAILED.store(true, Ordering::SeqCst);
+        return false;
+    }
+    SETTINGS.init_retry == "works" || !FAILED.load(Ordering::SeqCst)
+}
+
 export! { ungated;
     fn cuInit(flags: u32) {
-        if flags != 0 {
-            return Err(INVALID_VALUE);
-        }
+        require(flags == 0, INVALID_VALUE)?;
+        require(VISIBLE.get().is_some() || fabric_is_ready(), SYSTEM_NOT_READY)?;
         let (_, gpus) = VISIBLE.get_or_init(|| (std::process::id(), read_visible()));
         if gpus.is_empty() { Err(NO_DEVICE) } else { initialised() }
     }
 
     fn cuDriverGetVersion(version: Out<i32>) {
-        version.set(12020)
-    }
-
-    fn cuGetErrorName(code: u32, name: Out<*const std::ffi::c_char>) {
-        let text = match code {
-            0 => c"CUDA_SUCCESS",
-            1 => c"CUDA_ERROR_INVALID_VALUE",
-            2 => c"CUDA_ERROR_OUT_OF_MEMORY",
-            3 => c"CUDA_ERROR_NOT_INITIALIZED",
-            100 => c"CUDA_ERROR_NO_DEVICE",
-            101 => c"CUDA_ERROR_INVALID_DEVICE",
-            201 => c"CUDA_ERROR_INVALID_CONTEXT",
-            400 => c"CUDA_ERROR_INVALID_HANDLE",
-            500 => c"CUDA_ERROR_NOT_FOUND",
-            700 => c"CUDA_ERROR_ILLEGAL_ADDRESS",
-            _ => return name.set(std::ptr::null()).and(Err(INVALID_VALUE)),
-        };
-        name.set(text.as_ptr())
+        version.set(SETTINGS.version)
     }
 }
 

@@ -1,6 +1,6 @@
-//! What the environment asks for: delays, faults and a log.
+//! What the environment asks for: delays, faults, and the answers that vary between hosts.
 
-use std::{env, fs::OpenOptions, io::Write, str::FromStr, sync::LazyLock, time::Duration};
+use std::{env, path::PathBuf, str::FromStr, sync::LazyLock, time::Duration};
 
 use parking_lot::Mutex;
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -9,11 +9,23 @@ use crate::{Code, Outcome, violation};
 
 pub struct Settings {
     pub gpus: usize,
-    pub gds: String,
-    pub copy_delay: Duration,
+    pub version: i32,
+    pub gds: &'static str,
+    pub imports: &'static str,
+    pub free_imported: &'static str,
+    pub vmm_buffer_id: &'static str,
+    pub init_retry: &'static str,
+    pub corrupt: &'static str,
+    pub fabric_file: Option<PathBuf>,
+    pub call_log: Option<PathBuf>,
+    pub call_delay: Duration,
+    pub context_delay: Duration,
     pub import_delay: Duration,
     pub cufile_delay: Duration,
     pub landing_delay: Duration,
+    pub copy_per_mib: Duration,
+    pub cufile_per_mib: Duration,
+    pub pin_per_mib: Duration,
     faults: Vec<(String, f64, Code)>,
     random: Mutex<StdRng>,
 }
@@ -26,6 +38,21 @@ fn setting<T: FromStr>(name: &str, default: &str) -> T {
     parse(&env::var(format!("CUDA_DOUBLE_{name}")).unwrap_or(default.into()))
 }
 
+fn microseconds(name: &str, default: &str) -> Duration {
+    Duration::from_micros(setting(name, default))
+}
+
+/// One of some words, of which the first is the default.
+fn choice(name: &str, words: &[&'static str]) -> &'static str {
+    let given: String = setting(name, words[0]);
+    let found = words.iter().find(|word| **word == given);
+    found.unwrap_or_else(|| violation(&format!("CUDA_DOUBLE_{name} takes one of {words:?}")))
+}
+
+fn path(name: &str) -> Option<PathBuf> {
+    env::var_os(format!("CUDA_DOUBLE_{name}")).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     let fault = |text: &str| match text.split(':').collect::<Vec<_>>()[..] {
         [call, chance, code] => (call.to_owned(), parse(chance), parse(code)),
@@ -33,11 +60,23 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     };
     Settings {
         gpus: setting("GPUS", "1"),
-        gds: setting("GDS", "real"),
-        copy_delay: Duration::from_micros(setting("COPY_US", "100")),
-        import_delay: Duration::from_micros(setting("IMPORT_US", "2000")),
-        cufile_delay: Duration::from_micros(setting("CUFILE_US", "200")),
-        landing_delay: Duration::from_micros(setting("LANDING_US", "200000")),
+        version: setting("VERSION", "13000"),
+        gds: choice("GDS", &["real", "compat", "no-mount", "hang"]),
+        imports: choice("IMPORTS", &["same-user", "any", "no-legacy", "none"]),
+        free_imported: choice("FREE_IMPORTED", &["abort", "linger"]),
+        vmm_buffer_id: choice("VMM_BUFFER_ID", &["reservation", "chunk"]),
+        init_retry: choice("INIT_RETRY", &["never", "works"]),
+        corrupt: choice("CORRUPT", &["", "cufile", "h2d", "d2h"]),
+        fabric_file: path("FABRIC_FILE"),
+        call_log: path("CALL_LOG"),
+        call_delay: microseconds("CALL_US", "2"),
+        context_delay: microseconds("CONTEXT_US", "0"),
+        import_delay: microseconds("IMPORT_US", "2000"),
+        cufile_delay: microseconds("CUFILE_US", "200"),
+        landing_delay: microseconds("LANDING_US", "200000"),
+        copy_per_mib: microseconds("COPY_US", "100"),
+        cufile_per_mib: microseconds("CUFILE_MIB_US", "0"),
+        pin_per_mib: microseconds("PIN_US", "0"),
         faults: setting::<String>("FAULTS", "").split_terminator(',').map(fault).collect(),
         random: Mutex::new(StdRng::seed_from_u64(setting("SEED", "0"))),
     }
@@ -52,16 +91,5 @@ pub fn injected_fault(call: &str) -> Outcome {
     match SETTINGS.faults.iter().find(|(name, chance, _)| name == call && random() < *chance) {
         Some(&(_, _, code)) => Err(crate::context::note_failure(code)),
         None => Ok(()),
-    }
-}
-
-/// Appends "PID EVENT GPU" to the file that `CUDA_DOUBLE_LOG` names.
-pub fn log(event: &str, gpu: usize) {
-    if let Some(path) = env::var_os("CUDA_DOUBLE_LOG") {
-        let line = format!("{} {event} {gpu}\n", std::process::id());
-        let file = OpenOptions::new().append(true).create(true).open(path);
-        if file.and_then(|mut file| file.write_all(line.as_bytes())).is_err() {
-            violation("cannot write to CUDA_DOUBLE_LOG");
-        }
     }
 }

@@ -1,185 +1,169 @@
-//! Streams and events.
-//!
-//! Queued work is done as late as CUDA allows: when somebody waits for it, or else long after it was
-//! due. Code that forgets to wait therefore sees stale bytes every time, not once in a while.
+//! Streams, and how the legacy default stream is ordered with the blocking ones.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::{
-        Arc, Once,
-        atomic::{AtomicUsize, Ordering},
-    },
-    thread,
-    time::{Duration, Instant},
+    collections::BTreeMap,
+    sync::atomic::{AtomicU32, AtomicUsize, Ordering},
 };
 
 use parking_lot::Mutex;
 
-use crate::{INVALID_HANDLE, NOT_READY, Out, Outcome, context::current, export, settings::SETTINGS};
+use crate::{
+    Out, Outcome, capture,
+    codes::{INVALID_HANDLE, INVALID_VALUE, NOT_READY},
+    context::{self, current},
+    device::initialised,
+    export,
+    log::log,
+    pin, require,
+    timeline::{self, Action, Mark},
+};
 
-type Work = Box<dyn FnOnce() + Send>;
-
-/// Work in order, each piece with the time when it is due. Those times rise strictly.
-pub struct Queue {
-    gpu: usize,
-    work: Mutex<VecDeque<(Instant, Work)>>,
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Legacy,
+    Blocking,
+    NonBlocking,
 }
 
-/// A point in a queue: all the work that is due by then.
-#[derive(Clone)]
-struct Mark(Arc<Queue>, Instant);
-
-#[derive(Default)]
-struct Tables {
-    /// Every queue with its GPU's default one first. Blocking streams share that.
-    queues: Vec<Arc<Queue>>,
-    streams: BTreeMap<usize, Arc<Queue>>,
-    events: BTreeMap<usize, (usize, Option<Mark>)>,
+#[derive(Clone, Copy)]
+pub struct Stream {
+    /// Its handle, which also names its queue. A default stream has one that no caller sees.
+    pub id: usize,
+    pub gpu: usize,
+    pub kind: Kind,
 }
 
-static TABLES: Mutex<Tables> =
-    Mutex::new(Tables { queues: Vec::new(), streams: BTreeMap::new(), events: BTreeMap::new() });
-static NEXT_HANDLE: AtomicUsize = AtomicUsize::new(0x1000);
-
-impl Tables {
-    fn new_queue(&mut self, gpu: usize) -> Arc<Queue> {
-        let queue = Arc::new(Queue { gpu, work: Mutex::default() });
-        self.queues.push(queue.clone());
-        queue
-    }
-
-    fn default_queue(&mut self, gpu: usize) -> Arc<Queue> {
-        self.queues.iter().find(|queue| queue.gpu == gpu).cloned().unwrap_or_else(|| self.new_queue(gpu))
-    }
+struct Streams {
+    created: BTreeMap<usize, Stream>,
+    /// By GPU and by whether it is the per-thread one, of which all threads share one.
+    default: BTreeMap<(usize, bool), Stream>,
 }
 
-impl Queue {
-    pub fn push(&self, cost: Duration, work: impl FnOnce() + Send + 'static) {
-        static LANDER: Once = Once::new();
-        LANDER.call_once(|| drop(thread::spawn(land_overdue_work)));
-        let mut queued = self.work.lock();
-        let start = queued.back().map_or(Instant::now(), |(due, _)| Instant::now().max(*due));
-        queued.push_back((start + cost + Duration::from_nanos(1), Box::new(work)));
+static STREAMS: Mutex<Streams> = Mutex::new(Streams { created: BTreeMap::new(), default: BTreeMap::new() });
+
+/// A handle for a stream, an event or a graph.
+pub fn new_handle() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+impl Stream {
+    /// A stream of any context. 0 and 1 are the current context's legacy stream, and 2 its per-thread one.
+    pub fn anywhere(handle: usize) -> Outcome<Self> {
+        if handle > 2 {
+            return STREAMS.lock().created.get(&handle).copied().ok_or(INVALID_HANDLE);
+        }
+        let (gpu, per_thread) = (current()?, handle == 2);
+        let kind = if per_thread { Kind::Blocking } else { Kind::Legacy };
+        Ok(*STREAMS.lock().default.entry((gpu, per_thread)).or_insert_with(|| Self {
+            id: new_handle(),
+            gpu,
+            kind,
+        }))
     }
 
-    fn mark(self: &Arc<Self>) -> Mark {
-        Mark(self.clone(), self.work.lock().back().map_or(Instant::now(), |(due, _)| *due))
+    /// A stream of the current context.
+    pub fn get(handle: usize) -> Outcome<Self> {
+        let stream = Self::anywhere(handle)?;
+        require(stream.gpu == current()?, INVALID_HANDLE).map(|()| stream)
     }
 
-    pub fn finish(self: &Arc<Self>) {
-        self.mark().wait();
-    }
-
-    fn run_until(&self, time: Instant) {
-        loop {
-            let mut queued = self.work.lock();
-            if queued.front().is_none_or(|(due, _)| *due > time) {
-                return;
-            }
-            // Under the lock, so that no other waiter returns while it is half done.
-            queued.pop_front().into_iter().for_each(|(_, work)| work());
+    /// The legacy stream waits for the blocking streams, and they wait for it.
+    fn wait_for_implied_work(self) {
+        let others = match self.kind {
+            Kind::Legacy => Kind::Blocking,
+            Kind::Blocking => Kind::Legacy,
+            Kind::NonBlocking => return,
+        };
+        let streams = STREAMS.lock();
+        let all = streams.created.values().chain(streams.default.values());
+        let implied = all.filter(|other| other.gpu == self.gpu && other.kind == others);
+        let ends: Vec<_> = implied.filter_map(|other| timeline::end_of(other.id)).collect();
+        if !ends.is_empty() {
+            timeline::push(self.id, self.gpu, Action::After(ends));
         }
     }
-}
 
-impl Mark {
-    fn wait(&self) {
-        thread::sleep(self.1.saturating_duration_since(Instant::now()));
-        self.0.run_until(self.1);
+    pub fn push(self, action: Action) {
+        self.wait_for_implied_work();
+        timeline::push(self.id, self.gpu, action);
     }
 
-    fn query(&self) -> Outcome {
-        if self.1 > Instant::now() {
-            return Err(NOT_READY);
-        }
-        self.wait();
-        Ok(())
+    /// The end of its work so far, unless all of it is over.
+    pub fn end(self) -> Option<Mark> {
+        self.wait_for_implied_work();
+        timeline::end_of(self.id)
     }
-}
-
-fn land_overdue_work() {
-    loop {
-        thread::sleep(SETTINGS.landing_delay / 2);
-        let queues = TABLES.lock().queues.clone();
-        if let Some(time) = Instant::now().checked_sub(SETTINGS.landing_delay) {
-            queues.iter().for_each(|queue| queue.run_until(time));
-        }
-    }
-}
-
-/// The queue of a stream of the current context. 0, 1 and 2 are the default streams.
-pub fn queue(stream: usize) -> Outcome<Arc<Queue>> {
-    let gpu = current()?;
-    let mut tables = TABLES.lock();
-    match stream {
-        0..=2 => Ok(tables.default_queue(gpu)),
-        _ => tables.streams.get(&stream).filter(|queue| queue.gpu == gpu).cloned().ok_or(INVALID_HANDLE),
-    }
-}
-
-pub fn finish_all(gpu: usize) {
-    let queues = TABLES.lock().queues.clone();
-    queues.iter().filter(|queue| queue.gpu == gpu).for_each(Queue::finish);
 }
 
 pub fn destroy_all(gpu: usize) {
-    let mut tables = TABLES.lock();
-    tables.queues.retain(|queue| queue.gpu != gpu);
-    tables.streams.retain(|_, queue| queue.gpu != gpu);
-    tables.events.retain(|_, (owner, _)| *owner != gpu);
+    let mut streams = STREAMS.lock();
+    streams.created.retain(|_, stream| stream.gpu != gpu);
+    streams.default.retain(|_, stream| stream.gpu != gpu);
 }
 
-/// What an event stands for: nothing, until it is recorded.
-fn recorded(event: usize) -> Outcome<Option<Mark>> {
-    Ok(TABLES.lock().events.get(&event).ok_or(INVALID_HANDLE)?.1.clone())
+/// The end of a stream's work, for a call that makes the host ask about it.
+fn end_for_host(handle: usize) -> Outcome<Option<Mark>> {
+    let stream = Stream::get(handle)?;
+    capture::forbid_on(stream)?;
+    capture::unsafe_call()?;
+    Ok(stream.end())
+}
+
+fn hold(stream: Stream, address: usize, value: u32, comparison: u32) -> Outcome {
+    let is_met: fn(u32, u32) -> bool = match comparison {
+        0 => |word, value| word.wrapping_sub(value) as i32 >= 0,
+        1 => |word, value| word == value,
+        2 => |word, value| word & value != 0,
+        3 => |word, value| !(word | value) != 0,
+        _ => return Err(INVALID_VALUE),
+    };
+    let pin = pin::find(address, 4).filter(|_| address.is_multiple_of(4)).ok_or(INVALID_VALUE)?;
+    if capture::of(stream)?.is_none() {
+        stream.push(Action::Hold(Box::new(move || {
+            pin.check_still_registered("wait");
+            // SAFETY: the word is aligned, and the caller keeps memory valid while it is registered.
+            is_met(unsafe { AtomicU32::from_ptr(address as _) }.load(Ordering::SeqCst), value)
+        })));
+    }
+    Ok(())
 }
 
 export! { current;
     fn cuStreamCreate(stream: Out<usize>, flags: u32) {
-        const NON_BLOCKING: u32 = 1;
-        let (gpu, handle) = (current()?, NEXT_HANDLE.fetch_add(1, Ordering::Relaxed));
-        let mut tables = TABLES.lock();
-        let default = tables.default_queue(gpu);
-        let queue = if flags & NON_BLOCKING == 0 { default } else { tables.new_queue(gpu) };
-        tables.streams.insert(handle, queue);
-        stream.set(handle)
+        let kind = *[Kind::Blocking, Kind::NonBlocking].get(flags as usize).ok_or(INVALID_VALUE)?;
+        let (id, gpu) = (new_handle(), current()?);
+        STREAMS.lock().created.insert(id, Stream { id, gpu, kind });
+        log("stream-created", gpu);
+        stream.set(id)
     }
 
-    fn cuStreamDestroy_v2(stream: usize) {
-        TABLES.lock().streams.remove(&stream).map(drop).ok_or(INVALID_HANDLE)
-    }
-
-    fn cuStreamSynchronize(stream: usize) {
-        queue(stream).map(|queue| queue.finish())
-    }
-
-    fn cuStreamQuery(stream: usize) {
-        queue(stream)?.mark().query()
-    }
-
-    fn cuEventCreate(event: Out<usize>, _flags: u32) {
-        let (gpu, handle) = (current()?, NEXT_HANDLE.fetch_add(1, Ordering::Relaxed));
-        TABLES.lock().events.insert(handle, (gpu, None));
-        event.set(handle)
-    }
-
-    fn cuEventDestroy_v2(event: usize) {
-        TABLES.lock().events.remove(&event).map(drop).ok_or(INVALID_HANDLE)
-    }
-
-    fn cuEventRecord(event: usize, stream: usize) {
-        let mark = queue(stream)?.mark();
-        let mut tables = TABLES.lock();
-        let (_, slot) = tables.events.get_mut(&event).filter(|(gpu, _)| *gpu == mark.0.gpu).ok_or(INVALID_HANDLE)?;
-        *slot = Some(mark);
+    fn cuStreamDestroy_v2(handle: usize) {
+        let stream = STREAMS.lock().created.remove(&handle).ok_or(INVALID_HANDLE)?;
+        // The legacy stream still waits for the work that a blocking stream leaves.
+        if let Some(end) = timeline::end_of(stream.id).filter(|_| stream.kind == Kind::Blocking) {
+            Stream::get(0)?.push(Action::After(vec![end]));
+        }
+        capture::forget(|capturing| capturing.id == stream.id);
+        timeline::close(stream.id);
         Ok(())
     }
 
-    fn cuEventSynchronize(event: usize) {
-        recorded(event).map(|mark| mark.iter().for_each(Mark::wait))
+    fn cuStreamSynchronize(stream: usize) {
+        end_for_host(stream).map(|end| end.iter().for_each(Mark::wait))
     }
 
-    fn cuEventQuery(event: usize) {
-        recorded(event)?.iter().try_for_each(Mark::query)
+    fn cuStreamQuery(stream: usize) {
+        require(end_for_host(stream)?.iter().all(Mark::is_reached), NOT_READY)
+    }
+
+    fn cuStreamWaitValue32_v2(stream: usize, address: usize, value: u32, comparison: u32) {
+        hold(Stream::get(stream)?, address, value, comparison)
+    }
+}
+
+export! { initialised;
+    fn cuStreamGetCtx(stream: usize, context: Out<usize>) {
+        context.set(context::handle(Stream::anywhere(stream)?.gpu))
     }
 }
