@@ -1,22 +1,28 @@
-/* Preloaded over NVIDIA's libcudart, so that PyTorch's allocator, streams, events and copies run on
- * the double's driver calls. No kernel can run. */
+/* Preloaded over NVIDIA's libcudart, so that PyTorch's allocator, streams, events, copies and graph
+ * capture run on the double's driver calls. No kernel or graph can run. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { INVALID_VALUE = 1, NOT_SUPPORTED = 801, MOST_GPUS = 64, PORTABLE = 1 };
+enum { MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, RELAXED = 2 };
 
-typedef int (*Call)(uintptr_t, uintptr_t, uintptr_t, uintptr_t);
+typedef int (*Call)(uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t);
 
 static __thread int device;
 
-static int call(const char *name, uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d) {
+static void *find(const char *name) {
     static void *driver;
     if (!driver) driver = dlopen("libcuda.so.1", RTLD_NOW);
-    Call function = driver ? (Call)dlsym(driver, name) : NULL;
-    return function ? function(a, b, c, d) : NOT_SUPPORTED;
+    return driver ? dlsym(driver, name) : NULL;
+}
+
+static int call(const char *name, uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d) {
+    Call function = (Call)find(name);
+    return function ? function(a, b, c, d, 0) : NOT_SUPPORTED;
 }
 
 #define FIRST_FOUR(a, b, c, d, ...) (uintptr_t)(a), (uintptr_t)(b), (uintptr_t)(c), (uintptr_t)(d)
@@ -32,22 +38,14 @@ static int enter(void) {
 
 #define IN_CONTEXT(...) (enter() ?: DRIVER(__VA_ARGS__))
 
-static int is_on_gpu(const void *pointer) {
-    int kind;
-    return DRIVER(cuPointerGetAttribute, &kind, 2, pointer) == 0 && kind == 2;
-}
-
 int cudaGetDeviceCount(int *count) { return DRIVER(cuInit, 0) ?: DRIVER(cuDeviceGetCount, count); }
-int cudaDriverGetVersion(int *version) { return *version = 13000, 0; }
+int cudaDriverGetVersion(int *version) { return DRIVER(cuDriverGetVersion, version); }
 int cudaGetLastError(void) { return 0; }
 int cudaPeekAtLastError(void) { return 0; }
 int cudaGetDevice(int *current) { return *current = device, 0; }
 int cudaDeviceSynchronize(void) { return IN_CONTEXT(cuCtxSynchronize, 0); }
 int cudaDeviceCanAccessPeer(int *can, int from, int to) { return *can = 0, 0; }
 int cudaDeviceGetStreamPriorityRange(int *least, int *most) { return *least = 0, *most = -1, 0; }
-int cudaThreadExchangeStreamCaptureMode(int *mode) { return 0; }
-int cudaStreamIsCapturing(void *stream, int *status) { return *status = 0, 0; }
-int cudaStreamGetCaptureInfo(void *stream, int *status) { return *status = 0, 0; }
 int cudaMemGetInfo(size_t *free, size_t *total) { return *free = *total = 16ul << 30, 0; }
 
 int cudaSetDevice(int wanted) {
@@ -59,18 +57,48 @@ int cudaSetDevice(int wanted) {
 
 /* The offsets are those of CUDA 13. */
 int cudaGetDeviceProperties(char *properties, int ordinal) {
+    char address[32];
+    unsigned *pci = (unsigned *)(properties + 568);
     memset(properties, 0, 1008);
     *(size_t *)(properties + 288) = 16ul << 30;
     *(int *)(properties + 308) = 32;
     *(int *)(properties + 360) = 9;
-    return DRIVER(cuInit, 0)
+    int status = DRIVER(cuInit, 0)
         ?: DRIVER(cuDeviceGetName, properties, 256, ordinal)
-        ?: DRIVER(cuDeviceGetUuid_v2, properties + 256, ordinal);
+        ?: DRIVER(cuDeviceGetUuid_v2, properties + 256, ordinal)
+        ?: DRIVER(cuDeviceGetPCIBusId, address, sizeof address, ordinal);
+    /* The fields are the bus, the device and the domain, in that order. */
+    if (!status) sscanf(address, "%x:%x:%x", &pci[2], &pci[0], &pci[1]);
+    return status;
 }
 
+/* PyTorch grows an expandable segment during its own capture without leaving global mode. The double
+ * would take that for an unsafe call, so PyTorch gets these forms, which relax the mode around it. */
+#define GROWING_CALLS(EACH) \
+    EACH(cuMemGetAllocationGranularity) EACH(cuMemAddressReserve) EACH(cuMemCreate) EACH(cuMemMap) EACH(cuMemSetAccess)
+
+#define DEFINE_RELAXED(name)                                                                     \
+    static int relaxed_##name(uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d, uintptr_t e) { \
+        int mode = RELAXED;                                                                      \
+        DRIVER(cuThreadExchangeStreamCaptureMode, &mode);                                        \
+        int status = ((Call)find(#name))(a, b, c, d, e);                                         \
+        DRIVER(cuThreadExchangeStreamCaptureMode, &mode);                                        \
+        return status;                                                                           \
+    }
+GROWING_CALLS(DEFINE_RELAXED)
+
+#define PREFER_RELAXED(call) if (strcmp(name, #call) == 0) *function = relaxed_##call;
+
+static int unsupported(void) { return NOT_SUPPORTED; }
+
+/* The name comes without the suffix of its current version. PyTorch insists on finding calls that it
+ * seldom makes, so those that the double lacks are found too, and fail. */
 int cudaGetDriverEntryPointByVersion(const char *name, void **function, int version, long flags, int *result) {
-    *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
-    if (result) *result = *function == NULL;
+    char second[128];
+    snprintf(second, sizeof second, "%s_v2", name);
+    *function = find(second) ?: find(name) ?: (void *)unsupported;
+    GROWING_CALLS(PREFER_RELAXED)
+    if (result) *result = 0;
     return 0;
 }
 
@@ -91,16 +119,12 @@ int cudaFreeHost(void *at) {
 
 /* The structure starts with the kind (0 ordinary, 1 pinned, 2 on a GPU) and the device. */
 int cudaPointerGetAttributes(int *attributes, const void *pointer) {
-    unsigned flags;
-    attributes[0] = is_on_gpu(pointer) ? 2 : IN_CONTEXT(cuMemHostGetFlags, &flags, pointer) == 0;
-    attributes[1] = device;
-    return attributes[0] == 2 ? DRIVER(cuPointerGetAttribute, &attributes[1], 9, pointer) : 0;
+    int wanted[] = {MEMORY_TYPE, DEVICE_ORDINAL}, *values[] = {&attributes[0], &attributes[1]};
+    return IN_CONTEXT(cuPointerGetAttributes, 2, wanted, values, pointer);
 }
 
 int cudaMemcpyAsync(void *to, const void *from, size_t len, int kind, void *stream) {
-    if (!is_on_gpu(to)) return IN_CONTEXT(cuMemcpyDtoHAsync_v2, to, from, len, stream);
-    if (!is_on_gpu(from)) return IN_CONTEXT(cuMemcpyHtoDAsync_v2, to, from, len, stream);
-    return IN_CONTEXT(cuMemcpyDtoDAsync_v2, to, from, len, stream);
+    return IN_CONTEXT(cuMemcpyAsync, to, from, len, stream);
 }
 
 int cudaMemsetAsync(void *at, int byte, size_t len, void *stream) {
@@ -120,4 +144,34 @@ int cudaEventRecordWithFlags(void *event, void *stream, int flags) { return cuda
 int cudaEventQuery(void *event) { return IN_CONTEXT(cuEventQuery, event); }
 int cudaEventSynchronize(void *event) { return IN_CONTEXT(cuEventSynchronize, event); }
 
-int cudaStreamWaitEvent(void *stream, void *event, int flags) { return IN_CONTEXT(cuStreamWaitEvent, stream, event, flags); }
+int cudaStreamWaitEvent(void *stream, void *event, int flags) {
+    return IN_CONTEXT(cuStreamWaitEvent, stream, event, flags);
+}
+
+int cudaThreadExchangeStreamCaptureMode(int *mode) {
+    return DRIVER(cuInit, 0) ?: DRIVER(cuThreadExchangeStreamCaptureMode, mode);
+}
+
+int cudaStreamBeginCapture(void *stream, int mode) { return IN_CONTEXT(cuStreamBeginCapture_v2, stream, mode); }
+int cudaStreamEndCapture(void *stream, void **graph) { return IN_CONTEXT(cuStreamEndCapture, stream, graph); }
+int cudaStreamIsCapturing(void *stream, int *status) { return IN_CONTEXT(cuStreamIsCapturing, stream, status); }
+int cudaGraphDestroy(void *graph) { return DRIVER(cuGraphDestroy, graph); }
+
+/* The arguments are those of CUDA 13. A graph's handle is the id of its capture, and it has no nodes. */
+int cudaStreamGetCaptureInfo(void *stream, int *status, uint64_t *id, void **graph, void **nodes, void **edges,
+                             size_t *count) {
+    uint64_t found = 0;
+    int result = IN_CONTEXT(cuStreamGetCaptureInfo, stream, status, &found);
+    if (id) *id = found;
+    if (graph) *graph = (void *)found;
+    if (nodes) *nodes = NULL;
+    if (edges) *edges = NULL;
+    if (count) *count = 0;
+    return result;
+}
+
+int cudaGraphGetNodes(void *graph, void **nodes, size_t *count) { return *count = 0, 0; }
+int cudaGraphInstantiate(void **executable, void *graph, uint64_t flags) { return *executable = graph, 0; }
+int cudaGraphInstantiateWithFlags(void **executable, void *graph, uint64_t flags) { return *executable = graph, 0; }
+int cudaGraphExecDestroy(void *executable) { return 0; }
+int cudaGraphLaunch(void *executable, void *stream) { return NOT_SUPPORTED; }

@@ -60,10 +60,8 @@ impl Backing {
     /// Maps a file that `create` made, in this process or another.
     pub fn open(header: usize, file: &File) -> Outcome<Self> {
         // SAFETY: this command takes no pointer.
-        require(
-            unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GET_SEALS) }.max(0) & SEALS == SEALS,
-            INVALID_VALUE,
-        )?;
+        let seals = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GET_SEALS) };
+        require(seals >= 0 && seals & SEALS == SEALS, INVALID_VALUE)?;
         let metadata = file.metadata().map_err(|_| INVALID_VALUE)?;
         let len = (metadata.len() as usize).checked_sub(header).ok_or(INVALID_VALUE)?;
         let start =

@@ -112,7 +112,8 @@ export! { current;
         require(mode <= RELAXED, INVALID_VALUE)?;
         require(stream.kind != Kind::Legacy, STREAM_CAPTURE_UNSUPPORTED)?;
         require(captures.iter().all(|capture| capture.stream.id != stream.id), ILLEGAL_STATE)?;
-        captures.push(Capture { id: stream::new_handle(), stream, mode, thread: thread::current().id(), broken: false });
+        let (id, thread) = (stream::new_handle(), thread::current().id());
+        captures.push(Capture { id, stream, mode, thread, broken: false });
         Ok(())
     }
 

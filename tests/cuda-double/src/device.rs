@@ -18,8 +18,14 @@ use crate::{
 
 pub const NAME: &str = "gpuferry test double";
 
-/// The process that initialised CUDA, and the GPUs that it sees.
-static VISIBLE: OnceLock<(u32, Vec<usize>)> = OnceLock::new();
+/// The GPUs that this process sees, once it has initialised CUDA.
+static VISIBLE: OnceLock<Vec<usize>> = OnceLock::new();
+/// Comparing process ids instead would add system calls, which are slow in a sandbox, to every call.
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+extern "C" fn note_fork() {
+    FORKED.store(true, Ordering::SeqCst);
+}
 
 fn uuid(gpu: usize) -> u128 {
     0xd0b1_e000_0000_4000_8000_0000_0000_0000 + gpu as u128
@@ -27,6 +33,11 @@ fn uuid(gpu: usize) -> u128 {
 
 pub fn uuid_text(gpu: usize) -> String {
     format!("GPU-d0b1e000-0000-4000-8000-{gpu:012x}")
+}
+
+pub fn pci_address(gpu: usize) -> String {
+    let list = env::var("CUDA_DOUBLE_PCI").unwrap_or_default();
+    list.split(',').nth(gpu).filter(|it| !it.is_empty()).map_or(format!("D0B1:{gpu:02X}:00.0"), String::from)
 }
 
 /// Like the driver, this stops at the first entry that names no GPU.
@@ -40,7 +51,7 @@ fn read_visible() -> Vec<usize> {
 /// CUDA works only after `cuInit`, and not in a child forked after it.
 fn visible() -> Outcome<&'static [usize]> {
     match VISIBLE.get() {
-        Some((pid, gpus)) if *pid == std::process::id() && !gpus.is_empty() => Ok(gpus),
+        Some(gpus) if !FORKED.load(Ordering::SeqCst) && !gpus.is_empty() => Ok(gpus),
         _ => Err(NOT_INITIALIZED),
     }
 }
@@ -76,7 +87,11 @@ export! { ungated;
     fn cuInit(flags: u32) {
         require(flags == 0, INVALID_VALUE)?;
         require(VISIBLE.get().is_some() || fabric_is_ready(), SYSTEM_NOT_READY)?;
-        let (_, gpus) = VISIBLE.get_or_init(|| (std::process::id(), read_visible()));
+        let gpus = VISIBLE.get_or_init(|| {
+            // SAFETY: the handler only stores to an atomic, which a forked child may do.
+            unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
+            read_visible()
+        });
         if gpus.is_empty() { Err(NO_DEVICE) } else { initialised() }
     }
 
@@ -95,15 +110,26 @@ export! { initialised;
         device.set(ordinal)
     }
 
+    fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: i32) {
+        const VIRTUAL_MEMORY: u32 = 102;
+        const DESCRIPTOR_HANDLES: u32 = 103;
+        const RDMA_WITH_VIRTUAL_MEMORY: u32 = 110;
+        const FABRIC_HANDLES: u32 = 128;
+        physical(device)?;
+        match attribute {
+            VIRTUAL_MEMORY | DESCRIPTOR_HANDLES | RDMA_WITH_VIRTUAL_MEMORY => value.set(1),
+            FABRIC_HANDLES => value.set(0),
+            _ => Err(INVALID_VALUE),
+        }
+    }
+
     fn cuDeviceGetName(name: Out<u8>, capacity: i32, device: i32) {
         physical(device)?;
         name.set_text(NAME, capacity as usize)
     }
 
     fn cuDeviceGetPCIBusId(address: Out<u8>, capacity: i32, device: i32) {
-        let (gpu, list) = (physical(device)?, env::var("CUDA_DOUBLE_PCI").unwrap_or_default());
-        let given = list.split(',').nth(gpu).filter(|it| !it.is_empty());
-        address.set_text(given.unwrap_or(&format!("D0B1:{gpu:02X}:00.0")), capacity as usize)
+        address.set_text(&pci_address(physical(device)?), capacity as usize)
     }
 
     fn cuDeviceGetUuid_v2(bytes: Out<[u8; 16]>, device: i32) {

@@ -1,12 +1,16 @@
 //! NVML's list of GPUs, which ignores `CUDA_VISIBLE_DEVICES`. A device handle is its index plus one.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{
+    ffi::{CStr, c_char},
+    sync::atomic::{AtomicUsize, Ordering},
+};
 
-use crate::{Out, Outcome, device, export, settings::SETTINGS, ungated};
+use crate::{Out, Outcome, device, export, require, settings::SETTINGS, ungated};
 
 const UNINITIALIZED: u32 = 1;
 const INVALID_ARGUMENT: u32 = 2;
 const NOT_SUPPORTED: u32 = 3;
+const NOT_FOUND: u32 = 6;
 
 static USERS: AtomicUsize = AtomicUsize::new(0);
 
@@ -16,6 +20,11 @@ fn initialised() -> Outcome {
 
 fn gpu(handle: usize) -> Outcome<usize> {
     handle.checked_sub(1).filter(|&gpu| gpu < SETTINGS.gpus).ok_or(INVALID_ARGUMENT)
+}
+
+/// The domain, bus and device of a PCI address, however many digits each is written with.
+fn pci_numbers(address: &str) -> Vec<Option<u32>> {
+    address.split([':', '.']).take(3).map(|part| u32::from_str_radix(part, 16).ok()).collect()
 }
 
 export! { ungated;
@@ -41,6 +50,37 @@ export! { initialised;
 
     fn nvmlDeviceGetHandleByIndex_v2(index: u32, handle: Out<usize>) {
         handle.set(gpu(index as usize + 1)? + 1)
+    }
+
+    fn nvmlDeviceGetHandleByPciBusId_v2(address: *const c_char, handle: Out<usize>) {
+        require(!address.is_null(), INVALID_ARGUMENT)?;
+        // SAFETY: the caller passes a C string.
+        let wanted = pci_numbers(&unsafe { CStr::from_ptr(address) }.to_string_lossy());
+        let found = (0..SETTINGS.gpus).find(|&gpu| pci_numbers(&device::pci_address(gpu)) == wanted);
+        handle.set(found.ok_or(NOT_FOUND)? + 1)
+    }
+
+    fn nvmlSystemGetCudaDriverVersion_v2(version: Out<i32>) {
+        version.set(SETTINGS.version)
+    }
+
+    fn nvmlDeviceGetGpuFabricInfoV(handle: usize, fabric: Out<[u32; 8]>) {
+        // The last of these words holds the state, and zero means that the GPU has no fabric.
+        gpu(handle)?;
+        fabric.set([0; 8])
+    }
+
+    fn nvmlDeviceGetNvLinkRemoteDeviceType(handle: usize, _link: u32, _kind: Out<u32>) {
+        gpu(handle).and(Err(NOT_SUPPORTED))
+    }
+
+    fn nvmlDeviceGetNvLinkRemotePciInfo_v2(handle: usize, _link: u32, _address: Out<u8>) {
+        gpu(handle).and(Err(NOT_SUPPORTED))
+    }
+
+    fn nvmlDeviceGetComputeRunningProcesses(handle: usize, count: Out<u32>, _processes: Out<u8>) {
+        gpu(handle)?;
+        count.set(0)
     }
 
     fn nvmlDeviceGetUUID(handle: usize, text: Out<u8>, capacity: u32) {
