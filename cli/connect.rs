@@ -3,7 +3,7 @@
 use std::{ffi::OsString, path::PathBuf};
 
 use anyhow::Result;
-use gpuferry_client::{Device, FileRef, Options, Route, blocking::Client};
+use gpuferry_client::{Copier, Device, FileRef, Options, Route, Transfer, blocking::Client};
 
 /// Where the daemon is, or how to start a private one.
 pub struct Daemon {
@@ -35,10 +35,17 @@ pub struct Via {
     device: Option<Device>,
     /// auto, staged or gds. A named route runs or fails; without a device it means GPU 0
     #[arg(long, value_name = "R", default_value = "auto")]
-    pub route: Route,
+    route: Route,
+    /// Who copies to or from the GPU: auto, daemon or client. Without a device, the last two mean GPU 0
+    #[arg(long, value_name = "C", default_value = "auto")]
+    copy: Copier,
 }
 
 impl Via {
+    pub fn apply(&self, transfer: Transfer) -> Transfer {
+        transfer.route(self.route).copy(self.copy)
+    }
+
     /// The device named, else the first of the files' default devices that suits the route.
     pub fn device(&self, client: &Client, files: &[&FileRef]) -> Result<Device> {
         if let Some(device) = self.device {
@@ -50,12 +57,10 @@ impl Via {
             |&file| known(file).or_else(|_| client.place(file, Device::Host).and_then(|_| known(file)));
         let defaults = files.iter().map(default).collect::<Result<Vec<_>, _>>()?;
         let mut defaults = defaults.into_iter().flatten();
-        Ok(match self.route {
-            Route::Auto => defaults.next().unwrap_or(Device::Host),
-            Route::Host => Device::Host,
-            Route::Staged | Route::Gds => {
-                defaults.find(|&device| device != Device::Host).unwrap_or(Device::Gpu(0))
-            }
+        Ok(match (self.route, self.copy) {
+            (Route::Auto, Copier::Auto) => defaults.next().unwrap_or(Device::Host),
+            (Route::Host, Copier::Auto) => Device::Host,
+            _ => defaults.find(|&device| device != Device::Host).unwrap_or(Device::Gpu(0)),
         })
     }
 }

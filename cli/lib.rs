@@ -2,6 +2,7 @@
 
 mod bench;
 mod connect;
+mod copy_costs;
 mod cp;
 mod doctor;
 mod json;
@@ -60,6 +61,9 @@ enum Command {
     /// One process of bench or tune
     #[command(hide = true)]
     BenchWorker,
+    /// Exit with status 75 if the GPUs wait for their fabric manager
+    #[command(hide = true)]
+    GpusReady,
     /// Show the daemon's folders, GPUs, routes and counters
     Status(status::Arguments),
     /// Check this host, its daemons and its folders, and say how to mend what is wrong
@@ -102,7 +106,11 @@ pub unsafe fn run(arguments: impl IntoIterator<Item = OsString>, own_command: Ve
         unsafe { env::set_var("CUFILE_LOGFILE_PATH", "/dev/null") };
     }
     let result = match command {
-        Command::Serve(arguments) => serve::run(arguments, daemon.socket),
+        Command::Serve(arguments) => serve::run(arguments, daemon),
+        Command::GpusReady => {
+            let is_early = matches!(gpuferry_gpu::Gpu::all(), Err(gpuferry_gpu::Error::NotReady));
+            return if is_early { gpuferry_gpu::NOT_READY_STATUS } else { 0 };
+        }
         Command::Doctor(arguments) => doctor::run(&arguments, &daemon),
         Command::Completions { shell } => manuals::completions(shell),
         Command::ManPages { directory } => manuals::man_pages(&directory),

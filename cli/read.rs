@@ -58,9 +58,8 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
     loop {
         for piece in to_read.by_ref().take(PIECES_AHEAD - reading.len()) {
             let buffer = spare.take().map_or_else(|| Buffer::new(device, PIECE), Ok)?;
-            let pending = client.submit(
-                Transfer::read(&file).segment(piece.offset, piece.of(&buffer)).route(arguments.via.route),
-            );
+            let pending = client
+                .submit(arguments.via.apply(Transfer::read(&file).segment(piece.offset, piece.of(&buffer))));
             reading.push_back((piece, buffer, pending));
         }
         let Some((piece, buffer, pending)) = reading.pop_front() else { return Ok(()) };

@@ -12,7 +12,11 @@ use std::{
 
 use anyhow::Result;
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use gpuferry_daemon::{Config, EngineChoice, FolderConfig, Launch, StartError};
+use gpuferry_daemon::{
+    Config, EngineChoice, FolderConfig, GpuContext, Launch, StartError, parse_gpu_context,
+};
+
+use crate::connect::Daemon;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -29,6 +33,10 @@ pub struct Arguments {
     /// auto, io_uring or threads [default: auto]
     #[arg(long)]
     engine: Option<EngineChoice>,
+    /// When to hold a context on a GPU, which takes about 500 MiB of its memory: start, first_use, or
+    /// never, which leaves all copying to clients [default: first_use]
+    #[arg(long, alias = "gpu_context", value_name = "WHEN", value_parser = parse_gpu_context)]
+    gpu_context: Option<GpuContext>,
     /// Serve Prometheus metrics at HOST:PORT, at :PORT for every address, or at a PORT of the loopback address
     #[arg(long, value_name = "ADDR")]
     metrics: Option<String>,
@@ -48,6 +56,7 @@ fn settings(arguments: &Arguments, socket: Option<PathBuf>) -> Result<Config, St
     config.numa_node = arguments.numa_node.or(config.numa_node);
     config.metrics = arguments.metrics.clone().or(config.metrics);
     config.engine = arguments.engine.unwrap_or(config.engine);
+    config.gpu_context = arguments.gpu_context.unwrap_or(config.gpu_context);
     let mut folders = BTreeMap::new();
     for (name, folder) in &arguments.folder {
         if folders.insert(name.clone(), folder.clone()).is_some() {
@@ -58,7 +67,8 @@ fn settings(arguments: &Arguments, socket: Option<PathBuf>) -> Result<Config, St
     Ok(config)
 }
 
-pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> Result<()> {
+pub fn run(arguments: Arguments, daemon: Daemon) -> Result<()> {
+    let socket = daemon.socket.clone();
     let config = settings(&arguments, socket.clone())?;
     if arguments.check {
         return Ok(gpuferry_daemon::check(&config)?);
@@ -76,6 +86,10 @@ pub fn run(arguments: Arguments, socket: Option<PathBuf>) -> Result<()> {
         launch.parent = Some(stdin().as_fd().try_clone_to_owned()?);
         launch.on_ready = Some(Box::new(|_| drop(writeln!(stdout(), "listening"))));
     } else {
+        // A private daemon needs no probe: it meets a GPU only after its client has initialised CUDA.
+        gpuferry_gpu::probe_readiness_with(
+            [daemon.options()?.daemon_command, vec!["gpus-ready".into()]].concat(),
+        );
         launch.reread = Some(Arc::new(move || settings(&arguments, socket.clone())));
     }
     Ok(gpuferry_daemon::serve(&config, launch)?)

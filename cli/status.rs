@@ -140,6 +140,12 @@ fn as_text(
             format!("{drive}, {memory} memory: {}{route}", Settings::from(tuned.tuning.unwrap_or_default())),
         )?;
     }
+    for (drive, costs) in copy_costs(described) {
+        line("profile", format!("{drive}, copy costs: {}", crate::copy_costs::as_text(&costs).join("; ")))?;
+    }
+    if !described.gpus.is_empty() {
+        line("context", daemon.gpu_context().to_string())?;
+    }
     for gpu in &described.gpus {
         line(
             "gpu",
@@ -176,6 +182,10 @@ fn as_text(
     Ok(text)
 }
 
+fn copy_costs(described: &proto::DescribeResponse) -> impl Iterator<Item = (&str, proto::CopyCosts)> {
+    described.drives.iter().filter_map(|drive| Some((&*drive.name, drive.copy_costs?)))
+}
+
 fn as_json(
     client: &Client,
     described: &proto::DescribeResponse,
@@ -208,6 +218,8 @@ fn as_json(
     });
     json!({
         "profiles": Vec::from_iter(profiles),
+        "copy_costs": serde_json::Map::from_iter(copy_costs(described).map(|(drive, it)| (drive.into(), crate::copy_costs::as_json(&it)))),
+        "gpu_context": daemon.gpu_context().name(),
         "socket": client.socket().to_string_lossy(),
         "private": client.is_private(),
         "version": daemon.version,

@@ -122,7 +122,10 @@ fn as_text(event: &proto::WatchResponse, zone: &jiff::tz::TimeZone) -> String {
         HumanBytes(done.bytes),
         observe::file(&event.folder, &event.path),
         if event.drive.is_empty() { "-" } else { &event.drive },
-        done.route(),
+        match done.copier() {
+            Some(proto::Copier::Client) => "the client's copy",
+            _ => done.route().name(),
+        },
         short_time(time.total_ns),
         stages.join(", "),
     )
@@ -137,7 +140,7 @@ fn as_json(daemon: &str, event: &proto::WatchResponse) -> String {
         "direction": event.direction().name(), "priority": event.priority().name(), "folder": event.folder,
         "path": String::from_utf8_lossy(&event.path), "drive": event.drive, "device": event.device,
         "bytes": done.bytes, "bytes_bounced": done.bytes_bounced, "route": done.route().name(),
-        "engine": done.engine().name(), "reason": done.reason,
+        "copied_by": done.copier().map(|it| it.name()), "engine": done.engine().name(), "reason": done.reason,
         "fallbacks": Vec::from_iter(done.fallbacks.iter().map(|it| &it.kind)),
         "errno": done.error.as_ref().map(|it| it.errno), "error": done.error.as_ref().map(|it| &it.message),
         "queued_seconds": seconds(time.queued_ns), "storage_seconds": seconds(time.storage_ns),

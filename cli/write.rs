@@ -59,9 +59,8 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
             spare = Some(buffer);
         }
         let piece = Piece { len, ..room };
-        let pending = client.submit(
-            Transfer::write(&file).segment(piece.offset, piece.of(&buffer)).route(arguments.via.route),
-        );
+        let pending = client
+            .submit(arguments.via.apply(Transfer::write(&file).segment(piece.offset, piece.of(&buffer))));
         writing.push_back((buffer, pending));
         if len < room.len {
             break;

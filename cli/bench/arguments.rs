@@ -7,7 +7,7 @@ use std::{
     path::Path,
 };
 
-use gpuferry_client::{Device, Route, WriteMode, proto};
+use gpuferry_client::{Copier, Device, Route, WriteMode, proto};
 use gpuferry_os::{size, text::printable};
 
 use super::plan::{Engine, Mapping, Pass, Plan, Settings, Setup};
@@ -91,6 +91,9 @@ pub struct Arguments {
     /// Under --gpu: staged, gds or auto
     #[arg(long, help_heading = "Beyond ds_io")]
     route: Option<String>,
+    /// Under --gpu, who copies: daemon, client, or auto, which also makes auto the usual route
+    #[arg(long, help_heading = "Beyond ds_io")]
+    copy: Option<String>,
     /// Move the blocks in random order, each as a transfer of its own
     #[arg(long, help_heading = "Beyond ds_io")]
     random: bool,
@@ -121,12 +124,14 @@ impl Arguments {
         let warmup_loops =
             problems.number("warmup_loops", self.warmup_loops.as_deref(), 0, u32::MAX).unwrap_or(1);
         let read_percent = problems.number("read_percent", self.read_percent.as_deref(), 0, 100);
+        let (route, copy) = self.route(problems);
         let pass = Pass {
             read_percent: read_percent.unwrap_or(if self.read { 100 } else { 0 }),
             random: self.random,
             by_block: self.random || self.read_percent.is_some(),
             settings,
-            route: self.route(problems),
+            route,
+            copy,
             mode: problems.value("mode", self.mode.as_deref(), str::parse).unwrap_or(WriteMode::InPlace),
         };
         let files = if self.different_file_each_iteration {
@@ -182,19 +187,30 @@ impl Arguments {
         .within_bounds(sizes, notes)
     }
 
-    fn route(&self, problems: &mut Problems) -> Route {
+    fn route(&self, problems: &mut Problems) -> (Route, Copier) {
+        let copy = problems.value("copy", self.copy.as_deref(), str::parse);
         let named = problems.value("route", self.route.as_deref(), str::parse);
         if self.use_gds && named.is_some_and(|route| route != Route::Gds) {
             problems.add("--use_gds means --route gds; give one of them");
         }
-        let usual = if self.gpu { Route::Staged } else { Route::Host };
+        let usual = match copy {
+            _ if !self.gpu => Route::Host,
+            None | Some(Copier::Daemon) => Route::Staged,
+            Some(Copier::Auto | Copier::Client) => Route::Auto,
+        };
+        let copy = copy.unwrap_or_default();
         let route = if self.use_gds { Route::Gds } else { named.unwrap_or(usual) };
         match (route, self.gpu) {
             (Route::Staged | Route::Gds, false) => problems.add(format!("the {route} route needs --gpu")),
-            (Route::Host, true) => problems.add("the host route cannot reach GPU memory; leave out --gpu"),
+            (_, false) if copy != Copier::Auto => problems.add(format!("--copy {copy} needs --gpu")),
+            (Route::Staged | Route::Gds, true) if copy == Copier::Client => problems
+                .add(format!("the client's copy cannot take the {route} route; leave one of them out")),
+            (Route::Host, true) if copy != Copier::Client => {
+                problems.add("the host route cannot reach GPU memory; leave out --gpu")
+            }
             _ => {}
         }
-        route
+        (route, copy)
     }
 
     fn mappings(&self, problems: &mut Problems) -> Vec<Mapping> {
@@ -294,6 +310,7 @@ impl Arguments {
             (baseline && self.sequential_requests, "sequential_requests", plain),
             (via_host && self.use_gds, "use_gds", "this engine copies through host memory itself"),
             (via_host && self.route.is_some(), "route", "this engine copies through host memory itself"),
+            (via_host && self.copy.is_some(), "copy", "this engine copies through host memory itself"),
         ];
         flags
             .into_iter()

@@ -66,12 +66,15 @@ impl Job<'_> {
     }
 
     async fn through_daemon(&self) -> Result<Tally> {
-        let Pass { settings, route, mode, .. } = self.pass;
+        let Pass { settings, route, copy, mode, .. } = self.pass;
         let file = self.file.reference();
         let submit = |step: &Step| {
             let (direction, submitted) = (step.direction, Instant::now());
-            let mut transfer =
-                Transfer::new(direction, &file).segments([step.segment(self.buffer)]).route(route).mode(mode);
+            let mut transfer = Transfer::new(direction, &file)
+                .segments([step.segment(self.buffer)])
+                .route(route)
+                .copy(copy)
+                .mode(mode);
             transfer = match self.pass.by_block {
                 true => transfer.tuning(super::Settings { io_parallel: 1, ..settings }.into()),
                 false => transfer.tuning(settings.into()),
@@ -121,7 +124,7 @@ impl Job<'_> {
     /// Plain calls in this process, with GPU memory copied whole before and after.
     fn baseline(&self, direct: bool) -> Result<Tally> {
         let (file, mut tally) = (self.file.open(direct)?, Tally::default());
-        tally.name("none", if direct { "direct" } else { "buffered" }, "");
+        tally.name("none", "", if direct { "direct" } else { "buffered" }, "");
         let (memory, bounces) = (self.host.first().unwrap_or(self.buffer), !self.host.is_empty());
         let mut bytes = memory.bytes_mut()?;
         if bounces && self.pass.writes() {

@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, fmt, str::FromStr, time::Duration};
 
-use gpuferry_client::{Device, Route, WriteMode, proto::Tuning};
+use gpuferry_client::{Copier, Device, Route, WriteMode, proto::Tuning};
 use gpuferry_os::size;
 use serde::{Deserialize, Serialize};
 
@@ -63,6 +63,8 @@ pub struct Pass {
     pub settings: Settings,
     #[serde(with = "by_name")]
     pub route: Route,
+    #[serde(with = "by_name")]
+    pub copy: Copier,
     #[serde(with = "by_name")]
     pub mode: WriteMode,
 }

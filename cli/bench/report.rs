@@ -80,7 +80,8 @@ pub fn as_json(plan: &Plan, measured: &Measured) -> Value {
             "daemon": place.socket, "locality": place.locality,
             "bytes": tally.total_bytes(), "task_seconds": tally.task.as_secs_f64(),
             "bytes_per_second": tally.total_bytes() as f64 / tally.task.as_secs_f64(),
-            "route": tally.route, "engine": tally.engine, "reason": tally.reason,
+            "route": tally.route, "copied_by": Some(&tally.copied_by).filter(|it| !it.is_empty()),
+            "engine": tally.engine, "reason": tally.reason,
         })
     });
     let (pass, settings) = (plan.pass, plan.pass.settings);
@@ -107,6 +108,7 @@ pub fn as_json(plan: &Plan, measured: &Measured) -> Value {
         "latency_seconds": seconds(&mut percentiles(&total).into_iter()),
         "stage_seconds": seconds(&mut STAGES.into_iter().zip(total.stages)),
         "route": total.route,
+        "copied_by": Some(&total.copied_by).filter(|it| !it.is_empty()),
         "engine": total.engine,
         "reason": total.reason,
         "validated": plan.setup.validate,

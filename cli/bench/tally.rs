@@ -21,6 +21,8 @@ pub struct Tally {
     pub stages: [Duration; 5],
     pub latencies: Latencies,
     pub route: String,
+    /// Empty for host memory.
+    pub copied_by: String,
     pub engine: String,
     pub reason: String,
 }
@@ -42,7 +44,12 @@ impl Tally {
             time.sync,
             latency.saturating_sub(time.total),
         ]);
-        self.name(done.route.name(), done.engine.name(), &done.reason);
+        self.name(
+            done.route.name(),
+            done.copied_by.map_or("", |it| it.name()),
+            done.engine.name(),
+            &done.reason,
+        );
     }
 
     pub fn add(&mut self, other: &Self) {
@@ -51,14 +58,17 @@ impl Tally {
         self.cpu += other.cpu;
         self.add_stages(other.stages);
         self.latencies.0.add(&other.latencies.0).expect("the histogram grows as needed");
-        self.name(&other.route, &other.engine, &other.reason);
+        self.name(&other.route, &other.copied_by, &other.engine, &other.reason);
     }
 
-    /// Keeps each distinct route, engine and reason once.
-    pub fn name(&mut self, route: &str, engine: &str, reason: &str) {
-        for (known, new, separator) in
-            [(&mut self.route, route, "+"), (&mut self.engine, engine, "+"), (&mut self.reason, reason, "; ")]
-        {
+    /// Keeps each distinct route, copier, engine and reason once.
+    pub fn name(&mut self, route: &str, copied_by: &str, engine: &str, reason: &str) {
+        for (known, new, separator) in [
+            (&mut self.route, route, "+"),
+            (&mut self.copied_by, copied_by, "+"),
+            (&mut self.engine, engine, "+"),
+            (&mut self.reason, reason, "; "),
+        ] {
             for part in new.split(separator) {
                 if !known.contains(part) {
                     known.extend([if known.is_empty() { "" } else { separator }, part]);

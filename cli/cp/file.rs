@@ -146,11 +146,8 @@ impl<'a> Copier<'a> {
         buffers
             .with(async |buffer| {
                 let run = |direction, file| {
-                    self.client.run(
-                        self.transfer(direction, file)
-                            .segment(piece.offset, piece.of(buffer))
-                            .route(self.arguments.via.route),
-                    )
+                    let transfer = self.transfer(direction, file).segment(piece.offset, piece.of(buffer));
+                    self.client.run(self.arguments.via.apply(transfer))
                 };
                 let mut read = run(Direction::Read, from).await?;
                 let written = run(Direction::Write, to).await?;

@@ -73,6 +73,7 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
             "seconds": seconds,
             "device": device.to_string(),
             "route": total.route.name(),
+            "copied_by": total.copied_by.map(|it| it.name()),
             "engine": total.engine.name(),
             "reason": total.reason,
             "verified": arguments.verify,

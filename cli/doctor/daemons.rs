@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use gpuferry_client::{Options, blocking::Client, proto};
+use gpuferry_gpu::{CUFILE_VARIABLE, cufile};
 use gpuferry_os::{socket::RUN_DIRECTORY, text::printable, topology::Topology};
 use indicatif::HumanBytes;
 
 use super::{
-    host::Gpu,
+    host::{FABRIC_REMEDY, Gpu, STUB_REMEDY},
     report::{Finding, Report, nodes},
 };
 use crate::connect::Daemon;
@@ -65,7 +66,7 @@ fn connect(report: &mut Report, options: Options) -> Option<Client> {
 
 fn check_one(report: &mut Report, client: &Client, gpus: &[Gpu], has_company: bool) -> Result<proto::Daemon> {
     let described = client.describe()?;
-    let (daemon, client) = (described.daemon.unwrap_or_default(), client.as_async());
+    let (daemon, client) = (described.daemon.clone().unwrap_or_default(), client.as_async());
     let name =
         if client.is_private() { "a private daemon".into() } else { printable(client.socket()).to_string() };
     let node = daemon.numa_node.map_or("not bound to a node".into(), |node| format!("on node {node}"));
@@ -112,9 +113,21 @@ fn check_one(report: &mut Report, client: &Client, gpus: &[Gpu], has_company: bo
         let remedy = "run all daemons as one user, with one peer_directory that they may write";
         report.add(Finding::warning("sharing", "it does not coordinate with the other daemons", remedy));
     }
+    check_gpus(report, &described, gpus);
+    Ok(daemon)
+}
+
+/// The daemon has its own user, environment and sandbox, so it may find other libraries than this process.
+fn check_gpus(report: &mut Report, described: &proto::DescribeResponse, gpus: &[Gpu]) {
+    let reason = |route| described.routes.iter().find(|it| it.route() == route).map_or("", |it| &it.reason);
+    let (why, policy) = (reason(proto::Route::Staged), described.daemon.as_ref().map(|it| it.gpu_context()));
+    if policy == Some(proto::GpuContext::Never) {
+        return report.add(Finding::ok("context", "it never holds one, so clients do all the copying"));
+    }
+    if why == gpuferry_gpu::Error::NotReady.to_string() {
+        return report.add(Finding::failure("fabric", format!("it waits, since {why}"), FABRIC_REMEDY));
+    }
     for gpu in gpus.iter().filter(|gpu| described.gpus.iter().all(|seen| seen.uuid != gpu.uuid)) {
-        let why =
-            described.routes.iter().find(|it| it.route() == proto::Route::Staged).map_or("", |it| &it.reason);
         report.add(Finding::warning(
             "driver",
             format!(
@@ -124,7 +137,39 @@ fn check_one(report: &mut Report, client: &Client, gpus: &[Gpu], has_company: bo
             "let its user open /dev/nvidia*, unset CUDA_VISIBLE_DEVICES for it, and restart it",
         ));
     }
-    Ok(daemon)
+    let Some(libraries) = &described.libraries else { return };
+    report.add(Finding::ok(
+        "context",
+        if policy == Some(proto::GpuContext::Start) {
+            "it holds one on each of its GPUs"
+        } else {
+            "it makes one at a GPU's first import"
+        },
+    ));
+    if !libraries.stub.is_empty() {
+        let message = format!("it has passed over the toolkit's stub, found as {}", libraries.stub);
+        report.add(Finding::warning("driver", message, STUB_REMEDY));
+    }
+    if libraries.cufile.is_empty() {
+        let example = cufile::library_path().ok().filter(|path| path.is_absolute());
+        let path = example.map_or("PATH".into(), |path| path.display().to_string());
+        let remedy = format!(
+            "install libcufile, or set {CUFILE_VARIABLE}={path} for the daemon (`systemctl edit gpuferry@.service`), and restart it"
+        );
+        return report.add(Finding::warning(
+            "cufile",
+            "the daemon finds no cuFile, so it has no gds route",
+            remedy,
+        ));
+    }
+    report.add(Finding::ok("cufile", format!("the daemon uses {}", libraries.cufile)));
+    if libraries.kernel_symbols_are_hidden {
+        report.add(Finding::warning(
+            "p2pdma",
+            "the daemon cannot read /proc/kallsyms, where cuFile looks for P2PDMA, so GDS may need nvidia-fs",
+            "set ProtectKernelTunables=no in its unit; in a container, do not mask that file",
+        ));
+    }
 }
 
 fn check_coverage(report: &mut Report, daemons: &[proto::Daemon]) {

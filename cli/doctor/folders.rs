@@ -102,9 +102,13 @@ fn examine(client: &Client, folder: &Folder, gpus: &[Gpu], verify: bool, add: &d
     let verified = |what: &str, outcome: &anyhow::Result<Outcome>| match outcome {
         Ok(Outcome { done, wrote, .. }) if verify => {
             let (bytes, how) = (HumanBytes(done.bytes), if *wrote { "written, read" } else { "read" });
+            let rate = done.bytes as f64 / done.timing.total.as_secs_f64() / 1e9;
             add(Finding::ok(
                 "verify",
-                format!("{name} {what}: {bytes} {how} and compared, by {}", done.engine),
+                format!(
+                    "{name} {what}: {bytes} {how} and compared, by {}; read at {rate:.2} GB/s",
+                    done.engine
+                ),
             ));
         }
         Ok(_) => {}
@@ -134,11 +138,14 @@ fn examine(client: &Client, folder: &Folder, gpus: &[Gpu], verify: bool, add: &d
             let error = outcome.as_ref().err()?.downcast_ref::<gpuferry_client::Error>()?;
             (error.errno() == libc::EOPNOTSUPP).then(|| error.to_string())
         };
+        verified(&format!("{what}, the client's copy"), &trial.run(device, Route::Host));
+        if client.as_async().daemon().gpu_context() == proto::GpuContext::Never {
+            continue;
+        }
         let staged = trial.run(device, Route::Staged);
         if let Some(why) = unusable(&staged) {
-            let remedy = "the daemon must see this GPU and be allowed CUDA IPC: in containers, use the host's PID and IPC namespaces; if this works as the daemon's user, report that as a bug";
-            add(Finding::warning("driver", format!("{name} {what}: {why}"), remedy));
-            verified(&format!("{what}, staged by the client"), &trial.run(device, Route::Auto));
+            let remedy = "the client's copy is used, which cannot use GDS; for the daemon's routes, it must see this GPU and be allowed CUDA IPC: run it as the job's user, and in containers use the host's PID and IPC namespaces";
+            add(Finding::warning("import", format!("{name} {what}: {why}"), remedy));
             continue;
         }
         verified(&format!("{what}, staged"), &staged);

@@ -4,6 +4,7 @@ use std::{
     fs,
     io::{stderr, stdout},
     os::fd::AsFd,
+    path::Path,
     time::Duration,
 };
 
@@ -16,6 +17,10 @@ use gpuferry_os::{
 use super::report::{Finding, Report, nodes};
 
 const CUFILE_DEADLINE: Duration = Duration::from_secs(20);
+
+pub const STUB_REMEDY: &str =
+    "take the toolkit's stubs folder off LD_LIBRARY_PATH and out of /etc/ld.so.conf.d";
+pub const FABRIC_REMEDY: &str = "run `systemctl enable --now nvidia-fabricmanager`, of the driver's own version; the daemon then recovers by itself";
 
 #[derive(Clone)]
 pub struct Gpu {
@@ -64,12 +69,26 @@ fn has_huge_pages(mapping: &Mapping) -> bool {
 
 pub fn check_gpus(report: &mut Report) -> Vec<Gpu> {
     let found = gpuferry_gpu::Gpu::all().unwrap_or_else(|error| {
-        let remedy = "for GPU memory, install NVIDIA's driver and give this user or container the GPUs";
-        report.add(Finding::warning("driver", error, remedy));
+        report.add(match error {
+            gpuferry_gpu::Error::NotReady => Finding::failure("fabric", error, FABRIC_REMEDY),
+            gpuferry_gpu::Error::OnlyStub => Finding::warning("driver", error, STUB_REMEDY),
+            _ => {
+                let remedy =
+                    "for GPU memory, install NVIDIA's driver and give this user or container the GPUs";
+                Finding::warning("driver", error, remedy)
+            }
+        });
         Vec::new()
     });
     if let Some(version) = gpuferry_gpu::driver_version().ok().filter(|_| !found.is_empty()) {
         report.add(Finding::ok("driver", format!("CUDA {version}")));
+    }
+    if let Some(stub) = gpuferry_gpu::passed_over_stub() {
+        let message = format!(
+            "the loader finds the toolkit's stub first, as {}; gpuferry passes it over, and other programs will not",
+            stub.display()
+        );
+        report.add(Finding::warning("driver", message, STUB_REMEDY));
     }
     let describe = |gpu: gpuferry_gpu::Gpu| {
         let (name, address) = (gpu.name().unwrap_or_default(), gpu.pci_address().unwrap_or_default());
@@ -90,7 +109,10 @@ pub fn check_gpus(report: &mut Report) -> Vec<Gpu> {
     });
     let remedy = "the staged route works without it; for the gds route, see NVIDIA's gdscheck -p";
     report.add(match verdict {
-        Ok((name, Ok(()))) => Finding::ok("cufile", format!("{name} is installed")),
+        Ok((name, Ok(()))) => Finding::ok(
+            "cufile",
+            format!("{name} is installed, as {}", cufile::library_path().unwrap_or(Path::new("")).display()),
+        ),
         Ok((name, Err(why))) => {
             Finding::warning("cufile", format!("{name} is not real GDS here: {why}"), remedy)
         }

@@ -62,6 +62,7 @@ impl<'a> Trial<'a> {
         self.unwritable.is_none() || self.existing.is_some()
     }
 
+    /// GPU memory on the host route is copied by the client.
     pub fn run(&self, device: Device, route: Route) -> Result<Outcome> {
         let (file, bytes) = match &self.existing {
             Some(path) => {

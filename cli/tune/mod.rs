@@ -1,5 +1,6 @@
 //! `gpuferry tune`: finds the settings with the best sum of read and write speed.
 
+mod fixed_costs;
 mod logs;
 mod outcome;
 mod race;
@@ -40,7 +41,7 @@ pub struct Arguments {
     /// Loops in each sample [default: 1]
     #[arg(long, value_name = "N")]
     loops: Option<String>,
-    /// Tune for GPU memory, on the staged route, and compare that with gds
+    /// Tune for GPU memory, on the staged route, and measure what that, gds and the client's copy cost
     #[arg(long)]
     gpu: bool,
     /// Under --gpu, sweep on the gds route
@@ -174,6 +175,9 @@ fn apply(
         let probe =
             client.open(Open::write(FileRef::from(&**folder).join("gpuferry-tune")?, WriteMode::Atomic))?;
         let done = client.save_profile(probe.state().filesystem, profile)?;
+        if let Some(costs) = outcome.copy_costs {
+            futures::executor::block_on(client.as_async().save_copy_costs(probe.state().filesystem, costs))?;
+        }
         client.close(probe)?;
         if !saved.contains(&done) {
             crate::tell(format_args!(

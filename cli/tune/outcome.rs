@@ -1,6 +1,9 @@
 //! What a sweep found, for people and for scripts.
 
-use gpuferry_client::{Route, proto::SaveProfileResponse};
+use gpuferry_client::{
+    Route,
+    proto::{CopyCosts, SaveProfileResponse},
+};
 use gpuferry_os::{size, text::printable};
 use serde::Serialize;
 use serde_json::{Value, json, ser::PrettyFormatter};
@@ -64,6 +67,8 @@ pub struct Outcome {
     pub noise: Option<f64>,
     /// The pick on each GPU route, the better first.
     pub routes: Vec<(Route, Row)>,
+    /// Under `--gpu`, for one directory of those that were measured together.
+    pub copy_costs: Option<CopyCosts>,
     pub warnings: Vec<String>,
 }
 
@@ -135,6 +140,10 @@ impl Outcome {
             lines.push(format!("route   {speeds}"));
             lines.extend(self.routes.iter().map(|(route, row)| format!("{route:<7} {}", row.speed_cells())));
         }
+        if let Some(costs) = &self.copy_costs {
+            lines.push("copy costs, by which auto chooses who copies:".into());
+            lines.extend(crate::copy_costs::as_text(costs).iter().map(|line| format!("  {line}")));
+        }
 
         // These two are in ds_nvme_tune's form. A direction that was left out shows as 0.
         let best = self.routes.first().map_or(self.best(), |(_, row)| row);
@@ -157,6 +166,7 @@ impl Outcome {
             "noise": self.noise,
             "ranking": Vec::from_iter(self.rows.iter().map(Row::as_json)),
             "routes": serde_json::Map::from_iter(routes),
+            "copy_costs": self.copy_costs.as_ref().map(crate::copy_costs::as_json),
             "applied": Vec::from_iter(saved),
             "warnings": self.warnings,
         })

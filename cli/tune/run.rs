@@ -3,12 +3,14 @@
 use std::{io::IsTerminal, path::Path};
 
 use anyhow::Result;
-use gpuferry_client::{Direction, Route, blocking::Client};
+use gpuferry_client::{Copier, Direction, Route, blocking::Client, proto};
 use indicatif::{ProgressBar, ProgressStyle};
 use rand::seq::SliceRandom;
 
 use super::{
-    Arguments, logs,
+    Arguments,
+    fixed_costs::{self, FixedCosts, WAYS},
+    logs,
     outcome::{Outcome, Row, Speed},
     race::{Race, Standing},
     sweep::Point,
@@ -41,6 +43,20 @@ pub fn sweep(
     let notes = std::collections::BTreeSet::from_iter(points.iter().flat_map(|point| &point.plan.notes));
     notes.iter().for_each(|note| tracing::warn!("{note}"));
 
+    let first_folder = arguments.nvme_dir.first().filter(|_| arguments.gpu);
+    let fixed = first_folder.map(|folder| fixed_costs::measure(client, folder));
+    // Where the daemon cannot import, the client's copy is the only way that the settings can serve.
+    let is_client_only =
+        matches!(fixed, Some(Ok(FixedCosts { latencies: [None, None, Some(_)], .. }))) && !arguments.gds;
+    if is_client_only {
+        tracing::warn!(
+            "the daemon cannot import GPU memory, so the sweep uses the client's copy; see `gpuferry doctor`"
+        );
+        points
+            .iter_mut()
+            .for_each(|it| (it.plan.pass.route, it.plan.pass.copy) = (Route::Auto, Copier::Client));
+    }
+
     let mut runner = Runner { arguments, daemon, client, crews: Vec::new(), traffic: Measured::default() };
     let (standing, samples) = runner.race(&points)?;
     let row = |&index: &usize| Row {
@@ -54,12 +70,10 @@ pub fn sweep(
         noise: (points.len() > 1).then_some(standing.noise),
         ..Outcome::default()
     };
-    if arguments.gpu {
-        match runner.compare_routes(&points[standing.tied[0]]) {
-            Ok(routes) => outcome.routes = routes,
-            Err(error) if error.is::<Interrupted>() => return Err(error),
-            Err(error) => outcome.warn(format!("gds and staged were not compared: {error:#}")),
-        }
+    match fixed.map(|fixed| runner.compare_ways(&points[standing.tied[0]], &fixed?, &mut outcome)) {
+        Some(Err(error)) if error.is::<Interrupted>() => return Err(error),
+        Some(Err(error)) => outcome.warn(format!("the ways to the GPU were not compared: {error:#}")),
+        _ => {}
     }
     runner.traffic.warnings().into_iter().for_each(|warning| outcome.warn(warning));
     if let Err(error) = logs::write(log_dir, &points, &samples, &mut outcome) {
@@ -135,15 +149,47 @@ impl Runner<'_> {
         Ok(measured)
     }
 
-    /// Both routes with these settings, the better first. A tie goes to gds, which spares host memory.
-    fn compare_routes(&mut self, point: &Point) -> Result<Vec<(Route, Row)>> {
-        let points = [Route::Gds, Route::Staged].map(|route| {
+    /// Runs each way that works with these settings. Between the routes, a tie goes to gds, which spares
+    /// host memory.
+    fn compare_ways(&mut self, point: &Point, fixed: &FixedCosts, outcome: &mut Outcome) -> Result<()> {
+        let ways = Vec::from_iter((0..WAYS.len()).filter(|&way| fixed.latencies[way].is_some()));
+        let with_way = |&way: &usize| {
             let mut point = point.clone();
-            point.plan.pass.route = route;
+            (point.plan.pass.route, point.plan.pass.copy) = WAYS[way];
             point
-        });
+        };
+        let points = Vec::from_iter(ways.iter().map(with_way));
+        anyhow::ensure!(!points.is_empty(), "none of them can run; see `gpuferry doctor`");
         let (standing, samples) = self.race(&points)?;
-        let order = [standing.tied[0], 1 - standing.tied[0]];
-        Ok(order.map(|index| (points[index].plan.pass.route, row_of(&points[index], &samples[index]))).into())
+        let row = |index: usize| row_of(&points[index], &samples[index]);
+
+        let mut speeds = [None; 3];
+        for (index, &way) in ways.iter().enumerate() {
+            let folders = self.arguments.nvme_dir.len() as u64;
+            let [read, write] =
+                row(index).speeds.map(|speed| speed.map_or(0, |it| it.median as u64 / folders));
+            let latency_ns = fixed.latencies[way].unwrap_or_default().as_nanos() as u64;
+            speeds[way] = Some(proto::CopySpeed {
+                read_bytes_per_second: read,
+                write_bytes_per_second: write,
+                latency_ns,
+            });
+        }
+        let [gds, staged, client] = speeds;
+        let (context_ns, import_ns) = (fixed.context.as_nanos() as u64, fixed.import.as_nanos() as u64);
+        outcome.copy_costs = Some(proto::CopyCosts { context_ns, import_ns, client, staged, gds });
+
+        if let Some((_, why)) =
+            [(gds, "gds"), (staged, "staged")].into_iter().find(|(speed, _)| speed.is_none())
+        {
+            outcome.warn(format!(
+                "gds and staged were not compared: the {why} route cannot run; see `gpuferry doctor`"
+            ));
+            return Ok(());
+        }
+        // With both routes there, gds is the first point and staged the second.
+        let better = *standing.tied.iter().chain(&standing.order).find(|&&index| index < 2).unwrap_or(&0);
+        outcome.routes = [better, 1 - better].map(|index| (points[index].plan.pass.route, row(index))).into();
+        Ok(())
     }
 }

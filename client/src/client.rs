@@ -16,7 +16,7 @@ use tonic::Streaming;
 
 use crate::{
     Buffer, Completion, Control, Device, Error, FileRef, Handle, Open, Options, Pending, Result, Transfer,
-    connection,
+    connection, gpu,
     link::Core,
     pending::{Runner, Status},
     placement::{Daemons, Placement},
@@ -184,6 +184,10 @@ impl Client {
     /// Registers a buffer now, so that its first transfer need not. Returns whether the daemon can
     /// reach it; if not, the client will stage its bytes.
     pub async fn register(&self, buffer: &Buffer) -> Result<bool> {
+        buffer.set_long_lived(true);
+        if buffer.storage().gpu_place().is_some_and(|place| place.allocation.may_expose_neighbours()) {
+            return Ok(false);
+        }
         let (daemons, buffer) = (self.0.daemons.clone(), buffer.clone());
         let work = async move {
             let (link, buffer) =
@@ -198,7 +202,26 @@ impl Client {
     /// The buffer can be used again. Dropping a buffer does the same without waiting.
     pub async fn release(&self, buffer: &Buffer) -> Result<()> {
         let (daemons, buffer) = (self.0.daemons.clone(), buffer.clone());
-        self.spawn(async move { registration::release(&daemons, &buffer).await }).await
+        let release = async move {
+            // Any earlier connection had ended before the current one was made.
+            let is_ours =
+                |known| daemons.links().any(|link| Arc::as_ptr(&link.current().connection) == known);
+            buffer.registrations().release(is_ours).await
+        };
+        self.spawn(release).await
+    }
+
+    /// Whether a large read of this file into this GPU might go by `gds`. That is false once the daemon
+    /// has found that it cannot, or has failed to import this client's memory.
+    pub async fn gds_is_possible(&self, file: &FileRef, device: Device) -> Result<bool> {
+        let (daemons, file) = (self.0.daemons.clone(), file.clone());
+        let ask = async move {
+            let Some(device) = device.gpu()? else { return Ok(false) };
+            let core = daemons.for_memory(Some(device)).await?.current();
+            let filesystem = file.filesystem(&daemons.description_for(&file)).await?;
+            Ok(gpu::gds_is_possible(&core, device.uuid(), filesystem).await)
+        };
+        self.spawn(ask).await?
     }
 
     /// The default device of the folder that holds a file, if there is one. This looks at the filesystem.
@@ -239,8 +262,20 @@ impl Client {
         filesystem: u64,
         profile: proto::Profile,
     ) -> Result<proto::SaveProfileResponse> {
+        self.save(proto::SaveProfileRequest { filesystem, profile: Some(profile), copy_costs: None }).await
+    }
+
+    /// The same for the costs by which [`Copier::Auto`](crate::Copier::Auto) chooses.
+    pub async fn save_copy_costs(
+        &self,
+        filesystem: u64,
+        costs: proto::CopyCosts,
+    ) -> Result<proto::SaveProfileResponse> {
+        self.save(proto::SaveProfileRequest { filesystem, profile: None, copy_costs: Some(costs) }).await
+    }
+
+    async fn save(&self, request: proto::SaveProfileRequest) -> Result<proto::SaveProfileResponse> {
         let save = move |core: Arc<Core>| async move {
-            let request = proto::SaveProfileRequest { filesystem, profile: Some(profile) };
             let mut saved = core.connection.calls()?.save_profile(request).await?.into_inner();
             saved.error.take().map_or(Ok(saved), |error| Err(error.into()))
         };

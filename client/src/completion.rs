@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use crate::{Engine, Error, Result, Route, proto};
+use crate::{Copier, Engine, Error, Result, Route, proto};
 
 /// A transfer's result.
 #[derive(Debug, Clone, Default)]
@@ -19,9 +19,11 @@ pub struct Completion {
     pub bytes_bounced: u64,
     /// The route taken.
     pub route: Route,
+    /// Who copied to or from the GPU; `None` for host memory.
+    pub copied_by: Option<Copier>,
     /// The engine used.
     pub engine: Engine,
-    /// Why this route was chosen, and every fallback. Empty for plain host transfers.
+    /// Why this route and copier were chosen, and every fallback. Empty for plain host transfers.
     pub reason: String,
     /// The fallbacks alone. The client adds the kinds `client_staging` and `remote_daemon` to the daemon's.
     pub fallbacks: Vec<proto::Fallback>,
@@ -73,6 +75,7 @@ impl From<proto::Completion> for Completion {
             bytes: wire.bytes,
             bytes_bounced: wire.bytes_bounced,
             route: wire.route(),
+            copied_by: wire.copier(),
             engine: wire.engine(),
             reason: wire.reason,
             fallbacks: wire.fallbacks,
@@ -89,19 +92,26 @@ impl Completion {
         }
     }
 
-    /// Adds another transfer's bytes, reasons and fallbacks to these, to report several as one. Route
-    /// and engine become the other's if it alone moved more than all before it. Timing is left alone.
-    pub fn absorb(&mut self, other: &Self) {
-        if other.bytes > self.bytes || self.engine == Engine::Unspecified {
-            (self.route, self.engine) = (other.route, other.engine);
-        }
-        self.bytes += other.bytes;
-        self.bytes_bounced += other.bytes_bounced;
-        for part in other.reason.split("; ").filter(|part| !part.is_empty()) {
+    /// Adds the parts of a reason that this does not have yet.
+    pub(crate) fn add_reason(&mut self, reason: &str) {
+        for part in reason.split("; ").filter(|part| !part.is_empty()) {
             if !self.reason.contains(part) {
                 self.reason.extend([if self.reason.is_empty() { "" } else { "; " }, part]);
             }
         }
+    }
+
+    /// Adds another transfer's bytes, reasons and fallbacks to these, to report several as one. Route,
+    /// engine and copier become the other's if it alone moved more than all before it. Timing is left alone.
+    pub fn absorb(&mut self, other: &Self) {
+        if other.bytes > self.bytes || self.engine == Engine::Unspecified {
+            (self.route, self.engine) = (other.route, other.engine);
+            self.copied_by = other.copied_by.or(self.copied_by);
+        }
+        self.copied_by = self.copied_by.or(other.copied_by);
+        self.bytes += other.bytes;
+        self.bytes_bounced += other.bytes_bounced;
+        self.add_reason(&other.reason);
         for fallback in &other.fallbacks {
             if self.fallbacks.iter().all(|known| known.kind != fallback.kind) {
                 self.fallbacks.push(fallback.clone());

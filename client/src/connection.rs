@@ -30,7 +30,7 @@ use tonic::{
 };
 
 use crate::{
-    Error, Priority, Result,
+    Error, Priority, Result, gpu,
     pending::Status,
     proto::{self, Command, command::Kind, event, ferry_client::FerryClient, side_event},
 };
@@ -40,6 +40,9 @@ pub(crate) struct Connection {
     /// Whether the daemon takes only files that we have opened.
     pub descriptors_only: bool,
     pub limits: proto::Limits,
+    pub copies: gpu::Knowledge,
+    /// Bounds the descriptors of GPU chunks that are open or on their way to the daemon.
+    pub chunk_descriptors: Semaphore,
     calls: FerryClient<Channel>,
     side: PacketSocket,
     credits: [Semaphore; 3],
@@ -94,6 +97,8 @@ impl Connection {
             daemon: Arc::new(daemon).into(),
             descriptors_only,
             limits,
+            copies: gpu::Knowledge::default(),
+            chunk_descriptors: Semaphore::new(2 * socket::MAX_DESCRIPTORS),
             calls,
             side,
             credits: std::array::from_fn(|_| Semaphore::new(limits.credits as usize)),

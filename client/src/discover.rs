@@ -15,7 +15,7 @@ use gpuferry_os::{
     topology::Topology,
 };
 
-use crate::{Error, Result, completion::fall_back, connection::Connection, private::PrivateDaemon};
+use crate::{Copier, Error, Result, completion::fall_back, connection::Connection, private::PrivateDaemon};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -34,6 +34,8 @@ pub struct Options {
     /// How long transfers wait for a lost daemon to come back; zero fails them at once. By default
     /// `GPUFERRY_RECONNECT_SECONDS`, else 30 seconds.
     pub reconnect: Duration,
+    /// Who copies GPU memory where a transfer names neither a copier nor a route; by default `GPUFERRY_COPY`.
+    pub copy: Copier,
 }
 
 impl Default for Options {
@@ -44,6 +46,7 @@ impl Default for Options {
             strict: !matches!(strict.as_str(), "" | "0" | "false" | "no" | "off"),
             daemon_command: Vec::new(),
             reconnect: reconnect_from_environment(),
+            copy: copier_from_environment(),
         }
     }
 }
@@ -121,6 +124,15 @@ fn reconnect_from_environment() -> Duration {
             DEFAULT
         },
     )
+}
+
+fn copier_from_environment() -> Copier {
+    let text = env::var("GPUFERRY_COPY").unwrap_or_default().trim().to_ascii_lowercase();
+    let unknown = |why| {
+        tracing::warn!("GPUFERRY_COPY is not understood ({why}); using auto");
+        Copier::Auto
+    };
+    if text.is_empty() { Copier::Auto } else { text.parse().unwrap_or_else(unknown) }
 }
 
 fn sockets_in(directory: &Path) -> Vec<PathBuf> {

@@ -10,9 +10,10 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Error, Options, Result,
+    Copier, Error, Options, Result,
     connection::Connection,
     discover::{self, Found},
+    gpu::Gpus,
     lanes::Lanes,
     private::PrivateDaemon,
     staging,
@@ -30,7 +31,9 @@ pub(crate) struct Core {
     pub seat: usize,
     pub connection: Arc<Connection>,
     pub strict: bool,
-    pub staging: Arc<staging::Pool>,
+    pub copy: Copier,
+    pub staging: staging::Pools,
+    pub gpus: Arc<Gpus>,
     pub lanes: Arc<Lanes>,
 }
 
@@ -56,7 +59,9 @@ impl Link {
             seat: 0,
             connection,
             strict: options.strict,
-            staging: Arc::default(),
+            copy: options.copy,
+            staging: staging::Pools::default(),
+            gpus: Arc::default(),
             lanes: Arc::default(),
         };
         let (is_private, repair) = (private.is_some(), Repair { private, failed: None }.into());

@@ -1,30 +1,25 @@
 //! Running a transfer: order it with the GPU, register its buffers, and send it whole or in pieces.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
-use gpuferry_gpu::{Context, Event};
+use gpuferry_gpu::Context;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    Buffer, Completion, Error, FileRef, Result, Slice, Transfer, WriteMode,
+    Buffer, Completion, Copier, Error, FileRef, Result, Transfer, Uuid, WriteMode,
     buffer::Use,
     completion::log_fallback,
     file::Name,
+    gpu::{self, Earlier},
     lanes::Lane,
     link::Core,
     pending::Status,
     placement::Daemons,
     proto,
-    registration::{Reach, reach},
+    registration::{Reaches, reach},
     staging,
     transfer::Settings,
 };
-
-/// What must finish on a GPU before a transfer starts.
-enum Earlier {
-    Everything(Context),
-    UpTo(Event),
-}
 
 /// The part of submitting that happens at once, on the caller's thread. The rest is the returned future.
 pub(crate) fn begin(
@@ -32,7 +27,7 @@ pub(crate) fn begin(
     transfer: Transfer,
     status: Arc<Status>,
 ) -> impl Future<Output = Result<Completion>> {
-    let prepared = prepare(&transfer, &status);
+    let prepared = prepare(&daemons, &transfer, &status);
     let handle = if let Name::Handle(handle) = &transfer.file.0 { Some(handle.clone()) } else { None };
     let buffers =
         prepared.iter().flat_map(|(buffers, _)| buffers).map(|buffer| &buffer.registrations().transfers);
@@ -52,7 +47,7 @@ pub(crate) fn begin(
 }
 
 /// Checks and claims the memory. Returns each buffer once, and the GPU work to wait for.
-fn prepare(transfer: &Transfer, status: &Status) -> Result<(Vec<Buffer>, Vec<Earlier>)> {
+fn prepare(daemons: &Daemons, transfer: &Transfer, status: &Status) -> Result<(Vec<Buffer>, Earlier)> {
     let settings = &transfer.settings;
     if settings.writes() && settings.mode == WriteMode::Atomic && matches!(transfer.file.0, Name::Handle(_)) {
         return Err(Error::invalid(
@@ -76,19 +71,16 @@ fn prepare(transfer: &Transfer, status: &Status) -> Result<(Vec<Buffer>, Vec<Ear
     status.hold(buffers.iter().map(|buffer| buffer.claim(usage)).collect::<Result<_>>()?);
 
     let mut gpus: Vec<&Context> = Vec::new();
-    for context in buffers.iter().filter_map(|buffer| buffer.storage().gpu()) {
-        if gpus.iter().all(|known| known.gpu() != context.gpu()) {
-            gpus.push(context);
+    for place in buffers.iter().filter_map(|buffer| buffer.storage().gpu_place()) {
+        place.allocation.check_holds(place.range.address, place.range.len)?;
+        if gpus.iter().all(|known| known.gpu() != place.range.context.gpu()) {
+            gpus.push(&place.range.context);
         }
     }
-    let earlier = match (transfer.stream, &gpus[..]) {
-        (Some(stream), [context]) => {
-            let event = Event::new(context)?;
-            // SAFETY: the caller of `after_stream` promised a live stream of this GPU at submission.
-            unsafe { event.record_raw(stream) }?;
-            vec![Earlier::UpTo(event)]
-        }
-        _ => gpus.into_iter().cloned().map(Earlier::Everything).collect(),
+    let earlier = match &gpus[..] {
+        [] => Earlier::default(),
+        // SAFETY: the caller of `after_stream` promised live streams at submission.
+        gpus => unsafe { Earlier::mark(&daemons.first.current().gpus, gpus, &transfer.streams) }?,
     };
     Ok((buffers, earlier))
 }
@@ -96,19 +88,9 @@ fn prepare(transfer: &Transfer, status: &Status) -> Result<(Vec<Buffer>, Vec<Ear
 async fn run(
     daemons: &Daemons,
     transfer: &Transfer,
-    (buffers, earlier): (Vec<Buffer>, Vec<Earlier>),
+    (buffers, earlier): (Vec<Buffer>, Earlier),
     status: &Arc<Status>,
 ) -> Result<Completion> {
-    if !earlier.is_empty() {
-        let wait = tokio::task::spawn_blocking(move || {
-            earlier.iter().try_for_each(|earlier| match earlier {
-                Earlier::Everything(context) => context.synchronize(),
-                Earlier::UpTo(event) => event.synchronize(),
-            })
-        });
-        status.cancel.run_until_cancelled(wait).await.ok_or_else(Error::cancelled)???;
-    }
-
     let may_repeat = |lost: &Error| match status.take_again() {
         true => Ok(()),
         false => Err(Error::new(
@@ -119,16 +101,16 @@ async fn run(
             ),
         )),
     };
-    let buffers = &buffers[..];
+    let (buffers, earlier) = (&buffers[..], &earlier);
     if !daemons.has_choice() {
-        let work = |core| attempt(core, transfer, buffers, status);
+        let work = |core| attempt(core, transfer, buffers, earlier, status);
         return daemons.first.attempt(&status.cancel, may_repeat, work).await;
     }
     let gpu = buffers.iter().find_map(|buffer| buffer.storage().gpu()).map(Context::gpu);
     let work = |core, file| async move {
         let mut transfer = transfer.clone();
         transfer.file = file;
-        attempt(core, &transfer, buffers, status).await
+        attempt(core, &transfer, buffers, earlier, status).await
     };
     // Boxed, or the task of every transfer would be as large as this.
     let placed = Box::pin(daemons.attempt((&transfer.file, gpu), &status.cancel, may_repeat, work));
@@ -141,54 +123,103 @@ async fn attempt(
     core: Arc<Core>,
     transfer: &Transfer,
     buffers: &[Buffer],
+    earlier: &Earlier,
     status: &Arc<Status>,
 ) -> Result<Completion> {
-    let found = futures::future::join_all(buffers.iter().map(|buffer| reach(&core.connection, buffer))).await;
-    let reaches = Reaches(
-        buffers
-            .iter()
-            .zip(found)
-            .map(|(buffer, reach)| Ok((buffer.identity(), reach?)))
-            .collect::<Result<_>>()?,
-    );
-    let (filesystem, file) = transfer.file.locate(&core.connection, transfer.settings.writes()).await?;
-    let (core, lane) =
-        (&*core, core.lanes.get(filesystem, transfer.settings.priority, &core.connection.limits));
-    let fits = transfer.segments.len() <= core.connection.limits.segments as usize
-        && buffers.windows(2).all(|pair| pair[0].device() == pair[1].device());
-    let segments = transfer.segments.iter().map(|(file_offset, slice)| reaches.segment(*file_offset, slice));
-    match fits.then(|| segments.collect::<Option<Vec<_>>>()).flatten() {
-        Some(segments) => {
-            send(core, &lane, &file, transfer.settings, segments, Some(status.clone()), &status.cancel).await
+    let (core, connection, mut reaches) = (&*core, &core.connection, Reaches::default());
+    let on_host = || buffers.iter().filter(|buffer| buffer.storage().gpu().is_none());
+    for (buffer, found) in
+        on_host().zip(futures::future::join_all(on_host().map(|it| reach(connection, it))).await)
+    {
+        reaches.insert(buffer, found?);
+    }
+    let (filesystem, file) = transfer.file.locate(connection, transfer.settings.writes()).await?;
+    let lane = core.lanes.get(filesystem, transfer.settings.priority, &connection.limits);
+    if on_host().count() == buffers.len() {
+        return dispatch(core, &lane, (transfer, file), (buffers, &reaches), earlier, status).await;
+    }
+
+    let on_gpus = async {
+        let mut is_second_try = false;
+        loop {
+            let why_daemon =
+                gpu::assign(core, transfer, (buffers, filesystem), &mut reaches, &status.cancel).await?;
+            let mut result =
+                dispatch(core, &lane, (transfer, file.clone()), (buffers, &reaches), earlier, status).await;
+            let completion = result.as_ref().map_or_else(Error::completion, Some);
+            let lacks_gds =
+                completion.is_some_and(|it| it.fallbacks.iter().any(|fallback| fallback.kind == "no_gds"));
+            if lacks_gds {
+                connection.copies.forget_offers_of_gds().await;
+            }
+            match (&mut result, why_daemon) {
+                (Ok(completion), Some(why)) if completion.copied_by == Some(Copier::Daemon) => {
+                    completion.add_reason(&format!("copied by the daemon, since {why}"));
+                }
+                // Strict mode has refused the staged route. With that known, `auto` may choose the client.
+                (Err(error), Some(_)) if lacks_gds && error.errno() == libc::EOPNOTSUPP && !is_second_try => {
+                    is_second_try = true;
+                    continue;
+                }
+                _ => {}
+            }
+            return result;
         }
-        None => Box::pin(staging::run(core, &lane, transfer, file, &reaches, status)).await,
+    };
+    // Boxed, or the task of every transfer would be as large as this.
+    Box::pin(on_gpus).await
+}
+
+/// Sends a transfer whole if the daemon can take it so, and else in pieces.
+async fn dispatch(
+    core: &Core,
+    lane: &Lane,
+    (transfer, file): (&Transfer, FileRef),
+    (buffers, reaches): (&[Buffer], &Reaches),
+    earlier: &Earlier,
+    status: &Arc<Status>,
+) -> Result<Completion> {
+    let whole = || {
+        let mut segments = Vec::with_capacity(transfer.segments.len());
+        for (file_offset, slice) in &transfer.segments {
+            segments.extend(reaches.segments(*file_offset, slice)?);
+        }
+        (segments.len() <= core.connection.limits.segments as usize).then_some(segments)
+    };
+    match buffers.windows(2).all(|pair| pair[0].device() == pair[1].device()).then(whole).flatten() {
+        Some(segments) => {
+            earlier.wait(&status.cancel).await?;
+            let sending =
+                Sending { progress: Some(status.clone()), ..Sending::plain(transfer.settings, segments) };
+            send(core, lane, &file, sending, &status.cancel).await
+        }
+        None => {
+            Box::pin(staging::run(core, lane, (transfer, file), (buffers, reaches), earlier, status)).await
+        }
     }
 }
 
-/// How the daemon stands with each of a transfer's buffers. It keeps their registrations.
-pub(crate) struct Reaches(pub HashMap<usize, Reach>);
+/// One transfer of registered memory, as the daemon gets it.
+pub(crate) struct Sending {
+    settings: Settings,
+    segments: Vec<proto::Segment>,
+    progress: Option<Arc<Status>>,
+    /// The GPU that the client copies these host buffers to or from.
+    pub copied_to: Option<Uuid>,
+}
 
-impl Reaches {
-    /// A range as the daemon knows it, if it can reach it.
-    pub fn segment(&self, file_offset: u64, slice: &Slice) -> Option<proto::Segment> {
-        let Reach::Registered(registration) = self.0.get(&slice.buffer.identity())? else { return None };
-        Some(proto::Segment {
-            file_offset,
-            buffer: registration.id,
-            buffer_offset: slice.offset as u64,
-            length: slice.len as u64,
-        })
+impl Sending {
+    pub fn plain(settings: Settings, segments: Vec<proto::Segment>) -> Self {
+        Self { settings, segments, progress: None, copied_to: None }
     }
 }
 
-/// Has the daemon run one transfer of registered memory.
+/// Has the daemon run a transfer.
 pub(crate) async fn send(
     core: &Core,
     lane: &Lane,
     file: &FileRef,
-    settings: Settings,
-    segments: Vec<proto::Segment>,
-    progress: Option<Arc<Status>>,
+    Sending { settings, segments, progress, copied_to }: Sending,
     cancel: &CancellationToken,
 ) -> Result<Completion> {
     let connection = &core.connection;
@@ -233,6 +264,8 @@ pub(crate) async fn send(
         tuning: Some(settings.tuning),
         strict: core.strict,
         cached: settings.cached,
+        copy: copied_to.map_or(Copier::Auto, |_| Copier::Client).into(),
+        copy_device: copied_to.map(|gpu| gpu.to_string()).unwrap_or_default(),
         permissions: if on_handle { None } else { purpose.masked_permissions() },
     };
     let completion = Completion::from_wire(connection.transfer(transfer, progress, cancel).await?)?;

@@ -2,7 +2,7 @@
 
 use std::{any::Any, sync::Arc};
 
-use crate::{Direction, FileRef, Priority, Route, Slice, WriteMode, file::Purpose, proto};
+use crate::{Copier, Direction, FileRef, Priority, Route, Slice, WriteMode, file::Purpose, proto};
 
 /// A read or write of one file, to give to [`Client::submit`](crate::Client::submit).
 #[derive(Debug, Clone)]
@@ -11,7 +11,7 @@ pub struct Transfer {
     pub(crate) file: FileRef,
     pub(crate) segments: Vec<(u64, Slice)>,
     pub(crate) settings: Settings,
-    pub(crate) stream: Option<usize>,
+    pub(crate) streams: Vec<usize>,
     kept: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
@@ -20,6 +20,7 @@ pub struct Transfer {
 pub(crate) struct Settings {
     pub direction: Direction,
     pub route: Route,
+    pub copy: Copier,
     pub mode: WriteMode,
     pub priority: Priority,
     pub tuning: proto::Tuning,
@@ -58,13 +59,14 @@ impl Transfer {
         let settings = Settings {
             direction,
             route: Route::Auto,
+            copy: Copier::Auto,
             mode: WriteMode::InPlace,
             priority: Priority::Normal,
             tuning: proto::Tuning::default(),
             permissions: 0o666,
             cached: false,
         };
-        Self { file: file.into(), segments: Vec::new(), settings, stream: None, kept: Vec::new() }
+        Self { file: file.into(), segments: Vec::new(), settings, streams: Vec::new(), kept: Vec::new() }
     }
 
     /// The highest file offset that it reaches.
@@ -88,6 +90,14 @@ impl Transfer {
     /// Asks for a route by name. It then runs or fails, and never falls back.
     pub fn route(mut self, route: Route) -> Self {
         self.settings.route = route;
+        self
+    }
+
+    /// Says who copies to or from the GPU. [`Copier::Daemon`] runs or fails. [`Copier::Auto`] follows a
+    /// named route, else [`Options::copy`](crate::Options::copy), and else takes the cheaper. Host memory
+    /// is not affected.
+    pub fn copy(mut self, copier: Copier) -> Self {
+        self.settings.copy = copier;
         self
     }
 
@@ -140,14 +150,15 @@ impl Transfer {
         self
     }
 
-    /// Starts the transfer after the work that this CUDA stream holds when it is submitted. By
-    /// default it waits for all of this process's work on the GPU.
+    /// Orders the transfer after the work that this CUDA stream holds when it is submitted. Each call
+    /// adds a stream. On a GPU with none, the transfer waits for all of this process's work, which CUDA
+    /// does not allow while a graph is being captured.
     ///
     /// # Safety
-    /// When the transfer is submitted, `stream` is a live `CUstream` of the GPU that holds its memory,
+    /// When the transfer is submitted, `stream` is a live `CUstream` of a GPU that holds its memory,
     /// or one of CUDA's numbers for a default stream.
     pub unsafe fn after_stream(mut self, stream: usize) -> Self {
-        self.stream = Some(stream);
+        self.streams.push(stream);
         self
     }
 }

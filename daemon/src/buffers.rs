@@ -2,23 +2,22 @@
 
 use std::{
     any::Any,
-    os::fd::OwnedFd,
+    os::fd::{AsFd, OwnedFd},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
 };
 
-use gpuferry_gpu::{Export, Import};
+use gpuferry_gpu::{Export, Import, ImportedChunks, Sharing, Uuid};
 use gpuferry_os::{mapping::Mapping, text::printable};
-use gpuferry_proto::{Error, GpuMemory};
+use gpuferry_proto::{Error, GpuChunks, GpuMemory};
 use parking_lot::Mutex;
 use rustix::fs::SealFlags;
 
 use crate::{
     Result,
     drive::{Mailbox, Message},
-    gpu_error,
     gpus::{Gpu, Gpus},
     invalid,
     workers::{Deferred, Workers},
@@ -36,6 +35,14 @@ pub struct Buffer {
     pub gpu: Option<Arc<Gpu>>,
     /// The drives that hold the backing too.
     borrowers: Mutex<Vec<Mailbox>>,
+}
+
+pub fn parse_uuid(text: &str) -> Result<Uuid> {
+    let unknown = |_| {
+        let shown = printable(text).to_string();
+        Error::new(libc::ENODEV, format!("unknown device '{shown:.64}': a GPU goes by its UUID"))
+    };
+    text.parse().map_err(unknown)
 }
 
 impl Buffer {
@@ -69,19 +76,42 @@ impl Buffer {
         Ok(Self::new(mapping.address(), len, None, workers.defer(Box::new((mapping, notice)))))
     }
 
-    /// Imports GPU memory. This blocks. `notice` is dropped once this buffer's share of the import is closed.
-    pub fn gpu(memory: &GpuMemory, gpus: &Gpus, notice: impl Any + Send + Sync) -> Result<Self> {
-        let unknown =
-            |why| Error::new(libc::ENODEV, format!("unknown device '{}': {why}", printable(&memory.uuid)));
-        let uuid = memory.uuid.parse().map_err(|_| unknown("a GPU goes by its UUID"))?;
+    /// Imports a job's GPU memory. This blocks. `notice` is dropped once this buffer's share of the import is closed.
+    pub fn gpu(memory: &GpuMemory, gpus: &Gpus, job: u64, notice: impl Any + Send + Sync) -> Result<Self> {
+        let uuid = parse_uuid(&memory.uuid)?;
         let handle =
             memory.ipc_handle[..].try_into().map_err(|_| invalid("a CUDA IPC handle has 64 bytes"))?;
-        let gpu = gpus.get(uuid)?;
-        let import = Import::new(&gpu.context, Export { handle, offset: memory.offset }, memory.length)
-            .map_err(gpu_error)?;
-        let address = import.range().address;
-        let backing = gpu.workers.defer(Box::new((import, notice)) as _);
-        Ok(Self::new(address, memory.length, Some(gpu), backing))
+        let (gpu, import) = gpus.import((job, uuid, Sharing::Handle), |context| {
+            Import::new(context, Export { handle, offset: memory.offset }, memory.length)
+        })?;
+        Ok(Self::on_gpu(gpu, import.range().address, memory.length, (import, notice)))
+    }
+
+    /// The same for memory that is mapped in chunks, with a descriptor for each.
+    pub fn gpu_chunks(
+        memory: &GpuChunks,
+        descriptors: Vec<OwnedFd>,
+        gpus: &Gpus,
+        job: u64,
+        notice: impl Any + Send + Sync,
+    ) -> Result<Self> {
+        let uuid = parse_uuid(&memory.uuid)?;
+        if descriptors.is_empty() || descriptors.len() != memory.sizes.len() {
+            let (passed, named) = (descriptors.len(), memory.sizes.len());
+            return Err(invalid(format!(
+                "{passed} descriptors came with {named} sizes; give one of each for every chunk"
+            )));
+        }
+        let chunks = Vec::from_iter(descriptors.iter().map(AsFd::as_fd).zip(memory.sizes.iter().copied()));
+        let (gpu, import) = gpus.import((job, uuid, Sharing::Descriptors), |context| {
+            ImportedChunks::new(context, &chunks, memory.offset, memory.length)
+        })?;
+        Ok(Self::on_gpu(gpu, import.range().address, memory.length, (import, notice)))
+    }
+
+    fn on_gpu(gpu: Arc<Gpu>, address: u64, len: u64, import: impl Any + Send + Sync) -> Self {
+        let backing = gpu.workers.defer(Box::new(import) as _);
+        Self::new(address, len, Some(gpu), backing)
     }
 
     fn new(address: u64, len: u64, gpu: Option<Arc<Gpu>>, backing: Backing) -> Self {

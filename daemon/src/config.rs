@@ -11,6 +11,7 @@ use std::{
 
 use gpuferry_gpu::Uuid;
 use gpuferry_os::text::{nearest, printable};
+use gpuferry_proto::GpuContext;
 use serde::Deserialize;
 
 use crate::{StartError, limits::Limits};
@@ -26,6 +27,9 @@ pub struct Config {
     pub numa_node: Option<u32>,
     /// How to issue file I/O.
     pub engine: EngineChoice,
+    /// When to hold a context on a GPU.
+    #[serde(deserialize_with = "by_name")]
+    pub gpu_context: GpuContext,
     /// Whether clients may pass files that lie outside the folders.
     pub accept_descriptors: bool,
     /// Where to serve Prometheus metrics, if anywhere: `HOST:PORT`, `:PORT`, or a port of the loopback address.
@@ -74,6 +78,15 @@ pub(crate) struct Group(pub u32);
 #[serde(try_from = "toml::Value")]
 pub(crate) struct SocketMode(pub u32);
 
+fn by_name<'a, D: serde::Deserializer<'a>>(from: D) -> Result<GpuContext, D::Error> {
+    parse_gpu_context(&String::deserialize(from)?).map_err(serde::de::Error::custom)
+}
+
+/// Reads the `gpu_context` setting, in any letter case and with any separator between its words.
+pub fn parse_gpu_context(text: &str) -> Result<GpuContext, String> {
+    text.trim().to_ascii_lowercase().replace(['-', ' '], "_").parse()
+}
+
 /// A string's text, or any other value as it is written.
 fn text_of(value: &toml::Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), Into::into)
@@ -118,6 +131,7 @@ impl Default for Config {
             socket: None,
             numa_node: None,
             engine: EngineChoice::Auto,
+            gpu_context: GpuContext::FirstUse,
             accept_descriptors: true,
             folders: BTreeMap::new(),
             socket_mode: None,

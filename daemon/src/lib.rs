@@ -3,11 +3,13 @@
 mod accept;
 mod buffers;
 mod config;
+mod describe;
 mod drive;
 mod engine;
 mod events;
 mod files;
 mod folders;
+mod gds_trial;
 mod gpus;
 mod handoff;
 mod identity;
@@ -29,7 +31,8 @@ mod tracker;
 mod transfer;
 mod workers;
 
-pub use config::{Config, EngineChoice, FolderConfig};
+pub use config::{Config, EngineChoice, FolderConfig, parse_gpu_context};
+pub use gpuferry_proto::GpuContext;
 pub use server::{Launch, check, serve};
 
 /// Every failure that a client sees has an errno and a message.

@@ -10,13 +10,21 @@ use std::{
 };
 
 use gpuferry_os::text::printable;
-use gpuferry_proto::{Error, Profile, Route, Tuned, Tuning};
+use gpuferry_proto::{CopyCosts, CopySpeed, Error, Profile, Route, Tuned, Tuning};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::{Result, invalid};
 
-const FORMAT: u32 = 1;
+/// Format 2 adds the section `copy`. A file without that is written as format 1, which every release reads.
+const FORMAT: u32 = 2;
+
+/// All that is stored for a drive.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct DriveProfile {
+    pub tuned: Profile,
+    pub copy_costs: Option<CopyCosts>,
+}
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -24,6 +32,47 @@ struct Stored {
     version: u32,
     host: Option<Section>,
     gpu: Option<Section>,
+    copy: Option<CopySection>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct CopySection {
+    context_ns: u64,
+    import_ns: u64,
+    client: Option<SpeedSection>,
+    staged: Option<SpeedSection>,
+    gds: Option<SpeedSection>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SpeedSection {
+    read_bytes_per_second: u64,
+    write_bytes_per_second: u64,
+    latency_ns: u64,
+}
+
+impl From<CopyCosts> for CopySection {
+    fn from(CopyCosts { context_ns, import_ns, client, staged, gds }: CopyCosts) -> Self {
+        let section = |CopySpeed { read_bytes_per_second, write_bytes_per_second, latency_ns }| {
+            SpeedSection { read_bytes_per_second, write_bytes_per_second, latency_ns }
+        };
+        let [client, staged, gds] = [client, staged, gds].map(|speed| speed.map(section));
+        Self { context_ns, import_ns, client, staged, gds }
+    }
+}
+
+impl From<CopySection> for CopyCosts {
+    fn from(CopySection { context_ns, import_ns, client, staged, gds }: CopySection) -> Self {
+        let speed = |SpeedSection { read_bytes_per_second, write_bytes_per_second, latency_ns }| CopySpeed {
+            read_bytes_per_second,
+            write_bytes_per_second,
+            latency_ns,
+        };
+        let [client, staged, gds] = [client, staged, gds].map(|section| section.map(speed));
+        Self { context_ns, import_ns, client, staged, gds }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -82,12 +131,14 @@ fn version_of(text: &str) -> Option<i64> {
     text.parse::<toml::Table>().ok()?.get("version")?.as_integer()
 }
 
-fn parse(text: &str) -> Result<Profile, String> {
-    if let Some(version) = version_of(text).filter(|&version| version != i64::from(FORMAT)) {
-        return Err(format!("it has format {version}, and this release knows {FORMAT}"));
+fn parse(text: &str) -> Result<DriveProfile, String> {
+    if let Some(version) = version_of(text).filter(|version| !(1..=FORMAT.into()).contains(version)) {
+        return Err(format!("it has format {version}, and this release knows 1 to {FORMAT}"));
     }
-    let Stored { host, gpu, .. } = toml::from_str(text).map_err(|error| error.message().to_owned())?;
-    Ok(Profile { host: host.map(Tuned::try_from).transpose()?, gpu: gpu.map(Tuned::try_from).transpose()? })
+    let Stored { host, gpu, copy, .. } = toml::from_str(text).map_err(|error| error.message().to_owned())?;
+    let tuned =
+        Profile { host: host.map(Tuned::try_from).transpose()?, gpu: gpu.map(Tuned::try_from).transpose()? };
+    Ok(DriveProfile { tuned, copy_costs: copy.map(Into::into) })
 }
 
 /// systemd's state directory, else the system's for root, else the user's.
@@ -117,10 +168,10 @@ impl Profiles {
     }
 
     /// A drive's profile. One that cannot be used is logged once, and counts as empty.
-    pub fn load(&self, drive: &str) -> Profile {
-        let Some(path) = self.path(drive) else { return Profile::default() };
+    pub fn load(&self, drive: &str) -> DriveProfile {
+        let Some(path) = self.path(drive) else { return DriveProfile::default() };
         let loaded = match fs::read_to_string(&path) {
-            Err(_) if !path.exists() => return Profile::default(),
+            Err(_) if !path.exists() => return DriveProfile::default(),
             text => text.map_err(|error| error.to_string()).and_then(|text| parse(&text)),
         };
         loaded.unwrap_or_else(|why| {
@@ -131,7 +182,7 @@ impl Profiles {
                     "ignoring the profile {path}: {why}; remove it, and run `gpuferry tune --apply`"
                 );
             }
-            Profile::default()
+            DriveProfile::default()
         })
     }
 
@@ -146,14 +197,18 @@ impl Profiles {
         names
     }
 
-    /// Replaces the sections that `update` has, keeps the other, and returns the file's path.
-    pub fn save(&self, drive: &str, mut update: Profile) -> Result<PathBuf> {
+    /// Replaces the sections that are given, keeps the others, and returns the file's path.
+    pub fn save(
+        &self,
+        drive: &str,
+        DriveProfile { tuned: mut update, copy_costs }: DriveProfile,
+    ) -> Result<PathBuf> {
         let no_directory = || invalid("the daemon has nowhere to keep profiles; set its profile_directory");
         let path = self.path(drive).ok_or_else(no_directory)?;
         if fs::read_to_string(&path).is_ok_and(|text| version_of(&text) > Some(FORMAT.into())) {
             return Err(invalid(format!("{} is from a newer release; remove it first", printable(&path))));
         }
-        let old = self.load(drive);
+        let DriveProfile { tuned: old, copy_costs: old_costs } = self.load(drive);
         // A sweep that did not compare the routes leaves the earlier verdict.
         if let Some((new, old)) =
             update.gpu.as_mut().zip(old.gpu).filter(|(new, _)| new.route() == Route::Auto)
@@ -161,8 +216,10 @@ impl Profiles {
             new.route = old.route;
         }
         let (host, gpu) = (update.host.or(old.host).map(Into::into), update.gpu.or(old.gpu).map(Into::into));
+        let copy = copy_costs.or(old_costs).map(Into::into);
+        let version = if copy.is_some() { FORMAT } else { 1 };
         let text =
-            toml::to_string(&Stored { version: FORMAT, host, gpu }).map_err(|it| invalid(it.to_string()))?;
+            toml::to_string(&Stored { version, host, gpu, copy }).map_err(|it| invalid(it.to_string()))?;
         parse(&text).map_err(invalid)?;
         replace(&path, &text).map_err(|error| {
             let remedy = "the daemon's profile_directory must be writable for it";
@@ -203,7 +260,7 @@ mod tests {
     #[test]
     fn saving_one_section_keeps_the_other() {
         let (_directory, profiles) = with_file(FORMAT_1);
-        let gpu = profiles.load("d").gpu.unwrap();
+        let gpu = profiles.load("d").tuned.gpu.unwrap();
         let tuning = gpu.tuning.unwrap();
         assert_eq!((gpu.route(), gpu.write_bytes_per_second), (Route::Staged, 6));
         assert_eq!(
@@ -211,17 +268,28 @@ mod tests {
             (8 << 20, 2, Some(true))
         );
         let host = Some(Tuned { route: Route::Host.into(), ..gpu });
-        profiles.save("d", Profile { host, gpu: None }).unwrap();
-        assert_eq!(profiles.load("d"), Profile { host, gpu: Some(gpu) });
+        let path = profiles
+            .save("d", DriveProfile { tuned: Profile { host, gpu: None }, copy_costs: None })
+            .unwrap();
+        let tuned = Profile { host, gpu: Some(gpu) };
+        assert_eq!(profiles.load("d"), DriveProfile { tuned, copy_costs: None });
+        assert_eq!(version_of(&fs::read_to_string(&path).unwrap()), Some(1));
+
+        let client = Some(CopySpeed { read_bytes_per_second: 3, write_bytes_per_second: 4, latency_ns: 5 });
+        let copy_costs = Some(CopyCosts { context_ns: 1, import_ns: 2, client, staged: None, gds: None });
+        profiles.save("d", DriveProfile { copy_costs, ..DriveProfile::default() }).unwrap();
+        profiles.save("d", DriveProfile::default()).unwrap();
+        assert_eq!(profiles.load("d"), DriveProfile { tuned, copy_costs });
+        assert_eq!(version_of(&fs::read_to_string(&path).unwrap()), Some(2));
     }
 
     #[test]
     fn a_damaged_file_is_not_used_and_a_newer_one_is_not_overwritten() {
         for (old, new) in [("depth = 32", "depth = 9999"), ("staged", "fast"), ("[gpu]", "[gpu")] {
-            assert_eq!(with_file(&FORMAT_1.replace(old, new)).1.load("d"), Profile::default());
+            assert_eq!(with_file(&FORMAT_1.replace(old, new)).1.load("d"), DriveProfile::default());
         }
-        let (_directory, profiles) = with_file(&FORMAT_1.replace("version = 1", "version = 2"));
-        assert_eq!(profiles.load("d"), Profile::default());
-        assert!(profiles.save("d", Profile::default()).unwrap_err().message.contains("newer release"));
+        let (_directory, profiles) = with_file(&FORMAT_1.replace("version = 1", "version = 3"));
+        assert_eq!(profiles.load("d"), DriveProfile::default());
+        assert!(profiles.save("d", DriveProfile::default()).unwrap_err().message.contains("newer release"));
     }
 }

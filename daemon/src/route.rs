@@ -3,13 +3,16 @@
 use std::sync::Arc;
 
 use gpuferry_gpu::cufile;
-use gpuferry_proto::{Error, Fallback, Route};
+use gpuferry_proto::{Error, Fallback, GDS_RANGE, Route};
 
-use crate::{Result, files::OpenFile, gpus::Gpu, invalid, plan::Extent};
-
-/// `auto` takes `gds` when the ranges are this long on average: each cuFile call occupies a thread,
-/// where the staged route keeps a ring's whole queue in flight.
-const GDS_RANGE: u64 = 256 << 10;
+use crate::{
+    Result,
+    files::OpenFile,
+    gds_trial,
+    gpus::{GdsUse, Gpu},
+    invalid,
+    plan::Extent,
+};
 
 /// A route, with what it needs to run.
 pub enum Lane {
@@ -55,9 +58,9 @@ impl Notes {
 /// Refuses a route that cannot serve this kind of memory.
 pub fn check(asked: Route, on_gpu: bool) -> Result<()> {
     match (asked, on_gpu) {
-        (Route::Host, true) => {
-            Err(invalid("the host route cannot reach GPU memory; use auto, staged or gds"))
-        }
+        (Route::Host, true) => Err(invalid(
+            "the host route cannot reach GPU memory; use auto, staged or gds, or have the client copy",
+        )),
         (Route::Staged | Route::Gds, false) => Err(invalid(format!(
             "the {asked} route is for GPU memory; name a GPU as the device, or use auto"
         ))),
@@ -84,12 +87,51 @@ pub fn without_gds(asked: Route, gpu: Option<Arc<Gpu>>, notes: &mut Notes) -> La
     gpu.map_or(Lane::Host, Lane::Staged)
 }
 
-/// The lane of a transfer that wants cuFile. This blocks.
-pub fn with_gds(asked: Route, gpu: Arc<Gpu>, file: &OpenFile, notes: &mut Notes) -> Result<Lane> {
-    let registered = gpu.cufile().and_then(|cufile| match file.alignment {
-        Some(_) => file.cufile(&cufile),
-        None => Err(Error::new(libc::EOPNOTSUPP, "it needs a filesystem with O_DIRECT")),
-    });
+/// Registers a file with cuFile. With `extents`, the filesystem must also have passed a trial. This blocks.
+fn register(
+    gpu: &Gpu,
+    file: &OpenFile,
+    write: bool,
+    extents: Option<&[Extent]>,
+) -> Result<Arc<cufile::File>> {
+    let cufile = gpu.cufile()?;
+    let used = GdsUse { gpu: gpu.context.gpu().uuid(), filesystem: file.state.filesystem, write };
+    let verdict = gpu.gds.of_use(used);
+    let failed = |error: &Error| gpu.gds.record(used, Err(error.clone()));
+    if let (Some(Err(error)), Some(_)) = (&verdict, extents) {
+        return Err(error.clone());
+    }
+    if file.alignment.is_none() {
+        return Err(Error::new(libc::EOPNOTSUPP, "it needs a filesystem with O_DIRECT"));
+    }
+    // One file's failure says little of a filesystem that has passed.
+    let registered = file.cufile(&cufile).inspect_err(|error| {
+        if verdict.is_none() {
+            failed(error)
+        }
+    })?;
+    if let (None, Some(extents)) = (verdict, extents) {
+        let trial = gds_trial::run(gpu, file, &registered, extents, write).map_err(|error| {
+            tracing::warn!(drive = %file.drive.name, "GPUDirect Storage has failed its trial: {error}");
+            Error::new(error.errno, format!("it failed a trial on this filesystem: {error}"))
+        });
+        if trial.inspect_err(failed)? {
+            gpu.gds.record(used, Ok(()));
+        }
+    }
+    Ok(registered)
+}
+
+/// The lane of a transfer that wants cuFile. A route that was asked for by name gets no trial. This blocks.
+pub fn with_gds(
+    asked: Route,
+    gpu: Arc<Gpu>,
+    file: &OpenFile,
+    extents: &[Extent],
+    write: bool,
+    notes: &mut Notes,
+) -> Result<Lane> {
+    let registered = register(&gpu, file, write, (asked == Route::Auto).then_some(extents));
     match registered {
         Ok(registered) => {
             if asked == Route::Auto {

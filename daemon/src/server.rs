@@ -158,9 +158,10 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
             memlock_bytes: memlock_limit(),
             acts_as_callers,
             has_peer_directory,
+            gpu_context: config.gpu_context.into(),
         },
         folders: Arc::new(folders).into(),
-        gpus: Gpus::new(drives.clone()),
+        gpus: Gpus::new(config.gpu_context, drives.clone()),
         drives,
         events: Events::new(scrapes.as_ref().map(|_| Metrics::new())),
         roster: Roster::default(),
@@ -204,6 +205,9 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
             false => listen::adopt(passed)?,
         };
         daemon.folders().iter().for_each(reload::announce);
+        if config.gpu_context == proto::GpuContext::Start {
+            tokio::spawn(open_gpus(daemon.clone()));
+        }
         tokio::spawn(log_stalls(daemon.clone(), Duration::from_secs(config.stall_seconds.get().into())));
         tracing::info!(socket = %printable(&path), engine = %engine.engine, version = %launch.version, "listening");
         launch.on_ready.into_iter().for_each(|ready| ready(&path));
@@ -218,6 +222,7 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     if !drained {
         return Err(StartError::Host("stopped with transfers stuck on a drive or a GPU".into()));
     }
+    daemon.gpus.stop();
     daemon.drives.stop();
     workers::wait_until_idle(Instant::now() + CLEANUP_DEADLINE);
     if let Some(error) = gpus::BROKEN.get() {
@@ -227,6 +232,20 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     }
     tracing::info!("stopped");
     Ok(())
+}
+
+/// Opens this node's GPUs ahead of their first use, as soon as they are ready.
+async fn open_gpus(daemon: Arc<Daemon>) {
+    for attempt in 0u64.. {
+        let own = daemon.clone();
+        match tokio::task::spawn_blocking(move || own.gpus.keep_open(own.description.numa_node)).await {
+            Ok(Err(error @ gpuferry_gpu::Error::NotReady)) if attempt == 0 => tracing::warn!("{error}"),
+            Ok(Err(gpuferry_gpu::Error::NotReady)) => {}
+            Ok(Err(error)) => return tracing::warn!("cannot open the GPUs before their first use: {error}"),
+            _ => return,
+        }
+        tokio::time::sleep(Duration::from_secs(2)).await;
+    }
 }
 
 /// `None` for no limit, which is also what `CAP_IPC_LOCK` gives.

@@ -2,15 +2,17 @@
 
 use std::{os::unix::ffi::OsStringExt, pin::Pin, sync::Arc};
 
-use gpuferry_proto::{self as proto, Availability, Route, RouteState, ferry_server::Ferry};
+use gpuferry_proto::{self as proto, ferry_server::Ferry};
 use tokio::sync::mpsc;
 use tokio_stream::{Stream, StreamExt, wrappers::ReceiverStream};
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
     accept::Admission,
+    describe,
     identity::Caller,
     limits::{Charge, Resource},
+    profiles::DriveProfile,
     server::Daemon,
     session::{Query, Session},
 };
@@ -62,7 +64,15 @@ impl Ferry for Service {
 
     async fn describe(&self, request: Request<proto::DescribeRequest>) -> Reply<proto::DescribeResponse> {
         authorise(&request)?;
-        self.blocking(describe).await
+        self.blocking(describe::daemon).await
+    }
+
+    async fn describe_copy(
+        &self,
+        request: Request<proto::DescribeCopyRequest>,
+    ) -> Reply<proto::DescribeCopyResponse> {
+        authorise(&request)?;
+        self.blocking(move |daemon| describe::copy(daemon, request.get_ref())).await
     }
 
     async fn attach(&self, request: Request<Streaming<proto::AttachRequest>>) -> Reply<Self::AttachStream> {
@@ -117,9 +127,12 @@ impl Ferry for Service {
                 "a profile affects every user; apply it as root, as the daemon's user or in its operator_group",
             ));
         }
-        let proto::SaveProfileRequest { filesystem, profile } = request.into_inner();
+        let proto::SaveProfileRequest { filesystem, profile, copy_costs } = request.into_inner();
         self.blocking(move |daemon| {
-            match daemon.drives.save_profile(filesystem, profile.unwrap_or_default()) {
+            match daemon
+                .drives
+                .save_profile(filesystem, DriveProfile { tuned: profile.unwrap_or_default(), copy_costs })
+            {
                 Ok((drive, path)) => {
                     proto::SaveProfileResponse { error: None, drive, path: path.into_os_string().into_vec() }
                 }
@@ -127,49 +140,5 @@ impl Ferry for Service {
             }
         })
         .await
-    }
-}
-
-/// This initialises CUDA, which blocks, but creates no context.
-fn describe(daemon: &Daemon) -> proto::DescribeResponse {
-    let state = |route: Route, (availability, reason): (Availability, String)| RouteState {
-        route: route.into(),
-        availability: availability.into(),
-        reason,
-    };
-    let unusable = |why: &dyn ToString| (Availability::Unusable, why.to_string());
-    let found = gpuferry_gpu::Gpu::all();
-    let (staged, gds) = match &found {
-        Err(error) => (unusable(error), unusable(error)),
-        Ok(gpus) => {
-            let gds = match (daemon.gpus.gds_verdict(), gpuferry_gpu::cufile::installed_version()) {
-                (Some(Err(error)), _) => unusable(&error),
-                (_, Err(error)) => unusable(&error),
-                (Some(Ok(())), Ok(version)) => {
-                    (Availability::Usable, format!("cuFile {version}, on mounts that support it"))
-                }
-                (None, Ok(version)) => (
-                    Availability::Untried,
-                    format!(
-                        "cuFile {version} is installed; the first large GPU transfer shows whether GDS is real"
-                    ),
-                ),
-            };
-            ((Availability::Usable, format!("CUDA has {} GPU(s)", gpus.len())), gds)
-        }
-    };
-    let in_smi_order = gpuferry_gpu::nvml::uuids().unwrap_or_default();
-    let gpu = |gpu: gpuferry_gpu::Gpu| proto::Gpu {
-        uuid: gpu.uuid().to_string(),
-        name: gpu.name().unwrap_or_default(),
-        index: in_smi_order.iter().position(|uuid| *uuid == Some(gpu.uuid())).map(|index| index as u32),
-    };
-    let host = (Availability::Usable, format!("by the {} engine", daemon.description.engine()));
-    let drive = |(name, profile)| proto::Drive { name, profile: Some(profile) };
-    proto::DescribeResponse {
-        drives: daemon.drives.reload_profiles().into_iter().map(drive).collect(),
-        daemon: Some(daemon.describe()),
-        gpus: found.into_iter().flatten().map(gpu).collect(),
-        routes: vec![state(Route::Host, host), state(Route::Staged, staged), state(Route::Gds, gds)],
     }
 }

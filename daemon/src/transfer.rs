@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use gpuferry_proto::{Completion, Engine, Error, Progress, Route, Stage, Timing, Tuning, WriteMode};
+use gpuferry_proto::{Completion, Copier, Engine, Error, Progress, Route, Stage, Timing, Tuning, WriteMode};
 
 use crate::{
     Result,
@@ -90,6 +90,8 @@ pub struct Request {
     pub write: Option<WriteMode>,
     pub on_handle: bool,
     pub route: Route,
+    /// Whether its host buffers are the client's way to or from a GPU.
+    pub is_copied_by_client: bool,
     pub tuning: Tuning,
     pub strict: bool,
     /// A read through the page cache.
@@ -102,7 +104,7 @@ impl Request {
     pub fn start(mut self, file: Arc<File>, ticket: Ticket) {
         ticket.tracker.place_on(&file.drive.name);
         let mut notes = Notes::default();
-        let profile = *file.drive.profile.lock();
+        let profile = file.drive.profile.lock().tuned;
         let tuned = if self.gpu.is_some() { profile.gpu } else { profile.host }.unwrap_or_default();
         // A profile was measured on one large range, and says nothing of many small ones.
         if let Some(tuning) =
@@ -124,7 +126,14 @@ impl Request {
                 // Opening cuFile must not hold the drive's threads, nor a stuck drive the GPU's.
                 let opens = file.drive.opens.clone();
                 let untried = Some(gpu.clone()).filter(|gpu| !gpu.has_tried_cufile());
-                let choose = move || match route::with_gds(self.route, gpu, &file, &mut notes) {
+                let choose = move || match route::with_gds(
+                    self.route,
+                    gpu,
+                    &file,
+                    &self.extents,
+                    self.write.is_some(),
+                    &mut notes,
+                ) {
                     Ok(lane) => self.send_to_drive(lane, notes, file, ticket),
                     Err(error) => {
                         file.drop_here();
@@ -173,12 +182,12 @@ impl Request {
                 .map(|it| Alignment { file: it.file.max(least), ..it }),
             block: if self.tuning.block_size == 0 { SLOT } else { self.tuning.block_size.into() },
         };
-        let (chunks, bytes) = match self.tuning.queue_depth {
-            // cuFile's 16 calls stay busy while other slots are being copied.
-            0 => (128, if is_gds { 48 << 20 } else { 32 << 20 }),
-            chunks => (chunks, u64::MAX),
+        let (chunks, size) = match self.tuning.queue_depth {
+            // cuFile's calls stay busy while other slots are being copied.
+            0 => (128, Some(if is_gds { 1.5 } else { 1.0 })),
+            chunks => (chunks, None),
         };
-        let window = Window { chunks, bytes, in_waves: self.tuning.sequential_requests() };
+        let window = Window { chunks, size, in_waves: self.tuning.sequential_requests() };
 
         if let Some(why) = file.drive.engine.fallback.as_ref().filter(|_| !is_gds) {
             notes.fall_back("no_io_uring", why);
@@ -206,6 +215,7 @@ impl Request {
             write: self.write,
             on_handle: self.on_handle,
             strict: self.strict,
+            is_copied_by_client: self.is_copied_by_client,
             owner: Owner { limit: file.limit, ..self.owner },
             end,
             rules,
@@ -233,6 +243,7 @@ pub struct Transfer {
     pub file: Arc<File>,
     pub ticket: Ticket,
     pub owner: Owner,
+    pub is_copied_by_client: bool,
     write: Option<WriteMode>,
     on_handle: bool,
     strict: bool,
@@ -349,7 +360,12 @@ impl Transfer {
         if outcome.cached > 0 && self.rules.direct.is_some() {
             self.notes.reasons.push("partial pages went through the page cache".into());
         }
-        let Self { lane, notes, file, ticket, .. } = *self;
+        let Self { lane, notes, file, ticket, is_copied_by_client, .. } = *self;
+        let copied_by = match lane {
+            Lane::Host if is_copied_by_client => Copier::Client,
+            Lane::Host => Copier::Auto,
+            Lane::Staged(_) | Lane::Gds(..) => Copier::Daemon,
+        };
         let mut completion = Completion {
             bytes: outcome.bytes,
             bytes_bounced: outcome.bounced,
@@ -359,6 +375,7 @@ impl Transfer {
             reason: notes.reasons.join("; "),
             fallbacks: notes.fallbacks,
             timing: None,
+            copied_by: copied_by.into(),
         };
         // By the completion, a written file is closed and a failed temporary is gone.
         drop(lane);

@@ -1,8 +1,14 @@
 //! A GPU's primary context: the one that CUDA's runtime, and so PyTorch, also uses.
 
-use std::{ptr, sync::Arc};
+use std::{
+    cell::Cell,
+    marker::PhantomData,
+    ptr,
+    sync::{Arc, Weak},
+};
 
-use cudarc::driver::sys::CUcontext;
+use cudarc::driver::sys::{CUcontext, CUstreamCaptureMode};
+use parking_lot::Mutex;
 
 use crate::{
     Gpu, Result,
@@ -20,14 +26,55 @@ struct Retained {
     raw: usize,
 }
 
+/// The shares that exist, so that another costs no driver call.
+static RETAINED: Mutex<Vec<Weak<Retained>>> = Mutex::new(Vec::new());
+
+thread_local! {
+    /// The context that this thread has entered, or 0.
+    static ENTERED: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Keeps a context current on this thread, and the thread exempt from other threads' graph captures.
+pub struct Entered<'a> {
+    /// What to restore. It is `None` where the thread had entered this context already.
+    previous: Option<(usize, CUstreamCaptureMode)>,
+    driver: &'a Driver,
+    _stays_on_its_thread: PhantomData<*const ()>,
+}
+
+impl Drop for Entered<'_> {
+    fn drop(&mut self) {
+        if let Some((context, mut mode)) = self.previous {
+            ENTERED.set(context);
+            // SAFETY: undoes the two calls of `enter`, and writes only temporaries.
+            unsafe {
+                let _ = cuda!(self.driver, cuThreadExchangeStreamCaptureMode(&mut mode));
+                let _ = cuda!(self.driver, cuCtxPopCurrent_v2(&mut ptr::null_mut()));
+            }
+        }
+    }
+}
+
 impl Context {
     /// Creates the context, or shares it if it exists.
     pub fn new(gpu: Gpu) -> Result<Self> {
+        let known = RETAINED.lock().clone();
+        if let Some(retained) = known.iter().filter_map(Weak::upgrade).find(|it| it.gpu == gpu) {
+            return Ok(Self(retained));
+        }
         let driver = Driver::get()?;
         let mut raw = ptr::null_mut();
         // SAFETY: only fills in the local; `Retained` gives the share back.
         unsafe { cuda!(driver, cuDevicePrimaryCtxRetain(&mut raw, gpu.device)) }?;
-        Ok(Self(Arc::new(Retained { driver, gpu, raw: raw as usize })))
+        let retained = Arc::new(Retained { driver, gpu, raw: raw as usize });
+        let mut known = RETAINED.lock();
+        known.retain(|it| it.strong_count() > 0);
+        known.push(Arc::downgrade(&retained));
+        Ok(Self(retained))
+    }
+
+    pub(crate) fn raw(&self) -> CUcontext {
+        self.0.raw as CUcontext
     }
 
     /// The GPU that it is on.
@@ -35,21 +82,34 @@ impl Context {
         self.0.gpu
     }
 
-    /// Waits for all of this process's work on the GPU.
+    /// Waits for all of this process's work on the GPU. CUDA ends any graph capture that is under way.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: takes no pointer.
         self.run(|driver| unsafe { cuda!(driver, cuCtxSynchronize()) })
     }
 
-    /// Runs `calls` with this context current, and leaves the thread's own as it was.
-    pub(crate) fn run<T>(&self, calls: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
+    /// Enters the context for several operations, each of which would otherwise do so itself.
+    ///
+    /// By default, a capture on one thread forbids most calls on all others, and such a call ends it.
+    /// The relaxed mode lifts that for this thread.
+    pub fn enter(&self) -> Result<Entered<'_>> {
         let driver = self.0.driver;
-        // SAFETY: `self` keeps the context alive until after the pop.
-        unsafe { cuda!(driver, cuCtxPushCurrent_v2(self.0.raw as CUcontext)) }?;
-        let result = calls(driver);
-        // SAFETY: pops what was pushed above, into a temporary.
-        let _ = unsafe { cuda!(driver, cuCtxPopCurrent_v2(&mut ptr::null_mut())) };
-        result
+        let mut entered = Entered { previous: None, driver, _stays_on_its_thread: PhantomData };
+        if ENTERED.get() != self.0.raw {
+            let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+            // SAFETY: the result borrows `self`, which keeps the context alive until after the pop.
+            unsafe { cuda!(driver, cuCtxPushCurrent_v2(self.raw())) }?;
+            // SAFETY: only exchanges the local for one of the three modes.
+            let exchanged = unsafe { cuda!(driver, cuThreadExchangeStreamCaptureMode(&mut mode)) };
+            entered.previous = Some((ENTERED.replace(self.0.raw), mode));
+            exchanged?;
+        }
+        Ok(entered)
+    }
+
+    /// Runs `calls` in this context, and leaves the thread as it was.
+    pub(crate) fn run<T>(&self, calls: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
+        calls(self.enter()?.driver)
     }
 }
 

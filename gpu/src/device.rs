@@ -1,6 +1,6 @@
 //! Finding GPUs. Ordinals differ between processes, so a GPU's identity is its UUID.
 
-use std::{ffi::CStr, fmt, str::FromStr};
+use std::{ffi::CStr, fmt, path::Path, str::FromStr, sync::OnceLock};
 
 use cudarc::driver::sys::{CUdevice, CUuuid};
 
@@ -42,6 +42,11 @@ pub fn driver_version() -> Result<String> {
     Ok(format!("{}.{}", version / 1000, version % 1000 / 10))
 }
 
+/// The toolkit's stub, if the loader found that ahead of the driver that is in use.
+pub fn passed_over_stub() -> Option<&'static Path> {
+    Driver::get().ok()?.stub.as_deref()
+}
+
 /// A GPU that this process can see.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Gpu {
@@ -53,15 +58,25 @@ pub struct Gpu {
 impl Gpu {
     /// Every visible GPU, in this process's CUDA order.
     pub fn all() -> Result<Vec<Self>> {
-        (0..Self::count()?).map(Self::by_ordinal).collect()
+        Self::visible().map(Vec::from)
+    }
+
+    fn visible() -> Result<&'static [Self]> {
+        static VISIBLE: OnceLock<Vec<Gpu>> = OnceLock::new();
+        if let Some(gpus) = VISIBLE.get() {
+            return Ok(gpus);
+        }
+        let gpus = (0..Self::count()?).map(Self::query).collect::<Result<_>>()?;
+        Ok(VISIBLE.get_or_init(|| gpus))
     }
 
     /// The GPU that CUDA numbers so in this process, after `CUDA_VISIBLE_DEVICES`.
     pub fn by_ordinal(ordinal: u32) -> Result<Self> {
-        let count = Self::count()?;
-        if ordinal >= count {
-            return Err(Error::UnknownOrdinal { ordinal, count });
-        }
+        let gpus = Self::visible()?;
+        gpus.get(ordinal as usize).copied().ok_or(Error::UnknownOrdinal { ordinal, count: gpus.len() as u32 })
+    }
+
+    fn query(ordinal: u32) -> Result<Self> {
         let driver = Driver::get()?;
         let (mut device, mut uuid) = (0, CUuuid { bytes: [0; 16] });
         // SAFETY: both calls only fill in the locals given.
@@ -78,7 +93,7 @@ impl Gpu {
 
     /// The GPU with this UUID.
     pub fn by_uuid(uuid: Uuid) -> Result<Self> {
-        Self::all()?.into_iter().find(|gpu| gpu.uuid == uuid).ok_or(Error::UnknownUuid(uuid))
+        Self::visible()?.iter().copied().find(|gpu| gpu.uuid == uuid).ok_or(Error::UnknownUuid(uuid))
     }
 
     /// The number that CUDA gives it in this process.

@@ -14,6 +14,21 @@ pub enum Error {
         "no usable NVIDIA driver: {0}; install the driver (in a container, pass the GPU in), or use host memory"
     )]
     NoDriver(String),
+    /// The only driver library that could be loaded is the toolkit's stub.
+    #[error(
+        "no usable NVIDIA driver: libcuda.so.1 is the CUDA toolkit's stub; take its stubs folder off LD_LIBRARY_PATH, and install the driver"
+    )]
+    OnlyStub,
+    /// The GPUs wait for the fabric manager.
+    #[error(
+        "the GPUs are not ready (CUDA error 802), as on a host with NVSwitch until its fabric manager runs; see `systemctl status nvidia-fabricmanager`"
+    )]
+    NotReady,
+    /// A stream is being captured into a graph.
+    #[error(
+        "the CUDA stream is being captured into a graph, which cannot hold a transfer; start it before the capture, or on another stream"
+    )]
+    Capturing,
     /// No GPU has this number.
     #[error(
         "unknown device {ordinal}: {count} GPU(s) are visible, numbered from 0; check nvidia-smi and CUDA_VISIBLE_DEVICES"
@@ -32,7 +47,7 @@ pub enum Error {
     BadRange(String),
     /// CUDA IPC cannot share this memory.
     #[error(
-        "CUDA IPC cannot share this memory (it comes from a pool, expandable segments or managed memory)"
+        "CUDA IPC cannot share this memory (it is pooled or managed, or its chunks cannot be exported as descriptors)"
     )]
     NotExportable,
     /// A driver call failed.
@@ -62,8 +77,12 @@ impl Error {
     /// The closest Linux error number.
     pub fn errno(&self) -> i32 {
         match self {
-            Self::NoDriver(_) | Self::UnknownOrdinal { .. } | Self::UnknownUuid(_) => libc::ENODEV,
-            Self::BadRange(_) => libc::EINVAL,
+            Self::NoDriver(_)
+            | Self::OnlyStub
+            | Self::NotReady
+            | Self::UnknownOrdinal { .. }
+            | Self::UnknownUuid(_) => libc::ENODEV,
+            Self::BadRange(_) | Self::Capturing => libc::EINVAL,
             Self::NotExportable | Self::NoGds(_) => libc::EOPNOTSUPP,
             Self::Cuda { code: 2, .. } => libc::ENOMEM,
             Self::CuFile { code: code @ 1..=4095, .. } => *code as i32,

@@ -1,39 +1,79 @@
 //! GPU memory, and host memory pinned for copies.
 
-use std::ffi::c_void;
-
-use cudarc::driver::sys::{CU_MEMHOSTREGISTER_PORTABLE, CUpointer_attribute};
-
-use crate::{
-    Context, Error, Gpu, Result,
-    driver::{Driver, cuda},
+use std::{
+    collections::BTreeMap,
+    ffi::c_void,
+    sync::{Arc, Weak},
 };
 
-/// An allocation from `cuMemAlloc`, the kind that both CUDA IPC and cuFile accept.
+use cudarc::driver::sys::CU_MEMHOSTREGISTER_PORTABLE;
+use parking_lot::Mutex;
+
+use crate::{Context, Result, driver::cuda};
+
+/// The driver shares memory in blocks of this size, so allocations are made in multiples of it.
+pub(crate) const SHARING_UNIT: u64 = 2 << 20;
+
+/// Memory up to this size is cut from a block that it shares with other small memory.
+const SMALL: u64 = SHARING_UNIT / 2;
+
+/// For each GPU, the block that small memory is being cut from, and how much of it has been used.
+static OPEN_BLOCKS: Mutex<BTreeMap<i32, (Weak<Block>, u64)>> = Mutex::new(BTreeMap::new());
+
+struct Block {
+    context: Context,
+    address: u64,
+}
+
+impl Block {
+    fn new(context: &Context, len: u64) -> Result<Arc<Self>> {
+        let (size, mut address) = (len.checked_next_multiple_of(SHARING_UNIT).unwrap_or(len), 0);
+        // SAFETY: only fills in the local; `Drop` frees the memory.
+        context.run(|driver| unsafe { cuda!(driver, cuMemAlloc_v2(&mut address, size as usize)) })?;
+        Ok(Arc::new(Self { context: context.clone(), address }))
+    }
+
+    /// A block with room for `len` more bytes, and where they start in it.
+    fn with_room(context: &Context, len: u64) -> Result<(Arc<Self>, u64)> {
+        let (device, len) = (context.gpu().device, len.max(1).next_multiple_of(512));
+        if let Some((block, used)) = OPEN_BLOCKS.lock().get_mut(&device)
+            && *used + len <= SHARING_UNIT
+            && let Some(block) = block.upgrade()
+        {
+            return Ok((block, std::mem::replace(used, *used + len)));
+        }
+        let block = Self::new(context, SHARING_UNIT)?;
+        OPEN_BLOCKS.lock().insert(device, (Arc::downgrade(&block), len));
+        Ok((block, 0))
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: `self` owns the allocation, and whoever used its addresses kept `self` alive.
+        let _ = self.context.run(|driver| unsafe { cuda!(driver, cuMemFree_v2(self.address)) });
+    }
+}
+
+/// Memory from `cuMemAlloc`, the kind that both CUDA IPC and cuFile accept.
 pub struct DeviceMemory {
     range: DeviceRange,
+    _block: Arc<Block>,
 }
 
 impl DeviceMemory {
-    /// Allocates uninitialised memory.
+    /// Allocates uninitialised memory. Sharing it exposes no memory that came from anywhere else.
     pub fn new(context: &Context, len: usize) -> Result<Self> {
-        let mut address = 0;
-        // SAFETY: only fills in the local; `Drop` frees the memory.
-        context.run(|driver| unsafe { cuda!(driver, cuMemAlloc_v2(&mut address, len.max(1))) })?;
-        Ok(Self { range: DeviceRange { context: context.clone(), address, len: len as u64 } })
+        let len = len as u64;
+        let (block, offset) =
+            if len <= SMALL { Block::with_room(context, len)? } else { (Block::new(context, len)?, 0) };
+        let range = DeviceRange { context: context.clone(), address: block.address + offset, len };
+        Ok(Self { range, _block: block })
     }
 
     /// Where it is.
     pub fn range(&self) -> &DeviceRange {
         &self.range
-    }
-}
-
-impl Drop for DeviceMemory {
-    fn drop(&mut self) {
-        let DeviceRange { context, address, .. } = &self.range;
-        // SAFETY: `self` owns the allocation, and whoever used its address kept `self` alive.
-        let _ = context.run(|driver| unsafe { cuda!(driver, cuMemFree_v2(*address)) });
     }
 }
 
@@ -46,28 +86,6 @@ pub struct DeviceRange {
     pub address: u64,
     /// Its length.
     pub len: u64,
-}
-
-impl DeviceRange {
-    /// Asks the driver which GPU holds memory that someone else allocated.
-    pub fn locate(address: u64, len: u64) -> Result<Self> {
-        let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
-        let ordinal = pointer_attribute(Driver::get()?, attribute, address)
-            .map_err(|error| Error::BadRange(format!("address {address:#x} is not GPU memory: {error}")))?;
-        Ok(Self { context: Context::new(Gpu::by_ordinal(ordinal)?)?, address, len })
-    }
-}
-
-/// Reads an attribute that is an integer or a boolean.
-pub(crate) fn pointer_attribute(
-    driver: &Driver,
-    attribute: CUpointer_attribute,
-    address: u64,
-) -> Result<u32> {
-    let mut value = 0u64;
-    // SAFETY: the driver only looks the address up, and no attribute is wider than the local.
-    unsafe { cuda!(driver, cuPointerGetAttribute((&raw mut value).cast(), attribute, address)) }?;
-    Ok(value as u32)
 }
 
 /// Keeps host memory page-locked, so that copies to and from it are asynchronous and direct.
@@ -87,6 +105,14 @@ impl Pinned {
             cuda!(driver, cuMemHostRegister_v2(start.cast(), len, CU_MEMHOSTREGISTER_PORTABLE))
         })?;
         Ok(Self { context: context.clone(), address: start as usize })
+    }
+
+    /// Unpins memory on which others may have queued copies, on streams that are not known here.
+    ///
+    /// Synchronising the device would end any graph capture. Freeing GPU memory also waits for the
+    /// queued work, which PyTorch's allocator relies on, and leaves a capture alone.
+    pub fn unpin_after_queued_copies(self) {
+        drop(Block::new(&self.context, SHARING_UNIT));
     }
 }
 

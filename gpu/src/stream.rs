@@ -2,25 +2,16 @@
 
 use std::ptr;
 
-use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream, CUstream_flags};
+use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream, CUstream_flags, CUstreamCaptureStatus};
+use parking_lot::Mutex;
 
-use crate::{Context, Result, driver::cuda};
-
-/// Where a copy's two ends are.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum CopyKind {
-    /// From host memory to the GPU.
-    HostToDevice,
-    /// From the GPU to host memory.
-    DeviceToHost,
-    /// Within the GPU.
-    DeviceToDevice,
-}
+use crate::{Context, CopyKind, Error, Result, copies::CopyLists, driver::cuda};
 
 /// A stream that neither waits for nor holds up the default stream.
 pub struct Stream {
     context: Context,
     raw: usize,
+    lists: Mutex<CopyLists>,
 }
 
 impl Stream {
@@ -30,11 +21,11 @@ impl Stream {
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: only fills in the local.
         context.run(|driver| unsafe { cuda!(driver, cuStreamCreate(&mut raw, flags)) })?;
-        Ok(Self { context: context.clone(), raw: raw as usize })
+        Ok(Self { context: context.clone(), raw: raw as usize, lists: Mutex::default() })
     }
 
-    /// Queues copies, each given as (destination, source, length). After an error, those before it
-    /// are still queued.
+    /// Queues copies, each given as (destination, source, length), in few calls and in no particular order.
+    /// After an error, some may still be queued.
     ///
     /// # Safety
     /// All the memory is of the stated kind, and stays valid and otherwise untouched until the stream
@@ -44,26 +35,9 @@ impl Stream {
         kind: CopyKind,
         copies: impl IntoIterator<Item = (u64, u64, u64)>,
     ) -> Result<()> {
-        let stream = self.raw as CUstream;
-        self.context.run(|driver| {
-            copies.into_iter().try_for_each(|(to, from, len)| {
-                let len = len as usize;
-                // SAFETY: as the caller promised.
-                unsafe {
-                    match kind {
-                        CopyKind::HostToDevice => {
-                            cuda!(driver, cuMemcpyHtoDAsync_v2(to, from as _, len, stream))
-                        }
-                        CopyKind::DeviceToHost => {
-                            cuda!(driver, cuMemcpyDtoHAsync_v2(to as _, from, len, stream))
-                        }
-                        CopyKind::DeviceToDevice => {
-                            cuda!(driver, cuMemcpyDtoDAsync_v2(to, from, len, stream))
-                        }
-                    }
-                }
-            })
-        })
+        // SAFETY: as the caller promised; `self` keeps the stream alive.
+        self.context
+            .run(|driver| unsafe { self.lists.lock().queue(driver, self.raw as CUstream, kind, copies) })
     }
 
     /// Makes `event` stand for everything queued so far.
@@ -83,6 +57,48 @@ impl Drop for Stream {
     fn drop(&mut self) {
         // SAFETY: `self` owns the stream; the driver lets queued work finish.
         let _ = self.context.run(|driver| unsafe { cuda!(driver, cuStreamDestroy_v2(self.raw as CUstream)) });
+    }
+}
+
+/// A stream of the caller's, for as long as it is borrowed.
+#[derive(Debug, Clone, Copy)]
+pub struct ForeignStream(usize);
+
+impl ForeignStream {
+    /// # Safety
+    /// While the result is in use, `raw` is a live `CUstream` or one of CUDA's numbers for a default stream.
+    pub unsafe fn new(raw: usize) -> Self {
+        Self(raw)
+    }
+
+    /// Whether it belongs to this context. Every context has the default streams.
+    pub fn is_in(self, context: &Context) -> Result<bool> {
+        const LAST_DEFAULT_STREAM: usize = 2;
+        if self.0 <= LAST_DEFAULT_STREAM {
+            return Ok(true);
+        }
+        let mut owner = ptr::null_mut();
+        // SAFETY: the stream is live, and only the local is written.
+        context.run(|driver| unsafe { cuda!(driver, cuStreamGetCtx(self.0 as CUstream, &mut owner)) })?;
+        Ok(owner == context.raw())
+    }
+
+    /// Makes `event` stand for everything queued on it so far. A stream that is being captured is
+    /// refused, since the event would become part of the graph and asking after it would end the capture.
+    pub fn record(self, event: &Event) -> Result<()> {
+        const CAPTURE_IMPLICIT: u32 = 906;
+        event.context.run(|driver| {
+            let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+            // SAFETY: the stream is live, and the driver puts one of the three states in the local.
+            match unsafe { cuda!(driver, cuStreamIsCapturing(self.0 as CUstream, &mut status)) } {
+                // SAFETY: the stream is live.
+                Ok(()) if status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => unsafe {
+                    event.record_raw(self.0)
+                },
+                Ok(()) | Err(Error::Cuda { code: CAPTURE_IMPLICIT, .. }) => Err(Error::Capturing),
+                Err(error) => Err(error),
+            }
+        })
     }
 }
 
@@ -111,6 +127,27 @@ impl Event {
         // SAFETY: as the caller promised; `self` keeps the event alive.
         self.context
             .run(|driver| unsafe { cuda!(driver, cuEventRecord(self.raw as CUevent, stream as CUstream)) })
+    }
+
+    /// Makes this stand for all of the process's work on the GPU so far. Returns false, having done
+    /// nothing, before CUDA 12.5. As with [`Context::synchronize`], CUDA ends any graph capture under way.
+    pub fn record_everything(&self) -> Result<bool> {
+        self.context.run(|driver| {
+            let Some(record) = driver.record_context else { return Ok(false) };
+            // SAFETY: `self` keeps the event and its context alive.
+            driver.check("cuCtxRecordEvent", unsafe { record(self.context.raw(), self.raw as CUevent) })?;
+            Ok(true)
+        })
+    }
+
+    /// Whether the work that it stands for has finished. This does not wait.
+    pub fn is_done(&self) -> Result<bool> {
+        const NOT_READY: u32 = 600;
+        // SAFETY: `self` keeps the event alive.
+        self.context.run(|driver| match unsafe { (driver.cuEventQuery)(self.raw as CUevent) } {
+            NOT_READY => Ok(false),
+            code => driver.check("cuEventQuery", code).map(|()| true),
+        })
     }
 
     /// Waits for the work that it stands for.

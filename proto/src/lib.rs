@@ -20,6 +20,10 @@ pub const HOST: &str = "host";
 /// The reason of a host transfer that went through a bounce buffer without being misaligned.
 pub const BOUNCED_EDGES: &str = "edges and small ranges went through a bounce buffer";
 
+/// The `auto` route takes `gds` when a transfer's ranges are this long on average. Each cuFile call
+/// occupies a thread, where the staged route keeps io_uring's whole queue in flight.
+pub const GDS_RANGE: u64 = 256 << 10;
+
 /// The HTTP/2 window of a stream.
 pub const STREAM_WINDOW: u32 = 1 << 20;
 
@@ -57,6 +61,17 @@ pub fn is_folder_name(name: &str) -> bool {
 /// A file as users write it: `FOLDER:path`, or the path alone for one that was passed.
 pub fn file_name(folder: &str, path: &[u8]) -> Vec<u8> {
     [folder.as_bytes(), if folder.is_empty() { b"" } else { b":" }, path].concat()
+}
+
+impl Completion {
+    /// Who copied to or from the GPU; `None` for host memory.
+    pub fn copier(&self) -> Option<Copier> {
+        match self.copied_by() {
+            // A daemon from before the field says only the route.
+            Copier::Auto => matches!(self.route(), Route::Staged | Route::Gds).then_some(Copier::Daemon),
+            copier => Some(copier),
+        }
+    }
 }
 
 impl WatchRequest {
@@ -166,6 +181,8 @@ macro_rules! names {
 }
 
 names!(Route { Auto => "auto", Host => "host", Staged => "staged", Gds => "gds" });
+names!(Copier { Auto => "auto", Daemon => "daemon", Client => "client" });
+names!(GpuContext { Start => "start", FirstUse => "first_use", Never => "never" });
 names!(Engine { Unspecified => "none", IoUring => "io_uring", Threads => "threads", Cufile => "cufile" });
 names!(Direction { Read => "read", Write => "write" });
 names!(WriteMode { InPlace => "in_place", Sync => "sync", Atomic => "atomic" });

@@ -27,12 +27,19 @@ fn a_good_host_is_verified_on_every_route_and_nothing_is_left() {
     require!(has_double(), "it needs two doubled GPUs");
     let daemon = Daemon::start();
     let report = findings(&mut daemon.command("doctor --verify"), 0);
-    for what in ["host memory", "GPU 0, staged", "GPU 0, gds", "GPU 1, staged", "GPU 1, gds"] {
+    for what in [
+        "host memory",
+        "GPU 0, the client's copy",
+        "GPU 0, staged",
+        "GPU 0, gds",
+        "GPU 1, staged",
+        "GPU 1, gds",
+    ] {
         assert_mentions(&report, &[&format!("ok verify data: {what}: 72.00 MiB written, read and compared")]);
     }
     assert_mentions(
         &report,
-        &["ok driver CUDA 12.2", "ok gds data: GPU 1", "ok O_DIRECT data:", "huge pages"],
+        &["ok driver CUDA 13.0", "ok gds data: GPU 1", "ok O_DIRECT data:", "huge pages"],
     );
     assert!(names_in(&daemon.directory).is_empty());
 }
@@ -44,6 +51,9 @@ fn imitation_gds_and_a_failing_gpu_are_told_apart() {
         ("CUDA_DOUBLE_GDS", "compat", 0, "warning gds data: GPU 0 is not real GDS"),
         ("CUDA_DOUBLE_GDS", "no-mount", 0, "mount has no GPUDirect Storage"),
         ("CUDA_DOUBLE_FAULTS", "cuFileRead:1:5030", 1, "failure verify data: GPU 0, gds"),
+        ("CUDA_DOUBLE_IMPORTS", "none", 0, "warning import data: GPU 0: the staged route cannot run"),
+        ("CUDA_DOUBLE_FABRIC_FILE", "/dev/null/never", 1, "failure fabric it waits"),
+        ("GPUFERRY_CUFILE", "/dev/null/none", 0, "warning cufile the daemon finds no cuFile"),
         ("CUDA_VISIBLE_DEVICES", "1", 0, "does not see GPU 0"),
     ] {
         let daemon = Daemon::with(|serve| _ = serve.env(setting, value));

@@ -155,13 +155,13 @@ fn any_command() -> impl Strategy<Value = Option<Kind>> {
     );
     let transfer = (
         any_file(),
-        [choice(), choice(), choice(), choice()],
+        [choice(), choice(), choice(), choice(), choice()],
         prop::collection::vec(segment, 0..4),
         tuning,
         any::<(bool, Option<u32>)>(),
     )
         .prop_map(
-            |(file, [direction, route, mode, priority], segments, tuning, (strict, permissions))| {
+            |(file, [direction, route, mode, priority, copy], segments, tuning, (strict, permissions))| {
                 Kind::Transfer(proto::Transfer {
                     cached: permissions.is_some(),
                     file,
@@ -169,6 +169,8 @@ fn any_command() -> impl Strategy<Value = Option<Kind>> {
                     segments,
                     device: String::new(),
                     route,
+                    copy,
+                    copy_device: if strict { "GPU-\u{1b}".into() } else { String::new() },
                     mode,
                     priority,
                     tuning,
@@ -182,6 +184,15 @@ fn any_command() -> impl Strategy<Value = Option<Kind>> {
     let memory = prop_oneof![
         (number(), number())
             .prop_map(|(descriptors, length)| Memory::Host(proto::HostMemory { descriptors, length })),
+        (uuid.clone(), prop::collection::vec(number(), 0..3), [number(), number(), number()]).prop_map(
+            |(uuid, sizes, [descriptors, offset, length])| Memory::GpuChunks(proto::GpuChunks {
+                uuid,
+                descriptors,
+                sizes,
+                offset,
+                length
+            })
+        ),
         (uuid, 63..66usize, number(), number()).prop_map(|(uuid, len, offset, length)| Memory::Gpu(
             proto::GpuMemory { uuid, ipc_handle: vec![0; len], offset, length }
         )),

@@ -236,7 +236,7 @@ fn a_user_watches_only_their_own_and_operators_watch_all() {
 fn a_users_write_through_cufile_is_their_own_too() {
     require!(is_root(), NOT_ROOT);
     require!(cuda::on_double(), cuda::NOT_DOUBLE);
-    let daemon = open_to_all(Daemon::start());
+    let daemon = open_to_all(Daemon::with(|serve| _ = serve.env("CUDA_DOUBLE_IMPORTS", "any")));
     let double = std::env::split_paths(&std::env::var_os("LD_LIBRARY_PATH").unwrap())
         .map(|it| it.join("libcuda.so.1"))
         .find(|it| it.exists());

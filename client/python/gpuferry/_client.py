@@ -11,9 +11,9 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
-from . import _native
-from ._memory import Range, Stream, describe, describe_all
-from ._native import Buffer, Completion, Future, Handle
+from . import _imports, _native
+from ._memory import Range, Stream, as_tuple, describe, describe_all
+from ._native import Buffer, Completion, Future, Handle, Hold
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +28,7 @@ File: TypeAlias = Path | Handle | int | _HasDescriptor
 Mode: TypeAlias = Literal["in_place", "sync", "atomic"]
 Priority: TypeAlias = Literal["urgent", "normal", "bulk"]
 Route: TypeAlias = Literal["auto", "host", "staged", "gds"]
+Copy: TypeAlias = Literal["auto", "daemon", "client"]
 Device: TypeAlias = "int | str | torch.device | None"
 
 # Block size, queue depth, parallelism, single submission and sequential requests.
@@ -83,22 +84,32 @@ def _device(device: Device) -> str:
 class Registration:
     """Keeps GPU memory imported by the daemon, and allocated. As a context manager it releases."""
 
-    def __init__(self, client: Client, buffer: Buffer) -> None:
+    def __init__(self, client: Client, buffer: Buffer | Hold, owner: object = None) -> None:
         self._client = client
-        self._buffer: Buffer | None = buffer
-        self.reachable: bool = client._connected().register(buffer)
-        """Whether the daemon can reach the memory. If not, the client stages its bytes."""
+        self._memory: tuple[Buffer | Hold, object] | None = buffer, owner
+        connection = client._connected()
+        self.reachable: bool = (
+            connection.register(buffer) if isinstance(buffer, Buffer) else connection.register_held(buffer)
+        )
+        """Whether the daemon can reach the memory. If not, the client copies its bytes."""
 
     def release(self) -> None:
         """Waits for the memory's transfers, and until the daemon has let go of it."""
-        if (buffer := self._forget()) is not None and not self._client._is_closed:
-            self._client._connected().release(buffer)
-
-    def _forget(self) -> Buffer | None:
-        """Dropping the result releases the memory without a wait."""
-        buffer, self._buffer = self._buffer, None
+        if self._client._is_closed or self._memory is None:
+            return self._forget()
+        (buffer, _owner), self._memory = self._memory, None
         self._client._registrations.discard(self)
-        return buffer
+        if isinstance(buffer, Buffer):
+            self._client._connected().release(buffer)
+        else:
+            self._client._connected().release_held(buffer)
+
+    def _forget(self) -> None:
+        """Ends the registration without waiting for transfers."""
+        memory, self._memory = self._memory, None
+        self._client._registrations.discard(self)
+        if memory is not None and isinstance(memory[0], Hold):
+            memory[0].unregister()
 
     def __enter__(self) -> Self:
         return self
@@ -114,6 +125,10 @@ class Client:
     Memory is a tensor, an array, or anything with the buffer protocol, DLPack or
     `__cuda_array_interface__`. Views of `alloc` memory need no copy. GPU memory is transferred after
     the work that its current stream holds at the call.
+
+    `copy` says who copies to or from a GPU: the "daemon", which imports the memory and can use GPUDirect
+    Storage, or the "client", on a stream of its own. "auto" follows a named route, else GPUFERRY_COPY, and
+    else takes the cheaper.
     """
 
     def __init__(self, socket: Path | None = None, *, strict: bool | None = None) -> None:
@@ -178,11 +193,11 @@ class Client:
         return tensor_in(self.alloc(math.prod(shape) * dtype.itemsize, pin=pin), 0, shape, dtype)
 
     def read(
-        self, file: File, into: Any, offset: int = 0, *, priority: Priority = "normal", route: Route = "auto"
+        self, file: File, into: Any, offset: int = 0, *, priority: Priority = "normal", route: Route = "auto", copy: Copy = "auto",
     ) -> Future:
         """Starts to fill all of `into` from `offset` on. A file that ends sooner is an error, ENODATA."""
         span, stream = describe(into, fills=True)
-        return self._submit(file, [(offset, span)], ("read", "in_place", priority, route), stream)
+        return self._submit(file, [(offset, span)], ("read", "in_place", priority, route), stream, copy=copy)
 
     def write(
         self,
@@ -193,6 +208,7 @@ class Client:
         mode: Mode = "in_place",
         priority: Priority = "normal",
         route: Route = "auto",
+        copy: Copy = "auto",
     ) -> Future:
         """Starts to write `data`, which must stay as it is until the future calls it reusable.
 
@@ -200,7 +216,7 @@ class Client:
         "atomic" replaces the whole file durably: after a crash it is the old or the new.
         """
         span, stream = describe(data, fills=False)
-        return self._submit(file, [(offset, span)], ("write", mode, priority, route), stream)
+        return self._submit(file, [(offset, span)], ("write", mode, priority, route), stream, copy=copy)
 
     def readv(
         self,
@@ -209,10 +225,11 @@ class Client:
         *,
         priority: Priority = "normal",
         route: Route = "auto",
+        copy: Copy = "auto",
     ) -> Future:
         """`read` for many pairs of file offset and memory, as one transfer. File order merges best."""
         ranges, stream = describe_all(segments, fills=True)
-        return self._submit(file, ranges, ("read", "in_place", priority, route), stream)
+        return self._submit(file, ranges, ("read", "in_place", priority, route), stream, copy=copy)
 
     def writev(
         self,
@@ -222,10 +239,11 @@ class Client:
         mode: Mode = "in_place",
         priority: Priority = "normal",
         route: Route = "auto",
+        copy: Copy = "auto",
     ) -> Future:
         """`write` for many pairs of file offset and memory, as one transfer."""
         ranges, stream = describe_all(segments, fills=False)
-        return self._submit(file, ranges, ("write", mode, priority, route), stream)
+        return self._submit(file, ranges, ("write", mode, priority, route), stream, copy=copy)
 
     def _submit(
         self,
@@ -235,8 +253,9 @@ class Client:
         stream: Stream = None,
         tuning: Tuning | None = None,
         cached: bool = False,
+        copy: Copy = "auto",
     ) -> Future:
-        return self._connected().submit(_file(file), ranges, names, stream, tuning, cached)
+        return self._connected().submit(_file(file), ranges, (*names, copy), as_tuple(stream), tuning, cached)
 
     def open(
         self,
@@ -258,18 +277,26 @@ class Client:
         return self._connected().local_path(os.fsdecode(file))
 
     def register(self, memory: Any) -> Registration:
-        """Keeps long-lived GPU memory imported, so that its transfers and its views' need not import it.
+        """Has the daemon import long-lived GPU memory now, for its transfers and those of its views.
 
-        It stays so, and allocated, until the result is released or the client is closed.
+        It stays imported and allocated until the result is released or the client is closed. A tensor's
+        storage may be resized meanwhile, and its next transfer then imports the new memory.
         """
-        if not isinstance(memory, Buffer):
+        if isinstance(memory, Buffer):
+            registration = Registration(self, memory)
+        else:
             (address, nbytes, on_gpu, owner), _ = describe(memory, fills=True)
             if not on_gpu:
                 raise ValueError("only GPU memory can be registered; take host memory from alloc instead")
-            memory = _native.wrap_gpu_memory(address, nbytes, owner)
-        registration = Registration(self, memory)
+            if (hold := _imports.hold_of(owner)) is None:
+                (hold := Hold()).follow(address, nbytes)
+            registration = Registration(self, hold, owner)
         self._registrations.add(registration)
         return registration
+
+    def gds_is_possible(self, file: File, device: Device) -> bool:
+        """Whether a large read of the file into this GPU might go by "gds", as far as is known."""
+        return self._connected().gds_is_possible(_file(file), _device(device))
 
     def watch(self) -> Iterator[Completion]:
         """Every completion of this user from now on; for root and operators, everyone's."""

@@ -6,10 +6,10 @@ memory, a write takes a copy if the object can make one, and a read is refused.
 
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from . import _native
+from . import _imports, _native
 
 # Address, length, whether it is on a GPU, and what keeps it allocated.
 Span: TypeAlias = tuple[int, int, bool, object]
@@ -17,8 +17,8 @@ Span: TypeAlias = tuple[int, int, bool, object]
 # A file offset and its memory. With two more, the file holds runs of that length, that far apart.
 Range: TypeAlias = tuple[int, Span] | tuple[int, Span, int, int]
 
-# The CUDA stream whose work comes first. With None, a transfer of GPU memory waits for all streams.
-Stream: TypeAlias = int | None
+# The CUDA stream or streams whose work comes first. With None, a transfer of GPU memory waits for all.
+Stream: TypeAlias = int | tuple[int, ...] | None
 
 _DLPACK_ON_GPU = {1: False, 2: True, 3: False, 13: True}
 _LEGACY_STREAM = 1
@@ -27,7 +27,8 @@ _LEGACY_STREAM = 1
 def describe(memory: Any, fills: bool) -> tuple[Span, Stream]:
     """`fills` says that a read will write to the memory."""
     if type(memory) is _native.Buffer:
-        return (memory.address, memory.nbytes, memory.device != "cpu", memory), None
+        on_gpu = (device := memory.device) != "cpu"
+        return (memory.address, memory.nbytes, on_gpu, memory), _usual_streams(lambda: device) if on_gpu else None
     # An object cannot come from a library that nobody has imported.
     if (torch := sys.modules.get("torch")) and isinstance(memory, torch.Tensor):
         return _tensor(torch, memory, fills)
@@ -55,7 +56,25 @@ def describe_all(segments: Iterable[tuple[int, Any]], fills: bool) -> tuple[list
         ranges.append((offset, span))
         if span[2]:
             streams.add(stream)
-    return ranges, streams.pop() if len(streams) == 1 else None
+    return ranges, all_of(streams)
+
+
+def as_tuple(stream: Stream) -> tuple[int, ...]:
+    return (stream,) if isinstance(stream, int) else stream or ()
+
+
+def all_of(streams: Iterable[Stream]) -> Stream:
+    """What one transfer must follow, given what each of its GPU ranges must."""
+    distinct = set(streams)
+    return None if None in distinct else tuple({it for stream in distinct for it in as_tuple(stream)}) or None
+
+
+def _usual_streams(device: Callable[[], str | int]) -> Stream:
+    """For GPU memory that names no stream. Waiting for all streams would end a graph capture of PyTorch's."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return None
+    return torch.cuda.current_stream(device()).cuda_stream, _LEGACY_STREAM
 
 
 def _scattered(kind: str, remedy: str) -> ValueError:
@@ -90,6 +109,8 @@ def _tensor(torch: Any, tensor: Any, fills: bool) -> tuple[Span, Stream]:
     storage, nbytes = tensor.untyped_storage(), tensor.nbytes
     if nbytes and tensor.storage_offset() * tensor.element_size() + nbytes > storage.nbytes():
         raise ValueError("the tensor's storage has been freed or shrunk; gather or allocate it first")
+    if on_gpu:
+        _imports.track(storage)
     stream = torch.cuda.current_stream(tensor.device).cuda_stream if on_gpu else None
     return (tensor.data_ptr(), nbytes, on_gpu, storage), stream
 
@@ -133,7 +154,10 @@ def _cuda_array(owner: object, interface: dict[str, Any], fills: bool) -> tuple[
     kind, size = interface["typestr"][1], int(interface["typestr"][2:].partition("[")[0])
     size *= 4 if kind == "U" else 1
     _check_row_major(interface["shape"], interface.get("strides"), size)
-    return (address or 0, size * math.prod(interface["shape"]), True, owner), interface.get("stream")
+    nbytes, stream = size * math.prod(interface["shape"]), interface.get("stream")
+    if stream is None:
+        stream = _usual_streams(lambda: _native.gpu_of(address)) if nbytes else _LEGACY_STREAM
+    return (address or 0, nbytes, True, owner), stream
 
 
 def _dlpack(memory: Any, fills: bool) -> tuple[Span, Stream]:

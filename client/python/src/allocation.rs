@@ -20,7 +20,7 @@ pub struct Allocation {
     pub len: usize,
     /// The CUDA ordinal, or `None` for host memory.
     pub gpu: Option<u32>,
-    pinned: OnceLock<(Pinned, Context, Generation)>,
+    pinned: OnceLock<(Pinned, Generation)>,
     buffer: Mutex<(Generation, Buffer)>,
 }
 
@@ -70,7 +70,7 @@ impl Allocation {
             let context = Context::new(Gpu::by_ordinal(ordinal)?)?;
             // SAFETY: `self` keeps the memory mapped, and on drop waits for the GPU and then unpins.
             let pinned = unsafe { Pinned::new(&context, self.address as *mut u8, self.len.max(1)) }?;
-            let _ = self.pinned.set((pinned, context, Generation::current()));
+            let _ = self.pinned.set((pinned, Generation::current()));
         }
         Ok(())
     }
@@ -85,9 +85,9 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         // A forked child must not call CUDA.
         match self.pinned.take() {
-            Some(pin) if pin.2.is_inherited() => std::mem::forget(pin),
+            Some(pin) if pin.1.is_inherited() => std::mem::forget(pin),
             // PyTorch does not keep foreign memory alive for a copy that it has queued.
-            Some((_pinned, context, _)) => drop(context.synchronize()),
+            Some((pinned, _)) => pinned.unpin_after_queued_copies(),
             None => {}
         }
         let (generation, buffer) = self.buffer.get_mut();

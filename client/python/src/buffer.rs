@@ -50,15 +50,10 @@ pub fn alloc(py: Python<'_>, nbytes: usize, device: &str) -> PyResult<Buffer> {
     Buffer::whole(py, py.detach(|| gpuferry_client::Buffer::new(device, nbytes)).or_raise(py)?)
 }
 
-/// Makes GPU memory that `owner` keeps allocated known by its address, while the result lives.
+/// The CUDA ordinal of the GPU that holds an address.
 #[pyfunction]
-pub fn wrap_gpu_memory(py: Python<'_>, address: u64, nbytes: usize, owner: Py<PyAny>) -> PyResult<Buffer> {
-    // SAFETY: the package passes the object that described the memory, and the buffer keeps that.
-    Buffer::whole(
-        py,
-        unsafe { gpuferry_client::Buffer::from_device_pointer(address, nbytes, Owners(vec![owner])) }
-            .or_raise(py)?,
-    )
+pub fn gpu_of(py: Python<'_>, address: u64) -> PyResult<u32> {
+    Ok(gpuferry_gpu::Allocation::at(address).map_err(Into::into).or_raise(py)?.context.gpu().ordinal())
 }
 
 /// Where an object with the buffer protocol has its bytes.

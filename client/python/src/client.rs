@@ -13,6 +13,7 @@ use crate::{
     completion::{Completion, OrRaise},
     future::Future,
     inbox,
+    lease::{Hold, Locator},
     segments::{Range, segments},
     wait::wait,
 };
@@ -82,17 +83,17 @@ impl Connection {
         self.0.daemon().pid
     }
 
-    /// `names` is the direction, the write mode, the priority and the route.
+    /// `names` is the direction, the write mode, the priority, the route and the copier.
     fn submit(
         &self,
         file: &Bound<'_, PyAny>,
         ranges: Vec<Range>,
-        names: (String, String, String, String),
-        stream: Option<usize>,
+        names: (String, String, String, String, String),
+        streams: Vec<usize>,
         tuning: Option<Tuning>,
         cached: bool,
     ) -> PyResult<Future> {
-        let (direction, mode, priority, route) = names;
+        let (direction, mode, priority, route, copy) = names;
         let (block_size, queue_depth, parallelism, single_submit, sequential_requests) =
             tuning.unwrap_or_default();
         let (segments, owners) = segments(file.py(), ranges)?;
@@ -100,6 +101,7 @@ impl Connection {
             .mode(named("mode", &mode)?)
             .priority(named("priority", &priority)?)
             .route(named("route", &route)?)
+            .copy(named("copy", &copy)?)
             .tuning(proto::Tuning {
                 block_size,
                 queue_depth,
@@ -110,7 +112,7 @@ impl Connection {
             .cached(cached)
             .segments(segments)
             .keep(owners);
-        if let Some(stream) = stream {
+        for stream in streams {
             // SAFETY: the package has just taken it from the memory's owner.
             transfer = unsafe { transfer.after_stream(stream) };
         }
@@ -143,6 +145,23 @@ impl Connection {
 
     fn release(&self, py: Python<'_>, buffer: &Buffer) -> PyResult<()> {
         wait(py, None, self.0.release(&buffer.allocation.buffer(py)))?.or_raise(py)
+    }
+
+    fn register_held(&self, py: Python<'_>, hold: &Hold) -> PyResult<bool> {
+        let buffer = hold.buffer(py, &mut Locator::default())?;
+        let is_reachable = wait(py, None, self.0.register(&buffer))?.or_raise(py)?;
+        hold.count_registration(true);
+        Ok(is_reachable)
+    }
+
+    fn release_held(&self, py: Python<'_>, hold: &Hold) -> PyResult<()> {
+        let buffer = hold.count_registration(false);
+        buffer.map_or(Ok(()), |buffer| wait(py, None, self.0.release(&buffer))?.or_raise(py))
+    }
+
+    fn gds_is_possible(&self, file: &Bound<'_, PyAny>, device: &str) -> PyResult<bool> {
+        let (py, file, device) = (file.py(), file_ref(file)?, named("device", device)?);
+        wait(py, None, self.0.gds_is_possible(&file, device))?.or_raise(py)
     }
 
     /// The daemon's CPU time in seconds, and its traffic.

@@ -34,9 +34,11 @@ pub struct Completion {
     bytes_bounced: u64,
     /// "host", "staged" or "gds".
     route: &'static str,
+    /// Who copied to or from the GPU: "daemon" or "client". None for host memory.
+    copied_by: Option<&'static str>,
     /// "io_uring", "threads" or "cufile".
     engine: &'static str,
-    /// Why this route was chosen, and every fallback.
+    /// Why this route and copier were chosen, and every fallback.
     reason: String,
     /// The stable names of the fallbacks.
     fallbacks: Vec<String>,
@@ -72,6 +74,7 @@ impl From<&client::Completion> for Completion {
             bytes: done.bytes,
             bytes_bounced: done.bytes_bounced,
             route: done.route.name(),
+            copied_by: done.copied_by.map(client::Copier::name),
             engine: done.engine.name(),
             reason: done.reason.clone(),
             fallbacks: done.fallbacks.iter().map(|it| it.kind.clone()).collect(),
@@ -112,9 +115,10 @@ impl Timing {
 #[pymethods]
 impl Completion {
     fn __repr__(&self) -> String {
-        let Self { bytes, route, engine, reason, timing, .. } = self;
+        let Self { bytes, route, copied_by, engine, reason, timing, .. } = self;
+        let copied_by = copied_by.map_or("None".into(), |name| format!("{name:?}"));
         format!(
-            "Completion(bytes={bytes}, route={route:?}, engine={engine:?}, reason={reason:?}, timing={})",
+            "Completion(bytes={bytes}, route={route:?}, copied_by={copied_by}, engine={engine:?}, reason={reason:?}, timing={})",
             timing.__repr__()
         )
     }

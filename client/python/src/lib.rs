@@ -9,6 +9,7 @@ mod completion;
 mod dlpack;
 mod future;
 mod inbox;
+mod lease;
 mod segments;
 mod wait;
 
@@ -37,13 +38,14 @@ mod _native {
     #[pymodule_export]
     use super::{
         allocation::shared_start,
-        buffer::{Buffer, address_of, alloc, wrap_gpu_memory},
+        buffer::{Buffer, address_of, alloc, gpu_of},
         client::{Connection, Handle},
         completion::{Completion, Timing},
         crc32,
         dlpack::describe_capsule,
         future::{Bell, Future, Subscription},
         inbox::shut_inbox,
+        lease::Hold,
         run_command,
     };
 

@@ -3,10 +3,13 @@
 use std::collections::HashMap;
 
 use gpuferry_client::{Buffer, Slice};
-use gpuferry_gpu::DeviceRange;
-use pyo3::{exceptions::PyValueError, prelude::*, types::PyTuple};
+use pyo3::{exceptions::PyValueError, intern, prelude::*, types::PyTuple};
 
-use crate::{allocation::Allocation, completion::OrRaise, inbox::Owners};
+use crate::{
+    allocation::Allocation,
+    inbox::Owners,
+    lease::{Hold, Lease, Locator, Span},
+};
 
 /// Contiguous memory, and where it lies in the file: in runs of `run` bytes, `stride` apart.
 pub struct Range {
@@ -38,49 +41,73 @@ impl<'py> FromPyObject<'_, 'py> for Range {
     }
 }
 
-/// The part of one CUDA allocation that a transfer uses.
+/// The part of one CUDA allocation that a transfer uses, where nothing keeps it imported.
 struct Group {
+    allocation: gpuferry_gpu::Allocation,
     start: u64,
     end: u64,
     owners: Vec<Py<PyAny>>,
 }
 
-/// Tensors in one CUDA allocation become one buffer, so that it is exported and imported once.
-/// Also returns the owners of memory that is known already, which may be on loan from a pool.
+/// Which buffer a range is in.
+enum Place {
+    /// One that outlasts the transfer.
+    Known(Buffer),
+    Group(Span),
+    /// Ordinary host memory, which becomes a buffer of its own.
+    Private,
+}
+
+/// GPU ranges in one allocation become one buffer, so that it is exported and imported once.
+/// Also returns the owners of memory in known buffers, which do not keep those themselves.
 pub fn segments(py: Python<'_>, mut ranges: Vec<Range>) -> PyResult<(Vec<(u64, Slice)>, Owners)> {
     ranges.retain(|range| range.len > 0 && range.run > 0);
-    let known: Vec<_> = ranges.iter().map(|it| Allocation::find(py, it.address, it.len, it.on_gpu)).collect();
-    let (mut groups, mut keys) = (HashMap::<(u64, u64), Group>::new(), Vec::new());
-    for (range, _) in ranges.iter().zip(&known).filter(|(range, known)| range.on_gpu && known.is_none()) {
-        let (start, end) = (range.address, range.address + range.len as u64);
-        let located = DeviceRange::locate(start, range.len as u64).map_err(Into::into).or_raise(py)?;
-        let key = located.allocation().unwrap_or((start, range.len as u64));
-        let group = groups.entry(key).or_insert(Group { start, end, owners: Vec::new() });
+    let (mut groups, mut locator) = (HashMap::<Span, Group>::new(), Locator::default());
+    let mut place = |range: &Range| -> PyResult<Place> {
+        let span = (range.address, range.len as u64);
+        if let Some(own) = Allocation::find(py, range.address, range.len, range.on_gpu) {
+            return Ok(Place::Known(own.buffer(py)));
+        }
+        if !range.on_gpu {
+            return Ok(Place::Private);
+        }
+        let hold = range.owner.bind(py).getattr_opt(intern!(py, "_gpuferry_hold"))?;
+        if let Some(hold) = hold.and_then(|it| it.cast_into::<Hold>().ok()).filter(|it| it.get().covers(span))
+        {
+            return hold.get().buffer(py, &mut locator).map(Place::Known);
+        }
+        let allocation = locator.allocation(py, range.address)?;
+        if let Some(lease) = Lease::find(&allocation, span) {
+            return Ok(Place::Known(lease.buffer.clone()));
+        }
+        let (key, start, end) = (locator.unit(&allocation, span), span.0, span.0.saturating_add(span.1));
+        let group = groups.entry(key).or_insert(Group { allocation, start, end, owners: Vec::new() });
         (group.start, group.end) = (group.start.min(start), group.end.max(end));
         group.owners.push(range.owner.clone_ref(py));
-        keys.push(key);
-    }
-    let wrap = |(key, Group { start, end, owners })| {
-        // SAFETY: the range is inside one allocation, which the owners of its parts keep allocated.
-        Ok((key, unsafe { Buffer::from_device_pointer(start, (end - start) as usize, Owners(owners)) }?))
+        Ok(Place::Group(key))
     };
-    let on_gpus: HashMap<_, _> =
-        groups.into_iter().map(wrap).collect::<gpuferry_client::Result<_>>().or_raise(py)?;
+    let places = ranges.iter().map(&mut place).collect::<PyResult<Vec<_>>>()?;
+    let wrap = |(key, Group { allocation, start, end, owners })| {
+        // SAFETY: the range is inside one allocation, which the owners of its parts keep allocated.
+        (key, unsafe { Buffer::from_allocation(allocation, start, (end - start) as usize, Owners(owners)) })
+    };
+    let on_gpus = HashMap::<_, _>::from_iter(groups.into_iter().map(wrap));
 
     let mut borrowers = Owners(Vec::new());
-    let (mut segments, mut keys) = (Vec::with_capacity(ranges.len()), keys.iter());
-    for (Range { file_offset, address, len, on_gpu, owner, run, stride }, known) in
-        ranges.into_iter().zip(known)
+    let mut segments = Vec::with_capacity(ranges.len());
+    for (Range { file_offset, address, len, owner, run, stride, .. }, place) in ranges.into_iter().zip(places)
     {
-        let buffer = match known {
-            Some(allocation) => {
+        let buffer = match place {
+            Place::Known(buffer) => {
                 borrowers.0.push(owner);
-                allocation.buffer(py)
+                buffer
             }
-            None if on_gpu => on_gpus[keys.next().expect("each such range has a key")].clone(),
+            Place::Group(key) => on_gpus[&key].clone(),
             // SAFETY: the package passes the object that described the memory, having checked that a
             // read's is writable. What Python code does to it meanwhile spoils only its bytes.
-            None => unsafe { Buffer::from_host_pointer(address as *mut u8, len, Owners(vec![owner])) },
+            Place::Private => unsafe {
+                Buffer::from_host_pointer(address as *mut u8, len, Owners(vec![owner]))
+            },
         };
         let start = (address - buffer.address()) as usize;
         let runs = (0..len).step_by(run).zip(0u64..);

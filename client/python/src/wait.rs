@@ -25,6 +25,25 @@ impl Wake for Unpark {
     }
 }
 
+fn wait_until<T>(until: Instant, mut poll: impl FnMut() -> Poll<T>) -> Poll<T> {
+    loop {
+        thread::park_timeout(until.saturating_duration_since(Instant::now()));
+        let state = poll();
+        if state.is_ready() || Instant::now() >= until {
+            return state;
+        }
+    }
+}
+
+/// Waits for at most so long, and runs no Python code meanwhile: a destructor cannot raise.
+pub fn wait_in_destructor(patience: Duration, future: impl Future<Output = ()> + Send) {
+    let (mut future, waker) = (pin!(future), Waker::from(Arc::new(Unpark(thread::current()))));
+    let mut poll = || future.as_mut().poll(&mut Context::from_waker(&waker));
+    if poll().is_pending() {
+        Python::try_attach(|py| py.detach(|| wait_until(Instant::now() + patience, poll).is_ready()));
+    }
+}
+
 /// `timeout` is in seconds. If it passes, or a signal handler raises, the future is dropped.
 pub fn wait<T: Send>(
     py: Python<'_>,
@@ -53,14 +72,6 @@ pub fn wait<T: Send>(
             ));
         }
         let until = Instant::now() + left.min(SIGNAL_INTERVAL);
-        state = py.detach(|| {
-            loop {
-                thread::park_timeout(until.saturating_duration_since(Instant::now()));
-                let state = poll();
-                if state.is_ready() || Instant::now() >= until {
-                    return state;
-                }
-            }
-        });
+        state = py.detach(|| wait_until(until, &mut poll));
     }
 }

@@ -3,13 +3,18 @@
 mod access;
 mod storage;
 
-use std::{any::Any, fmt, str::FromStr, sync::Arc};
+use std::{
+    any::Any,
+    fmt,
+    str::FromStr,
+    sync::{Arc, atomic::Ordering},
+};
 
 pub use access::{Bytes, BytesMut};
 pub(crate) use access::{Claim, Use};
-use gpuferry_gpu::{Context, DeviceMemory, DeviceRange, Gpu};
+use gpuferry_gpu::{Allocation, Context, DeviceMemory, Gpu};
 use gpuferry_os::mapping::Mapping;
-pub(crate) use storage::{Place, Storage};
+pub(crate) use storage::{GpuPlace, Place, Storage};
 
 use crate::{Error, Result, Uuid, proto, registration::Registrations};
 
@@ -80,7 +85,11 @@ impl Buffer {
             return Ok(Self::from_storage(mapping.address(), len, Place::Shared(memfd), mapping));
         };
         let memory = DeviceMemory::new(&Context::new(gpu)?, len)?;
-        Ok(Self::from_storage(memory.range().address, len, Place::Gpu(memory.range().clone()), memory))
+        let address = memory.range().address;
+        // SAFETY: the buffer owns the memory.
+        let buffer = unsafe { Self::from_device_pointer(address, len, memory) }?;
+        buffer.set_long_lived(true);
+        Ok(buffer)
     }
 
     /// Wraps ordinary host memory. The daemon cannot reach it, so the client stages its bytes.
@@ -92,8 +101,8 @@ impl Buffer {
         Self::from_storage(start as u64, len, Place::Private, owner)
     }
 
-    /// Wraps GPU memory that something else allocated, such as a tensor. It is exported by CUDA IPC,
-    /// or staged by the client where that is refused.
+    /// Wraps GPU memory that something else allocated, such as a tensor. Either the daemon imports it, or
+    /// the client copies: see [`Transfer::copy`](crate::Transfer::copy).
     ///
     /// # Safety
     /// The memory stays allocated until `owner` is dropped, which is after every daemon has let go of
@@ -103,7 +112,38 @@ impl Buffer {
         len: usize,
         owner: impl Any + Send + Sync,
     ) -> Result<Self> {
-        Ok(Self::from_storage(address, len, Place::Gpu(DeviceRange::locate(address, len as u64)?), owner))
+        // SAFETY: as the caller promised.
+        Ok(unsafe { Self::from_allocation(Allocation::at(address)?, address, len, owner) })
+    }
+
+    /// [`from_device_pointer`](Self::from_device_pointer), for a caller who has looked the address up.
+    ///
+    /// # Safety
+    /// As there, and `allocation` is the one that holds `address`.
+    #[doc(hidden)]
+    pub unsafe fn from_allocation(
+        allocation: Allocation,
+        address: u64,
+        len: usize,
+        owner: impl Any + Send + Sync,
+    ) -> Self {
+        let place =
+            GpuPlace { range: allocation.range(address, len as u64), allocation, long_lived: false.into() };
+        Self::from_storage(address, len, Place::Gpu(place), owner)
+    }
+
+    /// Says whether GPU memory is meant for many transfers. If so, [`Copier::Auto`](crate::Copier::Auto)
+    /// does not hold the cost of its import against the daemon. [`new`](Self::new) and
+    /// [`Client::register`](crate::Client::register) set this.
+    pub fn set_long_lived(&self, is_long_lived: bool) {
+        if let Some(place) = self.storage().gpu_place() {
+            place.long_lived.store(is_long_lived, Ordering::Relaxed);
+        }
+    }
+
+    /// Waits until no transfer uses it, and the daemons of all clients have let go of it. It can be used again.
+    pub async fn release(&self) {
+        self.registrations().release(|_| true).await;
     }
 
     fn from_storage(address: u64, len: usize, place: Place, owner: impl Any + Send + Sync) -> Self {
@@ -161,9 +201,12 @@ impl Buffer {
     fn copy(&self, usage: Use, offset: usize, host: u64, len: usize) -> Result<()> {
         self.slice(offset, len).check()?;
         let _claim = self.claim(usage)?;
+        if len == 0 {
+            return Ok(());
+        }
         self.storage().gpu().map(Context::synchronize).transpose()?;
         // SAFETY: the range is checked and claimed, and the caller's slice is borrowed for the call.
-        unsafe { self.storage().copy(usage == Use::Writing, [(offset, host, len)]) }
+        unsafe { self.storage().copy(usage == Use::Writing, offset, host, len) }
     }
 
     pub(crate) fn storage(&self) -> &Arc<Storage> {

@@ -1,10 +1,15 @@
 //! The memory behind a buffer.
 
-use std::{any::Any, os::fd::OwnedFd, ptr};
+use std::{
+    any::Any,
+    os::fd::OwnedFd,
+    ptr,
+    sync::atomic::{AtomicBool, Ordering},
+};
 
-use gpuferry_gpu::{Context, CopyKind, DeviceRange, Stream};
+use gpuferry_gpu::{Allocation, Context, DeviceRange};
 
-use crate::Result;
+use crate::{Result, gpu::Queue};
 
 pub(crate) struct Storage {
     pub address: u64,
@@ -19,40 +24,45 @@ pub(crate) enum Place {
     Shared(OwnedFd),
     /// Host memory that no other process can reach.
     Private,
-    Gpu(DeviceRange),
+    Gpu(GpuPlace),
+}
+
+pub(crate) struct GpuPlace {
+    pub range: DeviceRange,
+    /// The allocation that held the first byte when the buffer was made.
+    pub allocation: Allocation,
+    /// Whether it is meant for many transfers.
+    pub long_lived: AtomicBool,
+}
+
+impl GpuPlace {
+    pub fn is_long_lived(&self) -> bool {
+        self.long_lived.load(Ordering::Relaxed)
+    }
 }
 
 impl Storage {
     pub fn gpu(&self) -> Option<&Context> {
-        if let Place::Gpu(range) = &self.place { Some(&range.context) } else { None }
+        self.gpu_place().map(|place| &place.range.context)
     }
 
-    /// Copies ranges, each as (offset here, host address, length), inward or outward, and waits.
+    pub fn gpu_place(&self) -> Option<&GpuPlace> {
+        if let Place::Gpu(place) = &self.place { Some(place) } else { None }
+    }
+
+    /// Copies between a range of this memory and host memory, inward or outward, and waits.
     ///
     /// # Safety
-    /// The ranges are inside this memory, and the host memory is valid during the call.
-    pub unsafe fn copy(
-        &self,
-        inward: bool,
-        ranges: impl IntoIterator<Item = (usize, u64, usize)>,
-    ) -> Result<()> {
-        let copies = ranges.into_iter().filter(|&(_, _, len)| len > 0).map(|(offset, host, len)| {
-            let own = self.address + offset as u64;
-            if inward { (own, host, len as u64) } else { (host, own, len as u64) }
-        });
+    /// The range is inside this memory, and the host memory is valid during the call.
+    pub unsafe fn copy(&self, inward: bool, offset: usize, host: u64, len: usize) -> Result<()> {
+        let own = self.address + offset as u64;
+        let (to, from) = if inward { (own, host) } else { (host, own) };
         let Some(context) = self.gpu() else {
             // SAFETY: as the caller promised.
-            copies.for_each(|(to, from, len)| unsafe {
-                ptr::copy(from as *const u8, to as *mut u8, len as usize)
-            });
+            unsafe { ptr::copy(from as *const u8, to as *mut u8, len) };
             return Ok(());
         };
-        let stream = Stream::new(context)?;
-        // SAFETY: as the caller promised; the stream is waited for below, even after an error.
-        let queued = unsafe {
-            stream.copy(if inward { CopyKind::HostToDevice } else { CopyKind::DeviceToHost }, copies)
-        };
-        let finished = stream.synchronize();
-        Ok(queued.and(finished)?)
+        // SAFETY: as the caller promised.
+        Ok(unsafe { Queue::new(context.clone()).copy(inward, [(to, from, len as u64)]) }?)
     }
 }

@@ -77,7 +77,7 @@ impl Keeper {
             return Err(Error::invalid("a ring needs shared memory"));
         };
         let command =
-            proto::Ring { page: page.id, handle, buffer: buffer.id, priority: self.priority.into() };
+            proto::Ring { page: page.id(), handle, buffer: buffer.id(), priority: self.priority.into() };
         let (id, ended) = connection.open_ring(command, ring.news.clone());
         ring.stream.get_or_init(|| (connection.clone(), id));
         let mut ended = pin!(ended);

@@ -275,6 +275,7 @@ impl Ring {
             let timing =
                 proto::Timing { start_unix_ns, queued_ns, storage_ns, copy_ns, sync_ns: 0, total_ns };
             let done = Ok(Completion {
+                copied_by: None,
                 bytes: transfer.segments[0].1.len as u64,
                 bytes_bounced: bounced,
                 route: Route::Host,

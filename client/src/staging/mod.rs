@@ -1,6 +1,7 @@
-//! Transfers that the daemon cannot take whole: memory that it cannot reach, several devices, or too
+//! Transfers that the daemon cannot take whole: memory that the client copies, several devices, or too
 //! many segments. They go in pieces, several at once, so that the client's copies overlap the I/O.
 
+mod copy;
 mod pieces;
 mod pool;
 
@@ -15,40 +16,44 @@ use std::{
 use futures::StreamExt;
 use parking_lot::Mutex;
 use pieces::{Part, Piece};
-pub(crate) use pool::Pool;
+use pool::Pool;
 
 use crate::{
-    Completion, Error, FileRef, Result, Route, Transfer, WriteMode,
+    Buffer, Completion, Copier, Error, FileRef, Result, Route, Transfer, WriteMode,
     completion::fall_back,
     file::Name,
+    gpu::Earlier,
     handle::OpenHandle,
-    lanes::Lane,
+    lanes::{Lane, PINNED_BYTES, RING_BYTES},
     link::Core,
     pending::Status,
     proto,
-    registration::{Reach, reach},
-    submit::{Reaches, send},
+    registration::{Reaches, reach},
+    submit::{Sending, send},
     transfer::Settings,
 };
 
 const PIECES_AT_ONCE: usize = 4;
 
-pub(crate) async fn run(
-    core: &Core,
-    lane: &Lane,
-    transfer: &Transfer,
-    file: FileRef,
-    reaches: &Reaches,
-    status: &Status,
-) -> Result<Completion> {
-    let (started, start) = (Instant::now(), SystemTime::now());
+/// A client's staging buffers: for host memory, and pinned ones for GPU memory.
+#[derive(Clone)]
+pub(crate) struct Pools {
+    host: Arc<Pool>,
+    pinned: Arc<Pool>,
+}
+
+impl Default for Pools {
+    fn default() -> Self {
+        Self { host: Pool::new(pieces::STAGING_BYTES), pinned: Pool::new(PINNED_BYTES) }
+    }
+}
+
+/// Starts a completion with the reasons for staging. Staging host memory is a fallback, and the client's
+/// copy of GPU memory is not.
+fn explain(core: &Core, route: Route, buffers: &[Buffer], reaches: &Reaches) -> Result<Completion> {
     let mut total = Completion::default();
-    if let Some(why) = reaches
-        .0
-        .values()
-        .find_map(|reach| if let Reach::Unreachable(why) = reach { Some(why) } else { None })
-    {
-        if let route @ (Route::Staged | Route::Gds) = transfer.settings.route {
+    if let Some(why) = reaches.why_unreachable(buffers, false) {
+        if matches!(route, Route::Staged | Route::Gds) {
             return Err(Error::new(
                 libc::EOPNOTSUPP,
                 format!("the {route} route cannot run, since {why}; the auto route can"),
@@ -60,12 +65,42 @@ pub(crate) async fn run(
             .fallbacks
             .push(proto::Fallback { kind: "client_staging".into(), message: total.reason.clone() });
     }
+    if let Some(why) = reaches.why_unreachable(buffers, true) {
+        total.add_reason(&format!("staged by the client, since {why}"));
+        total.copied_by = Some(Copier::Client);
+    }
+    Ok(total)
+}
 
+pub(crate) async fn run(
+    core: &Core,
+    lane: &Lane,
+    (transfer, file): (&Transfer, FileRef),
+    (buffers, reaches): (&[Buffer], &Reaches),
+    earlier: &Earlier,
+    status: &Status,
+) -> Result<Completion> {
+    let mut total = explain(core, transfer.settings.route, buffers, reaches)?;
     let mut pieces = pieces::cut(&transfer.segments, reaches, core.connection.limits.segments as usize);
+    let is_for_gpu = |piece: &Piece| matches!(piece, Piece::Staged(parts) if copy::gpu_of(parts).is_some());
+    // A read into the client's own buffers touches none of the caller's memory until its copies.
+    let _early = if !transfer.settings.writes() && pieces.iter().all(is_for_gpu) && !pieces.is_empty() {
+        earlier.or_permit(&status.cancel, lane.early_reads.acquire()).await?
+    } else {
+        earlier.wait(&status.cancel).await.map(|()| None)?
+    };
+
+    let (started, start) = (Instant::now(), SystemTime::now());
+    let at_once = match pieces.iter().any(is_for_gpu) {
+        true => RING_BYTES / pieces::gpu_piece_bytes(&transfer.segments),
+        false => PIECES_AT_ONCE,
+    };
     let mut pipeline = Pipeline {
         core,
         lane,
         status,
+        earlier,
+        at_once,
         file,
         settings: transfer.settings,
         needing_memory: pieces.len().into(),
@@ -116,6 +151,9 @@ struct Pipeline<'a> {
     core: &'a Core,
     lane: &'a Lane,
     status: &'a Status,
+    earlier: &'a Earlier,
+    /// How many pieces are under way at once.
+    at_once: usize,
     file: FileRef,
     settings: Settings,
     /// Pieces of a write that have yet to take their bytes from the caller's memory.
@@ -171,9 +209,7 @@ impl Pipeline<'_> {
                 self.core,
                 self.lane,
                 &self.file,
-                transfer.settings,
-                Vec::new(),
-                None,
+                Sending::plain(transfer.settings, Vec::new()),
                 &self.status.cancel,
             )
             .await
@@ -192,7 +228,7 @@ impl Pipeline<'_> {
     async fn run_all(&self, pieces: impl IntoIterator<Item = Piece>, total: &mut Completion) -> Result<()> {
         let wanted = pieces.into_iter().take_while(|_| !self.failed.load(Ordering::Relaxed));
         let mut results =
-            futures::stream::iter(wanted).map(|piece| self.run_piece(piece)).buffered(PIECES_AT_ONCE);
+            futures::stream::iter(wanted).map(|piece| self.run_piece(piece)).buffered(self.at_once);
         let mut outcome = Ok(());
         while let Some(result) = results.next().await {
             if outcome.is_ok() {
@@ -209,34 +245,61 @@ impl Pipeline<'_> {
 
     async fn run_piece(&self, piece: Piece) -> Result<Completion> {
         let result = match piece {
-            Piece::Direct(_, segments) => self.send(segments).await.inspect(|_| self.took_memory()),
+            Piece::Direct(_, segments) => {
+                self.send(Sending::plain(self.settings, segments)).await.inspect(|_| self.took_memory())
+            }
             Piece::Staged(parts) => self.run_staged(parts.into()).await,
         };
         result.inspect_err(|_| self.failed.store(true, Ordering::Relaxed))
     }
 
     async fn run_staged(&self, parts: Arc<[Part]>) -> Result<Completion> {
-        let loan = self.core.staging.borrow(self.lane);
-        let loan = self.status.cancel.run_until_cancelled(loan).await.ok_or_else(Error::cancelled)??;
-        let buffer = &loan.staging.buffer;
-        let reaches = Reaches([(buffer.identity(), reach(&self.core.connection, buffer).await?)].into());
-        let segments = parts
-            .iter()
-            .filter_map(|part| reaches.segment(part.file_offset, &buffer.slice(part.at, part.slice.len)))
-            .collect();
+        let (lane, cancel, gpu) = (self.lane, &self.status.cancel, copy::gpu_of(&parts));
+        let len = parts.last().map_or(0, |last| last.at + last.slice.len);
+        let (pool, share, amount) = match gpu {
+            Some(_) => {
+                let pool = &self.core.staging.pinned;
+                (pool, &lane.pinned_bytes, pool.size_of_loan(len) as u32)
+            }
+            None => (&self.core.staging.host, &lane.staging, 1),
+        };
+        let _early = self.earlier.or_permit(cancel, lane.early_bytes.acquire_many(amount)).await?;
+        let borrow = async { (share.acquire_many(amount).await, pool.borrow(len, gpu).await) };
+        let (_share, loan) = cancel.run_until_cancelled(borrow).await.ok_or_else(Error::cancelled)?;
+        let loan = loan?;
+
+        let (buffer, mut reaches) = (&loan.staging.buffer, Reaches::default());
+        reaches.insert(buffer, reach(&self.core.connection, buffer).await?);
+        let in_buffer = |part: &Part| {
+            reaches.segments(part.file_offset, &buffer.slice(loan.offset + part.at, part.slice.len))
+        };
+        let mut sending =
+            Sending::plain(self.settings, parts.iter().filter_map(in_buffer).flatten().collect());
+        sending.copied_to = gpu.map(|context| context.gpu().uuid());
         let copy = async |bytes| {
-            let (staging, parts, into_memory) =
-                (loan.staging.clone(), parts.clone(), !self.settings.writes());
-            let turn = self.lane.copies.acquire();
+            let (staging, offset, parts) = (loan.staging.clone(), loan.offset, parts.clone());
+            let (queue, into_memory) =
+                (gpu.map(|context| self.core.gpus.queue(context)), !self.settings.writes());
+            self.earlier.wait(cancel).await?;
+            let turn = if gpu.is_some() { &lane.gpu_copies } else { &lane.copies }.acquire();
             // Even a cancelled read delivers the bytes that it reports.
             let _turn = if into_memory {
                 turn.await
             } else {
-                self.status.cancel.run_until_cancelled(turn).await.ok_or_else(Error::cancelled)?
+                cancel.run_until_cancelled(turn).await.ok_or_else(Error::cancelled)?
             };
             let started = Instant::now();
-            let result =
-                tokio::task::spawn_blocking(move || staging.copy(&parts, into_memory, bytes)).await?;
+            // SAFETY: `cut` keeps the parts inside the loan, which is this piece's alone until the copy has ended.
+            let copy = move || unsafe {
+                copy::run(
+                    &parts,
+                    staging.buffer.address() + offset as u64,
+                    queue.as_deref(),
+                    into_memory,
+                    bytes,
+                )
+            };
+            let result = tokio::task::spawn_blocking(copy).await?;
             self.copies.lock().push((started, Instant::now()));
             result
         };
@@ -245,16 +308,16 @@ impl Pipeline<'_> {
             copy(u64::MAX).await?;
             self.took_memory();
         }
-        let result = self.send(segments).await;
-        if !self.settings.writes() {
-            copy(result.as_ref().map_or_else(Error::bytes_done, |completion| completion.bytes)).await?;
+        let result = self.send(sending).await;
+        let bytes = result.as_ref().map_or_else(Error::bytes_done, |completion| completion.bytes);
+        if !self.settings.writes() && bytes > 0 {
+            copy(bytes).await?;
         }
         result.map(|completion| Completion { bytes_bounced: completion.bytes, ..completion })
     }
 
-    async fn send(&self, segments: Vec<proto::Segment>) -> Result<Completion> {
-        let result =
-            send(self.core, self.lane, &self.file, self.settings, segments, None, &self.status.cancel).await;
+    async fn send(&self, sending: Sending) -> Result<Completion> {
+        let result = send(self.core, self.lane, &self.file, sending, &self.status.cancel).await;
         if let Some(Completion { timing, .. }) = result.as_ref().map_or_else(Error::completion, Some) {
             let end = Instant::now() - timing.sync;
             self.storage.lock().push((end - timing.storage, end));

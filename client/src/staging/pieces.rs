@@ -1,18 +1,28 @@
 //! Cutting a transfer into pieces that the daemon can take.
 
-use crate::{Device, Slice, proto, submit::Reaches};
+use crate::{Device, Slice, lanes::PINNED_BYTES, proto, registration::Reaches};
 
-/// The size of a staging buffer.
+/// The size of a staging buffer for host memory, and the least size of a piece that is cut.
 pub const STAGING_BYTES: usize = 4 << 20;
 const PAGE: usize = 4096;
 /// The daemon's usual chunk. Writes are faster if they start and end at its multiples in the file.
 const CHUNK: usize = 2 << 20;
 
+/// Nothing overlaps the first piece's first stage or the last piece's second, so a transfer of GPU
+/// memory is cut into at least this many pieces where it is large enough.
+const GPU_PIECES: usize = 32;
+
 pub enum Piece {
     /// Registered memory on one device, sent as it is.
     Direct(Device, Vec<proto::Segment>),
-    /// Memory that goes through one staging buffer.
+    /// Memory on one device that goes through one staging buffer.
     Staged(Vec<Part>),
+}
+
+/// The size of the pieces of a transfer's GPU memory.
+pub fn gpu_piece_bytes(segments: &[(u64, Slice)]) -> usize {
+    let bytes: usize = segments.iter().map(|(_, slice)| slice.len).sum();
+    1 << (bytes / GPU_PIECES).clamp(STAGING_BYTES, PINNED_BYTES).ilog2()
 }
 
 impl Piece {
@@ -35,25 +45,27 @@ pub struct Part {
 /// The pieces, in the segments' order. A part lies in its staging buffer as it lies in the file's
 /// pages, so that the daemon needs no copy of its own. A segment is cut only at multiples of a chunk.
 pub fn cut(segments: &[(u64, Slice)], reaches: &Reaches, most_segments: usize) -> Vec<Piece> {
-    let mut pieces = Vec::new();
+    let (mut pieces, gpu_piece_bytes) = (Vec::new(), gpu_piece_bytes(segments));
     for (file_offset, slice) in segments.iter().filter(|(_, slice)| slice.len > 0) {
-        if let Some(segment) = reaches.segment(*file_offset, slice) {
-            match pieces.last_mut() {
-                Some(Piece::Direct(device, list))
-                    if *device == slice.buffer.device() && list.len() < most_segments =>
-                {
-                    list.push(segment)
+        let device = slice.buffer.device();
+        if let Some(segments) = reaches.segments(*file_offset, slice) {
+            for segment in segments {
+                match pieces.last_mut() {
+                    Some(Piece::Direct(own, list)) if *own == device && list.len() < most_segments => {
+                        list.push(segment)
+                    }
+                    _ => pieces.push(Piece::Direct(device, vec![segment])),
                 }
-                _ => pieces.push(Piece::Direct(slice.buffer.device(), vec![segment])),
             }
             continue;
         }
+        let piece_bytes = if device == Device::Host { STAGING_BYTES } else { gpu_piece_bytes };
         let mut done = 0;
         while done < slice.len {
             let file_offset = file_offset + done as u64;
             let part_after = |used: usize| {
                 let at = used + (file_offset as usize).wrapping_sub(used) % PAGE;
-                let (left, room) = (slice.len - done, STAGING_BYTES.checked_sub(at)?);
+                let (left, room) = (slice.len - done, piece_bytes.checked_sub(at)?);
                 let past_a_chunk = (file_offset as usize).wrapping_add(room) % CHUNK;
                 let len = if left <= room { left } else { room.saturating_sub(past_a_chunk) };
                 (len > 0).then(|| Part {
@@ -63,7 +75,12 @@ pub fn cut(segments: &[(u64, Slice)], reaches: &Reaches, most_segments: usize) -
                 })
             };
             let parts = match pieces.last_mut() {
-                Some(Piece::Staged(parts)) if parts.len() < most_segments => Some(parts),
+                Some(Piece::Staged(parts))
+                    if parts.len() < most_segments
+                        && parts.first().is_none_or(|it| it.slice.buffer.device() == device) =>
+                {
+                    Some(parts)
+                }
                 _ => None,
             };
             match parts.and_then(|parts| {
@@ -90,7 +107,7 @@ mod tests {
         const MIB: u64 = 1 << 20;
         let buffer = Buffer::from(vec![0; 9 << 20]);
         let segments = [(100, buffer.slice(0, 9 << 20)), (10 * MIB + 5, buffer.slice(0, 3 << 20))];
-        let pieces = cut(&segments, &Reaches(Default::default()), 16);
+        let pieces = cut(&segments, &Reaches::default(), 16);
         assert_eq!(
             pieces.iter().map(Piece::ranges).collect::<Vec<_>>(),
             [

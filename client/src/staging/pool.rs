@@ -1,75 +1,130 @@
-//! The shared buffers that a client stages through.
+//! The shared buffers that a client stages through. They are made on demand, and kept.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use gpuferry_gpu::Pinned;
+use gpuferry_gpu::{Context, Pinned};
 use parking_lot::Mutex;
-use tokio::sync::SemaphorePermit;
+use tokio::sync::Notify;
 
-use super::pieces::{Part, STAGING_BYTES};
-use crate::{Buffer, Device, Result, lanes::Lane};
+use crate::{Buffer, Device, Error, Result, completion::log_fallback};
 
-/// Buffers are made on first use, and kept. Each lane limits how many it has on loan.
-#[derive(Default)]
+/// A buffer is lent in runs of 64ths, so that small transfers do not each take a whole one.
+const UNITS: usize = u64::BITS as usize;
+
+/// Each lane limits how much it has on loan, and so how far the pool grows.
 pub(crate) struct Pool {
-    idle: Mutex<Vec<Arc<Staging>>>,
+    buffer_bytes: usize,
+    state: Mutex<State>,
+    changed: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    /// Each with a bit for each unit on loan.
+    buffers: Vec<(Arc<Staging>, u64)>,
+    is_growing: bool,
+    /// Why the latest growth failed, until a borrower has been told.
+    failure: Option<Error>,
 }
 
 pub struct Staging {
-    /// Dropped before the buffer. A failure to pin only makes copies slower.
-    pinned: OnceLock<Option<Pinned>>,
+    /// Dropped before the buffer.
+    _pinned: Option<Pinned>,
     pub buffer: Buffer,
 }
 
-/// A buffer on loan.
+impl Staging {
+    /// This blocks.
+    fn new(len: usize, gpu: Option<&Context>) -> Result<Self> {
+        let buffer = Buffer::new(Device::Host, len)?;
+        // SAFETY: the buffer outlives the pin, and every copy is waited for.
+        let pinned = gpu.map(|context| unsafe { Pinned::new(context, buffer.address() as *mut u8, len) });
+        let warn = |error: &_| {
+            log_fallback(
+                "unpinned",
+                &format!("the client's copies will be slow, since its buffers cannot be pinned: {error}"),
+            )
+        };
+        Ok(Self { _pinned: pinned.and_then(|it| it.inspect_err(warn).ok()), buffer })
+    }
+}
+
+/// A part of a buffer, on loan.
 pub struct Loan<'a> {
     pub staging: Arc<Staging>,
+    pub offset: usize,
     pool: &'a Pool,
-    _permit: Option<SemaphorePermit<'a>>,
+    index: usize,
+    units: u64,
 }
 
 impl Pool {
-    pub async fn borrow<'a>(&'a self, lane: &'a Lane) -> Result<Loan<'a>> {
-        let _permit = lane.staging.acquire().await.ok();
-        let idle = self.idle.lock().pop();
-        let staging = match idle {
-            Some(staging) => staging,
-            None => {
-                let buffer =
-                    tokio::task::spawn_blocking(|| Buffer::new(Device::Host, STAGING_BYTES)).await??;
-                Arc::new(Staging { pinned: OnceLock::new(), buffer })
+    pub fn new(buffer_bytes: usize) -> Arc<Self> {
+        Arc::new(Self { buffer_bytes, state: Mutex::default(), changed: Notify::new() })
+    }
+
+    /// How much a loan of `len` bytes takes. Powers of two leave no gaps between them.
+    pub fn size_of_loan(&self, len: usize) -> usize {
+        len.next_power_of_two().max(self.buffer_bytes / UNITS)
+    }
+
+    /// Lends at most a whole buffer. With a GPU, new buffers are pinned. Pinning is slow, so a caller
+    /// that finds the pool full takes whichever comes first: a new buffer, or a part that was given back.
+    pub async fn borrow(self: &Arc<Self>, len: usize, gpu: Option<&Context>) -> Result<Loan<'_>> {
+        let unit = self.buffer_bytes / UNITS;
+        loop {
+            let changed = self.changed.notified();
+            {
+                let mut state = self.state.lock();
+                if let Some((index, units)) =
+                    claim(state.buffers.iter_mut().map(|it| &mut it.1), self.size_of_loan(len) / unit)
+                {
+                    let (staging, offset) =
+                        (state.buffers[index].0.clone(), units.trailing_zeros() as usize * unit);
+                    return Ok(Loan { staging, offset, pool: self, index, units });
+                }
+                state.failure.take().map_or(Ok(()), Err)?;
+                if !std::mem::replace(&mut state.is_growing, true) {
+                    let (pool, gpu) = (self.clone(), gpu.cloned());
+                    tokio::task::spawn_blocking(move || pool.grow(gpu.as_ref()));
+                }
             }
-        };
-        Ok(Loan { staging, pool: self, _permit })
+            changed.await;
+        }
+    }
+
+    /// This blocks.
+    fn grow(&self, gpu: Option<&Context>) {
+        let staging = Staging::new(self.buffer_bytes, gpu);
+        let mut state = self.state.lock();
+        state.is_growing = false;
+        state.failure = staging.map(|staging| state.buffers.push((staging.into(), 0))).err();
+        drop(state);
+        self.changed.notify_waiters();
     }
 }
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
-        self.pool.idle.lock().push(self.staging.clone());
+        self.pool.state.lock().buffers[self.index].1 &= !self.units;
+        self.pool.changed.notify_waiters();
     }
 }
 
-impl Staging {
-    /// Copies the first `bytes` of some parts into their own memory, or out of it. This blocks.
-    pub fn copy(&self, parts: &[Part], into_memory: bool, mut bytes: u64) -> Result<()> {
-        let start = self.buffer.address();
-        for run in parts.chunk_by(|a, b| a.slice.buffer.identity() == b.slice.buffer.identity()) {
-            let storage = run[0].slice.buffer.storage();
-            if let Some(context) = storage.gpu() {
-                // SAFETY: the buffer outlives the pin, and every copy is waited for.
-                self.pinned
-                    .get_or_init(|| unsafe { Pinned::new(context, start as *mut u8, STAGING_BYTES) }.ok());
-            }
-            let ranges = run.iter().map(|part| {
-                let len = bytes.min(part.slice.len as u64);
-                bytes -= len;
-                (part.slice.offset, start + part.at as u64, len as usize)
-            });
-            // SAFETY: the slices were checked and claimed at submission, and `cut` keeps the parts
-            // inside the staging buffer, which is on loan to this piece alone.
-            unsafe { storage.copy(into_memory, ranges) }?;
-        }
-        Ok(())
-    }
+/// Marks the first free run of `count` units as used, at a multiple of `count`. Returns its buffer and bits.
+fn claim<'a>(buffers: impl Iterator<Item = &'a mut u64>, count: usize) -> Option<(usize, u64)> {
+    let run = u64::MAX >> (UNITS - count);
+    buffers.enumerate().find_map(|(index, used)| {
+        let units = (0..UNITS).step_by(count).map(|shift| run << shift).find(|units| units & *used == 0)?;
+        *used |= units;
+        Some((index, units))
+    })
+}
+
+#[test]
+fn loans_are_aligned_and_never_overlap() {
+    let mut buffers = [0; 2];
+    let mut next = |count| claim(buffers.iter_mut(), count);
+    assert_eq!([next(1), next(2), next(1)], [Some((0, 0b1)), Some((0, 0b1100)), Some((0, 0b10))]);
+    assert_eq!([next(64), next(64), next(32)], [Some((1, u64::MAX)), None, Some((0, u64::MAX << 32))]);
 }

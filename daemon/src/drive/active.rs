@@ -85,7 +85,7 @@ impl Active {
     }
 
     /// The next chunk, of at most this size, unless it must wait for one of this transfer's own.
-    pub fn next_chunk(&self, most_bytes: u64) -> Option<Chunk> {
+    pub fn next_chunk(&self, most_bytes: u64, drive_window: u64) -> Option<Chunk> {
         let transfer = &self.transfer;
         let rules = Rules { block: transfer.rules.block.min(most_bytes), ..transfer.rules };
         // A file must not reach its full length while another chunk can still fail.
@@ -94,7 +94,7 @@ impl Active {
                 && chunk.start.position + chunk.payload == transfer.len
                 && (self.chunks_in_flight > 0 || self.parts.unissued > chunk.payload)
         };
-        let mut candidates = self.parts.candidates(&transfer.extents, rules);
+        let mut candidates = self.parts.candidates(&transfer.extents, rules, drive_window);
         candidates.find(|chunk| chunk.start.position < self.outcome.bytes && !must_wait(chunk))
     }
 

@@ -23,7 +23,7 @@ use std::{
 
 use counters::Counters;
 use gpuferry_os::disk;
-use gpuferry_proto::{DriveStats, Error, Profile};
+use gpuferry_proto::{DriveStats, Error};
 pub use mailbox::{Mailbox, Message};
 use parking_lot::Mutex;
 pub use parts::Window;
@@ -35,7 +35,7 @@ use crate::{
     Config, EngineChoice, Result,
     config::QueueTimes,
     engine::{self, Selection},
-    profiles::Profiles,
+    profiles::{DriveProfile, Profiles},
     workers::Workers,
 };
 
@@ -43,6 +43,8 @@ use crate::{
 const MOST_DRIVES: usize = 64;
 /// Past this many, unused drives make way for a new one: every container brings mounts of its own.
 const KEPT_DRIVES: usize = 16;
+/// Whoever holds the profiles' lock for longer than this is reloading them already, or is stuck.
+const PROFILE_PATIENCE: Duration = Duration::from_millis(50);
 
 /// A whole disk, an array, or a mount that has no block device.
 pub struct Drive {
@@ -50,7 +52,7 @@ pub struct Drive {
     /// One `st_dev` on it. Another disk or mount can come to have that number, so the name that its
     /// profile is stored under is looked up each time.
     filesystem: u64,
-    pub profile: Mutex<Profile>,
+    pub profile: Mutex<DriveProfile>,
     counters: Arc<Counters>,
     pub mailbox: Mailbox,
     pub pulse: Pulse,
@@ -196,9 +198,8 @@ impl Drives {
 
     /// Takes up what another daemon or an operator has done to the profiles. Returns each drive in use,
     /// and then each other that has a profile, by the name of its file. This blocks.
-    pub fn reload_profiles(&self) -> Vec<(String, Profile)> {
-        // Whoever holds the lock is at it already, or is stuck.
-        let profiles = self.profiles.try_lock_for(Duration::from_millis(50));
+    pub fn reload_profiles(&self) -> Vec<(String, DriveProfile)> {
+        let profiles = self.profiles.try_lock_for(PROFILE_PATIENCE);
         let (mut found, mut others) =
             (Vec::new(), Vec::from_iter(profiles.iter().flat_map(|it| it.stored())));
         for drive in self.all() {
@@ -219,8 +220,16 @@ impl Drives {
         found
     }
 
+    /// The profile of the drive behind a filesystem, also of one that is not in use. This blocks.
+    pub fn profile_of(&self, filesystem: u64) -> DriveProfile {
+        let drive = self.started.lock().by_filesystem.get(&filesystem).cloned();
+        let stored =
+            || Some(self.profiles.try_lock_for(PROFILE_PATIENCE)?.load(&disk::lasting_name(filesystem)));
+        drive.map(|drive| *drive.profile.lock()).or_else(stored).unwrap_or_default()
+    }
+
     /// Stores and uses a profile, and returns its drive and file. This blocks.
-    pub fn save_profile(&self, filesystem: u64, update: Profile) -> Result<(String, PathBuf)> {
+    pub fn save_profile(&self, filesystem: u64, update: DriveProfile) -> Result<(String, PathBuf)> {
         let unknown =
             || Error::new(libc::ENODEV, "the daemon has not used that filesystem; open a file on it first");
         let drive = self.started.lock().by_name.get(&disk::name(filesystem)).cloned().ok_or_else(unknown)?;

@@ -7,7 +7,8 @@ use crate::plan::{Chunk, Cursor, Extent, Rules, split};
 #[derive(Debug, Clone, Copy)]
 pub struct Window {
     pub chunks: u32,
-    pub bytes: u64,
+    /// Its bytes, as a multiple of the drive's window. `None` leaves only the limit on chunks.
+    pub size: Option<f64>,
     /// Whether a full window must empty before the next is issued.
     pub in_waves: bool,
 }
@@ -41,8 +42,14 @@ impl Parts {
     }
 
     /// The next chunk of each part that has room for one, in turn.
-    pub fn candidates(&self, extents: &[Extent], rules: Rules) -> impl Iterator<Item = Chunk> {
-        let Window { chunks, bytes, in_waves } = self.window;
+    pub fn candidates(
+        &self,
+        extents: &[Extent],
+        rules: Rules,
+        drive_window: u64,
+    ) -> impl Iterator<Item = Chunk> {
+        let Window { chunks, size, in_waves } = self.window;
+        let bytes = size.map_or(u64::MAX, |size| (size * drive_window as f64) as u64);
         let (served, waiting) = self.parts.split_at(self.turn);
         (waiting.iter().chain(served))
             .filter(move |part| {
@@ -100,12 +107,12 @@ mod tests {
     impl Run {
         fn new(count: u32, in_waves: bool) -> Self {
             let mut extents = vec![Extent { file: 0, address: 0, len: 16 * MIB, buffer: 0 }];
-            Self(Parts::new(&mut extents, count, Window { chunks: 2, bytes: u64::MAX, in_waves }), extents)
+            Self(Parts::new(&mut extents, count, Window { chunks: 2, size: None, in_waves }), extents)
         }
 
         fn fill(&mut self) -> Vec<Chunk> {
             std::iter::from_fn(|| {
-                let chunk = self.0.candidates(&self.1, RULES).next()?;
+                let chunk = self.0.candidates(&self.1, RULES, 0).next()?;
                 self.0.issued(&self.1, &chunk);
                 Some(chunk)
             })

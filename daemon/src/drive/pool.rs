@@ -1,4 +1,5 @@
-//! Bounce buffers. A drive has one pool for each kind of memory in use; a pool grows to a fixed size.
+//! Bounce buffers. A drive has one pool for each kind of memory in use; a pool grows on demand,
+//! up to twice the drive's window.
 
 use std::sync::Arc;
 
@@ -19,7 +20,8 @@ use crate::{
 };
 
 const ARENA: u64 = 8 << 20;
-const MOST_ARENAS: usize = 8;
+/// cuFile's calls block, so each chunk of a large window needs a thread. They start on demand.
+const CUFILE_THREADS: usize = 64;
 const ROWS_PER_ARENA: usize = (ARENA / SLOT) as usize;
 /// A slot is a run of these within a row, so that small chunks do not use up the pool.
 const UNIT: u64 = SLOT / u32::BITS as u64;
@@ -119,7 +121,7 @@ impl Pool {
 
     pub fn call_cufile(&mut self, call: CufileCall) {
         self.cufile_calls
-            .get_or_insert_with(|| Crew::new("ferry-cufile", 16, MOST_IN_FLIGHT, CufileCall::run))
+            .get_or_insert_with(|| Crew::new("ferry-cufile", CUFILE_THREADS, MOST_IN_FLIGHT, CufileCall::run))
             .give(call);
     }
 
@@ -128,8 +130,14 @@ impl Pool {
     }
 
     /// Asks for another arena, if the pool may have one. It arrives by mail.
-    pub fn grow(&mut self, gpu: Option<Arc<Gpu>>, host_workers: &Workers, mailbox: &Mailbox) {
-        if self.growing || self.stunted || self.arenas.len() == MOST_ARENAS {
+    pub fn grow(
+        &mut self,
+        drive_window: u64,
+        gpu: Option<Arc<Gpu>>,
+        host_workers: &Workers,
+        mailbox: &Mailbox,
+    ) {
+        if self.growing || self.stunted || self.arenas.len() as u64 * ARENA >= 2 * drive_window {
             return;
         }
         self.growing = true;

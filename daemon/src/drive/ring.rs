@@ -119,6 +119,7 @@ impl Ring {
             write: None,
             on_handle: true,
             route: Route::Host,
+            is_copied_by_client: false,
             tuning: Tuning::default(),
             // A result has no room for a fallback's message.
             strict: true,

@@ -13,6 +13,12 @@ use crate::{
     scheduler::MOST_IN_FLIGHT,
 };
 
+/// Orders that are waiting go to the driver together, until they add up to this many bytes.
+const BATCH_BYTES: u64 = 4 << 20;
+
+/// So many batches keep the stream busy. Further orders wait, and so form larger batches.
+const BATCHES_QUEUED: usize = 3;
+
 /// The copies of one chunk, each as (destination, source, length).
 pub struct CopyOrder {
     pub kind: CopyKind,
@@ -22,12 +28,12 @@ pub struct CopyOrder {
 }
 
 impl CopyOrder {
-    fn answer(self, result: gpuferry_gpu::Result<()>) {
-        self.mailbox.post(Message::Copied {
-            tag: self.tag,
-            result: result.map_err(gpu_error),
-            copies: self.copies,
-        });
+    fn bytes(&self) -> u64 {
+        self.copies.iter().map(|&(_, _, len)| len).sum()
+    }
+
+    fn answer(self, result: Result<()>) {
+        self.mailbox.post(Message::Copied { tag: self.tag, result, copies: self.copies });
     }
 }
 
@@ -39,12 +45,20 @@ pub struct Copier {
 
 impl Copier {
     pub fn start(context: &Context) -> Result<Self> {
+        let _entered = context.enter().map_err(gpu_error)?;
         let stream = Stream::new(context).map_err(gpu_error)?;
+        let events = (0..BATCHES_QUEUED).map(|_| Event::new(context).map_err(gpu_error));
+        let spare_events = events.collect::<Result<_>>()?;
         // Room for all that sixteen drives can have in flight.
         let orders = Arc::new(Handoff::new(16 * MOST_IN_FLIGHT));
         let (context, inbox) = (context.clone(), orders.clone());
-        let thread =
-            thread::Builder::new().name("ferry-copy".into()).spawn(move || run(&context, &stream, &inbox));
+        let run = move || {
+            // Entering once saves four driver calls for each operation, which otherwise enters by itself.
+            let _entered = context.enter();
+            Queue { stream, spare_events, orders: VecDeque::new(), batches: VecDeque::new(), queued: 0 }
+                .run(&inbox)
+        };
+        let thread = thread::Builder::new().name("ferry-copy".into()).spawn(run);
         Ok(Self {
             orders,
             thread: Some(thread.map_err(|error| Error::os("cannot start a copy thread", error))?),
@@ -65,37 +79,65 @@ impl Drop for Copier {
     }
 }
 
-/// Queues every order that has arrived, then waits for the oldest, so the stream stays fed.
-fn run(context: &Context, stream: &Stream, inbox: &Handoff<Option<CopyOrder>>) {
-    let mut queued: VecDeque<(CopyOrder, Event)> = VecDeque::new();
-    let mut spare_events = Vec::new();
-    loop {
-        let next = if queued.is_empty() { inbox.take(None) } else { inbox.try_take() };
-        if let Some(order) = next.flatten() {
-            let mut queue = || {
-                let event = spare_events.pop().map_or_else(|| Event::new(context), Ok)?;
-                // SAFETY: the caller of `order` keeps the memory until the answer, which follows a wait.
-                unsafe { stream.copy(order.kind, order.copies.iter().copied()) }?;
-                stream.record(&event).map(|()| event)
-            };
-            match queue() {
-                Ok(event) => queued.push_back((order, event)),
-                Err(error) => fail(stream, order, error),
-            }
-        } else if let Some((order, event)) = queued.pop_front() {
-            match event.synchronize() {
-                Ok(()) => order.answer(Ok(())),
-                Err(error) => fail(stream, order, error),
-            }
-            spare_events.push(event);
-        } else {
-            return;
-        }
-    }
+/// The copy thread's state.
+struct Queue {
+    stream: Stream,
+    spare_events: Vec<Event>,
+    /// The orders that have not been answered, oldest first.
+    orders: VecDeque<CopyOrder>,
+    /// For each batch on the stream, its number of orders and the event that marks its end.
+    batches: VecDeque<(usize, Event)>,
+    /// How many of the first orders are in those batches.
+    queued: usize,
 }
 
-/// Some of the order's copies may be queued, and must not land after the answer.
-fn fail(stream: &Stream, order: CopyOrder, error: gpuferry_gpu::Error) {
-    let _ = stream.synchronize();
-    order.answer(Err(error));
+impl Queue {
+    /// Queues what has arrived, and then waits for the oldest batch, so that the stream stays busy.
+    fn run(mut self, inbox: &Handoff<Option<CopyOrder>>) {
+        loop {
+            if self.orders.is_empty() {
+                let Some(Some(order)) = inbox.take(None) else { return };
+                self.orders.push_back(order);
+            }
+            self.orders.extend(std::iter::from_fn(|| inbox.try_take().flatten()));
+            match self.spare_events.pop_if(|_| self.queued < self.orders.len()) {
+                Some(event) => self.queue_batch(event),
+                None => self.finish_oldest_batch(),
+            }
+        }
+    }
+
+    fn queue_batch(&mut self, event: Event) {
+        let (kind, mut bytes) = (self.orders[self.queued].kind, 0);
+        let joins = |order: &&CopyOrder| {
+            let has_room = bytes < BATCH_BYTES;
+            bytes += order.bytes();
+            has_room && order.kind == kind
+        };
+        let batch = self.queued..self.queued + self.orders.range(self.queued..).take_while(joins).count();
+        let copies = self.orders.range(batch.clone()).flat_map(|order| order.copies.iter().copied());
+        // SAFETY: the caller of `order` keeps the memory until the answer, which follows a wait.
+        match unsafe { self.stream.copy(kind, copies) }.and_then(|()| self.stream.record(&event)) {
+            Ok(()) => {
+                self.queued = batch.end;
+                self.batches.push_back((batch.len(), event));
+            }
+            Err(error) => self.answer(batch, event, Err(error)),
+        }
+    }
+
+    fn finish_oldest_batch(&mut self) {
+        if let Some((count, event)) = self.batches.pop_front() {
+            let result = event.synchronize();
+            self.queued -= count;
+            self.answer(0..count, event, result);
+        }
+    }
+
+    fn answer(&mut self, batch: std::ops::Range<usize>, event: Event, result: gpuferry_gpu::Result<()>) {
+        // After a failure some copies may still be queued, and they must not land after the answer.
+        let result = result.inspect_err(|_| drop(self.stream.synchronize())).map_err(gpu_error);
+        self.orders.drain(batch).for_each(|order| order.answer(result.clone()));
+        self.spare_events.push(event);
+    }
 }

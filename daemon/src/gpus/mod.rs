@@ -1,6 +1,8 @@
-//! The GPUs in use. Each has a context only while some client uses it.
+//! The GPUs in use, and when the daemon holds a context on each.
 
 mod copier;
+mod gds;
+mod refusals;
 
 use std::{
     collections::HashMap,
@@ -8,14 +10,19 @@ use std::{
         Arc, OnceLock, Weak,
         atomic::{AtomicU64, Ordering},
     },
-    time::Duration,
+    thread,
+    time::{Duration, Instant},
 };
 
 use copier::Copier;
 pub use copier::CopyOrder;
+pub use gds::{GdsUse, GdsVerdicts};
 use gpuferry_gpu::{Context, Uuid, cufile::CuFile};
-use gpuferry_proto::Error;
+use gpuferry_os::topology::Topology;
+use gpuferry_proto::{Error, GpuContext};
 use parking_lot::Mutex;
+pub use refusals::Importer;
+use refusals::Refusals;
 
 use crate::{
     Result,
@@ -24,22 +31,22 @@ use crate::{
     workers::{Deferred, Workers},
 };
 
-const CUFILE_DEADLINE: Duration = Duration::from_secs(20);
+/// A GPU stays open this long after its last use, for the next command of a script.
+pub const LINGER: Duration = Duration::from_secs(1);
 
 /// The error after which CUDA cannot work again in this process.
 pub static BROKEN: OnceLock<String> = OnceLock::new();
 pub static HAS_BROKEN: tokio::sync::Notify = tokio::sync::Notify::const_new();
 
-/// Whether GPUDirect Storage is real on this host, once that is known. A failure stands until restart.
-type Verdict = Arc<Mutex<Option<Result<()>>>>;
-
 pub struct Gpus {
+    policy: GpuContext,
     drives: Arc<Drives>,
     /// A lock for each GPU, since making a context takes a good part of a second.
     open: Mutex<HashMap<Uuid, Arc<Mutex<Weak<Gpu>>>>>,
-    gds: Verdict,
-    /// Held while cuFile opens, so that a hang is waited for once.
-    opening_cufile: Arc<Mutex<()>>,
+    /// The GPUs that were opened at the start, and stay open.
+    kept: Mutex<Vec<Arc<Gpu>>>,
+    refusals: Refusals,
+    pub gds: Arc<GdsVerdicts>,
 }
 
 /// A GPU in use, closed on its own threads when its last user lets go.
@@ -55,21 +62,44 @@ pub struct OpenGpu {
     to_gpu: Copier,
     from_gpu: Copier,
     cufile: OnceLock<Result<CuFile>>,
-    gds: Verdict,
-    opening_cufile: Arc<Mutex<()>>,
+    pub gds: Arc<GdsVerdicts>,
     drives: Arc<Drives>,
     pub context: Context,
 }
 
 impl Gpus {
-    pub fn new(drives: Arc<Drives>) -> Self {
-        Self { drives, open: Mutex::default(), gds: Verdict::default(), opening_cufile: Arc::default() }
+    pub fn new(policy: GpuContext, drives: Arc<Drives>) -> Self {
+        let (open, kept, refusals, gds) = Default::default();
+        Self { policy, drives, open, kept, refusals, gds }
+    }
+
+    /// Fails if the operator has forbidden contexts.
+    pub fn check_allowed(&self) -> Result<()> {
+        if self.policy == GpuContext::Never {
+            return Err(Error::new(
+                libc::EOPNOTSUPP,
+                "its gpu_context is set to never; set that to first_use for the staged and gds routes",
+            ));
+        }
+        Ok(())
+    }
+
+    /// A GPU that the daemon may use. This blocks.
+    pub fn find(&self, uuid: Uuid) -> Result<gpuferry_gpu::Gpu> {
+        self.check_allowed()?;
+        gpuferry_gpu::Gpu::by_uuid(uuid).map_err(gpu_error)
+    }
+
+    /// Whether a GPU has a context, or is getting one.
+    pub fn is_open(&self, uuid: Uuid) -> bool {
+        let entry = self.open.lock().get(&uuid).cloned();
+        entry.is_some_and(|entry| entry.try_lock().is_none_or(|gpu| gpu.strong_count() > 0))
     }
 
     /// Opens a GPU unless it is open. This blocks.
-    pub fn get(&self, uuid: Uuid) -> Result<Arc<Gpu>> {
+    fn get(&self, uuid: Uuid) -> Result<Arc<Gpu>> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
-        let device = gpuferry_gpu::Gpu::by_uuid(uuid).map_err(gpu_error)?;
+        let device = self.find(uuid)?;
         let entry = self.open.lock().entry(uuid).or_default().clone();
         let mut entry = entry.lock();
         if let Some(gpu) = entry.upgrade() {
@@ -85,7 +115,6 @@ impl Gpus {
             from_gpu: Copier::start(&context)?,
             cufile: OnceLock::new(),
             gds: self.gds.clone(),
-            opening_cufile: self.opening_cufile.clone(),
             drives: self.drives.clone(),
             context,
         }));
@@ -94,9 +123,60 @@ impl Gpus {
         Ok(gpu)
     }
 
-    /// Whether GPUDirect Storage is real, if a transfer has found out.
-    pub fn gds_verdict(&self) -> Option<Result<()>> {
-        self.gds.lock().clone()
+    /// Opens a GPU and runs an import on it, unless that would make a context for a job whose imports
+    /// the driver refuses. This blocks.
+    pub fn import<T>(
+        &self,
+        importer @ (_, uuid, _): Importer,
+        import: impl FnOnce(&Context) -> gpuferry_gpu::Result<T>,
+    ) -> Result<(Arc<Gpu>, T)> {
+        if let Some(error) = self.refusals.expected(importer, Instant::now()).filter(|_| !self.is_open(uuid))
+        {
+            return Err(error);
+        }
+        let gpu = self.get(uuid)?;
+        let mut error = match import(&gpu.context) {
+            Ok(imported) => {
+                self.refusals.clear(importer);
+                return Ok((gpu, imported));
+            }
+            Err(error) => gpu_error(error),
+        };
+        if error.errno == libc::EIO && BROKEN.get().is_none() {
+            error.message =
+                format!("the driver refuses the import, as it may between users or containers ({error})");
+            if self.refusals.add(importer, &error, Instant::now()) {
+                tracing::info!(gpu = %uuid, "{error}");
+                // The job's next import then needs no second context.
+                gpu.workers.clone().spawn(move || drop((thread::sleep(LINGER), gpu)));
+            }
+        }
+        Err(error)
+    }
+
+    /// Opens the GPUs of a NUMA node, or else all, with cuFile, and keeps them open. This blocks.
+    pub fn keep_open(&self, node: Option<u32>) -> gpuferry_gpu::Result<()> {
+        let is_local = |gpu: &gpuferry_gpu::Gpu| {
+            let own = gpu.pci_address().ok().and_then(|address| Topology::of_host().pci_node(&address));
+            node.zip(own).is_none_or(|(node, own)| node == own)
+        };
+        for device in gpuferry_gpu::Gpu::all()?.into_iter().filter(is_local) {
+            match self.get(device.uuid()) {
+                Ok(gpu) => {
+                    let _ = gpu.cufile();
+                    self.kept.lock().push(gpu);
+                }
+                Err(error) => {
+                    tracing::warn!(gpu = %device.uuid(), "cannot open the GPU before its first use: {error}")
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Closes the GPUs that `keep_open` opened.
+    pub fn stop(&self) {
+        self.kept.lock().clear();
     }
 }
 
@@ -113,15 +193,7 @@ impl OpenGpu {
 
     /// cuFile, or why there is no real GPUDirect Storage. The first call blocks.
     pub fn cufile(&self) -> Result<CuFile> {
-        let open = || {
-            let _one_at_a_time = self.opening_cufile.lock();
-            self.gds.lock().clone().unwrap_or(Ok(()))?;
-            let opened = CuFile::open(&self.context, CUFILE_DEADLINE)
-                .map_err(|error| Error { errno: libc::EOPNOTSUPP, ..gpu_error(error) });
-            *self.gds.lock() = Some(opened.as_ref().map(drop).map_err(Error::clone));
-            opened.inspect_err(|error| tracing::info!("the gds route is not available: {error}"))
-        };
-        self.cufile.get_or_init(open).clone()
+        self.cufile.get_or_init(|| self.gds.open_cufile(&self.context)).clone()
     }
 }
 

@@ -8,6 +8,8 @@ use super::shares::{Scale, footprint};
 const LEAST_SHORT: u64 = 2 << 20;
 const MOST_SHORT: u64 = 64 << 20;
 
+const LEAST_WINDOW: u64 = 32 << 20;
+
 /// The busy time that makes one sample.
 const SAMPLE: Duration = Duration::from_millis(20);
 
@@ -34,6 +36,11 @@ impl Meter {
 
     pub fn scale(&self) -> Scale {
         Scale { short: self.short, queue_time: self.queue_time }
+    }
+
+    /// What the drive moves in eight queue times. That covers a chunk's I/O and its copy.
+    pub fn window(&self) -> u64 {
+        (8 * self.short).clamp(LEAST_WINDOW, self.scale().deep())
     }
 
     pub fn issued(&mut self, now: Duration) {
@@ -64,4 +71,27 @@ impl Meter {
         }
         self.last_event = now;
     }
+}
+
+/// The window that a meter arrives at, when the drive serves all of it at once in so much time.
+#[cfg(test)]
+fn settled_window(bytes_per_second: f64, latency: Duration) -> u64 {
+    const CHUNK: u64 = 2 << 20;
+    let (mut meter, mut now) = (Meter::new(Duration::from_millis(1)), Duration::ZERO);
+    while now < Duration::from_secs(2) {
+        let chunks = meter.window() / CHUNK;
+        (0..chunks).for_each(|_| meter.issued(now));
+        now += latency.max(Duration::from_secs_f64((chunks * CHUNK) as f64 / bytes_per_second));
+        (0..chunks).for_each(|_| meter.finished(CHUNK, now));
+    }
+    meter.window()
+}
+
+#[test]
+fn the_window_grows_until_it_feeds_an_array() {
+    let latency = Duration::from_millis(3);
+    assert_eq!(settled_window(2e9, latency), LEAST_WINDOW);
+    assert!((50 << 20..60 << 20).contains(&settled_window(7e9, latency)));
+    // At this latency, the least window would hold eight such drives to 11 GB/s.
+    assert!(settled_window(56e9, latency) as f64 / latency.as_secs_f64() >= 56e9);
 }

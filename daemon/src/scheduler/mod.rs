@@ -112,6 +112,11 @@ impl Scheduler {
         Self { classes: Default::default(), meter: Meter::new(queue_time), rates: Rates::default() }
     }
 
+    /// How many bytes one transfer keeps in flight by default. It follows the drive's measured rate.
+    pub fn window(&self) -> u64 {
+        self.meter.window()
+    }
+
     /// A transfer has a chunk to issue. Within its connection it keeps the place that its arrival gave it.
     pub fn ready(&mut self, owner: &Owner, arrival: u64, key: usize, now: Duration) {
         self.update(owner, 0, now, |ready| ready.insert(arrival, key).is_none(), |load| load.ready += 1);

@@ -28,16 +28,22 @@ use tonic::{Status, Streaming};
 use transfers::{InFlight, Opens};
 
 use crate::{
-    Result, buffers::Buffer, drive::Message, files::File, gpus::Gpu, identity::Caller, invalid,
-    server::Daemon, side::Side, workers::Workers,
+    Result,
+    buffers::Buffer,
+    drive::Message,
+    files::File,
+    gpus::{self, Gpu},
+    identity::Caller,
+    invalid,
+    server::Daemon,
+    side::Side,
+    workers::Workers,
 };
 
 /// A client with this many unread events, or unfinished commands besides transfers, is not read from.
 const MOST_BACKLOG: usize = 1 << 15;
 /// Keeps a response well under gRPC's usual 4 MiB limit.
 const RESPONSE_BYTES: usize = 1 << 20;
-/// A GPU stays open this long after a client, for the next command of a script.
-const GPU_LINGER: Duration = Duration::from_secs(1);
 
 /// The result of work that ran elsewhere, with its command's id.
 pub enum Answer {
@@ -158,7 +164,7 @@ impl Session {
         let gpus = std::mem::take(&mut session.gpus);
         drop((session, responses));
         if !gpus.is_empty() {
-            daemon.draining.run_until_cancelled(tokio::time::sleep(GPU_LINGER)).await;
+            daemon.draining.run_until_cancelled(tokio::time::sleep(gpus::LINGER)).await;
         }
     }
 

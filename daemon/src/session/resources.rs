@@ -14,7 +14,7 @@ use crate::{
     files::{self, File, Label, Purpose, Source},
     invalid,
     limits::{Charge, Resource},
-    workers::Workers,
+    workers::{Deferred, Workers},
 };
 
 pub struct Handle {
@@ -100,19 +100,30 @@ impl Session {
         let (descriptors, len) = match &memory {
             Memory::Host(host) => (Some(self.side.claim(host.descriptors)?), host.length),
             Memory::Gpu(gpu) => (None, gpu.length),
+            Memory::GpuChunks(chunks) => (Some(self.side.claim(chunks.descriptors)?), chunks.length),
         };
         self.check_running()?;
         let mappings = self.charge(Resource::Mappings, descriptors.is_some().into())?;
         let charges =
             [mappings, self.charge(Resource::Buffers, 1)?, self.charge(Resource::RegisteredBytes, len)?];
+        // The descriptors stay open while the command waits for a thread.
+        let passed =
+            self.charge(Resource::Descriptors, descriptors.as_ref().map_or(0, |it| it.len() as u64))?;
         let (daemon, workers, answers) = (self.daemon.clone(), self.workers.clone(), self.answers());
+        let job = self.caller.job;
         self.workers.spawn(move || {
             let notice = (charges, ReleaseNotice(id, answers.clone()));
-            let buffer = match (memory, descriptors.and_then(|passed| passed.into_inner().pop())) {
-                (Memory::Host(host), Some(memfd)) => Buffer::host(memfd, host.length, &workers, notice),
-                (Memory::Host(_), None) => Err(invalid("the packet for a host buffer carried no memfd")),
-                (Memory::Gpu(memory), _) => Buffer::gpu(&memory, &daemon.gpus, notice),
+            let mut descriptors = descriptors.map(Deferred::into_inner).unwrap_or_default();
+            let buffer = match memory {
+                Memory::Host(host) => (descriptors.pop())
+                    .ok_or_else(|| invalid("the packet for a host buffer carried no memfd"))
+                    .and_then(|memfd| Buffer::host(memfd, host.length, &workers, notice)),
+                Memory::Gpu(memory) => Buffer::gpu(&memory, &daemon.gpus, job, notice),
+                Memory::GpuChunks(memory) => {
+                    Buffer::gpu_chunks(&memory, descriptors, &daemon.gpus, job, notice)
+                }
             };
+            drop(passed);
             answers.send(Answer::Registered(id, buffer));
         });
         Ok(Pending::Register)

@@ -8,7 +8,8 @@ use std::{
 use gpuferry_gpu::Uuid;
 use gpuferry_os::text::printable;
 use gpuferry_proto::{
-    self as proto, Completion, Direction, Error, Opening, Priority, WatchResponse, WriteMode, event, file,
+    self as proto, Completion, Copier, Direction, Error, Opening, Priority, WatchResponse, WriteMode, event,
+    file,
 };
 
 use super::{
@@ -19,6 +20,7 @@ use super::{
 };
 use crate::{
     Result,
+    buffers::parse_uuid,
     files::{self, Label, Purpose, Source},
     identity::Caller,
     invalid,
@@ -204,6 +206,7 @@ impl Session {
             write: write.then(|| known(transfer.mode, "write mode")).transpose()?,
             on_handle: record.handle.is_some(),
             route: known(transfer.route, "route")?,
+            is_copied_by_client: known::<Copier>(transfer.copy, "copier")? == Copier::Client,
             tuning,
             strict: transfer.strict,
             cached: transfer.cached && !write && transfer.route() != proto::Route::Gds,
@@ -221,7 +224,17 @@ impl Session {
             let gpu = request.gpu.as_ref().map(|gpu| gpu.name.clone());
             check_device(&transfer.device, gpu.as_deref().unwrap_or(proto::HOST))?;
             route::check(request.route, gpu.is_some())?;
-            record.work.device = Some(gpu);
+            record.work.device = Some(match gpu {
+                Some(_) if request.is_copied_by_client => {
+                    return Err(invalid(
+                        "the client's copy goes through host buffers; name those, or let the daemon copy",
+                    ));
+                }
+                None if request.is_copied_by_client && !transfer.copy_device.is_empty() => {
+                    Some(parse_uuid(&transfer.copy_device)?.to_string().into())
+                }
+                gpu => gpu,
+            });
         }
         self.credits_used[priority as usize] += credits;
         record.credits = credits;

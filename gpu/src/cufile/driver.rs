@@ -2,6 +2,8 @@
 
 use std::{
     env, fs,
+    io::{self, Read},
+    path::{Path, PathBuf},
     sync::{Arc, OnceLock, mpsc},
     thread,
     time::Duration,
@@ -9,23 +11,43 @@ use std::{
 
 use gpuferry_cufile_sys as sys;
 
-use crate::{Context, Error, Result};
+use crate::{CUFILE_VARIABLE, Context, Error, Result, libraries};
+
+fn loaded() -> Result<&'static (sys::CuFile, PathBuf)> {
+    static LOADED: OnceLock<Result<(sys::CuFile, PathBuf)>> = OnceLock::new();
+    let load = || {
+        let mut why = String::new();
+        for path in libraries::cufile_candidates() {
+            // SAFETY: loading runs the initialisers of NVIDIA's library, which we trust.
+            why = match unsafe { sys::CuFile::new(&path) } {
+                Ok(library) => match library.missing_call() {
+                    Some(error) => format!("{} lacks a call: {error}", path.display()),
+                    None => return Ok((library, path)),
+                },
+                Err(_) => format!("{} cannot be loaded", path.display()),
+            };
+        }
+        Err(Error::NoGds(format!(
+            "cuFile is not usable ({why}); install libcufile from CUDA 12.2 or later, or name the file in {CUFILE_VARIABLE}"
+        )))
+    };
+    LOADED.get_or_init(load).as_ref().map_err(Error::clone)
+}
 
 fn library() -> Result<&'static sys::CuFile> {
-    static LIBRARY: OnceLock<Result<sys::CuFile>> = OnceLock::new();
-    let load = || {
-        let unusable = |why| {
-            Error::NoGds(format!("cuFile is not usable ({why}); install libcufile from CUDA 12.2 or later"))
-        };
-        // SAFETY: loading runs the initialisers of NVIDIA's library, which we trust.
-        let library = unsafe { sys::CuFile::new(sys::LIBRARY) }
-            .map_err(|_| unusable(format!("{} cannot be loaded", sys::LIBRARY)))?;
-        match library.missing_call() {
-            Some(error) => Err(unusable(format!("{} lacks a call: {error}", sys::LIBRARY))),
-            None => Ok(library),
-        }
-    };
-    LIBRARY.get_or_init(load).as_ref().map_err(Error::clone)
+    loaded().map(|(library, _)| library)
+}
+
+/// The library in use: its path, or only its name where the loader found it.
+pub fn library_path() -> Result<&'static Path> {
+    loaded().map(|(_, path)| path.as_path())
+}
+
+/// Whether this process is kept from `/proc/kallsyms`, where cuFile looks for the kernel's P2PDMA support.
+pub fn kernel_symbols_are_hidden() -> bool {
+    let first_byte = fs::File::open("/proc/kallsyms").and_then(|mut file| file.read(&mut [0]));
+    // systemd and container runtimes hide a file by mounting an empty or a forbidden one over it.
+    first_byte.map_or_else(|error| error.kind() != io::ErrorKind::NotFound, |count| count == 0)
 }
 
 /// cuFile's version, or why it cannot work. This does not open it, and so creates no context.

@@ -6,7 +6,7 @@
 mod driver;
 mod io;
 
-pub use driver::{CuFile, check_host, installed_version};
+pub use driver::{CuFile, check_host, installed_version, kernel_symbols_are_hidden, library_path};
 pub use io::{Arena, File};
 
 /// The meaning of an errno or a cuFile code, with the remedy where there is one.

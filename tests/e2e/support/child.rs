@@ -18,6 +18,16 @@ pub fn as_child() -> Option<(Client, String)> {
     Some((Client::connect_with(Options::default()).unwrap(), task))
 }
 
+/// Runs a test's body in a process of its own, with these variables. That gives it its own CUDA state.
+pub fn alone(variables: &[(&str, &str)], body: impl FnOnce()) {
+    if env::var_os("CHILD_IS_ALONE").is_some() {
+        return body();
+    }
+    let mut command = Command::new(this_program());
+    command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--test-threads=2"]);
+    Helper::of(command.env("CHILD_IS_ALONE", "1").envs(variables.iter().copied())).finish();
+}
+
 /// Tells the parent that the child has got this far.
 pub fn say_ready() {
     println!("\nREADY");

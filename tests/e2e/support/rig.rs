@@ -2,7 +2,9 @@
 
 use std::{process::Command, sync::Arc};
 
-use gpuferry_client::{Buffer, Completion, Device, Engine, FileRef, Route, Transfer, blocking::Client};
+use gpuferry_client::{
+    Buffer, Completion, Copier, Device, Engine, FileRef, Route, Transfer, blocking::Client,
+};
 
 use super::{cuda, daemon::Daemon, skip};
 
@@ -25,7 +27,7 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// `None`, having said why, if this machine cannot run it.
+    /// `None`, having said why, if this machine cannot run it. An unspecified engine is the daemon's choice.
     pub fn new(memory: Memory, engine: Engine, adjust: impl FnOnce(&mut Command)) -> Option<Self> {
         if !matches!(memory, Memory::Shared | Memory::Heap) && cuda::gpus().is_empty() {
             skip(cuda::NO_GPU);
@@ -34,9 +36,11 @@ impl Rig {
         let daemon = Daemon::with(|serve| {
             adjust(serve.args((engine == Engine::Threads).then_some("--engine=threads")))
         });
-        let rig = Self { client: daemon.client(), daemon, memory, engine };
-        let mut missing =
-            Some(rig.client.as_async().daemon().engine_reason.clone()).filter(|why| !why.is_empty());
+        let client = daemon.client();
+        let described = client.as_async().daemon();
+        let mut missing = Some(described.engine_reason.clone())
+            .filter(|why| !why.is_empty() && engine != Engine::Unspecified);
+        let rig = Self { client, daemon, memory, engine: described.engine() };
         if memory == Memory::Gds && !cuda::on_double() {
             let probe = rig
                 .client
@@ -92,6 +96,12 @@ impl Rig {
         if done.bytes > 0 {
             let engine = if self.memory == Memory::Gds { Engine::Cufile } else { self.engine };
             assert_eq!((done.route, done.engine), (self.route(), engine), "{}", done.reason);
+            let copier = match self.memory {
+                Memory::Shared | Memory::Heap => None,
+                Memory::Staged | Memory::Gds => Some(Copier::Daemon),
+                Memory::GpuPool => Some(Copier::Client),
+            };
+            assert_eq!(done.copied_by, copier);
             assert_eq!(
                 done.reason.contains("staged by the client"),
                 matches!(self.memory, Memory::Heap | Memory::GpuPool)
@@ -101,6 +111,11 @@ impl Rig {
     }
 }
 
+/// A rig for each kind of memory that this machine can run, on the daemon's choice of engine.
+pub fn rigs(memories: &[Memory], adjust: impl Fn(&mut Command)) -> impl Iterator<Item = Rig> {
+    memories.iter().filter_map(move |&memory| Rig::new(memory, Engine::Unspecified, &adjust))
+}
+
 /// Makes a module of tests, one for each route and engine, of each function that takes a [`Rig`].
 macro_rules! on_every_route {
     ($($test:ident),* $(,)?) => {$(
@@ -108,7 +123,7 @@ macro_rules! on_every_route {
             on_every_route!(@ $test: host_io_uring Shared IoUring, host_threads Shared Threads,
                 staged_io_uring Staged IoUring, staged_threads Staged Threads,
                 gds_io_uring Gds IoUring, gds_threads Gds Threads,
-                heap Heap IoUring, gpu_pool GpuPool IoUring);
+                heap Heap IoUring, gpu_pool GpuPool Unspecified);
         }
     )*};
     (@ $test:ident: $($name:ident $memory:ident $engine:ident),*) => {$(

@@ -226,7 +226,9 @@ impl IoThread {
 
     fn admit(&mut self, mut transfer: Box<Transfer>, in_ring: Option<(usize, u64)>) {
         for buffer in transfer.buffers.iter().filter(|buffer| buffer.gpu.is_none()) {
-            if let Some(why) = self.registry.admit(buffer, &mut *self.engine, &self.mailbox) {
+            // The client's copy uses bounce buffers, and an unregistered one of the daemon's is no fallback either.
+            let failure = self.registry.admit(buffer, &mut *self.engine, &self.mailbox);
+            if let Some(why) = failure.filter(|_| !transfer.is_copied_by_client) {
                 transfer.notes.fall_back("unregistered", why);
             }
         }
@@ -286,7 +288,10 @@ impl IoThread {
     /// Fails a waiter of a pool that could get no memory. Its key may belong to another transfer by now.
     fn starve(&mut self, waiter: usize, pool: PoolKey, error: &Error) {
         let Some(active) = self.transfers.get_mut(waiter) else { return };
-        if active.next_chunk(u64::MAX).is_some_and(|chunk| pool_for(&active.transfer, &chunk) == Some(pool)) {
+        if active
+            .next_chunk(u64::MAX, self.scheduler.window())
+            .is_some_and(|chunk| pool_for(&active.transfer, &chunk) == Some(pool))
+        {
             active.stop(error.clone());
         }
         self.review(waiter);
@@ -314,7 +319,7 @@ impl IoThread {
                 Next::Wait(alarm) => return self.alarm = alarm,
             };
             let active = &mut self.transfers[key];
-            let Some(chunk) = active.next_chunk(most_bytes) else {
+            let Some(chunk) = active.next_chunk(most_bytes, self.scheduler.window()) else {
                 self.scheduler.withdraw(&active.transfer.owner, active.arrival, self.now);
                 continue;
             };
@@ -323,7 +328,12 @@ impl IoThread {
                 let pool = self.pools.entry(pool).or_insert_with(|| Pool::new(pool));
                 slot = pool.take(chunk.len);
                 if slot.is_none() {
-                    pool.grow(active.transfer.lane.gpu().cloned(), &self.allocator, &self.mailbox);
+                    pool.grow(
+                        self.scheduler.window(),
+                        active.transfer.lane.gpu().cloned(),
+                        &self.allocator,
+                        &self.mailbox,
+                    );
                     pool.waiters.push(key);
                     self.scheduler.withdraw(&active.transfer.owner, active.arrival, self.now);
                     misses += 1;

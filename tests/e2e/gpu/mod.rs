@@ -1,34 +1,20 @@
 //! What is particular to GPU memory.
 
+mod copiers;
+mod imports;
+mod ordering;
+mod start_up;
+
 use std::sync::Arc;
 
-use gpuferry_client::{Buffer, Device, Engine, Route, Transfer, WriteMode};
+use gpuferry_client::{Buffer, Device, Route, Transfer, WriteMode};
 
 use crate::support::{
     cuda::{self, Allocation, NO_GPU, NOT_DOUBLE},
     daemon::Daemon,
-    rig::{Memory, Rig},
+    rig::{Memory, rigs},
     *,
 };
-
-fn rigs(memories: &[Memory], adjust: impl Fn(&mut std::process::Command)) -> impl Iterator<Item = Rig> {
-    memories.iter().filter_map(move |&memory| Rig::new(memory, Engine::IoUring, &adjust))
-}
-
-#[test]
-fn a_write_waits_for_the_callers_stream() {
-    for rig in rigs(&[Memory::Staged, Memory::Gds, Memory::GpuPool], |_| {}) {
-        let buffer = rig.buffer(&vec![0; 8 * MIB]);
-        rig.run(rig.write("data:f").segment(0, &buffer));
-        for (value, names_stream) in [(100, false), (200, true)] {
-            let stream = cuda::queue_fills(&buffer, value);
-            let write = rig.write("data:f").segment(0, &buffer);
-            // SAFETY: the stream is never destroyed.
-            rig.run(if names_stream { unsafe { write.after_stream(stream) } } else { write });
-            assert_same(&rig.daemon.get("f"), &vec![value; 8 * MIB]);
-        }
-    }
-}
 
 #[test]
 fn a_slice_of_a_larger_allocation_gets_the_right_bytes() {
@@ -193,7 +179,7 @@ fn refused_imports_and_registrations_still_move_the_bytes() {
 #[test]
 fn injected_faults_fail_transfers_with_a_true_prefix() {
     require!(cuda::on_double(), NOT_DOUBLE);
-    let faults = "cuMemcpyHtoDAsync_v2:0.03:1,cuMemcpyDtoHAsync_v2:0.03:1,cuEventRecord:0.03:1,cuFileRead:0.03:5030,cuFileWrite:0.03:5";
+    let faults = "cuMemcpyHtoDAsync_v2:0.03:1,cuMemcpyDtoHAsync_v2:0.03:1,cuMemcpyBatchAsync_v2:0.03:999,cuEventRecord:0.03:1,cuFileRead:0.03:5030,cuFileWrite:0.03:5";
     for rig in rigs(&[Memory::Staged, Memory::Gds], |serve| _ = serve.env("CUDA_DOUBLE_FAULTS", faults)) {
         let (bytes, zeros) = (random(1, 20 * MIB), vec![0; 20 * MIB]);
         let (file, source, destination) =

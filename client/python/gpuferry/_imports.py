@@ -1,0 +1,67 @@
+"""Keeps the daemon's import of a CUDA tensor for as long as its storage has that memory, and no longer.
+
+CUDA does not define what freeing imported memory does, and PyTorch may free a segment as soon as no storage
+uses it. So each storage that has been in a transfer carries a `Hold`, which ends the import when the
+storage dies or is resized. A resize from C++ cannot be seen as it happens. It is noticed at the next
+`empty_cache` or transfer, whichever comes first.
+"""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ._native import Hold
+
+# The native module looks for this attribute on the owner of each range.
+_ATTRIBUTE = "_gpuferry_hold"
+
+_storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def hold_of(owner: object) -> Hold | None:
+    hold: Hold | None = getattr(owner, _ATTRIBUTE, None)
+    return hold
+
+
+def track(storage: Any) -> None:
+    """PyTorch keeps a storage's Python object, with its attributes, for as long as the storage."""
+    if (hold := hold_of(storage)) is None:
+        _guard_empty_cache()
+        setattr(storage, _ATTRIBUTE, hold := Hold())
+        # This hides the method for this one storage. FSDP frees and allocates its storages through it.
+        storage.resize_ = functools.partial(_resize, weakref.ref(storage), hold)
+        _storages[id(storage)] = storage
+    hold.follow(storage.data_ptr(), storage.nbytes())
+
+
+def _owned(storage: Any) -> Any:
+    """Before PyTorch 2.10, a storage that was reached by a weak reference does not keep its memory."""
+    getattr(storage, "_fix_weakref", lambda: None)()
+    return storage
+
+
+def _resize(reference: weakref.ref[Any], hold: Hold, size: int) -> Any:
+    storage = _owned(reference())
+    hold.follow(0, 0)
+    return None if storage is None else type(storage).resize_(storage, size)
+
+
+def _after_closing_stale_imports(empty_cache: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(empty_cache)
+    def guarded(*arguments: Any, **keywords: Any) -> None:
+        for reference in _storages.valuerefs():
+            if (storage := _owned(reference())) is not None:
+                track(storage)
+        empty_cache(*arguments, **keywords)
+
+    return guarded
+
+
+@functools.cache
+def _guard_empty_cache() -> None:
+    bindings = sys.modules["torch"]._C
+    for name in "_cuda_emptyCache", "_accelerator_emptyCache":
+        if hasattr(bindings, name):
+            setattr(bindings, name, _after_closing_stale_imports(getattr(bindings, name)))

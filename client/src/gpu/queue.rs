@@ -1,0 +1,49 @@
+//! The client's own streams and events on one GPU.
+
+use std::sync::OnceLock;
+
+use gpuferry_gpu::{Context, CopyKind, Event, Result, Stream};
+use parking_lot::Mutex;
+
+pub(crate) struct Queue {
+    /// One for each direction, as a GPU has a copy engine for each. They never wait for another stream.
+    streams: [OnceLock<Stream>; 2],
+    spare_events: Mutex<Vec<Event>>,
+    pub context: Context,
+}
+
+impl Queue {
+    pub fn new(context: Context) -> Self {
+        Self { streams: Default::default(), spare_events: Mutex::default(), context }
+    }
+
+    pub fn take_event(&self) -> Result<Event> {
+        let spare = self.spare_events.lock().pop();
+        spare.map_or_else(|| Event::new(&self.context), Ok)
+    }
+
+    pub fn give_back(&self, event: Event) {
+        self.spare_events.lock().push(event);
+    }
+
+    fn stream(&self, to_gpu: bool) -> Result<&Stream> {
+        let cell = &self.streams[usize::from(to_gpu)];
+        cell.get().map_or_else(|| Stream::new(&self.context).map(|stream| cell.get_or_init(|| stream)), Ok)
+    }
+
+    /// Runs copies, each given as (destination, source, length), and waits for them. Several threads
+    /// may do so at once, which keeps the stream busy.
+    ///
+    /// # Safety
+    /// The memory is on this GPU and the host as `to_gpu` says, and stays valid during the call.
+    pub unsafe fn copy(&self, to_gpu: bool, copies: impl IntoIterator<Item = (u64, u64, u64)>) -> Result<()> {
+        let _entered = self.context.enter()?;
+        let (stream, event) = (self.stream(to_gpu)?, self.take_event()?);
+        let kind = if to_gpu { CopyKind::HostToDevice } else { CopyKind::DeviceToHost };
+        // SAFETY: as the caller promised. The copies are waited for below, even after an error.
+        let queued = unsafe { stream.copy(kind, copies) };
+        let result = queued.and_then(|()| stream.record(&event)).and_then(|()| event.synchronize());
+        self.give_back(event);
+        result.inspect_err(|_| drop(stream.synchronize()))
+    }
+}

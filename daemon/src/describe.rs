@@ -1,0 +1,89 @@
+//! What the daemon says of its GPUs and routes. These calls initialise CUDA, which blocks, but they
+//! create no context.
+
+use gpuferry_gpu::cufile;
+use gpuferry_proto::{self as proto, Availability, Direction, Route, RouteState};
+
+use crate::{gpus::GdsUse, server::Daemon};
+
+type State = (Availability, String);
+
+fn unusable(why: &dyn ToString) -> State {
+    (Availability::Unusable, why.to_string())
+}
+
+fn gds_on_host(daemon: &Daemon) -> State {
+    match (daemon.gpus.gds.of_host(), cufile::installed_version()) {
+        (Some(Err(error)), _) => unusable(&error),
+        (_, Err(error)) => unusable(&error),
+        (Some(Ok(())), Ok(version)) => {
+            (Availability::Usable, format!("cuFile {version}, on mounts that support it"))
+        }
+        (None, Ok(version)) => (
+            Availability::Untried,
+            format!("cuFile {version} is installed; the first large GPU transfer shows whether GDS is real"),
+        ),
+    }
+}
+
+pub fn daemon(daemon: &Daemon) -> proto::DescribeResponse {
+    let state = |route: Route, (availability, reason): State| RouteState {
+        route: route.into(),
+        availability: availability.into(),
+        reason,
+    };
+    let found = gpuferry_gpu::Gpu::all();
+    let (staged, gds) = match (&found, daemon.gpus.check_allowed()) {
+        (_, Err(error)) => (unusable(&error), unusable(&error)),
+        (Err(error), _) => (unusable(error), unusable(error)),
+        (Ok(gpus), _) => {
+            ((Availability::Usable, format!("CUDA has {} GPU(s)", gpus.len())), gds_on_host(daemon))
+        }
+    };
+    let libraries = found.is_ok().then(|| proto::GpuLibraries {
+        cufile: cufile::library_path().map(|path| path.display().to_string()).unwrap_or_default(),
+        stub: gpuferry_gpu::passed_over_stub().map(|path| path.display().to_string()).unwrap_or_default(),
+        kernel_symbols_are_hidden: cufile::kernel_symbols_are_hidden(),
+    });
+    let in_smi_order = gpuferry_gpu::nvml::uuids().unwrap_or_default();
+    let gpu = |gpu: gpuferry_gpu::Gpu| proto::Gpu {
+        uuid: gpu.uuid().to_string(),
+        name: gpu.name().unwrap_or_default(),
+        index: in_smi_order.iter().position(|uuid| *uuid == Some(gpu.uuid())).map(|index| index as u32),
+    };
+    let host = (Availability::Usable, format!("by the {} engine", daemon.description.engine()));
+    let drive = |(name, stored): (String, crate::profiles::DriveProfile)| proto::Drive {
+        name,
+        profile: Some(stored.tuned),
+        copy_costs: stored.copy_costs,
+    };
+    proto::DescribeResponse {
+        drives: daemon.drives.reload_profiles().into_iter().map(drive).collect(),
+        daemon: Some(daemon.describe()),
+        gpus: found.into_iter().flatten().map(gpu).collect(),
+        routes: vec![state(Route::Host, host), state(Route::Staged, staged), state(Route::Gds, gds)],
+        libraries,
+    }
+}
+
+pub fn copy(daemon: &Daemon, request: &proto::DescribeCopyRequest) -> proto::DescribeCopyResponse {
+    let uuid = request.gpu.parse().map_err(|_| "a GPU goes by its UUID".to_owned());
+    let gpu = match uuid.and_then(|uuid| daemon.gpus.find(uuid).map_err(|error| error.message)) {
+        Ok(gpu) => gpu.uuid(),
+        Err(refusal) => return proto::DescribeCopyResponse { refusal, ..Default::default() },
+    };
+    let profile = daemon.drives.profile_of(request.filesystem);
+    let used = GdsUse { gpu, filesystem: request.filesystem, write: request.direction() == Direction::Write };
+    let gds = match (gds_on_host(daemon).0, daemon.gpus.gds.of_use(used)) {
+        _ if profile.tuned.gpu.is_some_and(|tuned| tuned.route() == Route::Staged) => Availability::Unusable,
+        (Availability::Unusable, _) | (_, Some(Err(_))) => Availability::Unusable,
+        (_, Some(Ok(()))) => Availability::Usable,
+        (_, None) => Availability::Untried,
+    };
+    proto::DescribeCopyResponse {
+        refusal: String::new(),
+        has_context: daemon.gpus.is_open(gpu),
+        gds: gds.into(),
+        costs: profile.copy_costs,
+    }
+}

@@ -1,0 +1,91 @@
+//! Tries GPUDirect Storage on a filesystem before the `auto` route depends on it.
+//!
+//! cuFile can accept a file and then fail its I/O. So the first large transfer on a filesystem moves one
+//! of its own pages by cuFile, and that page is compared with what an ordinary read finds.
+
+use std::os::fd::BorrowedFd;
+
+use gpuferry_gpu::{CopyKind, Stream, cufile};
+use gpuferry_os::mapping::Mapping;
+use gpuferry_proto::Error;
+
+use crate::{
+    Result,
+    files::OpenFile,
+    gpu_error,
+    gpus::OpenGpu,
+    plan::{Extent, SLOT},
+};
+
+/// Every page size and direct I/O alignment divides this.
+const PAGE: u64 = 64 << 10;
+
+/// A whole page of the transfer. It is never the last of its extent, since a write must not give the
+/// file its full length before everything else has succeeded.
+fn page_of(extents: &[Extent]) -> Option<Extent> {
+    extents.iter().find_map(|extent| {
+        let head = extent.file.next_multiple_of(PAGE) - extent.file;
+        let page = Extent { file: extent.file + head, address: extent.address + head, len: PAGE, ..*extent };
+        (head + PAGE < extent.len).then_some(page)
+    })
+}
+
+/// Returns whether it proved anything: the transfer or the file may have no whole page. The caller keeps
+/// the extents' memory imported. This blocks.
+pub fn run(
+    gpu: &OpenGpu,
+    file: &OpenFile,
+    registered: &cufile::File,
+    extents: &[Extent],
+    write: bool,
+) -> Result<bool> {
+    let Some(page) = page_of(extents) else { return Ok(false) };
+    let arena = cufile::Arena::new(&gpu.cufile()?, SLOT as usize).map_err(gpu_error)?;
+    let stream = Stream::new(&gpu.context).map_err(gpu_error)?;
+    let copy = |kind, to, from| {
+        // SAFETY: both ends outlive the wait, which follows even after an error.
+        let queued = unsafe { stream.copy(kind, [(to, from, PAGE)]) };
+        queued.and(stream.synchronize()).map_err(gpu_error)
+    };
+    let host =
+        Mapping::anonymous(2 * PAGE as usize).map_err(|error| Error::os("cannot allocate a page", error))?;
+
+    if write {
+        copy(CopyKind::DeviceToDevice, arena.address(), page.address)?;
+    }
+    let call = if write { cufile::File::write } else { cufile::File::read };
+    let as_caller = file.caller.assume()?;
+    let moved = call(registered, &arena, arena.address(), PAGE, page.file).map_err(gpu_error)? as usize;
+    drop(as_caller);
+    if moved == 0 || !file.readable {
+        return Ok(moved > 0);
+    }
+    copy(CopyKind::DeviceToHost, host.address(), arena.address())?;
+
+    // SAFETY: this function owns the mapping, and its copy has ended. `file` keeps the descriptor open.
+    let (bytes, descriptor) = unsafe {
+        (
+            std::slice::from_raw_parts_mut(host.as_ptr(), 2 * PAGE as usize),
+            BorrowedFd::borrow_raw(file.descriptor(true)),
+        )
+    };
+    let (on_gpu, in_file) = bytes.split_at_mut(PAGE as usize);
+    let _as_caller = file.caller.assume()?;
+    let count = rustix::io::pread(descriptor, &mut *in_file, page.file)
+        .map_err(|error| Error::os(format!("cannot read {}", file.label), error))?;
+    if count < moved || on_gpu[..moved] != in_file[..moved] {
+        return Err(Error::new(
+            libc::EIO,
+            "a page that cuFile moved differs from the file's; see gdscheck -p",
+        ));
+    }
+    Ok(true)
+}
+
+#[test]
+fn the_page_is_aligned_and_never_ends_an_extent() {
+    let extent = |file, len| Extent { file, address: 1000, len, buffer: 0 };
+    assert_eq!(page_of(&[extent(0, PAGE), extent(PAGE + 1, 2 * PAGE - 1)]), None);
+    let page = page_of(&[extent(0, 100), extent(PAGE - 10, PAGE + 11)]).unwrap();
+    assert_eq!((page.file, page.address, page.len), (PAGE, 1010, PAGE));
+}
