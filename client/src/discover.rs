@@ -87,8 +87,7 @@ pub(crate) async fn find(options: &Options) -> Result<Found> {
         }
     }
     fall_back(options.strict, "private_daemon", &format!("using a private daemon, since {why}"))?;
-    // Abstract, so that not even a killed daemon leaves a file.
-    let socket = PathBuf::from(format!("@gpuferry-{:032x}", rand::random::<u128>()));
+    let socket = PrivateDaemon::new_socket();
     let private = PrivateDaemon::start(&options.daemon_command, socket.clone())?;
     Ok(Found { connection: connect(&socket).await?, socket, private: Some(private) })
 }

@@ -3,22 +3,38 @@
 use std::{
     env,
     ffi::OsString,
+    fs,
     io::{BufRead, BufReader},
     os::unix::process::CommandExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command, Stdio},
 };
 
-use gpuferry_os::text::printable;
+use gpuferry_os::{
+    socket::{abstract_name, address, kernel_identifies_peers, side_path},
+    text::printable,
+};
 
 use crate::{Error, Result};
 
 /// Stops when its standard input closes: on drop, or when this process dies in any way.
 pub(crate) struct PrivateDaemon {
     child: Child,
+    socket: PathBuf,
 }
 
 impl PrivateDaemon {
+    /// An abstract socket, so that not even a killed daemon leaves a file. Anyone can connect to one, so
+    /// where the daemon could not tell who did, it is a file that only this user may open.
+    pub fn new_socket() -> PathBuf {
+        let name = format!("gpuferry-{:032x}", rand::random::<u128>());
+        if kernel_identifies_peers().unwrap_or(false) {
+            return format!("@{name}").into();
+        }
+        let is_usable = |path: &PathBuf| path.is_absolute() && address(&side_path(path)).is_ok();
+        Some(env::temp_dir().join(&name)).filter(is_usable).unwrap_or_else(|| Path::new("/tmp").join(name))
+    }
+
     /// Starts it and waits until it listens. `command` is the program and its first arguments.
     pub fn start(command: &[OsString], socket: PathBuf) -> Result<Self> {
         let (program, arguments) = command
@@ -28,7 +44,7 @@ impl PrivateDaemon {
         let child = Command::new(&program)
             .args(arguments)
             .args(["serve", "--private", "--socket"])
-            .arg(socket)
+            .arg(&socket)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             // Out of Ctrl-C's reach, so that a parent that handles it can go on.
@@ -42,7 +58,7 @@ impl PrivateDaemon {
                 )
             })?;
         child.stdin.iter().for_each(gpuferry_os::fork::keep_from_children);
-        let mut daemon = Self { child };
+        let mut daemon = Self { child, socket };
         let ready = daemon.child.stdout.take().and_then(|stdout| BufReader::new(stdout).lines().next()?.ok());
         match ready {
             Some(_) => Ok(daemon),
@@ -60,7 +76,10 @@ impl Drop for PrivateDaemon {
         if let Some(pipe) = &mut self.child.stdin {
             let _ = std::io::Write::write_all(pipe, b"\n");
         }
-        let _ = self.child.wait();
+        let has_cleaned_up = self.child.wait().is_ok_and(|status| status.success());
+        if !has_cleaned_up && abstract_name(&self.socket).is_none() {
+            let _ = (fs::remove_file(&self.socket), fs::remove_file(side_path(&self.socket)));
+        }
     }
 }
 

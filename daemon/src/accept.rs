@@ -17,7 +17,7 @@ use tokio::{
 use tonic::{Status, transport::server::Connected};
 
 use crate::{
-    identity::Caller,
+    identity::{self, Caller},
     limits::{Charge, Ledger, Resource},
 };
 
@@ -58,6 +58,10 @@ pub async fn accept(
             };
         let charge = if own_user_only && !caller.is_own_user() {
             Err(Status::permission_denied("this is another user's private daemon"))
+        } else if !identity::identifies_callers() && !caller.is_own_user() {
+            Err(Status::permission_denied(
+                "this daemon's kernel cannot identify callers, so it serves only its own user; start your own",
+            ))
         } else {
             ledger
                 .charge(caller.peer.uid, Resource::Connections, 1)

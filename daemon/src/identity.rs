@@ -14,7 +14,7 @@ use std::{
     sync::LazyLock,
 };
 
-use gpuferry_os::socket::{Peer, peer_groups};
+use gpuferry_os::socket::{Peer, kernel_identifies_peers, peer_groups};
 use gpuferry_proto::Error;
 use rustix::{
     process::{Gid, Uid, getegid, geteuid, getgroups},
@@ -38,6 +38,7 @@ struct Credentials {
 struct Own {
     credentials: Credentials,
     sets: CapabilitySets,
+    identifies_callers: bool,
     can_switch: bool,
 }
 
@@ -47,8 +48,10 @@ static OWN: LazyLock<Own> = LazyLock::new(|| {
     let sets =
         capabilities(None).unwrap_or(CapabilitySets { effective: none, permitted: none, inheritable: none });
     let groups = sorted(getgroups().unwrap_or_default());
-    // A user namespace may grant the capabilities and still forbid this call.
-    let can_switch = sets.effective.contains(CapabilitySet::SETUID | CapabilitySet::SETGID)
+    let identifies_callers = kernel_identifies_peers().unwrap_or(false);
+    let can_switch = identifies_callers
+        && sets.effective.contains(CapabilitySet::SETUID | CapabilitySet::SETGID)
+        // A user namespace may grant the capabilities and still forbid this call.
         && set_thread_groups(&groups).is_ok()
         // A thread of a service user that acted as root would otherwise come back with no capability.
         && (geteuid().is_root() || set_keep_capabilities(true).is_ok());
@@ -60,6 +63,7 @@ static OWN: LazyLock<Own> = LazyLock::new(|| {
             capabilities: sets.effective,
         },
         sets,
+        identifies_callers,
         can_switch,
     }
 });
@@ -87,6 +91,19 @@ fn has_groups(wanted: &[Gid]) -> io::Result<bool> {
 /// Whether this daemon can act as other users.
 pub fn can_switch() -> bool {
     OWN.can_switch
+}
+
+/// Whether the kernel says who each caller is. If not, only the permissions of the socket files keep other
+/// users out, so the daemon serves its own user alone.
+pub fn identifies_callers() -> bool {
+    OWN.identifies_callers
+}
+
+/// What the kernel says of a connection's other end. If it names this very process, the real one is unknown.
+pub fn peer_of(socket: impl AsFd) -> io::Result<Peer> {
+    let peer = Peer::of(socket)?;
+    let is_unknown = !OWN.identifies_callers && peer.pid == std::process::id();
+    Ok(Peer { pid: if is_unknown { 0 } else { peer.pid }, ..peer })
 }
 
 /// The process at the other end of a connection.
@@ -120,8 +137,9 @@ fn cgroup_name(list: &[u8]) -> Option<String> {
 
 impl Caller {
     pub fn of(socket: impl AsFd) -> io::Result<Self> {
-        let peer = Peer::of(&socket)?;
-        let groups = sorted(peer_groups(&socket)?.into_iter().map(Gid::from_raw_unchecked).collect());
+        let peer = peer_of(&socket)?;
+        let groups = if OWN.identifies_callers { peer_groups(&socket)? } else { Vec::new() };
+        let groups = sorted(groups.into_iter().map(Gid::from_raw_unchecked).collect());
         let cgroup = fs::read(format!("/proc/{}/cgroup", peer.pid)).unwrap_or_default();
         let own = &OWN.credentials;
         let capabilities = root_capabilities(peer).unwrap_or(CapabilitySet::empty()) & own.capabilities;
@@ -151,7 +169,9 @@ impl Caller {
 
     /// Whether it is root, and the daemon cannot lend it root's rights over files.
     pub fn outranks_daemon(&self) -> bool {
-        self.peer.uid == 0 && !OWN.credentials.capabilities.contains(CapabilitySet::DAC_OVERRIDE)
+        let is_unknown = !OWN.identifies_callers && self.peer.pid == 0;
+        self.peer.uid == 0
+            && (is_unknown || !OWN.credentials.capabilities.contains(CapabilitySet::DAC_OVERRIDE))
     }
 
     pub fn is_in_group(&self, group: u32) -> bool {

@@ -17,7 +17,9 @@ use rustix::net::SocketFlags;
 use tokio::{io::Interest, sync::oneshot};
 
 use crate::{
-    Result, invalid,
+    Result,
+    identity::peer_of,
+    invalid,
     limits::{Ledger, Resource},
     workers::{Deferred, Workers},
 };
@@ -68,8 +70,7 @@ impl Desk {
             };
             match listener.async_io(Interest::READABLE, accept).await.and_then(PacketSocket::new) {
                 Ok(connection) => {
-                    let charge = connection
-                        .peer()
+                    let charge = peer_of(&connection)
                         .ok()
                         .and_then(|peer| ledger.charge(peer.uid, Resource::Streams, 1).ok());
                     let (Some(charge), desk) = (charge, self.clone()) else { continue };
@@ -85,7 +86,7 @@ impl Desk {
 
     async fn greet(&self, connection: PacketSocket) -> io::Result<()> {
         let Some(first) = connection.receive_bytes().await? else { return Ok(()) };
-        let peer = connection.peer()?;
+        let peer = peer_of(&connection)?;
         let token: Token =
             Descriptors::decode(&first[..]).ok().and_then(|it| it.token.try_into().ok()).unwrap_or_default();
         let mut waiting = self.waiting.lock();

@@ -55,13 +55,23 @@ pub fn explain_open(error: &io::Error) -> (i32, String) {
     (error.raw_os_error().unwrap_or(libc::EINVAL), format!("{error}{remedy}"))
 }
 
-/// This process's umask. Reading it with `umask` itself would change it under other threads.
+/// This process's umask. Reading it with `umask` itself would change it under other threads. Where it cannot
+/// be read at all, the answer keeps new files private.
 pub fn umask() -> u32 {
     let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
     status
         .lines()
         .find_map(|line| u32::from_str_radix(line.strip_prefix("Umask:")?.trim(), 8).ok())
-        .unwrap_or(0o022)
+        .or_else(umask_of_new_thread)
+        .unwrap_or(0o077)
+}
+
+/// For where `/proc` does not tell, as under gVisor. The thread first takes a umask of its own.
+fn umask_of_new_thread() -> Option<u32> {
+    // SAFETY: this gives the new thread its own copy of the umask and the working directory, and nothing else.
+    let read =
+        || (unsafe { libc::unshare(libc::CLONE_FS) } == 0).then(|| rustix::process::umask(Mode::empty()));
+    Some(std::thread::Builder::new().spawn(read).ok()?.join().ok()??.as_raw_mode())
 }
 
 /// Raises this process's limit on open files as far as it may.
@@ -86,4 +96,10 @@ pub fn temporary_boot(name: &[u8]) -> Option<u64> {
     let (boot, unique) = middle.split_once('-')?;
     let (boot, unique) = (u64::from_str_radix(boot, 16).ok()?, u64::from_str_radix(unique, 16).ok()?);
     (temporary_name(boot, unique).as_bytes() == name).then_some(boot)
+}
+
+#[test]
+fn a_new_thread_reads_the_umask_and_leaves_it_as_it_is() {
+    let before = umask();
+    assert_eq!((umask_of_new_thread(), umask()), (Some(before), before));
 }

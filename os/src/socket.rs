@@ -99,6 +99,13 @@ pub fn peer_groups(socket: impl AsFd) -> io::Result<Vec<u32>> {
     read(64).or_else(|_| read(65536))
 }
 
+/// Whether this kernel can be trusted to say who is at the other end of a connection. gVisor cannot: it
+/// has no `SO_PEERGROUPS`, and its older releases answer `SO_PEERCRED` with the identity of whoever asks.
+pub fn kernel_identifies_peers() -> io::Result<bool> {
+    let (end, _other) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    Ok(peer_groups(end).is_ok())
+}
+
 /// Reads an option that is a list of 32-bit words, and returns how many there are.
 fn read_option(socket: BorrowedFd<'_>, option: i32, words: &mut [u32]) -> io::Result<usize> {
     let mut len = size_of_val(words) as libc::socklen_t;
@@ -126,15 +133,16 @@ pub struct Packet {
 #[derive(Debug)]
 pub struct PacketSocket(AsyncFd<OwnedFd>);
 
+impl AsFd for PacketSocket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 impl PacketSocket {
     /// Adopts a non-blocking socket. Needs a tokio runtime.
     pub fn new(socket: OwnedFd) -> io::Result<Self> {
         watch(socket).map(Self)
-    }
-
-    /// The process at the other end.
-    pub fn peer(&self) -> io::Result<Peer> {
-        Peer::of(&self.0)
     }
 
     /// Sends a packet, which must not be empty, if there is room for it now.
