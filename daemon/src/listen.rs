@@ -21,6 +21,19 @@ use rustix::fs::Mode;
 
 use crate::{Config, StartError, identity};
 
+const CANNOT_IDENTIFY: &str =
+    "this kernel cannot say who is calling (it has no SO_PEERGROUPS, as under gVisor)";
+
+/// Refuses a way of listening that would let in users whom the daemon could not tell apart.
+fn require_identified_callers(what: &str, remedy: &str) -> Result<(), StartError> {
+    if identity::identifies_callers() {
+        return Ok(());
+    }
+    Err(StartError::Host(format!(
+        "{CANNOT_IDENTIFY}, so the daemon may serve only its own user, and {what} could let others in; {remedy}"
+    )))
+}
+
 /// Who may connect.
 #[derive(Clone, Copy)]
 pub struct Access {
@@ -30,10 +43,19 @@ pub struct Access {
 
 impl Access {
     /// By default: the configured group, else everyone if the daemon can act as them, else its own user.
-    pub fn of(config: &Config) -> Self {
+    pub fn of(config: &Config) -> Result<Self, StartError> {
         let group = config.socket_group.map(|group| group.0);
         let default = group.map_or(if identity::can_switch() { 0o666 } else { 0o600 }, |_| 0o660);
-        Self { mode: config.socket_mode.map_or(default, |mode| mode.0), group }
+        let mode = config.socket_mode.map_or(default, |mode| mode.0);
+        let remedy = "remove that setting, and start a daemon for each user";
+        if group.is_some() {
+            require_identified_callers("socket_group", remedy)?;
+        } else if mode & 0o077 != 0 {
+            require_identified_callers("socket_mode", remedy)?;
+        } else if socket::abstract_name(&config.socket_path()).is_some() {
+            require_identified_callers("an abstract socket", "give --socket the path of a file")?;
+        }
+        Ok(Self { mode, group })
     }
 }
 
@@ -62,6 +84,7 @@ fn inode(path: &Path) -> Option<u64> {
 
 /// Takes over listeners that a service manager has made, and returns the gRPC socket's path too.
 pub fn adopt(mut passed: Vec<OwnedFd>) -> Result<(Sockets, PathBuf), StartError> {
+    require_identified_callers("systemd's sockets", "start `gpuferry serve` without a socket unit")?;
     let mut take = |kind| {
         let index = passed.iter().position(|it| rustix::net::sockopt::socket_type(it) == Ok(kind))?;
         let listener = UnixListener::from(passed.swap_remove(index));
@@ -91,6 +114,11 @@ pub fn listen(path: &Path, access: Access) -> Result<Sockets, StartError> {
         .map_err(failed)?;
     let (side, side_file) = bind(&side_path, SocketType::SEQPACKET, access).map_err(failed)?;
     let (grpc, grpc_file) = bind(path, SocketType::STREAM, access).map_err(failed)?;
+    if !identity::identifies_callers() {
+        tracing::warn!(
+            "{CANNOT_IDENTIFY}, so the daemon serves only its own user, through sockets of mode 0600"
+        );
+    }
     Ok(Sockets { grpc, side, files: vec![grpc_file, side_file] })
 }
 
@@ -147,6 +175,15 @@ fn bind(path: &Path, kind: SocketType, access: Access) -> io::Result<(OwnedFd, S
         };
         std::os::unix::fs::lchown(path, None, access.group).map_err(remedy)?;
     }
+    if !identity::identifies_callers() && !is_private(&fs::symlink_metadata(path)?) {
+        return Err(io::Error::other(format!(
+            "{CANNOT_IDENTIFY}, and this filesystem does not keep a socket private to its user; choose a path on another"
+        )));
+    }
     rustix::net::listen(&listener, 4096)?;
     Ok((listener, file))
+}
+
+fn is_private(file: &fs::Metadata) -> bool {
+    file.uid() == rustix::process::geteuid().as_raw() && file.mode() & 0o077 == 0
 }

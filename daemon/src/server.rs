@@ -99,6 +99,7 @@ fn host(error: impl Into<io::Error>) -> StartError {
 
 /// Checks that this process could serve these folders, and serves nothing.
 pub fn check(config: &Config) -> Result<(), StartError> {
+    Access::of(config)?;
     let drives = Drives::new(config, io::pipe().map_err(host)?.1.into(), None);
     Folders::open(&config.folders, &drives).map(|_| drives.stop())
 }
@@ -140,7 +141,7 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     if let Some(why) = engine.fallback.as_ref().filter(|_| launch.parent.is_none()) {
         tracing::warn!("{why}");
     }
-    if !acts_as_callers {
+    if !acts_as_callers && identity::identifies_callers() {
         tracing::info!("without CAP_SETUID and CAP_SETGID, paths are opened only for this daemon's own user");
     }
     let scrapes = config.metrics_address().as_deref().map(metrics::listen).transpose()?;
@@ -196,7 +197,7 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
             tokio::spawn(reload::follow(hangups, daemon.clone(), config.clone(), reread));
         }
         let (sockets, path) = match passed.is_empty() {
-            true => (listen::listen(&config.socket_path(), Access::of(config))?, config.socket_path()),
+            true => (listen::listen(&config.socket_path(), Access::of(config)?)?, config.socket_path()),
             false if config.socket_group.is_some() || config.socket_mode.is_some() => {
                 return Err(StartError::Config(
                     "systemd makes the sockets, so socket_group and socket_mode would do nothing; set SocketGroup and SocketMode with `systemctl edit gpuferry@.socket` instead".into(),
