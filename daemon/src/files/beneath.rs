@@ -1,15 +1,37 @@
 //! Resolving a path without leaving its folder.
 
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::{
+    os::fd::{BorrowedFd, OwnedFd},
+    sync::LazyLock,
+};
 
 use rustix::{
-    fs::{Mode, OFlags, ResolveFlags},
+    fs::{CWD, Mode, OFlags, ResolveFlags},
     io::{Errno, Result},
 };
+
+use super::walk;
+
+/// gVisor and Linux before 5.6 lack the call, and older seccomp profiles refuse it.
+static HAS_OPENAT2: LazyLock<bool> = LazyLock::new(|| {
+    match rustix::fs::openat2(CWD, "/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::empty())
+    {
+        Err(error @ (Errno::NOSYS | Errno::PERM)) => {
+            tracing::info!(
+                "openat2 is not available ({error}), so paths are resolved one component at a time"
+            );
+            false
+        }
+        _ => true,
+    }
+});
 
 /// Opens a path. One that would leave `root`, in whatever way, gives `EXDEV`.
 pub fn open(root: BorrowedFd<'_>, path: &[u8], flags: OFlags, mode: Mode) -> Result<OwnedFd> {
     let mode = if flags.contains(OFlags::CREATE) { mode } else { Mode::empty() };
+    if !*HAS_OPENAT2 {
+        return walk::open(root, path, flags, mode);
+    }
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
     // A rename anywhere on the host can make the kernel unsure of a `..`, and ask for another try.
     let mut tries = (0..64).map(|_| rustix::fs::openat2(root, path, flags | OFlags::CLOEXEC, mode, resolve));

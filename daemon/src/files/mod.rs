@@ -4,6 +4,7 @@ mod atomic;
 mod beneath;
 mod open;
 mod sweep;
+mod walk;
 
 use std::{
     fmt,

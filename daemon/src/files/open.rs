@@ -261,9 +261,6 @@ fn explain(label: &Label, error: io::Error) -> Error {
         Some(Errno::BADF) => {
             (libc::EBADF, "its descriptor was not opened with the access that this needs".into())
         }
-        Some(Errno::NOSYS) => {
-            (libc::ENOSYS, "folders need openat2; use Linux 5.6 or later, and allow it in seccomp".into())
-        }
         _ => explain_open(&error),
     };
     Error::new(errno, format!("cannot open {label}: {why}"))
