@@ -20,6 +20,7 @@ mod paths;
 mod placement;
 mod protocol;
 mod rings;
+mod sandbox;
 mod serve;
 mod sharing;
 mod soak;

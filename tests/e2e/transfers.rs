@@ -203,6 +203,7 @@ fn cached_pages(file: &File) -> usize {
 }
 
 fn direct_writes_leave_the_page_cache_alone(rig: &Rig) {
+    require!(!crate::sandbox::is_gvisor(), "gVisor does not show the page cache");
     let size =
         if (rig.memory, rig.engine) == (Memory::Shared, Engine::IoUring) { 2048 * MIB } else { 128 * MIB };
     let buffer = rig.buffer(&random(1, 32 * MIB));

@@ -16,9 +16,9 @@ use crate::support::{
 };
 
 const ALICE: u32 = 41001;
-const BOB: u32 = 41002;
+pub const BOB: u32 = 41002;
 const TEAM: u32 = 42000;
-const NOT_ROOT: &str = "it needs a second user";
+pub const NOT_ROOT: &str = "it needs a second user";
 
 fn set_mode(path: impl AsRef<Path>, mode: u32) {
     fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
@@ -52,7 +52,7 @@ fn as_user(uid: u32, command: &Command) -> Command {
 }
 
 /// A shell command of a user's, in which `$0` is gpuferry.
-fn shell(daemon: &Daemon, uid: u32, script: &str) -> Command {
+pub fn shell(daemon: &Daemon, uid: u32, script: &str) -> Command {
     let mut shell = Command::new("sh");
     as_user(
         uid,
