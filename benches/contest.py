@@ -58,13 +58,17 @@ class Contest:
     program: Path
     rounds: int
     is_quick: bool
+    is_short: bool = False
     trials: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    # Contenders that this host cannot run, and those that should have run and did not, each with why.
+    left_out: dict[str, str] = field(default_factory=dict)
+    failed: dict[str, str] = field(default_factory=dict)
 
     def size(self, full: int) -> int:
         return max(full // 64, 4 * MIB) if self.is_quick else full
 
     def settle(self) -> None:
-        if not self.is_quick:
+        if not (self.is_quick or self.is_short):
             wait_for_quiet(self.folder)
 
     def race(self, contenders: Mapping[Key, Callable[[], T]]) -> dict[Key, list[T]]:
@@ -76,7 +80,8 @@ class Contest:
         def trial(setting: T) -> Callable[[], float]:
             return lambda: speed(setting)
 
-        speeds = take_turns({str(it): trial(it) for it in settings}, 1 if self.is_quick else 2, self.settle)
+        rounds = 1 if self.is_quick or self.is_short else 2
+        speeds = take_turns({str(it): trial(it) for it in settings}, rounds, self.settle)
         self.trials[title] = speeds
         # Noise only slows a run down, and so does being the first.
         return max(settings, key=lambda it: max(speeds[str(it)]))

@@ -101,6 +101,10 @@ def cached_pages(descriptor: int) -> int:
     return int(np.count_nonzero(flags & 1))
 
 
+class StillCached(RuntimeError):
+    """On tmpfs a file cannot leave memory, and under gVisor nothing shows whether it has."""
+
+
 def evict(file: Path) -> None:
     """Drops a synced file from the page cache. That is only advice, so the result is checked."""
     with opened(file, os.O_RDONLY) as descriptor:
@@ -110,4 +114,4 @@ def evict(file: Path) -> None:
             if not (pages := cached_pages(descriptor)):
                 return
             time.sleep(0.05)
-    raise RuntimeError(f"{pages} pages of {file} stay in the page cache, so no read of it is cold")
+    raise StillCached(f"{pages} pages of {file} stay in the page cache, so no read of it is cold")

@@ -1,6 +1,8 @@
 """fio at its best: io_uring, O_DIRECT, registered files, and registered buffers on reserved huge pages."""
 
 import json
+import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +27,10 @@ class Queue(NamedTuple):
 
 
 QUEUES = [Queue(1, 8), Queue(1, 32), Queue(2, 4), Queue(4, 8), Queue(8, 16)]
+
+
+def is_usable() -> bool:
+    return bool(shutil.which("fio")) and os.access(HUGE_PAGES, os.W_OK)
 
 
 @contextmanager

@@ -35,6 +35,8 @@ def describe(folder: Path, program: Path) -> dict[str, str]:
         "Drive": ", ".join(filter(None, [device, drive, filesystem])),
         "GPU": answer("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader") or "none",
         "Kernel": f"{platform.system()} {platform.release()}",
-        "Programs": f"{run([program, '--version']).strip()}, {answer('fio', '--version')}",
+        "Programs": ", ".join(
+            filter(None, [run([program, "--version"]).strip(), answer("fio", "--version")])
+        ),
         "Python": ", ".join([platform.python_version(), *versions]),
     }

@@ -33,7 +33,8 @@ def measure(name: str, contest: Contest) -> dict[str, Any]:
             record["rows"] = [row.as_json() for row in section(contest)]
     except NotMeasured as reason:
         record["not_measured"] = str(reason)
-    return record | {"trials": contest.trials, "seconds": round(time.monotonic() - started, 1)}
+    notes = {"trials": contest.trials, "left_out": contest.left_out, "failed": contest.failed}
+    return record | notes | {"seconds": round(time.monotonic() - started, 1)}
 
 
 def main() -> int:
@@ -52,7 +53,8 @@ def main() -> int:
         print(f"{name}: {SECTIONS[name][1]}", file=sys.stderr, flush=True)
         try:
             with scratch(options.folder) as folder:
-                record = measure(name, Contest(Path(folder), program, options.rounds, options.quick))
+                contest = Contest(Path(folder), program, options.rounds, options.quick, options.short)
+                record = measure(name, contest)
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             results["failures"][name] = " ".join(f"{type(error).__name__}: {error}".split())
@@ -65,7 +67,9 @@ def main() -> int:
 
     print(report.markdown(results), end="")
     print(f"The results are in {options.out}", file=sys.stderr)
-    return int(any(name in results["failures"] for name in options.only))
+    return int(
+        any(name in results["failures"] or results["sections"][name]["failed"] for name in options.only)
+    )
 
 
 if __name__ == "__main__":

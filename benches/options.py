@@ -20,7 +20,9 @@ USUAL = {
     "idle": ("idle.cost", "CPU and memory of an idle daemon"),
     "ceiling": ("ceiling.per_chunk", "the I/O thread's cost for each chunk"),
     "overlap": ("overlap.stages", "whether drive and copy overlap, on the CUDA double"),
-    "gpu": ("gpu.transfers", "transfers and loads on a real GPU"),
+    "gpu": ("gpu.transfers", "reads and writes of GPU memory, against a pinned copy"),
+    "gpu-load": ("gpu.loads", "a model loaded to a GPU, against safetensors and torch.load"),
+    "gpu-compute": ("gpu.slowdowns", "how much reads slow a matrix-multiply loop"),
 }
 ON_REQUEST = {
     "aio-large": ("aio.large", "10 GiB from Python, against DeepSpeed; needs 20 GiB of disk"),
@@ -34,7 +36,7 @@ SECTIONS = USUAL | ON_REQUEST
 
 
 def listing(title: str, sections: dict[str, tuple[str, str]]) -> str:
-    return f"{title}:\n" + "".join(f"  {name:<12}{what}\n" for name, (_, what) in sections.items()) + "\n"
+    return f"{title}:\n" + "".join(f"  {name:<13}{what}\n" for name, (_, what) in sections.items()) + "\n"
 
 
 def parse() -> argparse.Namespace:
@@ -53,6 +55,11 @@ def parse() -> argparse.Namespace:
     add("--only", nargs="+", choices=SECTIONS, default=list(USUAL), metavar="NAME", help="sections to run")
     add("--rounds", type=int, metavar="N", help="turns for each contender: 7, or 2 with --quick")
     add("--quick", action="store_true", help="tiny sizes: a smoke test, and not a measurement")
+    add(
+        "--short",
+        action="store_true",
+        help="GPU sections fit their sizes to the drive, and skip fio and peers",
+    )
     add("--out", type=Path, metavar="FOLDER", help="results to add to: target/benches, or benches-quick")
     add("--no-install", action="store_true", help="leave the peers and the installed wheel as they are")
     options = parser.parse_args()

@@ -14,7 +14,9 @@ from options import SECTIONS
 APART = {
     "ceiling": "The daemon's own ceiling",
     "overlap": "Overlap on the CUDA double, with set delays: not GPU speed",
-    "gpu": "On a GPU",
+    "gpu": "Transfers to and from a GPU",
+    "gpu-load": "Loading to a GPU",
+    "gpu-compute": "Computing during transfers",
 }
 PREFACE = (
     "Figures are medians, with the range over the rounds in brackets. A GB is 10^9 bytes. The bytes that "
@@ -88,7 +90,9 @@ def markdown(results: dict[str, Any]) -> str:
         if "not_measured" in section:
             parts += [f"## {APART.get(name, name)}", f"Not measured: {section['not_measured']}."]
         elif name in APART:
-            parts += [f"## {APART[name]}", table(section["rows"])]
+            parts += [f"## {APART[name]}", *([table(section["rows"])] if section["rows"] else [])]
+        parts += [f"Left out: {who}: {why}" for who, why in section.get("left_out", {}).items()]
+        parts += [f"**Failed: {who}:** {why}" for who, why in section.get("failed", {}).items()]
 
     methods, machines = [], dict[str, list[str]]()
     for name, section in sections.items():

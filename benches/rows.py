@@ -45,17 +45,17 @@ class Against:
     """A comparison of medians. Without a target it only informs.
 
     times: ours over the peer's is at least the target. lower: the peer's over ours is.
-    more: ours less the peer's is at most the target.
+    more: ours less the peer's is at most the target. within: ours over the peer's is.
     """
 
     peer: Series
     target: float | None = None
-    rule: Literal["times", "lower", "more"] = "times"
+    rule: Literal["times", "lower", "more", "within"] = "times"
 
     def compare(self, ours: float, theirs: float) -> float:
         if self.rule == "more":
             return ours - theirs
-        return ours / theirs if self.rule == "times" else theirs / ours
+        return theirs / ours if self.rule == "lower" else ours / theirs
 
     def as_json(self, ours: Series) -> dict[str, Any]:
         """The score is the result as a share of the target, so 1 or more meets it."""
@@ -65,6 +65,8 @@ class Against:
             score = None
         elif self.rule == "more":
             score = (self.peer.median + self.target) / ours.median
+        elif self.rule == "within":
+            score = self.target / value
         else:
             score = value / self.target
         judged = {"rule": self.rule, "target": self.target, "value": value, "score": score}

@@ -19,7 +19,8 @@ def figure(series: dict[str, Any]) -> str:
 
 
 def in_rule(comparison: dict[str, Any], amount: str) -> str:
-    endings = {"times": "×", "lower": "× lower", "more": f" {comparison['peer']['unit']} more"}
+    unit = comparison["peer"]["unit"]
+    endings = {"times": "×", "lower": "× lower", "more": f" {unit} more", "within": "× as long"}
     return amount + endings[comparison["rule"]]
 
 

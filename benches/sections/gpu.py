@@ -1,108 +1,153 @@
-"""Transfers and loads on a real GPU. With --quick it also runs on the CUDA double, and keeps no figure."""
+"""Transfers and loads on a GPU. With --quick they also run on the CUDA double, and are not GPU speed."""
 
-import sys
-from collections.abc import Iterator
+import errno
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import data
 import fio
-from contest import GIB, Contest, NotMeasured
+import models
+from contest import GIB, MIB, Contest, NotMeasured, timed
 from processes import Worker
-from rows import Against, Row, Series
+from rows import Against, Row, Series, fastest_first
 
-from . import gpu_movers, loading
+from . import gpu_loaders, gpu_movers
 from .aio import EXTENSIONS
-from .gpu_movers import ROUTES, SETTINGS
-
-SIZE = 4 * GIB
+from .gpu_movers import PATHS, PEERS, PINNED
 
 
-def usable(stack: ExitStack, file: Path, sums: data.Words, missing: list[str]) -> dict[str, Worker]:
-    """A process for each mover that can read here. Wrong bytes are no excuse, and end the section."""
-    workers = {}
-    for name, settings in SETTINGS.items():
-        worker = stack.enter_context(Worker(TORCH_EXTENSIONS_DIR=EXTENSIONS))
+class Conditions:
+    """What the host allows: the size to move, and whether a read can be made to come from the drive."""
+
+    def __init__(self, contest: Contest, worker: Worker) -> None:
+        kind = worker.call(gpu_movers.kind_of_gpu)
+        if kind == "none":
+            raise NotMeasured("this host has no GPU")
+        if kind == "double" and not contest.is_quick:
+            raise NotMeasured("the GPU is the CUDA double")
+        self.on_double, self.size = kind == "double", contest.size(4 * GIB)
+        trial, trial_size = contest.folder / "trial", contest.size(256 * MIB)
+        rate = trial_size / timed(partial(data.create, trial, trial_size))
+        if contest.is_short:
+            # About half a second for each pass.
+            self.size = contest.size(min(max(1 << int(rate / 2).bit_length() - 1, 128 * MIB), 4 * GIB))
         try:
-            worker.call(gpu_movers.rate, name, "read", file, sums, settings[0])
-            workers[name] = worker
-        except (ImportError, OSError, RuntimeError) as error:
-            if name in ("staged", "pinned copy"):
-                raise
-            print(f"  {name} cannot run here: {error}", file=sys.stderr)
-            missing.append(name)
+            data.evict(trial)
+            self.is_cold = True
+        except data.StillCached:
+            self.is_cold = False
+        trial.unlink()
+
+    def title(self, work: str) -> str:
+        notes = ["the file may be cached"] * (not self.is_cold) + [
+            "CUDA double: not GPU speed"
+        ] * self.on_double
+        return f"{work}, {self.size // MIB:,} MiB" + f" ({'; '.join(notes)})" * bool(notes)
+
+
+def works(contest: Contest, name: str, trial: Callable[[], object]) -> bool:
+    """Notes why a contender does not run, so that the others are still measured."""
+    try:
+        trial()
+    except (OSError, RuntimeError, ImportError, data.WrongBytes) as error:
+        has_no_gds = name == "gds" and isinstance(error, OSError) and error.errno == errno.EOPNOTSUPP
+        is_excused = has_no_gds or (name in PEERS and not isinstance(error, data.WrongBytes))
+        (contest.left_out if is_excused else contest.failed)[name] = f"{type(error).__name__}: {error}"
+        return False
+    return True
+
+
+def peers(contest: Contest, stack: ExitStack) -> dict[str, Worker]:
+    """A process for each that is installed, since each sets cuFile up in its own way."""
+    workers = {}
+    for name, peer in () if contest.is_short else PEERS.items():
+        if find_spec(peer.package):
+            workers[name] = stack.enter_context(Worker(TORCH_EXTENSIONS_DIR=EXTENSIONS))
+        else:
+            contest.left_out[name] = f"{peer.package} is not installed"
     return workers
 
 
 def moves(
-    contest: Contest, workers: dict[str, Worker], operation: str, file: Path, sums: data.Words
+    contest: Contest,
+    host: Conditions,
+    workers: dict[str, Worker],
+    operation: str,
+    file: Path,
+    sums: data.Words,
 ) -> Iterator[Row]:
     contenders, picks = {}, dict[str, object]()
     for name, worker in workers.items():
-        rate = partial(worker.call, gpu_movers.rate, name, operation, file, sums)
-        picks[name] = contest.pick(f"{name} {operation}", SETTINGS[name], rate)
-        contenders[name] = partial(rate, picks[name])
-    drive = partial(fio.sequential, file, operation, len(sums) * data.PAGE)
-    picks["fio"] = queue = contest.pick(f"fio {operation}", fio.QUEUES, drive)
-    rates = contest.race(contenders | {"fio": partial(drive, queue)})
-    series = {name: Series(name, "GB/s", rates[name], picks[name]) for name in rates}
-    beside = [it for name, it in series.items() if name not in (*ROUTES, "pinned copy")]
-    for route in ROUTES:
-        if route in series:
-            yield Row(
-                f"`{route}` {operation}, 4 GiB", series[route], Against(series["pinned copy"]), beside=beside
-            )
-
-
-def slowdowns(contest: Contest, workers: dict[str, Worker], file: Path, size: int) -> Iterator[Row]:
-    """Everything runs in one process, as in a training job."""
-    seconds = 0.2 if contest.is_quick else 2
-    multiply = partial(workers["staged"].call, gpu_movers.multiply, file, size, seconds)
-    names = [name for name in (*ROUTES, "pinned copy") if name in workers]
-    multiply(None)
-    runs = contest.race({name: partial(multiply, name) for name in (None, *names)})
-    for name in names:
-        slower = [alone / busy - 1 for (alone, _), (busy, _) in zip(runs[None], runs[name], strict=True)]
-        moved = Series("moving meanwhile", "GB/s", [rate for _, rate in runs[name]])
-        yield Row(
-            f"slowdown of a matrix multiply by `{name}` reads", Series(name, "%", slower), beside=[moved]
-        )
-
-
-def measure(contest: Contest) -> Iterator[Row]:
-    file, size, missing = contest.folder / "data", contest.size(SIZE), list[str]()
-    sums = data.create(file, size)
-    with ExitStack() as stack:
-        workers = usable(stack, file, sums, missing)
-        # Reads come first, while the file's sums are known.
-        rows = [*moves(contest, workers, "read", file, sums), *moves(contest, workers, "write", file, sums)]
-        rows += slowdowns(contest, workers, file, size)
-    if missing:
-        rows[0].work += f" (not measured here: {', '.join(missing)})"
-    yield from rows
-    file.unlink()
-
-    model, pickled = (
-        loading.create(contest, it, SIZE)._replace(device="cuda:0") for it in ("m.safetensors", "m.pt")
-    )
-    entrants = {name: (model, loading.SETTINGS[name]) for name in ("gpuferry", "safetensors")}
-    yield loading.race(
-        contest, "cold load of 4 GiB", entrants | {"torch.load": (pickled, ["read", "mmap"])}, None
-    )
+        rate = partial(worker.call, gpu_movers.rate, name, operation, file, sums, host.is_cold)
+        settings = PEERS[name].settings if name in PEERS else [""]
+        if name not in contest.left_out | contest.failed and works(contest, name, partial(rate, settings[0])):
+            picks[name] = contest.pick(f"{name} {operation}", settings, rate) if name in PEERS else ""
+            contenders[name] = partial(rate, picks[name])
+    if not contest.is_short and fio.is_usable():
+        drive = partial(fio.sequential, file, operation, host.size)
+        picks["fio"] = queue = contest.pick(f"fio {operation}", fio.QUEUES, drive)
+        contenders["fio"] = partial(drive, queue)
+    elif not contest.is_short:
+        contest.left_out["fio"] = "it must be installed, and needs root"
+    series = {
+        name: Series(name, "GB/s", rates, picks[name]) for name, rates in contest.race(contenders).items()
+    }
+    against = Against(series.pop(PINNED)) if PINNED in series else None
+    beside = [it for name, it in series.items() if name not in PATHS]
+    for name in PATHS:
+        if name in series:
+            yield Row(host.title(f"{operation} by {name}"), series[name], against, beside=beside)
 
 
 def transfers(contest: Contest) -> Iterator[Row]:
     """An evicted file into a tensor on GPU 0, and back over it with no fsync. The ceilings are a copy from or
-    to pinned memory, and fio into host memory. Then products of 8,192-square bfloat16 matrices for 2 seconds,
-    alone and while a thread reads without pause; and `load` to the GPU, by the `auto` route.
+    to pinned memory, and fio into host memory.
     """
+    with ExitStack() as stack:
+        worker = stack.enter_context(Worker())
+        host, file = Conditions(contest, worker), contest.folder / "data"
+        sums = data.create(file, host.size)
+        workers = dict.fromkeys([*PATHS, PINNED], worker) | peers(contest, stack)
+        # Reads come first, while the file's sums are known.
+        for operation in "read", "write":
+            yield from moves(contest, host, workers, operation, file, sums)
+
+
+def loads(contest: Contest) -> Iterator[Row]:
+    """An evicted model into new tensors on GPU 0, all in one process. The ratio is to the faster peer."""
     with Worker() as worker:
-        kind = worker.call(gpu_movers.kind_of_gpu)
-    if kind == "real":
-        return measure(contest)
-    if kind == "double" and contest.is_quick:
-        raise NotMeasured(
-            f"{len(list(measure(contest)))} rows ran on the CUDA double, whose figures are dropped"
+        host, contenders, picks = Conditions(contest, worker), {}, dict[str, str]()
+        files = {suffix: contest.folder / f"model{suffix}" for suffix in (".safetensors", ".pt")}
+        digests = {suffix: worker.call(models.create, file, host.size) for suffix, file in files.items()}
+        for name, settings in gpu_loaders.SETTINGS.items():
+            suffix = ".pt" if name == "torch.load" else ".safetensors"
+            rate = partial(worker.call, gpu_loaders.rate, name, files[suffix], digests[suffix], host.is_cold)
+            if works(contest, name, partial(rate, settings[0])):
+                picks[name] = contest.pick(f"{name} load", settings, rate) if settings[1:] else ""
+                contenders[name] = partial(rate, picks[name])
+        rates = contest.race(contenders)
+    series = {name: Series(name, "GB/s", rates[name], picks[name]) for name in rates}
+    others = fastest_first(series.pop(name) for name in gpu_loaders.PEERS if name in series)
+    for name, ours in series.items():
+        yield Row(
+            host.title(f"load by {name}"), ours, Against(others[0]) if others else None, beside=others[1:]
         )
-    raise NotMeasured("this host has no GPU" if kind == "none" else "the GPU is the CUDA double")
+
+
+def slowdowns(contest: Contest) -> Iterator[Row]:
+    """Products of 8,192-square bfloat16 matrices, alone and while a thread of the same process reads without
+    pause, as in a training job. A turn lasts 2 seconds, or 1 with --short.
+    """
+    seconds = 0.2 if contest.is_quick else 1 if contest.is_short else 2
+    with Worker() as worker:
+        host, file = Conditions(contest, worker), contest.folder / "data"
+        multiply = partial(worker.call, gpu_movers.multiply, file, data.create(file, host.size))
+        names = [name for name in (*PATHS, PINNED) if works(contest, name, partial(multiply, 0.1, name))]
+        runs = contest.race({name: partial(multiply, seconds, name) for name in (None, *names)})
+    for name in names:
+        slower = [alone / busy - 1 for (alone, _), (busy, _) in zip(runs[None], runs[name], strict=True)]
+        moved = Series("moving meanwhile", "GB/s", [rate for _, rate in runs[name]])
+        yield Row(host.title(f"slowdown by {name} reads"), Series(name, "%", slower), beside=[moved])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import data
 import gpuferry
@@ -15,13 +15,31 @@ from contest import MIB, timed
 
 from .aio import Setting
 
-ROUTES = "gds", "staged"
-SETTINGS: dict[str, Sequence[Any]] = {
-    "gds": [""],
-    "staged": [""],
-    "pinned copy": [""],
-    "KvikIO": ["4 threads, 16 MiB", "16 threads, 4 MiB", "16 threads, 16 MiB", "64 threads, 4 MiB"],
-    "DeepSpeed GDS": [Setting(MIB, 128, 1), Setting(MIB, 32, 8), Setting(8 * MIB, 32, 8)],
+
+class Way(NamedTuple):
+    """What to ask gpuferry for."""
+
+    route: Literal["auto", "gds", "staged"]
+    copy: Literal["daemon", "client"]
+
+    def check(self, done: gpuferry.Completion) -> None:
+        """A figure must not carry the name of a way that its bytes did not take."""
+        if (done.route, done.copied_by) != ("host" if self.copy == "client" else self.route, self.copy):
+            raise RuntimeError(f"{self} went by {done.route}, copied by {done.copied_by}: {done.reason}")
+
+
+class Peer(NamedTuple):
+    package: str
+    settings: Sequence[Any]
+
+
+PATHS = {"gds": Way("gds", "daemon"), "staged": Way("staged", "daemon"), "client copy": Way("auto", "client")}
+PINNED = "pinned copy"
+PEERS = {
+    "KvikIO": Peer(
+        "kvikio", ["4 threads, 16 MiB", "16 threads, 4 MiB", "16 threads, 16 MiB", "64 threads, 4 MiB"]
+    ),
+    "DeepSpeed GDS": Peer("deepspeed", [Setting(MIB, 128, 1), Setting(MIB, 32, 8), Setting(8 * MIB, 32, 8)]),
 }
 
 
@@ -44,9 +62,10 @@ def tensors(size: int) -> tuple[Any, Any]:
 
 
 @cache
-def registered(size: int) -> gpuferry.Client:
-    ferry = gpuferry.connect(strict=True)
-    ferry.register(tensors(size)[0])
+def client(size: int, copy: str) -> gpuferry.Client:
+    ferry = gpuferry.connect()
+    if copy == "daemon":
+        ferry.register(tensors(size)[0])
     return ferry
 
 
@@ -68,10 +87,10 @@ def gds_handle(setting: Setting, tensor: Any) -> Any:
 def mover(name: str, operation: str, file: Path, size: int, setting: Any = "") -> Callable[[], object]:
     """Does the setting up, and gives the function to time, which returns when the bytes have arrived."""
     (tensor, pinned), reads = tensors(size), operation == "read"
-    if name in ROUTES:
-        transfer = getattr(registered(size), operation)
-        return lambda: transfer(file, tensor, route=name).result()
-    if name == "pinned copy":
+    if way := PATHS.get(name):
+        transfer = getattr(client(size, way.copy), operation)
+        return lambda: way.check(transfer(file, tensor, route=way.route, copy=way.copy).result())
+    if name == PINNED:
         return lambda: tensor.copy_(pinned) if reads else pinned.copy_(tensor)
     if name == "DeepSpeed GDS":
         handle = gds_handle(setting, tensor)
@@ -90,33 +109,49 @@ def mover(name: str, operation: str, file: Path, size: int, setting: Any = "") -
     return by_kvikio
 
 
-def rate(name: str, operation: str, file: Path, sums: data.Words, setting: Any) -> float:
-    """Spoils and checks by way of the host, so that no kernel is needed."""
+def spoil(size: int) -> data.Words:
+    """Changes every page of the tensor by way of the host, so that no kernel is needed. Gives its bytes."""
     import torch
 
-    size = len(sums) * data.PAGE
-    move, (tensor, pinned) = mover(name, operation, file, size, setting), tensors(size)
+    tensor, pinned = tensors(size)
     memory = data.words(pinned.numpy())
-    if name == "pinned copy":
-        return size / timed(move)
     data.spoil(memory)
     tensor.copy_(pinned)
     torch.cuda.synchronize()
+    return memory
+
+
+def check_tensor(sums: data.Words, what: str) -> None:
+    tensor, pinned = tensors(len(sums) * data.PAGE)
+    pinned.copy_(tensor)
+    data.check(data.words(pinned.numpy()), sums, what)
+
+
+def rate(name: str, operation: str, file: Path, sums: data.Words, is_cold: bool, setting: Any) -> float:
+    import torch
+
+    size = len(sums) * data.PAGE
+    move = mover(name, operation, file, size, setting)
+    if name == PINNED:
+        return size / timed(move)
+    memory = spoil(size)
     os.sync()
-    data.evict(file)
+    if is_cold:
+        data.evict(file)
     seconds = timed(move) + timed(torch.cuda.synchronize)
     if operation == "read":
-        pinned.copy_(tensor)
-        data.check(memory, sums, f"what {name} read")
+        check_tensor(sums, f"what {name} read")
     else:
         data.check_file(file, data.page_sums(memory), f"what {name} wrote")
     return size / seconds
 
 
-def multiply(file: Path, size: int, seconds: float, name: str | None) -> tuple[float, float]:
+def multiply(file: Path, sums: data.Words, seconds: float, name: str | None) -> tuple[float, float]:
     """Products per second, and the bytes per second that the named mover read meanwhile."""
     import torch
 
+    size = len(sums) * data.PAGE
+    spoil(size)
     # No kernel runs on the double.
     device, side = ("cuda:0", 8192) if kind_of_gpu() == "real" else ("cpu", 64)
     left, right, product = (torch.randn(side, side, dtype=torch.bfloat16, device=device) for _ in range(3))
@@ -126,7 +161,7 @@ def multiply(file: Path, size: int, seconds: float, name: str | None) -> tuple[f
         count, started = 0, time.perf_counter()
         # On the default stream, each transfer would wait for the products.
         with torch.cuda.stream(torch.cuda.Stream()):
-            while move and not stop.is_set():
+            while move and not (count and stop.is_set()):
                 move()
                 count += 1
         return count * size / (time.perf_counter() - started)
@@ -143,4 +178,7 @@ def multiply(file: Path, size: int, seconds: float, name: str | None) -> tuple[f
             products = count / (time.perf_counter() - started)
         finally:
             stop.set()
-        return products, moving.result()
+        moved = moving.result()
+    if name in PATHS:
+        check_tensor(sums, f"what {name} read during the products")
+    return products, moved

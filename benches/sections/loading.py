@@ -27,7 +27,6 @@ SETTINGS = {
 class Model(NamedTuple):
     file: Path
     digest: dict[str, int]
-    device: str = "cpu"
     is_cold: bool = True
 
 
@@ -99,7 +98,7 @@ def resident(field: str) -> int:
 
 def load(name: str, setting: str, model: Model, touches: bool = True) -> Loaded:
     with ExitStack() as clean_up:
-        function = loader(name, setting, model.device, clean_up)
+        function = loader(name, setting, "cpu", clean_up)
         if model.is_cold:
             data.evict(model.file)
         with model.file.open("rb") as file:
@@ -109,7 +108,7 @@ def load(name: str, setting: str, model: Model, touches: bool = True) -> Loaded:
         before, started = resident("VmRSS"), time.perf_counter()
         tensors = function(str(model.file))
         if touches:
-            arrive(tensors, model.device)
+            arrive(tensors, "cpu")
         seconds, growth = time.perf_counter() - started, resident("VmHWM") - before
         models.check(tensors, model.digest, f"what {name} loaded")
         del tensors
