@@ -6,12 +6,13 @@ import os
 import subprocess
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 from unittest import mock
 
 from contest import Contest
@@ -29,23 +30,50 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
         yield
 
 
+def answer_calls(connection: Connection) -> None:
+    # What peers print must stay out of the table.
+    os.dup2(2, 1)
+    with suppress(EOFError):
+        while True:
+            function, arguments = connection.recv()
+            try:
+                connection.send((function(*arguments), None))
+            except (Exception, SystemExit) as error:
+                error.add_note(f"In the worker: {traceback.format_exc()}")
+                connection.send((None, error))
+
+
 class Worker:
-    """A process that keeps its imports and buffers from one call to the next."""
+    """A process that keeps its imports and buffers from one call to the next.
+
+    A process pool would need /dev/shm, which a sandbox may lack.
+    """
 
     def __init__(self, **variables: str) -> None:
-        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        # The first call starts the process. What peers print must stay out of the table.
-        with environment(variables):
-            self.pool.submit(os.dup2, 2, 1)
+        self.connection, theirs = multiprocessing.Pipe()
+        self.process = multiprocessing.get_context("spawn").Process(target=answer_calls, args=[theirs])
+        with theirs, environment(variables):
+            self.process.start()
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        return self.pool.submit(function, *arguments).result()
+        try:
+            self.connection.send((function, arguments))
+            result, error = self.connection.recv()
+        except (EOFError, ConnectionError):
+            self.process.join()
+            raise RuntimeError(
+                f"a worker ended with status {self.process.exitcode}; see its output"
+            ) from None
+        if error:
+            raise error
+        return cast(T, result)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.pool.shutdown()
+        self.connection.close()
+        self.process.join()
 
 
 @dataclass
