@@ -32,7 +32,7 @@ class Conditions:
         trial, trial_size = contest.folder / "trial", contest.size(256 * MIB)
         rate = trial_size / timed(partial(data.create, trial, trial_size))
         if contest.is_short:
-            # About half a second for each pass.
+            # What the drive writes in half a second, rounded down to a power of two.
             self.size = contest.size(min(max(1 << int(rate / 2).bit_length() - 1, 128 * MIB), 4 * GIB))
         try:
             data.evict(trial)
