@@ -3,9 +3,12 @@
 //! cuFile can accept a file and then fail its I/O. So the first large transfer on a filesystem moves one
 //! of its own pages by cuFile, and that page is compared with what an ordinary read finds.
 
-use std::os::fd::BorrowedFd;
+use std::{
+    fs,
+    os::unix::fs::{FileExt, OpenOptionsExt},
+};
 
-use gpuferry_gpu::{CopyKind, Stream, cufile};
+use gpuferry_gpu::{CopyKind, Pinned, Stream, cufile};
 use gpuferry_os::mapping::Mapping;
 use gpuferry_proto::Error;
 
@@ -49,6 +52,8 @@ pub fn run(
     };
     let host =
         Mapping::anonymous(2 * PAGE as usize).map_err(|error| Error::os("cannot allocate a page", error))?;
+    // SAFETY: the pin is dropped before the mapping, and after its copy. Without it the copy is only slower.
+    let _pinned = unsafe { Pinned::new(&gpu.context, host.as_ptr(), host.size()) };
 
     if write {
         copy(CopyKind::DeviceToDevice, arena.address(), page.address)?;
@@ -56,22 +61,19 @@ pub fn run(
     let call = if write { cufile::File::write } else { cufile::File::read };
     let as_caller = file.caller.assume()?;
     let moved = call(registered, &arena, arena.address(), PAGE, page.file).map_err(gpu_error)? as usize;
+    // The transfer's own descriptor may be open only for writing.
+    let path = format!("/proc/self/fd/{}", file.descriptor(true));
+    let reader = fs::File::options().read(true).custom_flags(libc::O_DIRECT).open(path);
     drop(as_caller);
-    if moved == 0 || !file.readable {
-        return Ok(moved > 0);
-    }
+    let Some(reader) = reader.ok().filter(|_| moved > 0) else { return Ok(moved > 0) };
     copy(CopyKind::DeviceToHost, host.address(), arena.address())?;
 
-    // SAFETY: this function owns the mapping, and its copy has ended. `file` keeps the descriptor open.
-    let (bytes, descriptor) = unsafe {
-        (
-            std::slice::from_raw_parts_mut(host.as_ptr(), 2 * PAGE as usize),
-            BorrowedFd::borrow_raw(file.descriptor(true)),
-        )
-    };
+    // SAFETY: this function owns the mapping, and its copy has ended.
+    let bytes = unsafe { std::slice::from_raw_parts_mut(host.as_ptr(), 2 * PAGE as usize) };
     let (on_gpu, in_file) = bytes.split_at_mut(PAGE as usize);
     let _as_caller = file.caller.assume()?;
-    let count = rustix::io::pread(descriptor, &mut *in_file, page.file)
+    let count = reader
+        .read_at(in_file, page.file)
         .map_err(|error| Error::os(format!("cannot read {}", file.label), error))?;
     if count < moved || on_gpu[..moved] != in_file[..moved] {
         return Err(Error::new(

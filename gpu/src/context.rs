@@ -107,6 +107,17 @@ impl Context {
         Ok(entered)
     }
 
+    /// Enters the context for the rest of this thread's life, in one call. This is for a thread that serves
+    /// only this context, in a process that captures no graphs. It does not keep the context alive.
+    pub fn dedicate_thread(&self) -> Result<()> {
+        if ENTERED.get() == 0 {
+            // SAFETY: later calls on this thread come through a `Context`, which keeps the context alive.
+            unsafe { cuda!(self.0.driver, cuCtxPushCurrent_v2(self.raw())) }?;
+            ENTERED.set(self.0.raw);
+        }
+        Ok(())
+    }
+
     /// Runs `calls` in this context, and leaves the thread as it was.
     pub(crate) fn run<T>(&self, calls: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
         calls(self.enter()?.driver)

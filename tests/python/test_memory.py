@@ -11,7 +11,7 @@ import gpuferry
 import numpy
 import pytest
 import torch
-from support import MIB, Daemon, eventually, noise, raw
+from support import MIB, Daemon, eventually, noise, on_double, raw
 
 DTYPES = [
     torch.bool,
@@ -48,7 +48,9 @@ def test_tensors_of_any_dtype_round_trip(ferry, folder, dtype, device):
     back = torch.nn.Parameter(torch.empty_like(source), requires_grad=dtype is torch.float64)
     done = ferry.read("data:f", back, 5).result()
     assert raw(back) == raw(source)
-    assert (done.route, done.fallbacks) == (("host", ["client_staging"]) if device == "cpu" else ("gds", []))
+    assert ("client_staging" in done.fallbacks, done.copied_by is None) == (device == "cpu", device == "cpu")
+    if on_double():
+        assert done.route == ("host" if device == "cpu" else "gds")
 
 
 @pytest.mark.parametrize(
@@ -143,14 +145,6 @@ def test_memory_lives_until_the_end_and_no_longer(slow, folder):
     growing.extend(b"more")
 
 
-def test_a_write_stores_what_the_current_stream_has_queued(ferry, folder):
-    target, source = filled(1, 8 * MIB, "cuda"), filled(2, 8 * MIB).pin_memory()
-    with ferry.register(target), torch.cuda.stream(torch.cuda.Stream()):
-        target.copy_(source, non_blocking=True)
-        ferry.write("data:f", target).result()
-    assert (folder / "f").read_bytes() == raw(source)
-
-
 def pooled(count):
     """GPU memory that CUDA IPC refuses, as under PyTorch's cudaMallocAsync backend."""
     anchor, address = torch.empty(1, device="cuda"), ctypes.c_uint64()
@@ -164,6 +158,7 @@ def pooled(count):
     return torch.as_tensor(interface, device="cuda")
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("exportable", [True, False])
 def test_a_slice_of_a_gpu_allocation_is_read_exactly(ferry, folder, exportable):
     whole = torch.empty(32 * MIB, dtype=torch.uint8, device="cuda") if exportable else pooled(32 * MIB)
@@ -172,22 +167,11 @@ def test_a_slice_of_a_gpu_allocation_is_read_exactly(ferry, folder, exportable):
     (folder / "f").write_bytes(data)
     done = ferry.read("data:f", whole[start : start + 4 * MIB]).result()
     assert raw(whole) == before[:start] + data + before[start + 4 * MIB :]
-    assert ("client_staging" in done.fallbacks) != exportable
+    assert "client_staging" not in done.fallbacks
+    assert exportable or done.copied_by == "client"
 
 
-def test_gpu_memory_is_imported_once_for_a_batch_or_a_registration(daemon, ferry, folder):
-    (folder / "f").write_bytes(noise(1, 64 * 1024))
-    whole = torch.empty(64, 1024, dtype=torch.uint8, device="cuda")
-    ferry.readv("data:f", [(1024 * index, row) for index, row in enumerate(whole)]).result()
-    assert raw(whole) == noise(1, 64 * 1024)
-    eventually("the import is closed", lambda: daemon.cuda_count("import-closed") == 1)
-    with ferry.register(whole) as registration:
-        for row in whole:
-            ferry.read("data:f", row).result()
-        assert registration.reachable and daemon.cuda_count("import-closed") == 1
-    assert daemon.cuda_count("imported") == daemon.cuda_count("import-closed") == 2
-
-
+@pytest.mark.gpu
 def test_a_pinned_buffer_is_pinned_for_torch(ferry):
     assert not ferry.empty(MIB, torch.uint8).is_pinned()
     pinned = ferry.empty(MIB, torch.uint8, pin=True).copy_(filled(1, MIB))

@@ -193,7 +193,14 @@ class Client:
         return tensor_in(self.alloc(math.prod(shape) * dtype.itemsize, pin=pin), 0, shape, dtype)
 
     def read(
-        self, file: File, into: Any, offset: int = 0, *, priority: Priority = "normal", route: Route = "auto", copy: Copy = "auto",
+        self,
+        file: File,
+        into: Any,
+        offset: int = 0,
+        *,
+        priority: Priority = "normal",
+        route: Route = "auto",
+        copy: Copy = "auto",
     ) -> Future:
         """Starts to fill all of `into` from `offset` on. A file that ends sooner is an error, ENODATA."""
         span, stream = describe(into, fills=True)

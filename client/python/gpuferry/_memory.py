@@ -28,7 +28,9 @@ def describe(memory: Any, fills: bool) -> tuple[Span, Stream]:
     """`fills` says that a read will write to the memory."""
     if type(memory) is _native.Buffer:
         on_gpu = (device := memory.device) != "cpu"
-        return (memory.address, memory.nbytes, on_gpu, memory), _usual_streams(lambda: device) if on_gpu else None
+        return (memory.address, memory.nbytes, on_gpu, memory), _usual_streams(
+            lambda: device
+        ) if on_gpu else None
     # An object cannot come from a library that nobody has imported.
     if (torch := sys.modules.get("torch")) and isinstance(memory, torch.Tensor):
         return _tensor(torch, memory, fills)

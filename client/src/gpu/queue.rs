@@ -1,13 +1,13 @@
 //! The client's own streams and events on one GPU.
 
-use std::sync::OnceLock;
+use std::sync::Arc;
 
 use gpuferry_gpu::{Context, CopyKind, Event, Result, Stream};
 use parking_lot::Mutex;
 
 pub(crate) struct Queue {
     /// One for each direction, as a GPU has a copy engine for each. They never wait for another stream.
-    streams: [OnceLock<Stream>; 2],
+    streams: [Mutex<Option<Arc<Stream>>>; 2],
     spare_events: Mutex<Vec<Event>>,
     pub context: Context,
 }
@@ -26,9 +26,12 @@ impl Queue {
         self.spare_events.lock().push(event);
     }
 
-    fn stream(&self, to_gpu: bool) -> Result<&Stream> {
-        let cell = &self.streams[usize::from(to_gpu)];
-        cell.get().map_or_else(|| Stream::new(&self.context).map(|stream| cell.get_or_init(|| stream)), Ok)
+    fn stream(&self, to_gpu: bool) -> Result<Arc<Stream>> {
+        let mut stream = self.streams[usize::from(to_gpu)].lock();
+        match &*stream {
+            Some(stream) => Ok(stream.clone()),
+            None => Ok(stream.insert(Stream::new(&self.context)?.into()).clone()),
+        }
     }
 
     /// Runs copies, each given as (destination, source, length), and waits for them. Several threads

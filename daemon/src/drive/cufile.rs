@@ -37,6 +37,8 @@ impl CufileCall {
         let Memory::Device(arena) = &**self.arena else {
             unreachable!("the slot is from a pool of device memory")
         };
+        // Each pool has its own threads, so this saves entering the context for every chunk.
+        arena.context().dedicate_thread().map_err(gpu_error)?;
         let _as_caller = self.caller.assume()?;
         let call = if self.write { cufile::File::write } else { cufile::File::read };
         while *moved < self.chunk.needed {

@@ -10,7 +10,7 @@ use std::{
 use gpuferry_cufile_sys as sys;
 
 use super::{CuFile, driver::check};
-use crate::{DeviceMemory, Error, Result};
+use crate::{Context, DeviceMemory, Error, Result};
 
 /// nvidia-fs pins GPU memory in pages of this size.
 const GPU_PAGE: u64 = 64 << 10;
@@ -44,6 +44,11 @@ impl Arena {
             unregistered: registered.err(),
             _memory: memory,
         })
+    }
+
+    /// The context of its GPU.
+    pub fn context(&self) -> &Context {
+        self.cufile.context()
     }
 
     /// Its first byte.

@@ -64,7 +64,8 @@ fn the_clients_streams_events_and_pinned_buffers_are_made_once() {
         }
         let count = |event| fs::read_to_string(&log).unwrap().matches(event).count();
         assert_eq!((count("stream-created"), count("pageable-copy")), (2, 0));
-        assert!(count("event-created") <= 4 && (1..=9).contains(&count("host-registered")));
+        let (events, buffers) = (count("event-created"), count("host-registered"));
+        assert!(events <= 4 && (1..=9).contains(&buffers), "{events} events and {buffers} pinned buffers");
     });
 }
 

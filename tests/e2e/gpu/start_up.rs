@@ -125,7 +125,7 @@ fn auto_does_not_depend_on_gds_that_fails_its_trial() {
 fn doctor_notices_a_daemon_that_cannot_read_the_kernels_symbols() {
     require!(cuda::on_double(), NOT_DOUBLE);
     require!(crate::support::daemon::can_mount(), "it needs to mount a filesystem");
-    require!(Path::new("/proc/kallsyms").exists(), "the kernel has no /proc/kallsyms");
+    require!(Path::new("/proc/kallsyms").exists(), "it needs to mount over /proc/kallsyms, which is missing");
     for (script, is_hidden) in [("mount --bind /dev/null /proc/kallsyms", true), ("true", false)] {
         let report = Daemon::on_mount(Some(script), |_| {}).command("doctor").succeeds().stdout;
         assert_eq!(String::from_utf8(report).unwrap().contains("ProtectKernelTunables=no"), is_hidden);
