@@ -1,14 +1,11 @@
 """The tests run the installed wheel against daemons of their own, under `with-gpus 2` or on a GPU host."""
 
 import os
-import shutil
-import tempfile
-from pathlib import Path
 
 import gpuferry
 import pytest
 import support
-from support import ROOT, Daemon, on_double
+from support import Daemon, on_double
 
 for name in ("GPUFERRY_SOCKET", "GPUFERRY_STRICT", "GPUFERRY_COPY", "GPUFERRY_DEEPSPEED"):
     os.environ.pop(name, None)
@@ -17,12 +14,8 @@ os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", STATE_DIRECTORY
 
 @pytest.fixture
 def folder():
-    """A directory on a real drive."""
-    parent = Path(os.environ.get("GPUFERRY_TEST_DIR", ROOT / "target/tmp"))
-    parent.mkdir(parents=True, exist_ok=True)
-    path = Path(tempfile.mkdtemp(dir=parent))
-    yield path
-    shutil.rmtree(path)
+    with support.new_folder() as path:
+        yield path
 
 
 @pytest.fixture
@@ -70,9 +63,14 @@ def expected_skips():
     if on_double():
         expected.add(support.NEEDS_KERNELS)
     else:
-        expected |= {support.NEEDS_DOUBLE, support.NEEDS_GDS}
+        expected |= {support.NEEDS_DOUBLE, support.NEEDS_GDS, support.NEEDS_IMPORTS}
     if not os.environ.get("CI"):
-        expected |= {support.NEEDS_TWO_GPUS, support.NEEDS_DEEPSPEED}
+        expected |= {
+            support.NEEDS_ROOT,
+            support.NEEDS_TWO_GPUS,
+            support.NEEDS_DEEPSPEED,
+            support.NEEDS_NOWAIT,
+        }
     return expected
 
 

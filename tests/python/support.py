@@ -1,7 +1,10 @@
 import contextlib
 import ctypes
 import errno
+import importlib.util
+import io
 import os
+import pickle
 import random
 import socket
 import subprocess
@@ -9,6 +12,8 @@ import sys
 import tempfile
 import threading
 import time
+import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -21,11 +26,16 @@ MIB = 1 << 20
 
 # The reasons for which a test may skip. conftest.py fails the run on any other.
 NEEDS_KERNELS = "it needs kernels, which the CUDA double cannot run"
-NEEDS_ROOT = "it needs root, to run as a second user"
+NEEDS_ROOT = "it needs root and setpriv, to run as a second user"
 NEEDS_DOUBLE = "it needs the CUDA double"
 NEEDS_GDS = "it needs GPUDirect Storage"
 NEEDS_TWO_GPUS = "it needs two GPUs"
 NEEDS_DEEPSPEED = "it needs DeepSpeed"
+NEEDS_IMPORTS = "it needs a driver that lets the daemon import the job's memory"
+NEEDS_NOWAIT = "it needs a filesystem that says what is in the page cache"
+
+# The keywords for each way to and from a GPU, by the route that the daemon then counts.
+WAYS = {"gds": {"route": "gds"}, "staged": {"route": "staged"}, "host": {"copy": "client"}}
 
 
 def on_double():
@@ -33,6 +43,7 @@ def on_double():
 
 
 needs_double = pytest.mark.skipif(not on_double(), reason=NEEDS_DOUBLE)
+needs_deepspeed = pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason=NEEDS_DEEPSPEED)
 
 
 def has_gds(ferry, folder):
@@ -80,6 +91,33 @@ def held_stream(seconds=20):
     assert not expired, "something waited for the held stream"
 
 
+@contextlib.contextmanager
+def new_folder():
+    """A directory on a real drive."""
+    parent = Path(os.environ.get("GPUFERRY_TEST_DIR", ROOT / "target/tmp"))
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=parent) as path:
+        yield Path(path)
+
+
+def evict(path):
+    """Takes a file out of the page cache."""
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def stored_items(checkpoint):
+    """The name and the bytes of each item."""
+    for index, place in pickle.loads((checkpoint / ".metadata").read_bytes()).storage_data.items():
+        with open(checkpoint / place.relative_path, "rb") as file:
+            yield index.fqn, os.pread(file.fileno(), place.length, place.offset)
+
+
+def zips(checkpoint):
+    return (zipfile.ZipFile(io.BytesIO(item)) for _, item in stored_items(checkpoint))
+
+
 def noise(seed, count):
     return random.Random(seed).randbytes(count)
 
@@ -124,8 +162,11 @@ class Daemon:
         self.environment = os.environ | {"CUDA_DOUBLE_LOG": str(self.cuda_log)} | environment
         self.start()
 
+    def command(self):
+        return [GPUFERRY, "serve", "--config", self.config]
+
     def start(self):
-        self.process = subprocess.Popen([GPUFERRY, "serve", "--config", self.config], env=self.environment)
+        self.process = subprocess.Popen(self.command(), env=self.environment)
         eventually("the daemon listens", self.is_listening)
 
     def is_listening(self):
@@ -151,3 +192,15 @@ class Daemon:
 
 def traffic(ferry, direction, field="bytes"):
     return sum(getattr(total, field) for total in ferry.stats().traffic if total.direction == direction)
+
+
+@contextlib.contextmanager
+def routes(ferry):
+    """Yields a counter that, after the block, has the bytes that each route moved in it."""
+
+    def totals():
+        return sum((Counter({total.route: total.bytes}) for total in ferry.stats().traffic), Counter())
+
+    before, moved = totals(), Counter()
+    yield moved
+    moved.update(totals() - before)

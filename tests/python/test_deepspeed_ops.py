@@ -1,6 +1,7 @@
 """The replaced ops, through DeepSpeed's own builders."""
 
 import gc
+import importlib.util
 import json
 import os
 import random
@@ -10,9 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import gpuferry
 import pytest
 import torch
-from support import GPUFERRY, MIB, eventually, noise, raw, run, traffic
+from support import GPUFERRY, MIB, eventually, needs_deepspeed, needs_double, noise, raw, run, traffic
 
 BYTE = torch.empty(0, dtype=torch.uint8)
+PINNED, CUDA = (pytest.param(kind, marks=pytest.mark.gpu) for kind in ("pinned", "cuda"))
 
 
 @pytest.fixture
@@ -27,8 +29,11 @@ def builders(daemon, monkeypatch):
 
 
 @pytest.fixture
-def aio(builders):
-    return builders.AsyncIOBuilder().load()
+def aio(request, daemon):
+    """The ops themselves need no DeepSpeed, so their GPU tests also run on a host without it."""
+    if importlib.util.find_spec("deepspeed") is None:
+        return importlib.import_module("gpuferry.deepspeed._ops")
+    return request.getfixturevalue("builders").AsyncIOBuilder().load()
 
 
 def tensor_of(handle, kind, data):
@@ -40,7 +45,7 @@ def tensor_of(handle, kind, data):
     return source.pin_memory() if kind == "pinned" else source.to(kind)
 
 
-@pytest.mark.parametrize("kind", ["locked", "cpu", "strided", "pinned", "cuda"])
+@pytest.mark.parametrize("kind", ["locked", "cpu", "strided", PINNED, CUDA])
 @pytest.mark.parametrize(("single_submit", "overlap_events"), [(True, True), (False, False), (True, False)])
 @pytest.mark.parametrize("size", [4096, 1001, 9 * MIB + 1])
 def test_every_call_moves_the_bytes_and_returns_deepspeeds_value(
@@ -124,7 +129,7 @@ def test_waits_count_calls_and_failures_raise_after_draining(aio, folder):
     assert (folder / "dropped").read_bytes() == raw(rows)
 
 
-@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+@pytest.mark.parametrize("kind", ["cpu", CUDA])
 @pytest.mark.parametrize("size", [1000, 40 * MIB])
 def test_an_ordinary_tensor_may_change_once_its_write_is_submitted(aio, folder, kind, size):
     handle = aio.aio_handle(4096, 1)
@@ -196,6 +201,9 @@ def test_the_native_pinning_backend_gets_shared_memory(aio, monkeypatch):
     assert get_accelerator().unpin_memory(pinned)
 
 
+@pytest.mark.gpu
+@needs_double
+@needs_deepspeed
 def test_the_gds_handle_imports_a_pinned_tensor_once(daemon, ferry, builders, folder):
     handle = builders.GDSBuilder().load().gds_handle(MIB, 8, False, True, 1)
     tensor = handle.new_pinned_device_tensor(4 * MIB, torch.empty(0, dtype=torch.uint8, device="cuda"))

@@ -1,7 +1,8 @@
 """Decides whether to read a file through the page cache.
 
 Direct I/O is faster from the drive, but every reader pays for it again. The page cache wins if it
-holds the file already, or if other processes on this host want the same bytes.
+holds the file already, or if other processes on this host want the same bytes. But GPUDirect
+Storage cannot read from it, so for ranges that can go that way only the first reason counts.
 """
 
 import contextlib
@@ -38,13 +39,13 @@ class CacheAdvice:
 
     def __init__(self, ferry: Client, path: Path) -> None:
         self.descriptor: int | None = None
-        self._is_better = False
+        self.was_resident = self._is_better = False
         # A file that only the daemon sees, or a filesystem without locks, gives no evidence.
         with contextlib.suppress(OSError):
             self.descriptor = descriptor = os.open(ferry.local_path(path), os.O_RDONLY | os.O_NONBLOCK)
             with contextlib.suppress(OSError):
                 fcntl.fcntl(descriptor, _OFD_SETLK, _lock(fcntl.F_RDLCK))
-            self._is_better = _is_resident(descriptor)
+            self.was_resident = self._is_better = is_resident(descriptor)
 
     def prefers_cache(self) -> bool:
         if not self._is_better and self.descriptor is not None:
@@ -61,11 +62,12 @@ class CacheAdvice:
     __del__ = close
 
 
-def _is_resident(descriptor: int) -> bool:
+def is_resident(descriptor: int) -> bool:
     """Tries reads that may not wait. Each miss fetches its page, so the places are random."""
     size, hits, choose = os.fstat(descriptor).st_size, 0, random.SystemRandom()
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
     for _ in range(_PROBES if size and hasattr(os, "preadv") else 0):
-        with contextlib.suppress(BlockingIOError):
+        # Some filesystems refuse such reads altogether.
+        with contextlib.suppress(OSError):
             hits += os.preadv(descriptor, [bytearray(1)], choose.randrange(size), _NOWAIT)
     return hits >= _PROBES - 1

@@ -3,18 +3,21 @@ small ones between them through a shared buffer."""
 
 from collections import deque
 
+import torch
+
 from .. import _native
 from .._client import Client, Priority
 from .._memory import Range, Span, Stream
 from .._pool import SCRATCH
+from .._routing import Routing
 
 BATCH_BYTES = 64 << 20
 BATCHES_AT_ONCE = 4
 
 
 class Appender:
-    def __init__(self, ferry: Client, handle: _native.Handle, priority: Priority) -> None:
-        self._ferry, self._handle, self._names = ferry, handle, ("write", "in_place", priority, "auto")
+    def __init__(self, ferry: Client, handle: _native.Handle, priority: Priority, routing: Routing) -> None:
+        self._ferry, self._handle, self._priority, self._routing = ferry, handle, priority, routing
         self.offset = 0
         self._pending: deque[list[_native.Future]] = deque()
         self._begin_batch()
@@ -22,7 +25,7 @@ class Appender:
     def _begin_batch(self) -> None:
         self._scratch, self._used, self._batch_start = SCRATCH.borrow(), 0, self.offset
         # Each kind of memory is a transfer of its own: shared, ordinary, and each GPU stream's.
-        self._batch: dict[tuple[bool, bool, Stream], list[Range]] = {}
+        self._batch: dict[tuple[bool, torch.device | None, Stream], list[Range]] = {}
 
     def copy(self, data: bytes | memoryview) -> None:
         """Appends bytes that need not last."""
@@ -35,21 +38,25 @@ class Appender:
                 continue
             memoryview(self._scratch)[at : at + count] = rest[:count]
             self._used, rest = at + count, rest[count:]
-            self._add((self._scratch.address + at, count, False, self._scratch), True, None)
+            self._add((self._scratch.address + at, count, False, self._scratch), True, None, None)
 
-    def refer(self, span: Span, stream: Stream) -> None:
+    def refer(self, span: Span, device: torch.device, stream: Stream) -> None:
         """Appends memory that stays as it is until `finish`."""
-        self._add(span, not span[2] and _native.shared_start(span[0], span[1]) is not None, stream)
+        self._add(span, not span[2] and _native.shared_start(span[0], span[1]) is not None, device, stream)
         if self.offset - self._batch_start >= BATCH_BYTES:
             self._send()
 
-    def _add(self, span: Span, is_shared: bool, stream: Stream) -> None:
-        self._batch.setdefault((is_shared, span[2], stream), []).append((self.offset, span))
+    def _add(self, span: Span, is_shared: bool, device: torch.device | None, stream: Stream) -> None:
+        self._batch.setdefault((is_shared, device if span[2] else None, stream), []).append(
+            (self.offset, span)
+        )
         self.offset += span[1]
 
     def _send(self) -> None:
-        submit = self._ferry._submit
-        futures = [submit(self._handle, ranges, self._names, kind[2]) for kind, ranges in self._batch.items()]
+        futures = [
+            self._routing.submit(self._ferry, self._handle, ranges, "write", self._priority, kind[2])
+            for kind, ranges in self._batch.items()
+        ]
         self._pending.append(futures)
         self._wait(BATCHES_AT_ONCE - 1)
         self._begin_batch()

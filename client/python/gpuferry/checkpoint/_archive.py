@@ -173,6 +173,10 @@ def locate(descriptor: int, offset: int, length: int) -> Stored | None:
         window = _Window(descriptor, offset, length)
         with zipfile.ZipFile(window) as archive:
             records = {record.filename.partition("/")[2]: record for record in archive.infolist()}
+            for record in records.values():
+                # PyTorch writes 0 when checksums are off, and zipfile checks only those that it has.
+                if not record.CRC:
+                    del record.CRC
             if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
                 return None
             storage, skipped, shape, strides, _, _, *more = _Unpickler(

@@ -1,9 +1,10 @@
 """`gpuferry.checkpoint.Reader`."""
 
 import dataclasses
+import functools
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ from torch.futures import Future
 
 from .. import _native
 from .._boxes import Box
-from .._client import Priority, default_client
-from .._memory import Range, describe, is_dense
+from .._cache import is_resident
+from .._client import Copy, Priority, Route, default_client
+from .._memory import Range, Stream, describe, is_dense
+from .._routing import GDS_RANGE, Routing, stop
 from ._archive import Stored, locate
 
 BATCH_BYTES = 128 << 20
@@ -35,19 +38,28 @@ class Reader(FileSystemReader):
     """For `dcp.load`, of what `Writer` or the stock FileSystemWriter wrote.
 
     Plain tensors are read through the daemon, and only the part that this rank needs. The rest, such
-    as objects and compressed items, is left to the stock reader.
+    as objects and compressed items, is left to the stock reader. `route` and `copy` are those of
+    `Client.read`, for tensors that are read straight into a GPU. `cached` forces or forbids the page cache.
     """
 
-    def __init__(self, path: str | os.PathLike[str] = "", *, priority: Priority = "normal") -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str] = "",
+        *,
+        priority: Priority = "normal",
+        route: Route = "auto",
+        copy: Copy = "auto",
+        cached: bool | None = None,
+    ) -> None:
         super().__init__(path)
-        self.priority = priority
+        self.priority, self._routing, self._cached = priority, Routing(route, copy), cached
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         self.path = Path(default_client().local_path(self.path))
         return super().read_metadata(*args, **kwargs)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        """Tells each rank which items others read too. Those go through the page cache."""
+        """Tells each rank which items others read too. Those may go through the page cache."""
         seen: set[MetadataIndex] = set()
         shared: set[MetadataIndex] = set()
         for plan in plans:
@@ -68,9 +80,10 @@ class Reader(FileSystemReader):
         try:
             for name, items in by_file.items():
                 path = Path(self.path, name).absolute()
+                takes_gds = functools.cache(functools.partial(self._takes_gds, path))
                 for batch in self._batches(path, items, others):
                     pending.append(_Batch())
-                    self._start(pending[-1], path, batch, planner, plan.storage_data or ())
+                    self._start(pending[-1], path, batch, planner, plan.storage_data or (), takes_gds)
                     while len(pending) > BATCHES_AT_ONCE:
                         _finish(pending[0], planner)
                         pending.popleft()
@@ -79,10 +92,14 @@ class Reader(FileSystemReader):
                 pending.popleft()
         finally:
             # After a failure, nothing may go on changing the caller's tensors.
-            for future in (future for batch in pending for future in batch.futures):
-                future.cancel()
-                future.wait_reusable()
+            stop(future for batch in pending for future in batch.futures)
         return super().read_data(dataclasses.replace(plan, items=others), planner)
+
+    def _takes_gds(self, path: Path, gpu: torch.device) -> bool:
+        if not self._routing.takes_gds(default_client(), path, gpu):
+            return False
+        with open(path, "rb", buffering=0) as file:
+            return not is_resident(file.fileno())
 
     def _batches(
         self, path: Path, items: list[ReadItem], others: list[ReadItem]
@@ -121,13 +138,14 @@ class Reader(FileSystemReader):
         items: list[tuple[ReadItem, Stored]],
         planner: LoadPlanner,
         shared: Any,
+        takes_gds: Callable[[torch.device], bool],
     ) -> None:
         # Another planner may hand out one scratch tensor again and again, or change what it commits.
         is_usual = all(
             getattr(type(planner), name) is getattr(DefaultLoadPlanner, name)
             for name in ("resolve_tensor", "transform_tensor", "commit_tensor")
         )
-        transfers: dict[tuple[bool, torch.device, int | None], list[Range]] = {}
+        transfers: dict[tuple[bool, torch.device, Stream], list[Range]] = {}
         for item, stored in items:
             tensor = planner.resolve_tensor(item).detach() if is_usual else None
             is_direct = tensor is not None and _can_fill(tensor, item, stored)
@@ -135,13 +153,16 @@ class Reader(FileSystemReader):
                 tensor = torch.empty(item.lengths, dtype=stored.dtype, device="cpu")
             box = Box(stored.offset, stored.dtype.itemsize, stored.shape, item.storage_offsets, item.lengths)
             span, stream = describe(tensor, fills=True)
-            transfers.setdefault((item.storage_index in shared, tensor.device, stream), []).extend(
-                box.ranges(span)
-            )
+            cached = self._cached
+            if cached is None:
+                is_long = tensor.is_cuda and box.is_unbroken and box.nbytes >= GDS_RANGE
+                cached = item.storage_index in shared and not (is_long and takes_gds(tensor.device))
+            transfers.setdefault((cached, tensor.device, stream), []).extend(box.ranges(span))
             batch.items.append((item, tensor, is_direct))
         for (cached, _, stream), ranges in transfers.items():
-            names = "read", "in_place", self.priority, "auto"
-            batch.futures.append(default_client()._submit(path, ranges, names, stream, cached=cached))
+            batch.futures.append(
+                self._routing.submit(default_client(), path, ranges, "read", self.priority, stream, cached)
+            )
 
 
 def _is_inside(item: ReadItem, stored: Stored) -> bool:

@@ -4,6 +4,7 @@ PyTorch starts a thread for each async save. Two at once would mix their collect
 one could commit last. So each waits for the one before, on its own thread.
 """
 
+import contextlib
 import copy
 import os
 import threading
@@ -18,6 +19,7 @@ from torch.distributed._shard.sharded_tensor.shard import Shard
 
 from .._client import tensor_in
 from .._memory import is_dense
+from .._pinning import pin_if_possible
 from . import _buffers
 
 # From this size on, a tensor starts on a page, both in a snapshot and in a file.
@@ -124,10 +126,13 @@ def take(state: Mapping[str, Any], begin: Callable[[], None]) -> Snapshot:
         buffer = _buffers.borrow(size)
     gpus = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
     if buffer is not None and gpus:
-        buffer.pin(next(iter(gpus)).index)
+        pin_if_possible(buffer, next(iter(gpus)).index)
 
     copies = {}
-    with torch.no_grad():
+    with torch.no_grad(), contextlib.ExitStack() as at_end:
+        # After a failure too, since the buffer is then lent again or unpinned.
+        for gpu in gpus:
+            at_end.callback(torch.cuda.current_stream(gpu).synchronize)
         for key, tensor in tensors.items():
             shape, dtype = tensor.shape, tensor.dtype
             room = (
@@ -141,7 +146,4 @@ def take(state: Mapping[str, Any], begin: Callable[[], None]) -> Snapshot:
                 room.as_subclass(type(tensor)) if hasattr(tensor, "__create_write_items__") else room
             )
             vars(copies[key]).update(vars(tensor))
-    snapshot = Snapshot(_replace(state, lambda tensor: copies[id(tensor)], copy.deepcopy), begin)
-    for gpu in gpus:
-        torch.cuda.current_stream(gpu).synchronize()
-    return snapshot
+        return Snapshot(_replace(state, lambda tensor: copies[id(tensor)], copy.deepcopy), begin)

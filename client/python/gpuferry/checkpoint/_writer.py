@@ -21,14 +21,13 @@ from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from .. import _native
-from .._client import Priority, default_client
+from .._client import Copy, Priority, Route, default_client
 from .._memory import describe, is_dense
+from .._rewriting import repeat_if_lost
+from .._routing import Routing
 from . import _archive, _folder, _snapshot
 from ._appender import Appender
-
-# A file that was being written when the daemon restarted is lost, and is written again.
-ATTEMPTS = 4
+from ._checksums import Checksums
 
 
 class _Destination(NamedTuple):
@@ -55,15 +54,23 @@ class Writer(StorageWriter, AsyncStager):
 
     A save that fails or is killed leaves an earlier checkpoint at the same path whole. An async save
     copies the state into reused shared buffers and returns. `priority` is "bulk" for those, and else
-    "normal". Without `overwrite`, an existing checkpoint is an error.
+    "normal". Without `overwrite`, an existing checkpoint is an error. `route` and `copy` are those of
+    `Client.write`, for tensors that are written from a GPU. An async save writes none from there.
     """
 
     _synchronize_after_execute = False
 
     def __init__(
-        self, path: str | os.PathLike[str] = "", *, overwrite: bool = True, priority: Priority | None = None
+        self,
+        path: str | os.PathLike[str] = "",
+        *,
+        overwrite: bool = True,
+        priority: Priority | None = None,
+        route: Route = "auto",
+        copy: Copy = "auto",
     ) -> None:
         self.path, self.overwrite, self.priority = path, overwrite, priority
+        self._routing = Routing(route, copy)
         self.save_id = str(uuid.uuid4())
         # Overlapping saves may share a writer, and each has a thread.
         self._thread = threading.local()
@@ -145,13 +152,7 @@ class Writer(StorageWriter, AsyncStager):
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         done: Future[list[WriteResult]] = Future()
-        for attempt in range(1, ATTEMPTS + 1):
-            try:
-                done.set_result(self._write_file(plan, planner) if plan.items else [])
-                break
-            except OSError as error:
-                if error.errno != errno.ESTALE or attempt == ATTEMPTS:
-                    raise
+        done.set_result(repeat_if_lost(lambda: self._write_file(plan, planner)) if plan.items else [])
         return done
 
     def _write_file(self, plan: SavePlan, planner: SavePlanner) -> list[WriteResult]:
@@ -160,10 +161,11 @@ class Writer(StorageWriter, AsyncStager):
         # An async save's snapshot is in host memory.
         device = "cuda" if not self._destination() and torch.cuda.is_initialized() else None
         with ferry.open(path, "atomic", expected_size=size, device=device) as handle:
-            file = Appender(ferry, handle, self.priority or ("bulk" if self._destination() else "normal"))
+            priority = self.priority or ("bulk" if self._destination() else "normal")
+            file, checksums = Appender(ferry, handle, priority, self._routing), Checksums()
             for item in plan.items:
                 start = file.offset
-                _append(file, planner.resolve_data(item))
+                _append(file, planner.resolve_data(item), checksums)
                 place = filesystem._StorageInfo(name, start, file.offset - start)
                 results.append(WriteResult(index=item.index, size_in_bytes=place.length, storage_data=place))
             file.finish()
@@ -194,7 +196,7 @@ def _room(item: WriteItem) -> int:
     return nbytes + (6144 if nbytes >= _snapshot.PAGE_ALIGNED else 2048)
 
 
-def _append(file: Appender, data: torch.Tensor | io.BytesIO) -> None:
+def _append(file: Appender, data: torch.Tensor | io.BytesIO, checksums: Checksums) -> None:
     if isinstance(data, io.BytesIO):
         return file.copy(data.getbuffer())
     if not is_dense(data) or not (data.is_cpu or data.is_cuda):
@@ -206,10 +208,8 @@ def _append(file: Appender, data: torch.Tensor | io.BytesIO) -> None:
     head = _archive.head(data, file.offset, 4096 if is_large else 64)
     file.copy(head)
     if is_large or span[2]:
-        file.refer(span, stream)
+        file.refer(span, data.device, stream)
     else:
         file.copy(ctypes.string_at(span[0], span[1]))
-    # Last, so that a large tensor is on its way meanwhile. GPU bytes never pass through here; PyTorch
-    # checks no checksum, and can itself be told to write 0.
-    checksum = 0 if span[2] else _native.crc32(span[0], span[1])
-    file.copy(_archive.tail(data, head, checksum))
+    # Last, so that a large tensor is on its way meanwhile.
+    file.copy(_archive.tail(data, head, checksums.of(span)))

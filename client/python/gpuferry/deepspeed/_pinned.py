@@ -6,6 +6,7 @@ import torch
 
 from .. import _native
 from .._client import tensor_in
+from .._pinning import pin_if_possible
 
 _LOCKED: weakref.WeakValueDictionary[int, _native.Buffer] = weakref.WeakValueDictionary()
 
@@ -15,7 +16,7 @@ def new_locked(count: int, dtype: torch.dtype, for_cuda: bool = False) -> torch.
         raise ValueError(f"cannot allocate {count} elements")
     buffer = _native.alloc(count * dtype.itemsize, "cpu")
     if for_cuda:
-        buffer.pin(torch.cuda.current_device())
+        pin_if_possible(buffer, torch.cuda.current_device())
     _LOCKED[buffer.address] = buffer
     return tensor_in(buffer, 0, (count,), dtype)
 

@@ -9,7 +9,8 @@ Every loader takes a file, an index, or a folder with either, and these keywords
     rank, world_size
                 whose part to load. Parts are those of `torch.chunk`, and the last may be empty
     cached      whether to read through the page cache; by default, if the file is there already or
-                other processes on this host want it too
+                other processes on this host want it too and GPUDirect Storage cannot serve it
+    route, copy as for `Client.read`. They apply to the tensors that are read into a GPU
 """
 
 import weakref
@@ -18,11 +19,13 @@ from typing import Any, Self, TypedDict, Unpack
 
 import torch
 
-from .._client import Path, Priority, default_client
+from .._client import Copy, Path, Priority, Route, default_client
+from .._routing import Routing
 from ._filling import fill
 from ._format import Entry, SafetensorError, lay_out
 from ._model import Model
 from ._reading import Part, Reader, whole
+from ._writing import write
 
 __all__ = ["SafetensorError", "iter_tensors", "load_file", "load_model", "safe_open", "save_file"]
 
@@ -35,6 +38,8 @@ class Selection(TypedDict, total=False):
     rank: int
     world_size: int
     cached: bool | None
+    route: Route
+    copy: Copy
 
 
 def _reader(device: Device, selection: Selection) -> Reader:
@@ -42,11 +47,11 @@ def _reader(device: Device, selection: Selection) -> Reader:
         raise TypeError(
             f"unknown keywords {sorted(unknown)}; these exist: {sorted(Selection.__optional_keys__)}"
         )
-    cached = selection.get("cached")
-    if cached is None and selection.get("world_size", 1) > 1:
-        cached = True
+    routing = Routing(selection.get("route", "auto"), selection.get("copy", "auto"))
     place = torch.device("cuda", device) if isinstance(device, int) else torch.device(device or "cpu")
-    return Reader(default_client(), place, cached)
+    return Reader(
+        default_client(), place, routing, selection.get("cached"), selection.get("world_size", 1) > 1
+    )
 
 
 def _parts(model: Model, selection: Selection) -> list[Part]:
@@ -123,9 +128,14 @@ def save_file(
     metadata: Mapping[str, str] | None = None,
     *,
     priority: Priority = "normal",
+    route: Route = "auto",
+    copy: Copy = "auto",
 ) -> None:
-    """Replaces the file, atomically and durably. Tensors may be on any devices, strided or tied."""
-    default_client().writev(filename, lay_out(tensors, metadata), mode="atomic", priority=priority).result()
+    """Replaces the file, atomically and durably. Tensors may be on any devices, strided or tied.
+
+    `route` and `copy` are those of `Client.write`, for the tensors that are on a GPU.
+    """
+    write(default_client(), filename, lay_out(tensors, metadata), priority, Routing(route, copy))
 
 
 class safe_open:
@@ -139,11 +149,13 @@ class safe_open:
         *,
         backend: str | None = None,
         cached: bool | None = None,
+        route: Route = "auto",
+        copy: Copy = "auto",
     ) -> None:
         if framework not in ("pt", "torch", "pytorch", "np", "numpy"):
             raise ValueError(f"the framework {framework!r} is not supported; use 'pt' or 'np'")
         self._as_numpy = framework in ("np", "numpy")
-        self._reader = _reader(device, {"cached": cached})
+        self._reader = _reader(device, {"cached": cached, "route": route, "copy": copy})
         self._model = Model(default_client(), filename)
         self._slices: weakref.WeakSet[Slice] = weakref.WeakSet()
 

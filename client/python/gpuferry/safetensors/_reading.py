@@ -1,4 +1,4 @@
-"""Reads tensors in groups. Each group is one transfer, and several are under way at once."""
+"""Reads tensors in groups. A group is one transfer if it can be, and several are under way at once."""
 
 import errno
 import os
@@ -14,9 +14,10 @@ import torch
 from .. import _native
 from .._boxes import Box
 from .._cache import has_sibling_ranks
-from .._client import READ, Client, tensor_in
-from .._memory import Range, Stream, describe
+from .._client import Client, tensor_in
+from .._memory import Span, Stream, describe
 from .._pool import SCRATCH
+from .._routing import GDS_RANGE, Routing, stop
 from ._format import Entry, SafetensorError
 from ._model import Shard
 from ._threads import Threads
@@ -82,19 +83,67 @@ def _place(group: Sequence[Part]) -> tuple[list[int], int]:
     return places, end
 
 
+class _Memory(NamedTuple):
+    """Where a part is read to."""
+
+    span: Span
+    gpu: torch.device | None = None
+    stream: Stream = None
+
+
+class _Transfer(NamedTuple):
+    parts: list[Part]
+    future: _native.Future
+
+
 class Reader:
-    """`cached` forces or forbids the page cache."""
+    """`cached` forces or forbids the page cache. `has_other_ranks` says that others load the model too."""
 
-    def __init__(self, ferry: Client, device: torch.device, cached: bool | None) -> None:
-        self._ferry, self._device, self._cached = ferry, device, cached
+    def __init__(
+        self,
+        ferry: Client,
+        device: torch.device,
+        routing: Routing,
+        cached: bool | None,
+        has_other_ranks: bool,
+    ) -> None:
+        self._ferry, self._device, self._routing, self._cached = ferry, device, routing, cached
+        self._has_other_ranks = has_other_ranks
+        self._gds_verdicts: dict[tuple[Shard, torch.device], bool] = {}
 
-    def _submit(self, group: Sequence[Part], ranges: Sequence[Range], stream: Stream) -> _native.Future:
-        shard, cached = group[0].shard, self._cached
-        if cached is None:
-            # Columns share their pages with the columns that other ranks want.
-            has_columns = not all(part.box.is_unbroken for part in group)
-            cached = has_columns or has_sibling_ranks() or shard.cache.prefers_cache()
-        return self._ferry._submit(shard.handle, ranges, READ, stream, cached=cached)
+    def _prefers_cache(self, group: Sequence[Part]) -> bool:
+        if self._cached is not None:
+            return self._cached
+        # Columns share their pages with the columns that other ranks want.
+        has_columns = not all(part.box.is_unbroken for part in group)
+        return (
+            has_columns
+            or self._has_other_ranks
+            or has_sibling_ranks()
+            or group[0].shard.cache.prefers_cache()
+        )
+
+    def _takes_gds(self, part: Part, gpu: torch.device | None) -> bool:
+        """Whether it is read directly even where the rest of its group goes through the page cache."""
+        shard, is_long = part.shard, part.box.is_unbroken and part.box.nbytes >= GDS_RANGE
+        if gpu is None or not is_long or self._cached or shard.cache.was_resident:
+            return False
+        if (shard, gpu) not in self._gds_verdicts:
+            self._gds_verdicts[shard, gpu] = self._routing.takes_gds(self._ferry, shard.handle, gpu)
+        return self._gds_verdicts[shard, gpu]
+
+    def _submit(self, group: Sequence[Part], memories: Sequence[_Memory]) -> list[_Transfer]:
+        prefers_cache = self._prefers_cache(group)
+        alike: dict[tuple[bool, torch.device | None, Stream], list[tuple[Part, Span]]] = {}
+        for part, (span, gpu, stream) in zip(group, memories, strict=True):
+            cached = prefers_cache and not self._takes_gds(part, gpu)
+            alike.setdefault((cached, gpu, stream), []).append((part, span))
+        transfers, file = [], group[0].shard.handle
+        for (cached, _, stream), pairs in alike.items():
+            ranges = [it for part, span in pairs for it in part.box.ranges(span)]
+            future = self._routing.submit(self._ferry, file, ranges, "read", "normal", stream, cached)
+            transfers.append(_Transfer([part for part, _ in pairs], future))
+        return transfers
 
     def _into_new_memory(self, group: Sequence[Part], turn: Turn) -> list[torch.Tensor]:
         places, size = _place(group)
@@ -102,15 +151,16 @@ class Reader:
         is_small = size <= SCRATCH.nbytes // 4
         with turn:
             buffer = SCRATCH.borrow() if is_small else self._ferry.alloc(size)
-        ranges: list[Range] = []
-        for part, at in zip(group, places, strict=True):
-            ranges += part.box.ranges((buffer.address + at, part.box.nbytes, False, buffer))
-        future = self._submit(group, ranges, None)
+        memories = [
+            _Memory((buffer.address + at, part.box.nbytes, False, buffer))
+            for part, at in zip(group, places, strict=True)
+        ]
+        transfers = self._submit(group, memories)
         tensors = [
             tensor_in(buffer, at, it.box.lengths, it.entry.dtype)
             for it, at in zip(group, places, strict=True)
         ]
-        _finish(group, future, tensors)
+        _finish(transfers, tensors)
         if is_small:
             return [tensor.clone() for tensor in tensors]
         self._ferry._connected().release(buffer)
@@ -124,13 +174,8 @@ class Reader:
             tensors = [torch.empty(it.box.lengths, dtype=it.entry.dtype, device=self._device) for it in group]
         else:
             return lambda: self._into_new_memory(group, turn)
-        described = [describe(tensor, fills=True) for tensor in tensors]
-        ranges = [
-            it for part, (span, _) in zip(group, described, strict=True) for it in part.box.ranges(span)
-        ]
-        streams = {stream for span, stream in described if span[2]}
-        future = self._submit(group, ranges, streams.pop() if len(streams) == 1 else None)
-        return lambda: _finish(group, future, tensors)
+        transfers = self._submit(group, [_memory_of(tensor) for tensor in tensors])
+        return lambda: _finish(transfers, tensors)
 
     def _deliver(
         self, group: Sequence[Part], tensors: list[torch.Tensor]
@@ -174,17 +219,32 @@ class Reader:
                 yield from self._deliver(pending[0][0], pending.popleft()[2].result())
 
 
-def _finish(group: Sequence[Part], future: _native.Future, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def _memory_of(tensor: torch.Tensor) -> _Memory:
+    span, stream = describe(tensor, fills=True)
+    return _Memory(span, tensor.device if tensor.is_cuda else None, stream)
+
+
+def _finish(transfers: Sequence[_Transfer], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     try:
-        future.result()
-        return tensors
+        for transfer in transfers:
+            _wait_for(transfer)
+    except BaseException:
+        # After a failure, nothing may go on changing the caller's tensors.
+        stop(transfer.future for transfer in transfers)
+        raise
+    return tensors
+
+
+def _wait_for(transfer: _Transfer) -> None:
+    try:
+        transfer.future.result()
     except OSError as error:
         if error.errno != errno.ENODATA:
             raise
-        done = getattr(error, "bytes_done", 0)
+        parts, done = transfer.parts, getattr(error, "bytes_done", 0)
         name = next(
-            (it.entry.name for it in group if (done := done - it.box.nbytes) < 0), group[-1].entry.name
+            (it.entry.name for it in parts if (done := done - it.box.nbytes) < 0), parts[-1].entry.name
         )
         raise SafetensorError(
-            f"{group[0].shard.path!r} was cut short while tensor {name!r} was read"
+            f"{parts[0].shard.path!r} was cut short while tensor {name!r} was read"
         ) from error

@@ -1,0 +1,64 @@
+"""The `route` and `copy` that an integration's caller chose. They apply only to GPU memory."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+import torch
+
+from ._client import Client, Copy, File, Priority, Route
+from ._memory import Range, Stream
+from ._native import Future
+
+# The least length of range for which the route "auto" takes GPUDirect Storage.
+GDS_RANGE = 256 << 10
+
+
+@dataclass(frozen=True)
+class Routing:
+    route: Route = "auto"
+    copy: Copy = "auto"
+
+    def __post_init__(self) -> None:
+        for name, value, kind in ("route", self.route, Route), ("copy", self.copy, Copy):
+            if value not in get_args(kind):
+                raise ValueError(f"{name} cannot be {value!r}; give one of {', '.join(get_args(kind))}")
+
+    def submit(
+        self,
+        ferry: Client,
+        file: File,
+        ranges: Sequence[Range],
+        direction: str,
+        priority: Priority,
+        stream: Stream,
+        cached: bool = False,
+    ) -> Future:
+        """Starts a transfer whose memory is all on one GPU, or all on the host."""
+        on_gpu = any(it[1][2] and it[1][1] for it in ranges)
+        route, copy = (self.route, self.copy) if on_gpu else ("auto", "auto")
+        return ferry._submit(
+            file, ranges, (direction, "in_place", priority, route), stream, None, cached, copy
+        )
+
+    def takes_gds(self, ferry: Client, file: File, gpu: torch.device) -> bool:
+        """Whether a direct read of long ranges from this file to this GPU would go by GPUDirect Storage."""
+        if self.route != "auto":
+            return self.route == "gds"
+        copy = os.environ.get("GPUFERRY_COPY") if self.copy == "auto" else self.copy
+        if copy == "client" or not ferry.gds_is_possible(file, gpu):
+            return False
+        # That answer is yes until a transfer has shown otherwise.
+        trial = torch.empty(GDS_RANGE, dtype=torch.uint8, device=gpu)
+        try:
+            return ferry.read(file, trial, copy="daemon").result().route == "gds"
+        except OSError:
+            return False
+
+
+def stop(futures: Iterable[Future]) -> None:
+    """Returns when none of these transfers touches its memory any more."""
+    for future in futures:
+        future.cancel()
+        future.wait_reusable()

@@ -1,0 +1,99 @@
+"""The CRC-32 that a zip holds for a tensor's bytes.
+
+GPU bytes are copied to the host a second time for it, a few pieces at once, so that the write itself
+can take any route.
+"""
+
+import functools
+from collections import deque
+from typing import Any
+
+import torch
+
+from .. import _native
+from .._client import tensor_in
+from .._memory import Span
+from .._pinning import pin_if_possible
+from .._pool import Pool
+
+PIECES_AT_ONCE = 3
+_PIECES = Pool(4 << 20, most_idle=PIECES_AT_ONCE)
+# In a CRC, the highest bit is the lowest power of x.
+_POLYNOMIAL, _ONE = 0xEDB8_8320, 1 << 31
+
+
+def _multiply(first: int, second: int) -> int:
+    product = 0
+    for power in range(32):
+        if first & (_ONE >> power):
+            product ^= second
+        second = (second >> 1) ^ (_POLYNOMIAL if second & 1 else 0)
+    return product
+
+
+@functools.lru_cache(1024)
+def _x_to_the(power: int) -> int:
+    if power < 32:
+        return _ONE >> power
+    return _multiply(_x_to_the(power // 2), _x_to_the(power - power // 2))
+
+
+def _join(first: int, second: int, second_length: int) -> int:
+    """The CRC of two runs of bytes, from the CRC of each."""
+    return _multiply(first, _x_to_the(8 * second_length)) ^ second if first else second
+
+
+class Checksums:
+    """Those of one file's tensors. All are 0 after `torch.serialization.set_crc32_options(False)`."""
+
+    def __init__(self) -> None:
+        self._is_on = torch.serialization.get_crc32_options()
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._rooms: list[torch.Tensor] = []
+
+    def of(self, span: Span) -> int:
+        """For a tensor's span. On a GPU, this comes after the work that the current stream holds."""
+        address, nbytes, on_gpu, _ = span
+        if not (self._is_on and nbytes):
+            return 0
+        if not on_gpu:
+            return _native.crc32(address, nbytes)
+        storage: Any = span[3]
+        data = torch.empty(0, dtype=torch.uint8, device=storage.device)
+        return self._from_gpu(data.set_(storage, address - storage.data_ptr(), (nbytes,), (1,)))
+
+    def _room(self, index: int, gpu: torch.device) -> torch.Tensor:
+        if index == len(self._rooms):
+            pin_if_possible(buffer := _PIECES.borrow(), gpu.index)
+            self._rooms.append(tensor_in(buffer, 0, (len(buffer),), torch.uint8))
+        return self._rooms[index]
+
+    def _from_gpu(self, data: torch.Tensor) -> int:
+        if data.device not in self._streams:
+            self._streams[data.device] = torch.cuda.Stream(data.device)
+        stream, checksum = self._streams[data.device], 0
+        pieces = data.split(_PIECES.nbytes)
+        rooms = [self._room(index, data.device) for index in range(min(len(pieces), PIECES_AT_ONCE))]
+        copies: deque[tuple[torch.Tensor, torch.cuda.Event]] = deque()
+
+        def add_oldest() -> None:
+            nonlocal checksum
+            room, has_landed = copies.popleft()
+            has_landed.synchronize()
+            checksum = _join(checksum, _native.crc32(room.data_ptr(), len(room)), len(room))
+
+        stream.wait_stream(torch.cuda.current_stream(data.device))
+        try:
+            with torch.cuda.stream(stream):
+                for index, piece in enumerate(pieces):
+                    if len(copies) == len(rooms):
+                        add_oldest()
+                    room = rooms[index % len(rooms)][: len(piece)].copy_(piece, non_blocking=True)
+                    copies.append((room, stream.record_event()))
+            while copies:
+                add_oldest()
+        except BaseException:
+            # The buffers go back to the pool, where no copy may land.
+            stream.synchronize()
+            raise
+        return checksum

@@ -1,0 +1,41 @@
+"""Writes a file's header and tensors, atomically."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._client import Client, Path, Priority
+from .._memory import describe_all
+from .._rewriting import repeat_if_lost
+from .._routing import Routing, stop
+
+
+def write(
+    ferry: Client, path: Path, parts: Sequence[tuple[int, Any]], priority: Priority, routing: Routing
+) -> None:
+    by_gpu: dict[torch.device | None, list[tuple[int, Any]]] = {}
+    for offset, memory in parts:
+        gpu = memory.device if isinstance(memory, torch.Tensor) and memory.is_cuda else None
+        by_gpu.setdefault(gpu, []).append((offset, memory))
+    first_gpu = next(filter(None, by_gpu), None)
+    if first_gpu is None:
+        ferry.writev(path, parts, mode="atomic", priority=priority).result()
+        return
+
+    # The daemon takes the memory of one device in a transfer, and the header is on the host.
+    transfers = [describe_all(segments, fills=False) for segments in by_gpu.values()]
+    size = sum(it[1][1] for ranges, _ in transfers for it in ranges)
+
+    def write_file() -> None:
+        with ferry.open(path, "atomic", expected_size=size, device=first_gpu) as handle:
+            futures = []
+            try:
+                for ranges, stream in transfers:
+                    futures.append(routing.submit(ferry, handle, ranges, "write", priority, stream))
+                for future in futures:
+                    future.result()
+            finally:
+                stop(futures)
+
+    repeat_if_lost(write_file)
