@@ -1,6 +1,8 @@
 """Trains a small model under ZeRO-3 and prints its losses. It knows nothing of gpuferry.
 
-zero.py DIRECTORY cpu|nvme|pipelined
+zero.py DIRECTORY cpu|nvme|pipelined|gds
+
+It trains on the device that DS_ACCELERATOR names.
 """
 
 import json
@@ -15,7 +17,7 @@ import torch  # noqa: E402
 directory, where = sys.argv[1:]
 # Smaller tensors are never swapped.
 SIDE = 768
-pipelined = where == "pipelined"
+pipelined, on_gpu = where == "pipelined", os.environ.get("DS_ACCELERATOR") == "cuda"
 storage = {"device": "cpu" if where == "cpu" else "nvme", "nvme_path": directory}
 zero = {
     "stage": 3,
@@ -33,7 +35,9 @@ zero = {
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 torch.set_num_threads(1)
 torch.manual_seed(7)
-torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+torch.distributed.init_process_group(
+    "nccl" if on_gpu else "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+)
 layers = [
     torch.nn.Linear(SIDE, SIDE),
     torch.nn.GELU(),
@@ -42,14 +46,14 @@ layers = [
 ]
 model, batches = torch.nn.Sequential(*layers), torch.randn(10, 4, SIDE)
 config = {"train_batch_size": 4, "zero_force_ds_cpu_optimizer": False, "zero_optimization": zero}
-config["aio"] = {"intra_op_parallelism": 2 if pipelined else 1}
+config["aio"] = {"intra_op_parallelism": 2 if pipelined else 1, "use_gds": where == "gds"}
 # On a CPU, 0.19.3 cannot keep swapped parameters in float32.
 config["bf16"] = {"enabled": deepspeed.__version__ == "0.19.3"}
 batches = batches.bfloat16() if config["bf16"]["enabled"] else batches
 engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
 
 losses = []
-for batch in batches:
+for batch in batches.to(engine.device):
     loss = (engine(batch) - batch).float().square().mean()
     engine.backward(loss)
     engine.step()

@@ -1,0 +1,133 @@
+"""A whole model, from its file into GPU tensors and on into a checkpoint, through a daemon that runs as
+the package runs it: as a user of its own, who can act as each client."""
+
+import contextlib
+import errno
+import io
+import os
+import zipfile
+from pathlib import Path
+
+import gpuferry
+import gpuferry.safetensors
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+from gpuferry.checkpoint import Writer
+from service import CAN_SWITCH_USER, ServiceDaemon
+from support import (
+    NEEDS_GDS,
+    NEEDS_IMPORTS,
+    NEEDS_ROOT,
+    ROOT,
+    WAYS,
+    Daemon,
+    has_gds,
+    new_folder,
+    on_double,
+    routes,
+    stored_items,
+)
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
+
+# Only the double can be told what to allow. Elsewhere a daemon that sees no GPU can import nothing.
+ALLOWED = {"CUDA_DOUBLE_IMPORTS": "any"}
+REFUSED = {"CUDA_DOUBLE_IMPORTS": "none"} if on_double() else {"CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture(scope="module")
+def model():
+    """Its file, and its tensors as the safetensors library loads them."""
+    with new_folder() as folder:
+        if given := os.environ.get("GPUFERRY_TEST_MODEL"):
+            path = Path(given, "model.safetensors") if Path(given).is_dir() else Path(given)
+        elif (ROOT / "Cargo.toml").exists():
+            from huggingface_hub import hf_hub_download
+
+            path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+        else:
+            shapes = [(8000, 576), *[(576,), (192, 576), (576, 576), (1536, 576)] * 20]
+            layers = {f"layer{index}": torch.randn(shape).bfloat16() for index, shape in enumerate(shapes)}
+            safetensors.torch.save_file(layers, path := folder / "model.safetensors")
+        yield path, safetensors.torch.load_file(path)
+
+
+@pytest.fixture
+def serve(folder, monkeypatch):
+    """Starts the daemon, and returns the default client. Only root can give the daemon another user."""
+    with contextlib.ExitStack() as stack:
+
+        def start(environment):
+            daemon = stack.enter_context(
+                (ServiceDaemon if CAN_SWITCH_USER else Daemon)(folder, **environment)
+            )
+            monkeypatch.setenv("GPUFERRY_SOCKET", daemon.socket)
+            return stack.enter_context(gpuferry.default_client())
+
+        yield start
+
+
+def is_same(tensor, expected):
+    as_bytes = [it.cpu().reshape(-1).view(torch.uint8) for it in (tensor, expected)]
+    return (tensor.dtype, tensor.shape) == (expected.dtype, expected.shape) and torch.equal(*as_bytes)
+
+
+def load_and_save(ferry, model, folder, taken, **options):
+    """Checks every byte, and that all of them went by the route `taken`."""
+    path, expected = model
+    nbytes = sum(tensor.nbytes for tensor in expected.values())
+    with routes(ferry) as read:
+        loaded = gpuferry.safetensors.load_file(path, "cuda", **options)
+    assert loaded.keys() == expected.keys()
+    assert all(loaded[name].is_cuda and is_same(loaded[name], expected[name]) for name in expected)
+    with routes(ferry) as written:
+        dcp.save(loaded, storage_writer=Writer(folder / "checkpoint", **options))
+    items = dict(stored_items(folder / "checkpoint"))
+    assert items.keys() == expected.keys()
+    for name, item in items.items():
+        assert zipfile.ZipFile(io.BytesIO(item)).testzip() is None, name
+        assert is_same(torch.load(io.BytesIO(item)), expected[name]), name
+    for moved in read, written:
+        assert moved[taken] >= nbytes and moved.keys() == {taken, "host"}
+
+
+def can_import(ferry):
+    with ferry.register(torch.empty(1 << 22, device="cuda")) as registration:
+        return registration.reachable
+
+
+@pytest.mark.skipif(not CAN_SWITCH_USER, reason=NEEDS_ROOT)
+def test_the_daemon_is_an_ordinary_user_and_the_job_another(serve, folder):
+    ferry = serve(ALLOWED)
+    status = Path(f"/proc/{ferry.daemon_pid}/status").read_text()
+    assert f"Uid:\t{ServiceDaemon.USER}\t{ServiceDaemon.USER}" in status
+    ferry.write(folder / "f", b"mine", mode="atomic").result()
+    assert (folder / "f").stat().st_uid == os.getuid() != ServiceDaemon.USER
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_model_is_loaded_and_saved_each_way(serve, model, folder, way):
+    ferry = serve(ALLOWED)
+    if way != "host" and not on_double() and not can_import(ferry):
+        pytest.skip(NEEDS_IMPORTS)
+    if way == "gds" and not has_gds(ferry, folder):
+        pytest.skip(NEEDS_GDS)
+    load_and_save(ferry, model, folder, way, **WAYS[way])
+
+
+@pytest.mark.parametrize("copy", ["auto", "client"])
+def test_with_imports_refused_the_client_copies(serve, model, folder, copy):
+    load_and_save(serve(REFUSED), model, folder, "host", copy=copy)
+
+
+@pytest.mark.parametrize("route", ["gds", "staged"])
+def test_with_imports_refused_a_named_route_fails_and_says_why(serve, model, folder, route):
+    assert not can_import(serve(REFUSED))
+    with pytest.raises(OSError, match="cannot reach the GPU memory") as failure:
+        gpuferry.safetensors.load_file(model[0], "cuda", route=route)
+    assert failure.value.errno == errno.EOPNOTSUPP
+    with pytest.raises(dcp.CheckpointException, match="cannot reach the GPU memory"):
+        dcp.save({"t": torch.ones(1 << 20).to("cuda")}, storage_writer=Writer(folder / "new", route=route))
+    assert not (folder / "new/.metadata").exists()
