@@ -31,18 +31,21 @@ class Host:
     kernel: str = ""
     is_gvisor: bool = False
     has_io_uring: bool = False
+    has_kallsyms: bool = False
     has_systemd: bool = False
     in_kubernetes: bool = False
     has_system_daemon: bool = False
     cpus: int = 0
     memory_gib: int = 0
     is_root: bool = False
+    has_setpriv: bool = False
     can_mount: bool = False
     has_memlock_limit: bool = False
     filesystem: str = ""
     device: str = ""
     free_gib: int = 0
     has_direct_io: bool = False
+    shows_cached_pages: bool = False
     python: str = ""
     packages: dict[str, str] = field(default_factory=dict)
 
@@ -101,10 +104,21 @@ def has_direct_io(directory: Path) -> bool:
     return True
 
 
+def shows_cached_pages(directory: Path) -> bool:
+    (directory / "cached").write_bytes(b"cached")
+    with open(directory / "cached", "rb") as file:
+        try:
+            os.preadv(file.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT)
+        except OSError:
+            return False
+    return True
+
+
 def examine(directory: Path) -> Host:
     (gpus, driver), (filesystem, device) = ask_driver(), mount_of(directory)
     # gVisor gives this date as that of its kernel's build.
-    is_gvisor, control = "Sun Jan 10 15:06:54 PST 2016" in platform.version(), Path("/dev/nvidiactl")
+    is_gvisor = "Sun Jan 10 15:06:54 PST 2016" in platform.version()
+    control, cgroups = Path("/dev/nvidiactl"), Path("/proc/self/cgroup")
     return Host(
         gpus=gpus,
         driver=driver,
@@ -116,18 +130,21 @@ def examine(directory: Path) -> Host:
         is_gvisor=is_gvisor,
         # Where gVisor has the call, it cannot register files or memory.
         has_io_uring=not is_gvisor and has_io_uring(),
+        has_kallsyms=Path("/proc/kallsyms").exists(),
         has_systemd=Path("/run/systemd/system").exists(),
-        in_kubernetes="kubepods" in Path("/proc/self/cgroup").read_text(),
+        in_kubernetes=cgroups.exists() and "kubepods" in cgroups.read_text(),
         has_system_daemon=any(Path("/run/gpuferry").glob("*")),
         cpus=len(os.sched_getaffinity(0)),
         memory_gib=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 30,
         is_root=os.geteuid() == 0,
+        has_setpriv=bool(shutil.which("setpriv")),
         can_mount=can_mount(directory),
         has_memlock_limit=resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] != resource.RLIM_INFINITY,
         filesystem=filesystem,
         device=device,
         free_gib=shutil.disk_usage(directory).free >> 30,
         has_direct_io=has_direct_io(directory),
+        shows_cached_pages=shows_cached_pages(directory),
         python=platform.python_version(),
         packages={name: it.version for name in PACKAGES for it in metadata.distributions(name=name)},
     )

@@ -31,6 +31,9 @@ class Session:
             environment = {name: value for name, value in os.environ.items() if name not in UNWANTED}
             environment["PYTHONPATH"] = os.pathsep.join([packages, environment["PYTHONPATH"]])
             environment |= {"GPUFERRY_BIN": str(archive.PROGRAM), "STATE_DIRECTORY": "/dev/null/no-profiles"}
+            # The commands run in other directories.
+            if model := environment.get("GPUFERRY_TEST_MODEL"):
+                environment["GPUFERRY_TEST_MODEL"] = os.path.abspath(model)
             yield cls(directory, results, Commands(results.logs, environment))
 
     def passed(self, name: str, detail: str = "", **more: object) -> None:
