@@ -30,7 +30,7 @@ def explanation(host: Host, name: str, reason: str) -> str | None:
         ("higher RLIMIT_MEMLOCK", "locked memory is limited", host.has_memlock_limit),
         ("has no O_DIRECT", "the folder has no O_DIRECT", not host.has_direct_io),
         ("what is in the page cache", "the folder has no RWF_NOWAIT", not host.shows_cached_pages),
-        ("has no /proc/kallsyms", "the kernel lists no symbols", not host.has_kallsyms),
+        ("/proc/kallsyms", "the kernel lists no symbols", not host.has_kallsyms),
         ("a daemon is running under", "the host has a daemon of its own", host.has_system_daemon),
         ("needs systemd", "there is no systemd or no real driver", not (host.has_systemd and is_real)),
         ("needs a Kubernetes pod", "this is not a pod", not host.in_kubernetes),

@@ -24,7 +24,10 @@ class Outcomes:
         for name, reason in re.findall(r"SKIPPED (\S+): (.*)", "\n".join(errors)):
             self.reasons[name].append(reason)
         for name, result in re.findall(r"test (\S+) \.\.\. (ok|FAILED|ignored)", "\n".join(results)):
-            self.unfinished.discard(name)
+            # A failed test's output may repeat the result of a child that it ran.
+            if name not in self.unfinished:
+                continue
+            self.unfinished.remove(name)
             if result == "FAILED":
                 self.session.fail(name, f"See {command.output.file.name} in the logs.")
             elif reasons := self.reasons.pop(name, ["it is ignored"] * (result == "ignored")):
