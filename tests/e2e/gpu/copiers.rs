@@ -41,7 +41,7 @@ fn the_clients_copy_is_exact_needs_no_import_and_is_no_fallback() {
     assert_same(&daemon.get("out"), &bytes[5..]);
     let event = watch.next().unwrap().unwrap();
     assert_eq!((&event.device, event.completion.unwrap().copied_by()), (&cuda::gpus()[0], Copier::Client));
-    assert!(!daemon.log().contains("opened"), "{}", daemon.log());
+    assert!(!daemon.log().contains("opened gpu"), "{}", daemon.log());
     assert_fails(
         client.run(read.copy(Copier::Client).route(Route::Staged)),
         libc::EINVAL,

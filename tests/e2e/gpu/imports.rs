@@ -118,10 +118,10 @@ fn the_operator_chooses_when_the_daemon_holds_a_context() {
     );
     assert_same(&never.get("b"), &bytes);
     never.command("cp a b --copy daemon").fails(1, &["gpu_context is set to never"]);
-    assert!(!never.log().contains("opened"));
+    assert!(!never.log().contains("opened gpu"));
 
     let early = Daemon::with(|serve| _ = serve.arg("--gpu-context=start"));
-    eventually("every GPU is open", || early.log().matches("opened").count() == cuda::gpus().len());
+    eventually("every GPU is open", || early.log().matches("opened gpu").count() == cuda::gpus().len());
     early.put("a", &bytes);
     early.command("cp a b --device 0").succeeds();
     std::thread::sleep(4 * STRAGGLER_TIME);
