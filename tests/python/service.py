@@ -1,6 +1,7 @@
 """A daemon with the user and the capabilities that the package's unit gives it."""
 
 import os
+import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -19,6 +20,8 @@ _AS_SERVICE = [
 ]
 CAN_SWITCH_USER = (
     os.geteuid() == 0
+    # Under gVisor, whose kernel has this date, a daemon serves only its own user.
+    and "Sun Jan 10 15:06:54 PST 2016" not in platform.version()
     and shutil.which("setpriv") is not None
     and subprocess.run([*_AS_SERVICE, "true"], capture_output=True).returncode == 0
 )
