@@ -63,14 +63,9 @@ def expected_skips():
     if on_double():
         expected.add(support.NEEDS_KERNELS)
     else:
-        expected |= {support.NEEDS_DOUBLE, support.NEEDS_GDS, support.NEEDS_IMPORTS}
+        expected |= {support.NEEDS_DOUBLE, support.NEEDS_GDS}
     if not os.environ.get("CI"):
-        expected |= {
-            support.NEEDS_ROOT,
-            support.NEEDS_TWO_GPUS,
-            support.NEEDS_DEEPSPEED,
-            support.NEEDS_NOWAIT,
-        }
+        expected |= {support.NEEDS_ROOT, support.NEEDS_TWO_GPUS, support.NEEDS_DEEPSPEED}
     return expected
 
 

@@ -31,8 +31,6 @@ NEEDS_DOUBLE = "it needs the CUDA double"
 NEEDS_GDS = "it needs GPUDirect Storage"
 NEEDS_TWO_GPUS = "it needs two GPUs"
 NEEDS_DEEPSPEED = "it needs DeepSpeed"
-NEEDS_IMPORTS = "it needs a driver that lets the daemon import the job's memory"
-NEEDS_NOWAIT = "it needs a filesystem that says what is in the page cache"
 
 # The keywords for each way to and from a GPU, by the route that the daemon then counts.
 WAYS = {"gds": {"route": "gds"}, "staged": {"route": "staged"}, "host": {"copy": "client"}}

@@ -18,7 +18,6 @@ from gpuferry.checkpoint import Writer
 from service import CAN_SWITCH_USER, ServiceDaemon
 from support import (
     NEEDS_GDS,
-    NEEDS_IMPORTS,
     NEEDS_ROOT,
     ROOT,
     WAYS,
@@ -32,9 +31,14 @@ from support import (
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 
-# Only the double can be told what to allow. Elsewhere a daemon that sees no GPU can import nothing.
-ALLOWED = {"CUDA_DOUBLE_IMPORTS": "any"}
-REFUSED = {"CUDA_DOUBLE_IMPORTS": "none"} if on_double() else {"CUDA_VISIBLE_DEVICES": ""}
+SERVICE = ServiceDaemon if CAN_SWITCH_USER else Daemon
+# Daemons to try in turn. A real driver cannot be told what to allow: if it refuses imports between users, the
+# daemon runs as the job's user, and if it allows them, the daemon is given no GPU.
+ALLOWED = [(SERVICE, {"CUDA_DOUBLE_IMPORTS": "any"})] + ([] if on_double() else [(Daemon, {})])
+REFUSED = [
+    (SERVICE, {}),
+    (SERVICE, {"CUDA_DOUBLE_IMPORTS": "none"} if on_double() else {"CUDA_VISIBLE_DEVICES": ""}),
+]
 
 
 @pytest.fixture(scope="module")
@@ -54,17 +58,24 @@ def model():
         yield path, safetensors.torch.load_file(path)
 
 
+def can_import(daemon):
+    tensor = torch.empty(1 << 22, device="cuda")
+    with gpuferry.connect(daemon.socket) as ferry, ferry.register(tensor) as registration:
+        return registration.reachable
+
+
 @pytest.fixture
 def serve(folder, monkeypatch):
-    """Starts the daemon, and returns the default client. Only root can give the daemon another user."""
+    """Starts a daemon that can or cannot import the job's memory, and returns the default client."""
     with contextlib.ExitStack() as stack:
 
-        def start(environment):
-            daemon = stack.enter_context(
-                (ServiceDaemon if CAN_SWITCH_USER else Daemon)(folder, **environment)
-            )
-            monkeypatch.setenv("GPUFERRY_SOCKET", daemon.socket)
-            return stack.enter_context(gpuferry.default_client())
+        def start(imports):
+            for kind, environment in ALLOWED if imports else REFUSED:
+                daemon = stack.enter_context(kind(folder, **environment))
+                if can_import(daemon) == imports:
+                    monkeypatch.setenv("GPUFERRY_SOCKET", daemon.socket)
+                    return stack.enter_context(gpuferry.default_client())
+            pytest.fail(f"every daemon {'failed' if imports else 'was able'} to import the job's memory")
 
         yield start
 
@@ -93,14 +104,9 @@ def load_and_save(ferry, model, folder, taken, **options):
         assert moved[taken] >= nbytes and moved.keys() == {taken, "host"}
 
 
-def can_import(ferry):
-    with ferry.register(torch.empty(1 << 22, device="cuda")) as registration:
-        return registration.reachable
-
-
 @pytest.mark.skipif(not CAN_SWITCH_USER, reason=NEEDS_ROOT)
 def test_the_daemon_is_an_ordinary_user_and_the_job_another(serve, folder):
-    ferry = serve(ALLOWED)
+    ferry = serve(imports=False)
     status = Path(f"/proc/{ferry.daemon_pid}/status").read_text()
     assert f"Uid:\t{ServiceDaemon.USER}\t{ServiceDaemon.USER}" in status
     ferry.write(folder / "f", b"mine", mode="atomic").result()
@@ -109,9 +115,7 @@ def test_the_daemon_is_an_ordinary_user_and_the_job_another(serve, folder):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_model_is_loaded_and_saved_each_way(serve, model, folder, way):
-    ferry = serve(ALLOWED)
-    if way != "host" and not on_double() and not can_import(ferry):
-        pytest.skip(NEEDS_IMPORTS)
+    ferry = serve(imports=True)
     if way == "gds" and not has_gds(ferry, folder):
         pytest.skip(NEEDS_GDS)
     load_and_save(ferry, model, folder, way, **WAYS[way])
@@ -119,12 +123,12 @@ def test_a_model_is_loaded_and_saved_each_way(serve, model, folder, way):
 
 @pytest.mark.parametrize("copy", ["auto", "client"])
 def test_with_imports_refused_the_client_copies(serve, model, folder, copy):
-    load_and_save(serve(REFUSED), model, folder, "host", copy=copy)
+    load_and_save(serve(imports=False), model, folder, "host", copy=copy)
 
 
 @pytest.mark.parametrize("route", ["gds", "staged"])
 def test_with_imports_refused_a_named_route_fails_and_says_why(serve, model, folder, route):
-    assert not can_import(serve(REFUSED))
+    serve(imports=False)
     with pytest.raises(OSError, match="cannot reach the GPU memory") as failure:
         gpuferry.safetensors.load_file(model[0], "cuda", route=route)
     assert failure.value.errno == errno.EOPNOTSUPP

@@ -14,7 +14,6 @@ from gpuferry.checkpoint import Reader, Writer
 from support import (
     MIB,
     NEEDS_GDS,
-    NEEDS_NOWAIT,
     NEEDS_TWO_GPUS,
     WAYS,
     Daemon,
@@ -164,14 +163,16 @@ def test_several_ranks_keep_the_page_cache_where_gds_is_not_wanted(daemon, load_
     assert load_as_a_rank() == ON_GPU + ON_HOST
 
 
-def test_several_ranks_read_a_resident_file_from_the_page_cache(daemon, folder, load_as_a_rank):
+def test_several_ranks_read_a_resident_file_from_the_page_cache(ferry, folder, load_as_a_rank):
     (folder / "trial").write_bytes(b"resident")
+    expected = ON_GPU + ON_HOST
     with open(folder / "trial", "rb") as file:
         try:
             os.preadv(file.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT)
         except OSError:
-            pytest.skip(NEEDS_NOWAIT)
-    assert load_as_a_rank(is_warm=True) == ON_GPU + ON_HOST
+            # This filesystem does not say what is in the cache, so every file counts as cold.
+            expected = ON_HOST if has_gds(ferry, folder) else expected
+    assert load_as_a_rank(is_warm=True) == expected
 
 
 @needs_double
