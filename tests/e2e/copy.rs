@@ -21,7 +21,8 @@ fn assert_verified_copy(daemon: &Daemon, flags: &str, route: &str, len: u64) {
         done["seconds"].as_f64().unwrap() > 0.0 && done["engine"].is_string() && done["reason"].is_string()
     );
     Command::new("cmp").args([daemon.path("a"), daemon.path("b")]).succeeds();
-    if route == "host" || cuda::on_double() {
+    // gVisor does not report the peak.
+    if (route == "host" || cuda::on_double()) && !crate::sandbox::is_gvisor() {
         let peak_kib = resident_kib(daemon.child.id(), "VmHWM");
         assert!(peak_kib < 512 << 10, "the daemon held {peak_kib} KiB");
     }
@@ -44,7 +45,7 @@ fn five_gibibytes_copy_exactly_in_bounded_memory() {
 fn an_odd_file_copies_exactly_through_a_gpu() {
     for rig in [Memory::Staged, Memory::Gds]
         .into_iter()
-        .filter_map(|memory| Rig::new(memory, Engine::IoUring, |_| {}))
+        .filter_map(|memory| Rig::new(memory, Engine::Unspecified, |_| {}))
     {
         rig.daemon.put("a", &random(1, 300 * MIB + 4099));
         assert_verified_copy(
