@@ -107,13 +107,11 @@ impl Context {
         Ok(entered)
     }
 
-    /// Enters the context for the rest of this thread's life, in one call. This is for a thread that serves
-    /// only this context, in a process that captures no graphs. It does not keep the context alive.
+    /// Enters the context for the rest of this thread's life, unless it is in one already. This is for a
+    /// thread of ours that ends before the context does, or makes no CUDA call after that.
     pub fn dedicate_thread(&self) -> Result<()> {
         if ENTERED.get() == 0 {
-            // SAFETY: later calls on this thread come through a `Context`, which keeps the context alive.
-            unsafe { cuda!(self.0.driver, cuCtxPushCurrent_v2(self.raw())) }?;
-            ENTERED.set(self.0.raw);
+            std::mem::forget(self.enter()?);
         }
         Ok(())
     }

@@ -145,6 +145,11 @@ impl PacketSocket {
         watch(socket).map(Self)
     }
 
+    /// The process at the other end, as the kernel names it. See [`kernel_identifies_peers`].
+    pub fn peer(&self) -> io::Result<Peer> {
+        Peer::of(&self.0)
+    }
+
     /// Sends a packet, which must not be empty, if there is room for it now.
     pub fn try_send(&self, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];

@@ -10,6 +10,11 @@ use crate::{
 /// An import takes about as long as a drive needs for this many bytes.
 const BYTES_WORTH_AN_IMPORT: u64 = 1 << 20;
 
+/// The daemon gives each separate range of the file a bounce slot and a copy, where the client packs them
+/// into a few. That matters from so many ranges on, if they are this short on average.
+const MANY_RANGES: u64 = 256;
+const SHORT_RANGE: u64 = 32 << 10;
+
 /// What a context takes where that was not measured.
 const USUAL_CONTEXT_NS: u64 = 500_000_000;
 
@@ -33,6 +38,9 @@ pub type Choice = (Copier, &'static str);
 impl Work {
     /// The choice, if nothing that the daemon could say would change it.
     pub fn obvious_choice(&self) -> Option<Choice> {
+        if self.ranges >= MANY_RANGES && self.bytes / self.ranges < SHORT_RANGE {
+            return Some((Copier::Client, "it packs many short ranges into a few copies"));
+        }
         let is_small = !self.is_long_lived && self.bytes < self.imports.saturating_mul(BYTES_WORTH_AN_IMPORT);
         is_small.then_some((Copier::Client, "an import would take longer than so small a copy"))
     }
@@ -110,6 +118,7 @@ mod tests {
         assert_eq!(copier(LARGE, &untried), Copier::Daemon);
         assert_eq!(copier(LARGE, &no_gds), Copier::Client);
         assert_eq!(copier(Work { bytes: 1, is_long_lived: true, ..LARGE }, &no_gds), Copier::Daemon);
+        assert_eq!(copier(Work { ranges: 100_000, is_long_lived: true, ..LARGE }, &untried), Copier::Client);
         for work in [
             Work { imports: 2000, ..LARGE },
             Work { ranges: 10_000, ..LARGE },

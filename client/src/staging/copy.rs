@@ -13,7 +13,7 @@ pub fn gpu_of(parts: &[Part]) -> Option<&Context> {
 }
 
 /// Copies the first `bytes` of some parts into their own memory, or out of it. GPU memory needs its
-/// `queue`. This blocks.
+/// `queue`. This blocks, and runs on one of the client's own threads.
 ///
 /// # Safety
 /// The parts' places lie in valid host memory from `staging` on, which nothing else uses meanwhile. Their
@@ -32,6 +32,8 @@ pub unsafe fn run(
             (part.slice.buffer.address() + part.slice.offset as u64, staging + part.at as u64);
         if into_memory { (own, staged, len) } else { (staged, own, len) }
     });
+    // The client's threads end before its queues do. This saves four driver calls for each piece.
+    queue.map(|queue| queue.context.dedicate_thread()).transpose()?;
     // SAFETY: as the caller promised.
     unsafe {
         match queue {

@@ -200,6 +200,30 @@ fn ten_thousand_small_pieces_take_at_most_a_hundred_driver_calls() {
 }
 
 #[test]
+fn so_do_pieces_that_are_scattered_in_the_file() {
+    require!(cuda::on_double(), NOT_DOUBLE);
+    let (_file, log) = own_log("CUDA_DOUBLE_CALL_LOG");
+    alone(&[("CUDA_DOUBLE_CALL_LOG", &log)], || {
+        let (daemon, buffer) = (Daemon::start(), Buffer::new(Device::Gpu(0), 10_000 * 4096).unwrap());
+        let (client, bytes) = (daemon.client(), random(1, buffer.len()));
+        // This step visits every page once, and no two neighbours in turn.
+        let page = |index: usize| index * 4001 % 10_000 * 4096;
+        let pieces = (0..10_000).map(|index| (page(index) as u64, buffer.slice(index * 4096, 4096)));
+        let read = Transfer::read(daemon.put("f", &bytes)).segments(pieces);
+        client.run(read.clone()).unwrap();
+        let calls = || fs::read_to_string(&log).unwrap().lines().count();
+        let before = calls();
+        client.run(read).unwrap();
+        println!("{} driver calls", calls() - before);
+        assert!(calls() - before <= 100, "it took {} calls", calls() - before);
+        assert_same(
+            &contents(&buffer),
+            &(0..10_000).map(|index| &bytes[page(index)..][..4096]).collect::<Vec<_>>().concat(),
+        );
+    });
+}
+
+#[test]
 fn evenly_spaced_pieces_take_no_more_on_a_driver_without_batches() {
     require!(cuda::on_double(), NOT_DOUBLE);
     let (_file, log) = own_log("CUDA_DOUBLE_CALL_LOG");

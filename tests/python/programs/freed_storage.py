@@ -10,7 +10,7 @@ from pathlib import Path
 import gpuferry
 import torch
 
-SIZE = 44 << 20
+SIZE = 22 << 20
 ferry, file = gpuferry.connect(), Path(sys.argv[1], "f")
 
 

@@ -1,4 +1,4 @@
-"""Prints the driver calls of this process and its daemon for a read of 10,000 pieces of 4 KiB.
+"""Prints the driver calls of this process and its daemon for two reads of 10,000 pieces of 4 KiB.
 
 small_pieces.py DIRECTORY COPIER
 """
@@ -28,8 +28,10 @@ for name, pieces in (
     ("separate tensors", [new(PIECE) for _ in range(COUNT)]),
 ):
     # The first read also makes the context, the imports and the bounce buffers.
+    counts = []
     for _ in range(2):
         before = calls()
         ferry.readv(file, zip(range(0, len(data), PIECE), pieces, strict=True), copy=sys.argv[2]).result()
-    print(name, calls() - before)
+        counts.append(calls() - before)
+    print(name, *counts)
     assert all(pieces[at].cpu().numpy().tobytes() == data[at * PIECE :][:PIECE] for at in range(0, COUNT, 37))
