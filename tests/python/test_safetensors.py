@@ -169,8 +169,9 @@ def test_each_rank_gets_its_chunk_and_reads_no_more(ferry, sharded, device, rank
     snapshot, tensors = sharded
     split = {"layer0": 0, "layer1": 1, "layer2": -1, "layer3": None}
     for rank in range(ranks):
+        # Where the page cache cannot be asked, as under gVisor, the default would add a trial of gds.
         loaded, expected = (
-            ours.load_file(snapshot, device, split=split, rank=rank, world_size=ranks),
+            ours.load_file(snapshot, device, split=split, rank=rank, world_size=ranks, cached=True),
             dict(tensors),
         )
         for name, dimension in list(split.items())[:3]:
