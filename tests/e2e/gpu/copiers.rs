@@ -26,9 +26,11 @@ fn own_log(variable: &str) -> (tempfile::NamedTempFile, String) {
 #[test]
 fn the_clients_copy_is_exact_needs_no_import_and_is_no_fallback() {
     require!(!cuda::gpus().is_empty(), NO_GPU);
-    let (daemon, bytes) = (Daemon::start(), random(1, 150 * MIB + 3));
+    // io_uring would bring fallbacks of its own where it is missing, or where locked memory is limited.
+    let daemon = Daemon::with(|serve| _ = serve.arg("--engine=threads"));
+    let bytes = random(1, 150 * MIB + 3);
     let mut options = daemon.options();
-    options.strict = daemon.client().as_async().daemon().engine_reason.is_empty();
+    options.strict = true;
     let (client, buffer) =
         (Client::connect_with(options).unwrap(), Buffer::new(Device::Gpu(0), bytes.len() - 5).unwrap());
     let mut watch = client.watch().unwrap();
@@ -36,7 +38,7 @@ fn the_clients_copy_is_exact_needs_no_import_and_is_no_fallback() {
     for transfer in [read.clone(), Transfer::write("data:out").segment(0, &buffer).mode(WriteMode::Atomic)] {
         let done = client.run(transfer.copy(Copier::Client)).unwrap();
         assert_eq!((done.route, done.copied_by), (Route::Host, Some(Copier::Client)));
-        assert!(done.fallbacks.iter().all(|it| it.kind == "no_io_uring"), "{}", done.reason);
+        assert!(done.fallbacks.is_empty(), "{}", done.reason);
     }
     assert_same(&daemon.get("out"), &bytes[5..]);
     let event = watch.next().unwrap().unwrap();
