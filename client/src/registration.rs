@@ -149,13 +149,17 @@ impl Registrations {
         cell
     }
 
+    pub async fn idle(&self) {
+        // Closing only lets the wait end; the tracker goes on counting.
+        self.transfers.close();
+        self.transfers.wait().await;
+    }
+
     /// Waits until the daemons at these connections have let go of the buffer, which is after the
     /// transfers that use it. This needs no runtime.
     pub async fn release(&self, is_wanted: impl Fn(*const Connection) -> bool) {
         let _one_at_a_time = self.releasing.lock().await;
-        // Closing only lets the wait end; the tracker goes on counting.
-        self.transfers.close();
-        self.transfers.wait().await;
+        self.idle().await;
         let is_due =
             |(known, cell): &mut (Weak<Connection>, Cell)| is_wanted(known.as_ptr()) && cell.initialized();
         let cells = Vec::from_iter(self.cells.lock().extract_if(.., is_due));

@@ -87,18 +87,24 @@ pub fn without_gds(asked: Route, gpu: Option<Arc<Gpu>>, notes: &mut Notes) -> La
     gpu.map_or(Lane::Host, Lane::Staged)
 }
 
-/// Registers a file with cuFile. With `extents`, the filesystem must also have passed a trial. This blocks.
+/// Registers a file with cuFile. With a `trial`, the filesystem must also have passed a trial. This blocks.
 fn register(
+    asked: Route,
     gpu: &Gpu,
     file: &OpenFile,
     write: bool,
-    extents: Option<&[Extent]>,
+    trial: Option<&[Extent]>,
 ) -> Result<Arc<cufile::File>> {
     let cufile = gpu.cufile()?;
     let used = GdsUse { gpu: gpu.context.gpu().uuid(), filesystem: file.state.filesystem, write };
     let verdict = gpu.gds.of_use(used);
-    let failed = |error: &Error| gpu.gds.record(used, Err(error.clone()));
-    if let (Some(Err(error)), Some(_)) = (&verdict, extents) {
+    // cuFile's own errors are EIO. Others, such as a user's full quota, say nothing of the filesystem.
+    let failed = |error: &Error| {
+        if error.errno == libc::EIO {
+            gpu.gds.record(used, Err(error.clone()));
+        }
+    };
+    if let (Some(Err(error)), Route::Auto) = (&verdict, asked) {
         return Err(error.clone());
     }
     if file.alignment.is_none() {
@@ -110,28 +116,28 @@ fn register(
             failed(error)
         }
     })?;
-    if let (None, Some(extents)) = (verdict, extents) {
-        let trial = gds_trial::run(gpu, file, &registered, extents, write).map_err(|error| {
+    if let (None, Some(extents)) = (verdict, trial) {
+        let result = gds_trial::run(gpu, file, &registered, extents, write).map_err(|error| {
             tracing::warn!(drive = %file.drive.name, "GPUDirect Storage has failed its trial: {error}");
             Error::new(error.errno, format!("it failed a trial on this filesystem: {error}"))
         });
-        if trial.inspect_err(failed)? {
+        if result.inspect_err(failed)? {
             gpu.gds.record(used, Ok(()));
         }
     }
     Ok(registered)
 }
 
-/// The lane of a transfer that wants cuFile. A route that was asked for by name gets no trial. This blocks.
+/// The lane of a transfer that wants cuFile. `trial` is its extents, if they may serve for one. This blocks.
 pub fn with_gds(
     asked: Route,
     gpu: Arc<Gpu>,
     file: &OpenFile,
-    extents: &[Extent],
+    trial: Option<&[Extent]>,
     write: bool,
     notes: &mut Notes,
 ) -> Result<Lane> {
-    let registered = register(&gpu, file, write, (asked == Route::Auto).then_some(extents));
+    let registered = register(asked, &gpu, file, write, trial);
     match registered {
         Ok(registered) => {
             if asked == Route::Auto {

@@ -17,8 +17,11 @@ pub(crate) const SHARING_UNIT: u64 = 2 << 20;
 /// Memory up to this size is cut from a block that it shares with other small memory.
 const SMALL: u64 = SHARING_UNIT / 2;
 
-/// For each GPU, the block that small memory is being cut from, and how much of it has been used.
-static OPEN_BLOCKS: Mutex<BTreeMap<i32, (Weak<Block>, u64)>> = Mutex::new(BTreeMap::new());
+/// A block that small memory is being cut from, and how much of it has been used. No part is used twice.
+type OpenBlock = (Weak<Block>, u64);
+
+/// By GPU and size. With one size to a block, short-lived large parts do not leave small ones a block each.
+static OPEN_BLOCKS: Mutex<BTreeMap<(i32, u64), OpenBlock>> = Mutex::new(BTreeMap::new());
 
 struct Block {
     context: Context,
@@ -35,15 +38,16 @@ impl Block {
 
     /// A block with room for `len` more bytes, and where they start in it.
     fn with_room(context: &Context, len: u64) -> Result<(Arc<Self>, u64)> {
-        let (device, len) = (context.gpu().device, len.max(1).next_multiple_of(512));
-        if let Some((block, used)) = OPEN_BLOCKS.lock().get_mut(&device)
+        let len = len.max(512).next_power_of_two();
+        let key = (context.gpu().device, len);
+        if let Some((block, used)) = OPEN_BLOCKS.lock().get_mut(&key)
             && *used + len <= SHARING_UNIT
             && let Some(block) = block.upgrade()
         {
             return Ok((block, std::mem::replace(used, *used + len)));
         }
         let block = Self::new(context, SHARING_UNIT)?;
-        OPEN_BLOCKS.lock().insert(device, (Arc::downgrade(&block), len));
+        OPEN_BLOCKS.lock().insert(key, (Arc::downgrade(&block), len));
         Ok((block, 0))
     }
 }
@@ -110,9 +114,12 @@ impl Pinned {
     /// Unpins memory on which others may have queued copies, on streams that are not known here.
     ///
     /// Synchronising the device would end any graph capture. Freeing GPU memory also waits for the
-    /// queued work, which PyTorch's allocator relies on, and leaves a capture alone.
+    /// queued work, which PyTorch's allocator relies on, and leaves a capture alone. Only on a GPU
+    /// with no memory left must a capture give way to the copies.
     pub fn unpin_after_queued_copies(self) {
-        drop(Block::new(&self.context, SHARING_UNIT));
+        if Block::new(&self.context, SHARING_UNIT).is_err() {
+            let _ = self.context.synchronize();
+        }
     }
 }
 

@@ -177,7 +177,9 @@ fn with_a_gpu_the_routes_are_compared_and_auto_follows() {
     require!(cuda::on_double(), cuda::NOT_DOUBLE);
     let daemon = Daemon::with(|serve| _ = serve.env("CUDA_DOUBLE_CUFILE_US", "100000"));
     let (client, buffer) = (daemon.client(), Buffer::new(Device::Gpu(0), 2 * MIB).unwrap());
-    let read = Transfer::read(daemon.put("f", &random(1, 2 * MIB))).segment(0, &buffer);
+    let read = Transfer::read(daemon.put("f", &random(1, 2 * MIB)))
+        .segment(0, &buffer)
+        .copy(gpuferry_client::Copier::Daemon);
     assert_eq!(client.run(read.clone()).unwrap().route, Route::Gds);
     let result = tune(&daemon, "{}", "--gpu --no_write --apply --json").json();
     assert_eq!((&result["aio"]["use_gds"], result["routes"].as_object().unwrap().len()), (&false.into(), 2));

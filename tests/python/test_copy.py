@@ -72,6 +72,40 @@ def test_a_transfer_waits_for_the_current_stream_and_the_caller_does_not(ferry, 
     assert (folder / "out").read_bytes() == (folder / "own").read_bytes() == first and raw(target) == second
 
 
+def test_memory_that_names_no_stream_follows_them_all(ferry, folder):
+    data, own = noise(1, 4 * MIB), ferry.alloc(4 * MIB, device=0)
+    queued, view = torch.frombuffer(bytearray(data), dtype=torch.uint8).pin_memory(), torch.from_dlpack(own)
+    ferry.write("data:f", own).result()
+    with held_stream() as release:
+        view.copy_(queued, non_blocking=True)
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            future = ferry.write("data:f", own)
+        time.sleep(0.4)
+        assert not future.done()
+        release()
+        future.result()
+    assert (folder / "f").read_bytes() == data
+
+
+def test_resizing_waits_for_the_transfer_also_in_a_shared_allocation(slow, folder):
+    data, neighbour = noise(1, MIB), on_gpu(MIB)
+    tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8).cuda()
+    slow.write("data:f", neighbour).result()
+    future = slow.writev("data:f", [(index * MIB, tensor) for index in range(4)])
+    tensor.untyped_storage().resize_(0)
+    assert (folder / "f").stat().st_size == 4 * MIB
+    future.result()
+    assert (folder / "f").read_bytes() == 4 * data
+
+
+def test_empty_cache_works_beside_a_storage_that_forbids_access(ferry):
+    ferry.write("data:f", tensor := on_gpu(MIB)).result()
+    torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, "its graph ran again")
+    torch.cuda.empty_cache()
+    with pytest.raises(RuntimeError, match="its graph ran again"):
+        tensor.untyped_storage().data_ptr()
+
+
 @needs_double
 def test_an_import_lasts_as_long_as_the_storage(daemon, ferry, folder):
     (folder / "f").write_bytes(data := noise(1, 64 * 1024))
@@ -112,7 +146,7 @@ def test_ten_thousand_small_pieces_take_at_most_a_hundred_driver_calls(folder, c
             sys.executable, PROGRAMS / "small_pieces.py", folder, copy, GPUFERRY_SOCKET=daemon.socket, **log
         )
     print(done.stdout)
-    counts = [int(line.split()[-1]) for line in done.stdout.splitlines()]
+    counts = [min(map(int, line.split()[-2:])) for line in done.stdout.splitlines()]
     assert len(counts) == 2 and all(0 < count <= 100 for count in counts), done.stdout
 
 

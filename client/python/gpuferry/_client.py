@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
-from . import _imports, _native
+from . import _captures, _imports, _native
 from ._memory import Range, Stream, as_tuple, describe, describe_all
 from ._native import Buffer, Completion, Future, Handle, Hold
 
@@ -132,6 +132,7 @@ class Client:
     """
 
     def __init__(self, socket: Path | None = None, *, strict: bool | None = None) -> None:
+        _captures.watch()
         self._strict = strict
         self._socket = None if socket is None else os.fsdecode(socket)
         self._is_closed = False
@@ -184,6 +185,7 @@ class Client:
         """
         if nbytes < 0:
             raise ValueError(f"cannot allocate {nbytes} bytes")
+        _captures.watch()
         buffer = _native.alloc(nbytes, _device(device))
         return buffer.pin(int(_device("cuda"))) if pin else buffer
 

@@ -48,12 +48,20 @@ def _resize(reference: weakref.ref[Any], hold: Hold, size: int) -> Any:
     return None if storage is None else type(storage).resize_(storage, size)
 
 
+def _follow_if_accessible(storage: Any) -> None:
+    try:
+        track(storage)
+    except RuntimeError:
+        # PyTorch forbids access to a compiled graph's output once the next run has taken its memory.
+        getattr(storage, _ATTRIBUTE).follow(0, 0)
+
+
 def _after_closing_stale_imports(empty_cache: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(empty_cache)
     def guarded(*arguments: Any, **keywords: Any) -> None:
         for reference in _storages.valuerefs():
             if (storage := _owned(reference())) is not None:
-                track(storage)
+                _follow_if_accessible(storage)
         empty_cache(*arguments, **keywords)
 
     return guarded

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from . import _imports, _native
+from . import _captures, _imports, _native
 
 # Address, length, whether it is on a GPU, and what keeps it allocated.
 Span: TypeAlias = tuple[int, int, bool, object]
@@ -72,11 +72,12 @@ def all_of(streams: Iterable[Stream]) -> Stream:
 
 
 def _usual_streams(device: Callable[[], str | int]) -> Stream:
-    """For GPU memory that names no stream. Waiting for all streams would end a graph capture of PyTorch's."""
+    """GPU memory that names no stream follows all, or during a graph capture of PyTorch's these two."""
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
         return None
-    return torch.cuda.current_stream(device()).cuda_stream, _LEGACY_STREAM
+    _captures.watch()
+    return _native.ALL_STREAMS, torch.cuda.current_stream(device()).cuda_stream, _LEGACY_STREAM
 
 
 def _scattered(kind: str, remedy: str) -> ValueError:

@@ -10,6 +10,7 @@ use pyo3::{exceptions::PyValueError, prelude::*, types::PyInt};
 
 use crate::{
     buffer::Buffer,
+    captures::streams_to_follow,
     completion::{Completion, OrRaise},
     future::Future,
     inbox,
@@ -112,7 +113,7 @@ impl Connection {
             .cached(cached)
             .segments(segments)
             .keep(owners);
-        for stream in streams {
+        for stream in streams_to_follow(file.py(), streams) {
             // SAFETY: the package has just taken it from the memory's owner.
             transfer = unsafe { transfer.after_stream(stream) };
         }

@@ -179,18 +179,17 @@ impl Hold {
         Self::default()
     }
 
-    /// Says where the memory is now. If it has moved and no other hold has its lease, this waits for the
-    /// transfers of the old memory, and until the daemon has let go of that.
+    /// Says where the memory is now. If it has moved, this waits for the transfers of its old allocation,
+    /// and, unless another hold has that, until the daemon has let go of it.
     fn follow(&self, py: Python<'_>, address: u64, nbytes: u64) -> PyResult<()> {
         let old = {
             let mut held = self.0.lock();
             let has_moved = std::mem::replace(&mut held.span, (address, nbytes)) != (address, nbytes);
             held.lease.take_if(|_| has_moved)
         };
-        match old.and_then(Arc::into_inner) {
-            Some(lease) if !lease.generation.is_inherited() => wait(py, None, lease.buffer.release()),
-            _ => Ok(()),
-        }
+        let Some(lease) = old.filter(|lease| !lease.generation.is_inherited()) else { return Ok(()) };
+        wait(py, None, lease.buffer.idle())?;
+        Arc::into_inner(lease).map_or(Ok(()), |lease| wait(py, None, lease.buffer.release()))
     }
 
     /// Ends a registration without a wait. The import stays for as long as the memory does.

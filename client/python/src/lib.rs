@@ -4,6 +4,7 @@
 
 mod allocation;
 mod buffer;
+mod captures;
 mod client;
 mod completion;
 mod dlpack;
@@ -39,6 +40,7 @@ mod _native {
     use super::{
         allocation::shared_start,
         buffer::{Buffer, address_of, alloc, gpu_of},
+        captures::count_capture,
         client::{Connection, Handle},
         completion::{Completion, Timing},
         crc32,
@@ -48,6 +50,9 @@ mod _native {
         lease::Hold,
         run_command,
     };
+
+    #[pymodule_export]
+    const ALL_STREAMS: usize = super::captures::ALL_STREAMS;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

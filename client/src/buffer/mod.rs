@@ -141,6 +141,11 @@ impl Buffer {
         }
     }
 
+    /// Waits until no transfer uses it.
+    pub async fn idle(&self) {
+        self.registrations().idle().await;
+    }
+
     /// Waits until no transfer uses it, and the daemons of all clients have let go of it. It can be used again.
     pub async fn release(&self) {
         self.registrations().release(|_| true).await;

@@ -82,7 +82,7 @@ pub fn server() -> Server {
     static SERVER: LazyLock<Server> = LazyLock::new(|| {
         let server = Server { name: rand::random(), secret: rand::random() };
         if let Ok(listener) = server.address().and_then(|address| UnixListener::bind_addr(&address)) {
-            thread::spawn(move || {
+            thread::Builder::new().name("cuda-double".into()).spawn(move || {
                 for peer in listener.incoming() {
                     match peer {
                         Ok(peer) => drop(server.answer(peer)),

@@ -220,7 +220,7 @@ fn run_in_background() {
 /// Adds a step to a queue, which is created on first use.
 pub fn push(queue: usize, gpu: usize, action: Action) {
     static BACKGROUND: Once = Once::new();
-    BACKGROUND.call_once(|| drop(thread::spawn(run_in_background)));
+    BACKGROUND.call_once(|| drop(thread::Builder::new().name("cuda-double".into()).spawn(run_in_background)));
     let mut timeline = TIMELINE.lock();
     let now = Instant::now();
     if matches!(action, Action::Hold(_)) {

@@ -1,4 +1,4 @@
-"""Prints the driver calls of this process and its daemon for two reads of 10,000 pieces of 4 KiB.
+"""Prints the driver calls of this process and its daemon for three reads of 10,000 pieces of 4 KiB.
 
 small_pieces.py DIRECTORY COPIER
 """
@@ -27,9 +27,9 @@ for name, pieces in (
     ("rows of one tensor", list(new(COUNT, 2 * PIECE)[:, :PIECE])),
     ("separate tensors", [new(PIECE) for _ in range(COUNT)]),
 ):
-    # The first read also makes the context, the imports and the bounce buffers.
+    # The first reads also make the context, the imports, the bounce buffers and their threads.
     counts = []
-    for _ in range(2):
+    for _ in range(3):
         before = calls()
         ferry.readv(file, zip(range(0, len(data), PIECE), pieces, strict=True), copy=sys.argv[2]).result()
         counts.append(calls() - before)
