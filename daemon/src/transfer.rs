@@ -158,8 +158,8 @@ impl Request {
     /// A trial moves bytes, which a cancelled transfer and a strict write must not do before they fail. A
     /// route that was asked for by name simply runs.
     fn trial_extents(&self, ticket: &Ticket) -> Option<&[Extent]> {
-        let may_move = !ticket.is_cancelled() && !(self.strict && self.write.is_some());
-        (self.route == Route::Auto && may_move).then_some(&self.extents)
+        let must_not_move = ticket.is_cancelled() || (self.strict && self.write.is_some());
+        (self.route == Route::Auto && !must_not_move).then_some(&self.extents)
     }
 
     fn send_to_drive(self, lane: Lane, notes: Notes, file: Arc<File>, ticket: Ticket) {

@@ -31,13 +31,15 @@ const USUAL_CHUNK: u64 = 20 << 20;
 
 type Offers = HashMap<(Uuid, u64, Direction), (Instant, Arc<proto::DescribeCopyResponse>)>;
 
+/// When it ends, if it does, and its cause.
+type Refusal = (Option<Instant>, Arc<str>);
+
 /// What one connection has learnt about its daemon's copies.
 #[derive(Default)]
 pub(crate) struct Knowledge {
     /// Locked while the daemon is asked, so that a batch of transfers asks once.
     offers: tokio::sync::Mutex<Offers>,
-    /// Each with the time at which it ends, if it does.
-    refusals: Mutex<HashMap<(Uuid, Sharing), (Option<Instant>, Arc<str>)>>,
+    refusals: Mutex<HashMap<(Uuid, Sharing), Refusal>>,
     /// By GPU, the seconds that a context in the daemon would have saved.
     forgone: Mutex<HashMap<Uuid, f64>>,
 }

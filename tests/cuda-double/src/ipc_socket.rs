@@ -82,7 +82,7 @@ pub fn server() -> Server {
     static SERVER: LazyLock<Server> = LazyLock::new(|| {
         let server = Server { name: rand::random(), secret: rand::random() };
         if let Ok(listener) = server.address().and_then(|address| UnixListener::bind_addr(&address)) {
-            thread::Builder::new().name("cuda-double".into()).spawn(move || {
+            let serve = thread::Builder::new().name("cuda-double".into()).spawn(move || {
                 for peer in listener.incoming() {
                     match peer {
                         Ok(peer) => drop(server.answer(peer)),
@@ -90,6 +90,7 @@ pub fn server() -> Server {
                     }
                 }
             });
+            serve.expect("the double needs a thread to pass memory to other users");
         }
         server
     });
