@@ -7,6 +7,7 @@ use std::{
     os::fd::AsFd,
     panic,
     path::PathBuf,
+    process::{Command, Stdio},
     sync::Arc,
 };
 
@@ -87,9 +88,11 @@ pub fn run(arguments: Arguments, daemon: Daemon) -> Result<()> {
         launch.on_ready = Some(Box::new(|_| drop(writeln!(stdout(), "listening"))));
     } else {
         // A private daemon needs no probe: it meets a GPU only after its client has initialised CUDA.
-        gpuferry_gpu::probe_readiness_with(
-            [daemon.options()?.daemon_command, vec!["gpus-ready".into()]].concat(),
-        );
+        launch.gpu_probe = daemon.options()?.daemon_command.split_first().map(|(program, arguments)| {
+            let mut probe = Command::new(program);
+            probe.args(arguments).arg("gpus-ready").stdin(Stdio::null()).stdout(Stdio::null());
+            probe
+        });
         launch.reread = Some(Arc::new(move || settings(&arguments, socket.clone())));
     }
     Ok(gpuferry_daemon::serve(&config, launch)?)

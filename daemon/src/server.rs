@@ -4,6 +4,7 @@ use std::{
     io,
     os::fd::OwnedFd,
     path::Path,
+    process::Command,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -11,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gpuferry_os::text::printable;
+use gpuferry_os::{launcher::Launcher, text::printable};
 use gpuferry_proto::{self as proto, ferry_server::FerryServer};
 use parking_lot::RwLock;
 use rustix::thread::{CapabilitySet, capabilities};
@@ -57,6 +58,8 @@ pub struct Launch {
     pub on_ready: Option<OnReady>,
     /// Reads the settings afresh, on SIGHUP.
     pub reread: Option<reload::Reread>,
+    /// Tries CUDA before the daemon does, and exits with [`gpuferry_gpu::NOT_READY_STATUS`] if it is too early.
+    pub gpu_probe: Option<Command>,
 }
 
 type OnReady = Box<dyn FnOnce(&Path)>;
@@ -126,6 +129,10 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     // SAFETY: this runs once, and first.
     let passed = if takes_sockets { unsafe { systemd::passed_sockets() } } else { Vec::new() };
     config.numa_node.map(numa::bind).transpose()?;
+    if let Some(command) = launch.gpu_probe {
+        let launcher = Launcher::new("ferry-probe", command).map_err(host)?;
+        gpuferry_gpu::probe_readiness_with(move || launcher.run());
+    }
     // Clients send the permissions of new files with their own umask applied.
     rustix::process::umask(rustix::fs::Mode::empty());
     gpuferry_os::file::raise_open_file_limit();

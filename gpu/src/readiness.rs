@@ -4,8 +4,8 @@
 //! can succeed later in the same process. A daemon therefore has a child process try it first.
 
 use std::{
-    ffi::OsString,
-    process::{Command, Stdio},
+    io,
+    process::ExitStatus,
     time::{Duration, Instant},
 };
 
@@ -20,27 +20,24 @@ pub const NOT_READY_STATUS: u8 = 75;
 const INTERVAL: Duration = Duration::from_secs(1);
 
 struct Probe {
-    command: Vec<OsString>,
+    run_child: Box<dyn Fn() -> io::Result<ExitStatus> + Send>,
     last_refusal: Option<Instant>,
 }
 
 static PROBE: Mutex<Option<Probe>> = Mutex::new(None);
 
-/// Has this process run `command` before it initialises CUDA, and put that off for as long as the
-/// command exits with [`NOT_READY_STATUS`].
-pub fn probe_readiness_with(command: Vec<OsString>) {
-    *PROBE.lock() = Some(Probe { command, last_refusal: None });
+/// Has this process call `run_child` before it initialises CUDA, and put that off for as long as the
+/// child exits with [`NOT_READY_STATUS`].
+pub fn probe_readiness_with(run_child: impl Fn() -> io::Result<ExitStatus> + Send + 'static) {
+    *PROBE.lock() = Some(Probe { run_child: Box::new(run_child), last_refusal: None });
 }
 
 /// Any other failure of the child is left for this process's own `cuInit` to report.
 pub(crate) fn check() -> Result<()> {
     let mut probe = PROBE.lock();
-    let Some(Probe { command, last_refusal }) = probe.as_mut() else { return Ok(()) };
-    let Some((program, arguments)) = command.split_first() else { return Ok(()) };
+    let Some(Probe { run_child, last_refusal }) = probe.as_mut() else { return Ok(()) };
     if last_refusal.is_none_or(|time| time.elapsed() >= INTERVAL) {
-        let mut child = Command::new(program);
-        let status = child.args(arguments).stdin(Stdio::null()).stdout(Stdio::null()).status();
-        if !status.is_ok_and(|status| status.code() == Some(NOT_READY_STATUS.into())) {
+        if !run_child().is_ok_and(|status| status.code() == Some(NOT_READY_STATUS.into())) {
             *probe = None;
             return Ok(());
         }

@@ -3,6 +3,7 @@
 pub mod disk;
 pub mod file;
 pub mod fork;
+pub mod launcher;
 pub mod mapping;
 pub mod size;
 pub mod socket;

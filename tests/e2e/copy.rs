@@ -139,7 +139,7 @@ fn start_slow_copy(flags: &str) -> (Daemon, std::process::Child, File) {
 #[test]
 fn verify_catches_a_wrong_byte_and_keeps_the_old_file() {
     require!(cuda::on_double(), cuda::NOT_DOUBLE);
-    let (daemon, copy, temporary) = start_slow_copy("--verify");
+    let (daemon, copy, temporary) = start_slow_copy("--verify --route staged");
     temporary.write_all_at(&[2], 77).unwrap();
     let output = copy.wait_with_output().unwrap();
     assert_eq!(output.status.code(), Some(1));
