@@ -38,7 +38,7 @@ class ServiceDaemon(Daemon):
     def command(self):
         home = Path(self.run.name)
         self.config.write_text("socket = 's.sock'\n")
-        shutil.copy(GPUFERRY, home / "gpuferry")
+        shutil.copy(os.environ.get("GPUFERRY_TEST_PROGRAM", GPUFERRY), home / "gpuferry")
         if on_double():
             double = Path(self.environment["LD_LIBRARY_PATH"].split(":")[0])
             shutil.copy(double / "libcuda.so.1", home)
