@@ -71,12 +71,12 @@ impl Allocation {
         Ok(Self { context: Context::new(Gpu::by_ordinal(ordinal as u32)?)?, id, base, size, sharing })
     }
 
-    /// A range of it. That is not checked.
+    /// A range of this allocation. The bounds are not checked.
     pub fn range(&self, address: u64, len: u64) -> DeviceRange {
         DeviceRange { context: self.context.clone(), address, len }
     }
 
-    /// Whether an importer might see other allocations through it. The driver carves allocations from
+    /// Whether importing it could expose other allocations. The driver carves allocations from
     /// blocks of 2 MiB, and an IPC handle exposes whole blocks.
     pub fn may_expose_neighbours(&self) -> bool {
         self.sharing == Some(Sharing::Handle) && !self.size.is_multiple_of(SHARING_UNIT)

@@ -66,11 +66,11 @@ impl Chunk {
         })
     }
 
-    /// Whether its address still leads to it. No other chunk can have its handle while this holds that.
+    /// Whether this chunk is still mapped at its address. The driver cannot reuse a handle that is retained.
     pub fn is_still_mapped(&self) -> bool {
         let compare = |driver: &Driver| {
             let current = retain(driver, self.address)?;
-            // SAFETY: gives back the reference that was just taken.
+            // SAFETY: releases the reference that was just taken.
             unsafe { cuda!(driver, cuMemRelease(current)) }.map(|()| current == self.handle)
         };
         self.context.run(compare).unwrap_or(false)

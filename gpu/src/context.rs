@@ -15,8 +15,8 @@ use crate::{
     driver::{Driver, cuda},
 };
 
-/// A share of a GPU's primary context. The context costs hundreds of MiB of GPU memory, and goes with
-/// the process's last share of it.
+/// A reference to a GPU's primary context. The context costs hundreds of MiB of GPU memory, and is destroyed
+/// with the process's last reference.
 #[derive(Clone)]
 pub struct Context(Arc<Retained>);
 
@@ -26,7 +26,7 @@ struct Retained {
     raw: usize,
 }
 
-/// The shares that exist, so that another costs no driver call.
+/// The contexts that are retained already, so that a further reference costs no driver call.
 static RETAINED: Mutex<Vec<Weak<Retained>>> = Mutex::new(Vec::new());
 
 thread_local! {
@@ -56,7 +56,7 @@ impl Drop for Entered<'_> {
 }
 
 impl Context {
-    /// Creates the context, or shares it if it exists.
+    /// Creates the context, or takes a reference if it exists.
     pub fn new(gpu: Gpu) -> Result<Self> {
         let known = RETAINED.lock().clone();
         if let Some(retained) = known.iter().filter_map(Weak::upgrade).find(|it| it.gpu == gpu) {
@@ -64,7 +64,7 @@ impl Context {
         }
         let driver = Driver::get()?;
         let mut raw = ptr::null_mut();
-        // SAFETY: only fills in the local; `Retained` gives the share back.
+        // SAFETY: only fills in the local; `Retained` releases the context.
         unsafe { cuda!(driver, cuDevicePrimaryCtxRetain(&mut raw, gpu.device)) }?;
         let retained = Arc::new(Retained { driver, gpu, raw: raw as usize });
         let mut known = RETAINED.lock();

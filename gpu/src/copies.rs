@@ -24,9 +24,9 @@ pub enum CopyKind {
 /// Destination, source and length.
 type Piece = (u64, u64, u64);
 
-/// A batch still costs the driver time for each piece, and a 2D copy does not. From this many evenly
-/// spaced pieces on, they get a 2D copy of their own.
-const ROWS_WORTH_A_CALL: usize = 32;
+/// A batch still costs the driver time for each piece, and a 2D copy does not. At least this many evenly
+/// spaced pieces are therefore queued as one 2D copy.
+const MIN_ROWS_FOR_2D_COPY: usize = 32;
 
 /// The widest pitch that GPUs take.
 const MAX_PITCH: u64 = i32::MAX as u64;
@@ -81,7 +81,7 @@ impl CopyLists {
         sources.clear();
         sizes.clear();
 
-        let least_rows = if driver.batch.is_some() { ROWS_WORTH_A_CALL } else { 2 };
+        let min_rows = if driver.batch.is_some() { MIN_ROWS_FOR_2D_COPY } else { 2 };
         let mut rest = &all[..];
         while !rest.is_empty() {
             let (count, pitches) = leading_rows(rest);
@@ -89,7 +89,7 @@ impl CopyLists {
             (rows, rest) = rest.split_at(count);
             // The driver refuses rows that lie in different allocations, and some pitches within a GPU.
             // SAFETY: as the caller promised.
-            match (count >= least_rows).then(|| unsafe { copy_rows(driver, stream, kind, rows, pitches) }) {
+            match (count >= min_rows).then(|| unsafe { copy_rows(driver, stream, kind, rows, pitches) }) {
                 Some(Ok(())) => continue,
                 Some(Err(error)) if !is_refusal(&error) => return Err(error),
                 _ => {}

@@ -30,7 +30,7 @@ pub(crate) struct BatchAttributes {
     pub overlap_with_compute: u32,
 }
 
-/// `cuMemcpyBatchAsync`. CUDA 13 has dropped its argument for the index of a failed copy.
+/// `cuMemcpyBatchAsync`. The CUDA 13 form has no argument for the index of a failed copy.
 #[derive(Clone, Copy)]
 #[rustfmt::skip]
 #[allow(clippy::type_complexity)]
@@ -135,7 +135,7 @@ unsafe fn symbol<F: Copy>(library: &Library, name: &str) -> Result<F> {
     found.map(|symbol| *symbol).map_err(|_| Error::NoDriver(format!("libcuda is too old to have {name}")))
 }
 
-/// Makes a driver call and turns its code into a `Result`. It must stand in an `unsafe` block.
+/// Makes a driver call and turns its code into a `Result`. It must be used in an `unsafe` block.
 macro_rules! cuda {
     ($driver:expr, $name:ident($($argument:expr),*)) => {
         $driver.check(stringify!($name), ($driver.$name)($($argument),*))

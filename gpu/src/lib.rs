@@ -15,15 +15,17 @@ mod memory;
 pub mod nvml;
 mod readiness;
 mod stream;
+mod uuid;
 
 pub use allocation::{Allocation, Sharing};
 pub use chunks::{Chunk, ImportedChunks};
 pub use context::{Context, Entered};
 pub use copies::CopyKind;
-pub use device::{Gpu, Uuid, driver_version, passed_over_stub};
+pub use device::{Gpu, driver_version, passed_over_stub};
 pub use error::{Error, Result};
 pub use ipc::{Export, Import, IpcHandle};
 pub use libraries::CUFILE_VARIABLE;
 pub use memory::{DeviceMemory, DeviceRange, Pinned};
 pub use readiness::{NOT_READY_STATUS, probe_readiness_with};
 pub use stream::{Event, ForeignStream, Stream};
+pub use uuid::Uuid;

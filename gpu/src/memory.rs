@@ -14,13 +14,14 @@ use crate::{Context, Result, driver::cuda};
 /// The driver shares memory in blocks of this size, so allocations are made in multiples of it.
 pub(crate) const SHARING_UNIT: u64 = 2 << 20;
 
-/// Memory up to this size is cut from a block that it shares with other small memory.
+/// Allocations up to this size share a block.
 const SMALL: u64 = SHARING_UNIT / 2;
 
-/// A block that small memory is being cut from, and how much of it has been used. No part is used twice.
+/// A block that small allocations are taken from, and how much of it is used. Freed space is not reused.
 type OpenBlock = (Weak<Block>, u64);
 
-/// By GPU and size. With one size to a block, short-lived large parts do not leave small ones a block each.
+/// Keyed by GPU and allocation size. If sizes were mixed, each long-lived small allocation could end up
+/// keeping a whole block alive.
 static OPEN_BLOCKS: Mutex<BTreeMap<(i32, u64), OpenBlock>> = Mutex::new(BTreeMap::new());
 
 struct Block {
@@ -114,8 +115,8 @@ impl Pinned {
     /// Unpins memory on which others may have queued copies, on streams that are not known here.
     ///
     /// Synchronising the device would end any graph capture. Freeing GPU memory also waits for the
-    /// queued work, which PyTorch's allocator relies on, and leaves a capture alone. Only on a GPU
-    /// with no memory left must a capture give way to the copies.
+    /// queued work, which PyTorch's allocator relies on, and leaves a capture alone. The device is
+    /// synchronised only if the GPU has no memory left.
     pub fn unpin_after_queued_copies(self) {
         if Block::new(&self.context, SHARING_UNIT).is_err() {
             let _ = self.context.synchronize();

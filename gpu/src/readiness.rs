@@ -26,8 +26,8 @@ struct Probe {
 
 static PROBE: Mutex<Option<Probe>> = Mutex::new(None);
 
-/// Has this process call `run_child` before it initialises CUDA, and put that off for as long as the
-/// child exits with [`NOT_READY_STATUS`].
+/// Makes this process call `run_child` before it initialises CUDA. Initialisation is postponed for as long
+/// as the child exits with [`NOT_READY_STATUS`].
 pub fn probe_readiness_with(run_child: impl Fn() -> io::Result<ExitStatus> + Send + 'static) {
     *PROBE.lock() = Some(Probe { run_child: Box::new(run_child), last_refusal: None });
 }

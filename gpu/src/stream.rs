@@ -40,7 +40,7 @@ impl Stream {
             .run(|driver| unsafe { self.lists.lock().queue(driver, self.raw as CUstream, kind, copies) })
     }
 
-    /// Makes `event` stand for everything queued so far.
+    /// Records `event` after everything queued so far.
     pub fn record(&self, event: &Event) -> Result<()> {
         // SAFETY: `self` keeps the stream alive.
         unsafe { event.record_raw(self.raw) }
@@ -83,8 +83,8 @@ impl ForeignStream {
         Ok(owner == context.raw())
     }
 
-    /// Makes `event` stand for everything queued on it so far. A stream that is being captured is
-    /// refused, since the event would become part of the graph and asking after it would end the capture.
+    /// Records `event` on this stream. A stream that is being captured is refused, since the event would
+    /// become part of the graph, and querying it would then invalidate the capture.
     pub fn record(self, event: &Event) -> Result<()> {
         const CAPTURE_IMPLICIT: u32 = 906;
         event.context.run(|driver| {
@@ -119,7 +119,7 @@ impl Event {
         Ok(Self { context: context.clone(), raw: raw as usize })
     }
 
-    /// Makes this stand for everything queued so far on someone else's stream.
+    /// Records this event on a stream that this crate does not own.
     ///
     /// # Safety
     /// `stream` is a live `CUstream`, or one of CUDA's numbers for a default stream.
@@ -129,7 +129,7 @@ impl Event {
             .run(|driver| unsafe { cuda!(driver, cuEventRecord(self.raw as CUevent, stream as CUstream)) })
     }
 
-    /// Makes this stand for all of the process's work on the GPU so far. Returns false, having done
+    /// Records this event after all of the process's work on the GPU so far. Returns false, having done
     /// nothing, before CUDA 12.5. As with [`Context::synchronize`], CUDA ends any graph capture under way.
     pub fn record_everything(&self) -> Result<bool> {
         self.context.run(|driver| {
@@ -140,7 +140,7 @@ impl Event {
         })
     }
 
-    /// Whether the work that it stands for has finished. This does not wait.
+    /// Whether the work before the event has finished. This does not wait.
     pub fn is_done(&self) -> Result<bool> {
         const NOT_READY: u32 = 600;
         // SAFETY: `self` keeps the event alive.
@@ -150,7 +150,7 @@ impl Event {
         })
     }
 
-    /// Waits for the work that it stands for.
+    /// Waits for the work before the event.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: `self` keeps the event alive.
         self.context.run(|driver| unsafe { cuda!(driver, cuEventSynchronize(self.raw as CUevent)) })

@@ -1,4 +1,4 @@
-//! Loading and opening cuFile, and telling real GPUDirect Storage from its imitation.
+//! Loading and opening cuFile, and telling real GPUDirect Storage from compatibility mode.
 
 use std::{
     env, fs,
@@ -119,8 +119,8 @@ fn properties_if_real(library: &sys::CuFile) -> Result<sys::CUfileDrvProps_t> {
     Ok(properties)
 }
 
-/// cuFile, open, with real GPUDirect Storage behind it. cuFile counts opens, and this closes its own
-/// when the last clone goes.
+/// An open cuFile driver that has real GPUDirect Storage. cuFile counts opens, and this one is closed
+/// when its last clone is dropped.
 #[derive(Clone)]
 pub struct CuFile(Arc<Open>);
 

@@ -15,7 +15,7 @@ use crate::{Context, DeviceMemory, Error, Result};
 /// nvidia-fs pins GPU memory in pages of this size.
 const GPU_PAGE: u64 = 64 << 10;
 
-/// GPU memory of our own for cuFile to work on: nothing says that it accepts imported memory.
+/// A bounce buffer in GPU memory for cuFile. NVIDIA does not document that cuFile accepts imported memory.
 pub struct Arena {
     cufile: CuFile,
     address: u64,
