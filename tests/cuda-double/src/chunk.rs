@@ -23,8 +23,9 @@ use crate::{
     log::log,
     require,
     settings::SETTINGS,
-    vmm::GRANULARITY,
 };
+
+pub const GRANULARITY: usize = 2 << 20;
 
 const PINNED: u32 = 1;
 const ON_DEVICE: u32 = 1;

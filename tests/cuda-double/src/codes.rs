@@ -1,14 +1,13 @@
 //! The driver's result codes and their names.
 
-use std::{ffi::c_char, ptr};
-
-use crate::{Code, Out, export, ungated};
+/// A `CUresult`, or a cuFile or NVML code.
+pub type Code = u32;
 
 macro_rules! codes {
     ($($name:ident = $value:literal,)*) => {
         $(pub const $name: Code = $value;)*
 
-        fn name_of(code: Code) -> Option<&'static str> {
+        pub fn name_of(code: Code) -> Option<&'static str> {
             match code {
                 0 => Some("CUDA_SUCCESS\0"),
                 $($name => Some(concat!("CUDA_ERROR_", stringify!($name), "\0")),)*
@@ -44,20 +43,4 @@ codes! {
     STREAM_CAPTURE_IMPLICIT = 906,
     CAPTURED_EVENT = 907,
     STREAM_CAPTURE_WRONG_THREAD = 908,
-}
-
-fn describe(code: Code, text: Out<*const c_char>) -> crate::Outcome {
-    let name = name_of(code);
-    text.set(name.map_or(ptr::null(), |name| name.as_ptr().cast()))?;
-    name.map(drop).ok_or(INVALID_VALUE)
-}
-
-export! { ungated;
-    fn cuGetErrorName(code: u32, name: Out<*const c_char>) {
-        describe(code, name)
-    }
-
-    fn cuGetErrorString(code: u32, text: Out<*const c_char>) {
-        describe(code, text)
-    }
 }

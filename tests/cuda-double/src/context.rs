@@ -1,40 +1,24 @@
 //! Primary contexts, and each thread's stack of current ones.
 
-use std::{
-    cell::RefCell,
-    collections::BTreeMap,
-    sync::atomic::{AtomicU32, Ordering},
-    thread,
-};
+use std::{cell::RefCell, collections::BTreeMap, thread};
 
 use parking_lot::Mutex;
 
 use crate::{
-    Code, Out, Outcome, capture,
+    Out, Outcome,
     codes::{CONTEXT_IS_DESTROYED, INVALID_CONTEXT},
     device::{self, initialised},
-    event, export,
+    export, faults,
     log::log,
-    memory, pin,
     settings::SETTINGS,
-    stream, timeline,
 };
 
 /// Retain counts by GPU. A context's handle is its GPU plus `HANDLES`.
 static RETAINED: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 const HANDLES: usize = 0xc000;
-static STICKY: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     static STACK: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
-}
-
-/// Remembers an error that breaks CUDA for the rest of the process.
-pub fn note_failure(code: Code) -> Code {
-    if matches!(code, 226 | 700 | 702 | 714..=719 | 721 | 810 | 911) {
-        STICKY.store(code, Ordering::SeqCst);
-    }
-    code
 }
 
 pub fn handle(gpu: usize) -> usize {
@@ -51,10 +35,7 @@ pub fn live(handle: usize) -> Outcome<usize> {
 pub fn current() -> Outcome<usize> {
     initialised()?;
     let gpu = live(STACK.with_borrow(|stack| stack.last().copied()).ok_or(INVALID_CONTEXT)?)?;
-    match STICKY.load(Ordering::SeqCst) {
-        0 => Ok(gpu),
-        code => Err(code),
-    }
+    faults::sticky_error().map(|()| gpu)
 }
 
 /// Contexts are created one at a time, without stopping calls on those that exist.
@@ -72,14 +53,16 @@ fn retain(gpu: usize) {
     }
 }
 
-fn destroy(gpu: usize) {
-    capture::forget(|stream| stream.gpu == gpu);
-    stream::destroy_all(gpu);
-    event::destroy_all(gpu);
-    timeline::destroy_all(gpu);
-    memory::destroy_all(gpu);
-    pin::destroy_all(gpu);
-    log("context-destroyed", gpu);
+/// Calls `destroy` if this was the last reference to the context.
+pub fn release(gpu: usize, destroy: fn(usize)) -> Outcome {
+    let mut retained = RETAINED.lock();
+    let count = retained.get_mut(&gpu).ok_or(INVALID_CONTEXT)?;
+    *count -= 1;
+    if *count == 0 {
+        retained.remove(&gpu);
+        destroy(gpu);
+    }
+    Ok(())
 }
 
 export! { initialised;
@@ -92,18 +75,6 @@ export! { initialised;
     fn cuDevicePrimaryCtxGetState(device: i32, flags: Out<u32>, active: Out<i32>) {
         flags.set(0)?;
         active.set(RETAINED.lock().contains_key(&device::physical(device)?).into())
-    }
-
-    fn cuDevicePrimaryCtxRelease_v2(device: i32) {
-        let gpu = device::physical(device)?;
-        let mut retained = RETAINED.lock();
-        let count = retained.get_mut(&gpu).ok_or(INVALID_CONTEXT)?;
-        *count -= 1;
-        if *count == 0 {
-            retained.remove(&gpu);
-            destroy(gpu);
-        }
-        Ok(())
     }
 
     fn cuCtxPushCurrent_v2(context: usize) {
@@ -132,13 +103,5 @@ export! { initialised;
 
     fn cuCtxGetDevice(device: Out<i32>) {
         device.set(device::ordinal(current()?)?)
-    }
-
-    fn cuCtxSynchronize() {
-        let gpu = current()?;
-        log("device-synchronized", gpu);
-        capture::forbid_on_gpu(gpu)?;
-        timeline::finish_all(gpu);
-        Ok(())
     }
 }

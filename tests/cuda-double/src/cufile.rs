@@ -19,10 +19,11 @@ use parking_lot::Mutex;
 use crate::{
     Out, Outcome, clock,
     context::current,
+    faults::injected_fault,
     log::log,
     memory::{self, Allocation, Kind},
     require,
-    settings::{SETTINGS, injected_fault, random},
+    settings::{SETTINGS, random},
     transfer::corrupt,
     violation,
 };

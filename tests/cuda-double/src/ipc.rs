@@ -10,6 +10,7 @@ use crate::{
     Out, Outcome,
     backing::{self, Backing},
     capture,
+    chunk::GRANULARITY,
     codes::{INVALID_CONTEXT, INVALID_HANDLE, INVALID_VALUE},
     context::current,
     export,
@@ -18,7 +19,6 @@ use crate::{
     memory::{self, Kind},
     require,
     settings::SETTINGS,
-    vmm::GRANULARITY,
 };
 
 #[repr(C)]

@@ -5,7 +5,7 @@ use std::{env, path::PathBuf, str::FromStr, sync::LazyLock, time::Duration};
 use parking_lot::Mutex;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
-use crate::{Code, Outcome, violation};
+use crate::{Code, violation};
 
 pub struct Settings {
     pub gpus: usize,
@@ -26,7 +26,7 @@ pub struct Settings {
     pub copy_per_mib: Duration,
     pub cufile_per_mib: Duration,
     pub pin_per_mib: Duration,
-    faults: Vec<(String, f64, Code)>,
+    pub faults: Vec<(String, f64, Code)>,
     random: Mutex<StdRng>,
 }
 
@@ -85,11 +85,4 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
 /// A seeded number from 0 up to 1.
 pub fn random() -> f64 {
     SETTINGS.random.lock().random()
-}
-
-pub fn injected_fault(call: &str) -> Outcome {
-    match SETTINGS.faults.iter().find(|(name, chance, _)| name == call && random() < *chance) {
-        Some(&(_, _, code)) => Err(crate::context::note_failure(code)),
-        None => Ok(()),
-    }
 }

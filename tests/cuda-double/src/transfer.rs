@@ -12,6 +12,7 @@ use crate::{
     codes::INVALID_VALUE,
     context::current,
     log::log,
+    mapping::{READ, READ_WRITE},
     memory::{self, Allocation, Kind},
     pin::{self, Pin},
     require,
@@ -19,7 +20,6 @@ use crate::{
     stream::Stream,
     timeline::{Action, Direction, Mark},
     violation,
-    vmm::{READ, READ_WRITE},
 };
 
 pub const HOST_MEMORY: u32 = 1;

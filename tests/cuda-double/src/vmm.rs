@@ -6,43 +6,18 @@ use parking_lot::Mutex;
 
 use crate::{
     In, Out, Outcome, addresses, capture,
-    chunk::{self, Chunk, Location},
+    chunk::{self, GRANULARITY, Location},
     codes::{INVALID_VALUE, NOT_SUPPORTED},
     device::initialised,
     export,
     log::log,
+    mapping::{Mapping, READ, READ_WRITE, Reservation},
     memory::{self, Allocation, Kind},
     require,
 };
 
-pub const GRANULARITY: usize = 2 << 20;
-pub const READ: u32 = 1;
-pub const READ_WRITE: u32 = 3;
-
-#[derive(Clone, Copy)]
-pub struct Reservation {
-    pub base: u64,
-    pub size: usize,
-    pub id: u64,
-    alignment: usize,
-}
-
 /// Held throughout a call that maps or unmaps, so that no two claim the same addresses.
 static RESERVATIONS: Mutex<BTreeMap<u64, Reservation>> = Mutex::new(BTreeMap::new());
-
-pub struct Mapping {
-    pub reservation: Reservation,
-    pub chunk: Arc<Chunk>,
-    handle: u64,
-    /// Access flags by GPU.
-    access: Mutex<BTreeMap<usize, u32>>,
-}
-
-impl Mapping {
-    pub fn allows(&self, gpu: usize, wanted: u32) -> bool {
-        self.access.lock().get(&gpu).is_some_and(|granted| granted & wanted == wanted)
-    }
-}
 
 #[repr(C)]
 pub struct Access {
