@@ -1,4 +1,5 @@
-# A daemon for each NUMA node of each GPU host. Set the image, and the folders in both places.
+# A daemon for each NUMA node of each GPU host. Set the image, and list each folder both in the
+# ConfigMap and among the volumes.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -26,7 +27,8 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       runtimeClassName: nvidia
       automountServiceAccountToken: false
-      # It tells jobs apart by their processes' cgroups, and CUDA IPC fails between equal process ids.
+      # The daemon identifies jobs by their processes' cgroups. Also, CUDA IPC is reported to fail
+      # between processes with the same PID.
       hostPID: true
       hostIPC: true
       containers:
@@ -34,7 +36,7 @@ spec:
           image: gpuferry:0.1.0
           command: [/usr/lib/gpuferry/serve-all, --config, /etc/gpuferry/gpuferry.toml]
           env:
-            # It sees every GPU, and takes none from the jobs.
+            # The daemon sees every GPU without requesting one, so all remain available to jobs.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
           securityContext:

@@ -9,7 +9,7 @@ spec:
     spec:
       restartPolicy: Never
       runtimeClassName: nvidia
-      # For CUDA IPC. Where it is refused, the client copies GPU memory itself.
+      # CUDA IPC needs these. Where IPC is refused, the client copies GPU memory itself.
       hostPID: true
       hostIPC: true
       containers:
@@ -21,7 +21,7 @@ spec:
           resources:
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
-            # The directory and not its sockets, which a restart replaces.
+            # Mount the directory, not the sockets in it: a daemon restart replaces the sockets.
             - {name: sockets, mountPath: /run/gpuferry, readOnly: true}
             - {name: data, mountPath: /data}
       volumes:

@@ -1,4 +1,4 @@
-# promtool test rules alerts.test.yml: every alert fires for the sick daemon, and none for the well one.
+# promtool test rules alerts.test.yml: every alert fires for the sick daemon, and none for the healthy one.
 rule_files: [alerts.yml]
 tests:
   - interval: 1m
