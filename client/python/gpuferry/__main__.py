@@ -9,7 +9,7 @@ from ._client import own_command
 
 def main() -> int:
     """Runs the command line and returns its exit status."""
-    # Python's handler would only set a flag that nothing looks at.
+    # Python's SIGINT handler only sets a flag, which the native command never checks.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     return _native.run_command(sys.argv, own_command())

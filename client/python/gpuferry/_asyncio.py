@@ -1,4 +1,4 @@
-"""Awaiting transfers. Each event loop watches one descriptor, however many it waits for."""
+"""Awaiting transfers. Each event loop polls one descriptor, however many transfers it awaits."""
 
 import asyncio
 import itertools

@@ -1,8 +1,8 @@
 """Decides whether to read a file through the page cache.
 
-Direct I/O is faster from the drive, but every reader pays for it again. The page cache wins if it
-holds the file already, or if other processes on this host want the same bytes. But GPUDirect
-Storage cannot read from it, so for ranges that can go that way only the first reason counts.
+Direct I/O is faster, but each reader then reads the drive separately. The page cache is better if it
+already holds the file, or if other processes on this host want the same bytes. GPUDirect Storage
+cannot read from the cache, so ranges that it can serve use the cache only if the file is already there.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import sys
 
 from ._client import Client, Path
 
-# Readers show themselves by a shared lock on a byte that no file has.
+# Each reader announces itself with a shared lock on this byte, far beyond the end of any real file.
 _FLAG_BYTE = 0x6770_7566_6572_7279
 _OFD_GETLK, _OFD_SETLK, _NOWAIT = 36, 37, 8
 _PROBES = 8
@@ -26,7 +26,7 @@ def _lock(kind: int) -> bytes:
 
 
 def has_sibling_ranks() -> bool:
-    """Whether the launcher started several ranks on this host or, if it does not say, at all."""
+    """Whether this host runs several ranks or, if the launcher does not say, whether the job has several."""
     for name in _LOCAL_SIZES:
         if (count := os.environ.get(name, "")).isdecimal():
             return int(count) > 1
@@ -35,24 +35,24 @@ def has_sibling_ranks() -> bool:
 
 
 class CacheAdvice:
-    """Until it is closed, other processes can see that this one reads the file."""
+    """Advises on caching one file. Until it is closed, its lock tells other processes of this reader."""
 
     def __init__(self, ferry: Client, path: Path) -> None:
         self.descriptor: int | None = None
-        self.was_resident = self._is_better = False
+        self.was_resident = self._prefers_cache = False
         # A file that only the daemon sees, or a filesystem without locks, gives no evidence.
         with contextlib.suppress(OSError):
             self.descriptor = descriptor = os.open(ferry.local_path(path), os.O_RDONLY | os.O_NONBLOCK)
             with contextlib.suppress(OSError):
                 fcntl.fcntl(descriptor, _OFD_SETLK, _lock(fcntl.F_RDLCK))
-            self.was_resident = self._is_better = is_resident(descriptor)
+            self.was_resident = self._prefers_cache = is_resident(descriptor)
 
     def prefers_cache(self) -> bool:
-        if not self._is_better and self.descriptor is not None:
+        if not self._prefers_cache and self.descriptor is not None:
             with contextlib.suppress(OSError):
                 holder = fcntl.fcntl(self.descriptor, _OFD_GETLK, _lock(fcntl.F_WRLCK))
-                self._is_better = struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK
-        return self._is_better
+                self._prefers_cache = struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK
+        return self._prefers_cache
 
     def close(self) -> None:
         descriptor, self.descriptor = self.descriptor, None
@@ -63,11 +63,11 @@ class CacheAdvice:
 
 
 def is_resident(descriptor: int) -> bool:
-    """Tries reads that may not wait. Each miss fetches its page, so the places are random."""
-    size, hits, choose = os.fstat(descriptor).st_size, 0, random.SystemRandom()
+    """Samples the page cache with non-blocking reads. A miss loads its page, so the offsets are random."""
+    size, hits, generator = os.fstat(descriptor).st_size, 0, random.SystemRandom()
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
     for _ in range(_PROBES if size and hasattr(os, "preadv") else 0):
         # Some filesystems refuse such reads altogether.
         with contextlib.suppress(OSError):
-            hits += os.preadv(descriptor, [bytearray(1)], choose.randrange(size), _NOWAIT)
+            hits += os.preadv(descriptor, [bytearray(1)], generator.randrange(size), _NOWAIT)
     return hits >= _PROBES - 1

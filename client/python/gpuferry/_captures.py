@@ -1,7 +1,7 @@
-"""Counts the CUDA graph captures that PyTorch has under way.
+"""Counts the CUDA graph captures that PyTorch has in progress.
 
-Memory that names no stream follows all streams, and waiting for all streams ends any capture. CUDA has no
-call that says whether one is under way, so this wraps the two methods by which PyTorch begins and ends them.
+A transfer of memory with no known stream waits for all streams, which invalidates any capture in progress.
+CUDA cannot report whether there is one, so this module wraps PyTorch's `capture_begin` and `capture_end`.
 """
 
 import functools

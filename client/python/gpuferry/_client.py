@@ -1,4 +1,4 @@
-"""The client, and its life across forks and at exit."""
+"""The client, and how it handles fork and interpreter exit."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Stats(NamedTuple):
 
 
 def own_command() -> list[str]:
-    """Starts this package's `gpuferry`. -P keeps a directory of that name from standing in for it."""
+    """The command that runs this package. -P stops a local `gpuferry` directory from shadowing it."""
     return [sys.executable, "-P", "-m", "gpuferry"]
 
 
@@ -68,8 +68,8 @@ def _file(file: File) -> Handle | int | str:
     if isinstance(file, bytes | os.PathLike):
         return os.fsdecode(file)
     if not hasattr(file, "fileno"):
-        raise TypeError(f"a {type(file).__name__} is no file; give a path, a descriptor or an open file")
-    # What Python has buffered comes first.
+        raise TypeError(f"a {type(file).__name__} is not a file; give a path, a descriptor or an open file")
+    # Data in Python's write buffer must reach the file before the transfer starts.
     getattr(file, "flush", lambda: None)()
     return file.fileno()
 
@@ -82,7 +82,7 @@ def _device(device: Device) -> str:
 
 
 class Registration:
-    """Keeps GPU memory imported by the daemon, and allocated. As a context manager it releases."""
+    """Keeps GPU memory allocated and imported by the daemon. Leaving a `with` block releases it."""
 
     def __init__(self, client: Client, buffer: Buffer | Hold, owner: object = None) -> None:
         self._client = client
@@ -94,7 +94,7 @@ class Registration:
         """Whether the daemon can reach the memory. If not, the client copies its bytes."""
 
     def release(self) -> None:
-        """Waits for the memory's transfers, and until the daemon has let go of it."""
+        """Waits for the memory's transfers to end, and for the daemon to unregister it."""
         if self._client._is_closed or self._memory is None:
             return self._forget()
         (buffer, _owner), self._memory = self._memory, None
@@ -123,12 +123,12 @@ class Client:
 
     A file is a path, "FOLDER:relative/path", a descriptor, an open file, or a handle from `open`.
     Memory is a tensor, an array, or anything with the buffer protocol, DLPack or
-    `__cuda_array_interface__`. Views of `alloc` memory need no copy. GPU memory is transferred after
-    the work that its current stream holds at the call.
+    `__cuda_array_interface__`. Views of `alloc` memory need no copy. A transfer of GPU memory starts after
+    the work already queued on the current stream.
 
     `copy` says who copies to or from a GPU: the "daemon", which imports the memory and can use GPUDirect
-    Storage, or the "client", on a stream of its own. "auto" follows a named route, else GPUFERRY_COPY, and
-    else takes the cheaper.
+    Storage, or the "client", on a stream of its own. With "auto", a named route decides, then
+    GPUFERRY_COPY, and otherwise the lower estimated cost.
     """
 
     def __init__(self, socket: Path | None = None, *, strict: bool | None = None) -> None:
@@ -137,14 +137,14 @@ class Client:
         self._socket = None if socket is None else os.fsdecode(socket)
         self._is_closed = False
         self._connection: _native.Connection | None = None
-        self._forget_parent()
+        self._reset_connection()
         connection = self._connected()
-        # A child must find a named daemon from any working directory, and else choose among the host's.
+        # Children reuse a named socket's resolved path. With no name, they discover a daemon themselves.
         is_named = socket is not None or os.environ.get("GPUFERRY_SOCKET")
         self._socket = connection.socket if is_named else None
         _CLIENTS.add(self)
 
-    def _forget_parent(self) -> None:
+    def _reset_connection(self) -> None:
         self._connection = None
         self._lock = threading.Lock()
         self._registrations: set[Registration] = set()
@@ -173,7 +173,7 @@ class Client:
 
     @property
     def daemon_pid(self) -> int:
-        """The daemon's process, in its own namespace."""
+        """The daemon's process id, in the daemon's PID namespace."""
         return self._connected().pid
 
     def alloc(self, nbytes: int, device: Device = None, *, pin: bool = False) -> Buffer:
@@ -204,7 +204,7 @@ class Client:
         route: Route = "auto",
         copy: Copy = "auto",
     ) -> Future:
-        """Starts to fill all of `into` from `offset` on. A file that ends sooner is an error, ENODATA."""
+        """Starts a read at `offset` that fills all of `into`. It fails with ENODATA if the file is short."""
         span, stream = describe(into, fills=True)
         return self._submit(file, [(offset, span)], ("read", "in_place", priority, route), stream, copy=copy)
 
@@ -219,10 +219,10 @@ class Client:
         route: Route = "auto",
         copy: Copy = "auto",
     ) -> Future:
-        """Starts to write `data`, which must stay as it is until the future calls it reusable.
+        """Starts a write of `data`, which must not change until the future reports it reusable.
 
-        "in_place" creates the file if need be and never truncates it. "sync" is also durable.
-        "atomic" replaces the whole file durably: after a crash it is the old or the new.
+        "in_place" creates the file if it is missing and never truncates it. "sync" is also durable.
+        "atomic" replaces the whole file durably: a crash leaves either the old file or the new one.
         """
         span, stream = describe(data, fills=False)
         return self._submit(file, [(offset, span)], ("write", mode, priority, route), stream, copy=copy)
@@ -236,7 +236,7 @@ class Client:
         route: Route = "auto",
         copy: Copy = "auto",
     ) -> Future:
-        """`read` for many pairs of file offset and memory, as one transfer. File order merges best."""
+        """`read` for many (file offset, memory) pairs in one transfer. Sorted offsets merge best."""
         ranges, stream = describe_all(segments, fills=True)
         return self._submit(file, ranges, ("read", "in_place", priority, route), stream, copy=copy)
 
@@ -250,7 +250,7 @@ class Client:
         route: Route = "auto",
         copy: Copy = "auto",
     ) -> Future:
-        """`write` for many pairs of file offset and memory, as one transfer."""
+        """`write` for many (file offset, memory) pairs in one transfer."""
         ranges, stream = describe_all(segments, fills=False)
         return self._submit(file, ranges, ("write", mode, priority, route), stream, copy=copy)
 
@@ -282,7 +282,7 @@ class Client:
         return self._connected().open(_file(file), mode, expected_size, _device(device))
 
     def local_path(self, file: Path) -> str:
-        """The path at which this process sees a file, also one named "FOLDER:path"."""
+        """The path at which this process sees a file, including a file named as "FOLDER:path"."""
         return self._connected().local_path(os.fsdecode(file))
 
     def register(self, memory: Any) -> Registration:
@@ -304,13 +304,13 @@ class Client:
         return registration
 
     def gds_is_possible(self, file: File, device: Device) -> bool:
-        """Whether a large read of the file into this GPU might go by "gds", as far as is known."""
+        """Whether a large read of the file into this GPU might take the "gds" route, as far as is known."""
         return self._connected().gds_is_possible(_file(file), _device(device))
 
     def watch(self) -> Iterator[Completion]:
-        """Every completion of this user from now on; for root and operators, everyone's."""
+        """Yields this user's completions from now on. Root and operators see every user's."""
         events = self._connected().watch()
-        # The generator keeps the client, and so the connection.
+        # `if self` makes the generator keep the client alive, and with it the connection.
         return (event for event in events if self)
 
     def stats(self) -> Stats:
@@ -337,7 +337,7 @@ class Client:
             connection.begin_closing()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process gets a client of the same daemon, or a private one of its own."""
+        """An unpickled client connects to the same daemon, or starts its own if that one is private."""
         return _reconnect, (self._socket, self._strict)
 
 
@@ -349,7 +349,7 @@ def connect(socket: Path | None = None, *, strict: bool | None = None) -> Client
     """Connects to `socket`, else GPUFERRY_SOCKET, else a daemon under /run/gpuferry, else a private one.
 
     `strict`, by default GPUFERRY_STRICT, makes the private daemon and every other fallback an error.
-    Otherwise each kind is logged once, to the logger "gpuferry".
+    Otherwise each kind of fallback is logged once, to the logger "gpuferry".
     """
     return Client(socket, strict=strict)
 
@@ -361,12 +361,12 @@ def tensor_in(buffer: Buffer, offset: int, shape: Sequence[int], dtype: torch.dt
     if not (count := math.prod(shape)):
         return torch.empty(shape, dtype=dtype, device="cpu")
     row = torch.frombuffer(buffer, dtype=dtype, count=count, offset=offset)
-    # DeepSpeed counts on a pinned row being no view, so that its slices keep that very object alive.
+    # A 1-D tensor must not be a view: DeepSpeed relies on its slices keeping this very object alive.
     return row if len(shape) == 1 else row.view(shape)
 
 
 _CLIENTS: weakref.WeakSet[Client] = weakref.WeakSet()
-# Connections until they have closed, which can be after their client has gone.
+# Connections that have not finished closing. One can outlive its client.
 _OPEN: set[_native.Connection] = set()
 _default: Client | None = None
 _default_lock = threading.Lock()
@@ -386,11 +386,11 @@ def _after_fork() -> None:
     _default_lock = threading.Lock()
     _OPEN.clear()
     for client in _CLIENTS:
-        client._forget_parent()
+        client._reset_connection()
 
 
 def _close_with_worker() -> None:
-    """A forked worker of multiprocessing ends without running `atexit`."""
+    """Closes connections when a multiprocessing worker exits, since a forked worker skips `atexit`."""
     if "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process():
         sys.modules["multiprocessing.util"].Finalize(None, _at_exit, exitpriority=-100)
 

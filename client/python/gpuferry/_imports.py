@@ -1,9 +1,9 @@
-"""Keeps the daemon's import of a CUDA tensor for as long as its storage has that memory, and no longer.
+"""Keeps a CUDA tensor imported in the daemon exactly as long as its storage owns that memory.
 
-CUDA does not define what freeing imported memory does, and PyTorch may free a segment as soon as no storage
-uses it. So each storage that has been in a transfer carries a `Hold`, which ends the import when the
-storage dies or is resized. A resize from C++ cannot be seen as it happens. It is noticed at the next
-`empty_cache` or transfer, whichever comes first.
+Freeing imported memory is undefined in CUDA, and PyTorch may free a segment as soon as no storage uses
+it. So each storage that has been in a transfer carries a `Hold`, which ends the import when the storage
+is freed or resized. A resize from C++ cannot be intercepted, so it is detected at the next `empty_cache`
+or transfer, whichever comes first.
 """
 
 import functools
@@ -26,24 +26,24 @@ def hold_of(owner: object) -> Hold | None:
 
 
 def track(storage: Any) -> None:
-    """PyTorch keeps a storage's Python object, with its attributes, for as long as the storage."""
+    """Attaches or updates a storage's `Hold`. PyTorch keeps the attribute as long as the storage lives."""
     if (hold := hold_of(storage)) is None:
         _guard_empty_cache()
         setattr(storage, _ATTRIBUTE, hold := Hold())
-        # This hides the method for this one storage. FSDP frees and allocates its storages through it.
+        # Override `resize_` on this storage alone. FSDP frees and reallocates its storages by calling it.
         storage.resize_ = functools.partial(_resize, weakref.ref(storage), hold)
         _storages[id(storage)] = storage
     hold.follow(storage.data_ptr(), storage.nbytes())
 
 
-def _owned(storage: Any) -> Any:
-    """Before PyTorch 2.10, a storage that was reached by a weak reference does not keep its memory."""
+def _with_strong_reference(storage: Any) -> Any:
+    """Before PyTorch 2.10, a storage obtained from a weak reference does not keep its memory alive."""
     getattr(storage, "_fix_weakref", lambda: None)()
     return storage
 
 
 def _resize(reference: weakref.ref[Any], hold: Hold, size: int) -> Any:
-    storage = _owned(reference())
+    storage = _with_strong_reference(reference())
     hold.follow(0, 0)
     return None if storage is None else type(storage).resize_(storage, size)
 
@@ -52,7 +52,7 @@ def _follow_if_accessible(storage: Any) -> None:
     try:
         track(storage)
     except RuntimeError:
-        # PyTorch forbids access to a compiled graph's output once the next run has taken its memory.
+        # PyTorch forbids access to a compiled graph's output once the next run has reused its memory.
         getattr(storage, _ATTRIBUTE).follow(0, 0)
 
 
@@ -60,7 +60,7 @@ def _after_closing_stale_imports(empty_cache: Callable[..., None]) -> Callable[.
     @functools.wraps(empty_cache)
     def guarded(*arguments: Any, **keywords: Any) -> None:
         for reference in _storages.valuerefs():
-            if (storage := _owned(reference())) is not None:
+            if (storage := _with_strong_reference(reference())) is not None:
                 _follow_if_accessible(storage)
         empty_cache(*arguments, **keywords)
 

@@ -1,7 +1,7 @@
 """Finds where a tensor, an array or a buffer keeps its bytes.
 
-The bytes of an object are those of its elements in row-major order. Where they do not lie that way in
-memory, a write takes a copy if the object can make one, and a read is refused.
+The bytes of an object are those of its elements in row-major order. If the object is not contiguous in
+that order, a write uses a copy where the object can make one, and a read is refused.
 """
 
 import math
@@ -11,13 +11,13 @@ from typing import Any, TypeAlias
 
 from . import _captures, _imports, _native
 
-# Address, length, whether it is on a GPU, and what keeps it allocated.
+# Address, length, whether it is on a GPU, and the object that keeps it allocated.
 Span: TypeAlias = tuple[int, int, bool, object]
 
-# A file offset and its memory. With two more, the file holds runs of that length, that far apart.
+# A file offset and its memory. A strided range adds the length of each run and their stride in the file.
 Range: TypeAlias = tuple[int, Span] | tuple[int, Span, int, int]
 
-# The CUDA stream or streams whose work comes first. With None, a transfer of GPU memory waits for all.
+# The CUDA stream or streams that a transfer waits for. With None, a transfer of GPU memory waits for all.
 Stream: TypeAlias = int | tuple[int, ...] | None
 
 _DLPACK_ON_GPU = {1: False, 2: True, 3: False, 13: True}
@@ -25,13 +25,13 @@ _LEGACY_STREAM = 1
 
 
 def describe(memory: Any, fills: bool) -> tuple[Span, Stream]:
-    """`fills` says that a read will write to the memory."""
+    """Returns the memory's span and stream. `fills` is true if a read will write into the memory."""
     if type(memory) is _native.Buffer:
         on_gpu = (device := memory.device) != "cpu"
-        return (memory.address, memory.nbytes, on_gpu, memory), _usual_streams(
+        return (memory.address, memory.nbytes, on_gpu, memory), _default_streams(
             lambda: device
         ) if on_gpu else None
-    # An object cannot come from a library that nobody has imported.
+    # If a library has not been imported, the object cannot be one of its types.
     if (torch := sys.modules.get("torch")) and isinstance(memory, torch.Tensor):
         return _tensor(torch, memory, fills)
     if (numpy := sys.modules.get("numpy")) and isinstance(memory, numpy.ndarray):
@@ -58,21 +58,21 @@ def describe_all(segments: Iterable[tuple[int, Any]], fills: bool) -> tuple[list
         ranges.append((offset, span))
         if span[2]:
             streams.add(stream)
-    return ranges, all_of(streams)
+    return ranges, merge_streams(streams)
 
 
 def as_tuple(stream: Stream) -> tuple[int, ...]:
     return (stream,) if isinstance(stream, int) else stream or ()
 
 
-def all_of(streams: Iterable[Stream]) -> Stream:
-    """What one transfer must follow, given what each of its GPU ranges must."""
+def merge_streams(streams: Iterable[Stream]) -> Stream:
+    """The streams that one transfer must wait for, given those of each of its GPU ranges."""
     distinct = set(streams)
     return None if None in distinct else tuple({it for stream in distinct for it in as_tuple(stream)}) or None
 
 
-def _usual_streams(device: Callable[[], str | int]) -> Stream:
-    """GPU memory that names no stream follows all, or during a graph capture of PyTorch's these two."""
+def _default_streams(device: Callable[[], str | int]) -> Stream:
+    """Without a known stream: all streams or, during a graph capture, the current and legacy streams."""
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
         return None
@@ -80,7 +80,7 @@ def _usual_streams(device: Callable[[], str | int]) -> Stream:
     return _native.ALL_STREAMS, torch.cuda.current_stream(device()).cuda_stream, _LEGACY_STREAM
 
 
-def _scattered(kind: str, remedy: str) -> ValueError:
+def _not_contiguous(kind: str, remedy: str) -> ValueError:
     return ValueError(f"the {kind} is not contiguous in row-major order; {remedy}")
 
 
@@ -90,7 +90,7 @@ def _check_writable(read_only: bool, fills: bool) -> None:
 
 
 def is_dense(tensor: Any) -> bool:
-    """Whether a torch tensor is no more than strided elements in its own storage."""
+    """Whether a torch tensor is a plain strided tensor, whose elements are all in its own storage."""
     torch = sys.modules["torch"]
     is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     return is_plain and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
@@ -106,9 +106,9 @@ def _tensor(torch: Any, tensor: Any, fills: bool) -> tuple[Span, Stream]:
         raise TypeError(f"cannot transfer a tensor on {tensor.device}; move it to cpu or cuda")
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         if fills:
-            raise _scattered("tensor", "read into a contiguous one, and copy from that")
+            raise _not_contiguous("tensor", "read into a contiguous one, and copy from that")
         tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    # The storage, since `tensor.data = ...` would let the tensor outlive its memory.
+    # Keep the storage alive, not the tensor: `tensor.data = ...` could free the tensor's memory.
     storage, nbytes = tensor.untyped_storage(), tensor.nbytes
     if nbytes and tensor.storage_offset() * tensor.element_size() + nbytes > storage.nbytes():
         raise ValueError("the tensor's storage has been freed or shrunk; gather or allocate it first")
@@ -124,7 +124,7 @@ def _array(numpy: Any, array: Any, fills: bool) -> Span:
     _check_writable(not array.flags.writeable, fills)
     if not array.flags.c_contiguous:
         if fills:
-            raise _scattered("array", "read into a contiguous one, and copy from that")
+            raise _not_contiguous("array", "read into a contiguous one, and copy from that")
         array = numpy.ascontiguousarray(array)
     return array.__array_interface__["data"][0], array.nbytes, False, array
 
@@ -135,7 +135,7 @@ def _view(view: memoryview, fills: bool) -> Span:
     _check_writable(view.readonly, fills)
     if not view.c_contiguous:
         if fills:
-            raise _scattered("buffer", "read into a contiguous one, and copy from that")
+            raise _not_contiguous("buffer", "read into a contiguous one, and copy from that")
         view = memoryview(view.tobytes())
     # While the view lives, its object cannot be resized or closed.
     return _native.address_of(view.cast("B")) if view.nbytes else 0, view.nbytes, False, view
@@ -145,7 +145,7 @@ def _check_row_major(shape: Sequence[int], strides: Sequence[int] | None, unit: 
     expected = unit
     for length, stride in zip(reversed(shape), reversed(strides or ()), strict=False):
         if length > 1 and stride != expected and 0 not in shape:
-            raise _scattered("array", "give a contiguous copy")
+            raise _not_contiguous("array", "give a contiguous copy")
         expected *= length
 
 
@@ -153,13 +153,13 @@ def _cuda_array(owner: object, interface: dict[str, Any], fills: bool) -> tuple[
     address, read_only = interface["data"]
     _check_writable(read_only, fills)
     if interface.get("mask") is not None:
-        raise TypeError("a masked array has no plain bytes; give its data")
+        raise TypeError("cannot transfer a masked array; give its data without the mask")
     kind, size = interface["typestr"][1], int(interface["typestr"][2:].partition("[")[0])
     size *= 4 if kind == "U" else 1
     _check_row_major(interface["shape"], interface.get("strides"), size)
     nbytes, stream = size * math.prod(interface["shape"]), interface.get("stream")
     if stream is None:
-        stream = _usual_streams(lambda: _native.gpu_of(address)) if nbytes else _LEGACY_STREAM
+        stream = _default_streams(lambda: _native.gpu_of(address)) if nbytes else _LEGACY_STREAM
     return (address or 0, nbytes, True, owner), stream
 
 
@@ -167,7 +167,7 @@ def _dlpack(memory: Any, fills: bool) -> tuple[Span, Stream]:
     on_gpu = _DLPACK_ON_GPU.get(int(memory.__dlpack_device__()[0]))
     if on_gpu is None:
         raise TypeError("the array is in neither host nor CUDA memory; copy it to one of those")
-    # The producer puts its work ahead of this stream.
+    # The DLPack producer makes this stream wait for its pending work.
     stream = _LEGACY_STREAM if on_gpu else None
     try:
         capsule = memory.__dlpack__(stream=stream, max_version=(1, 0), copy=False)

@@ -1,4 +1,4 @@
-"""Pins the integrations' buffers. Copies work without that, so a failure only makes them slower."""
+"""Pins the integrations' buffers. GPU copies work without pinning, so a failure only makes them slower."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""Shared buffers that are used again. New ones are slow: the kernel must find and zero their pages."""
+"""Pools of shared buffers. A new buffer is slow to make: the kernel must allocate and zero its pages."""
 
 import os
 import weakref
@@ -9,15 +9,15 @@ from ._native import Buffer
 
 
 class Pool:
-    """Buffers of one size. A lent one comes back when the object that `borrow` returned has gone.
+    """Buffers of one size. A buffer returns to the pool when the object that `borrow` returned is freed.
 
-    Tensors made on that object keep it, and a transfer keeps the owners of its spans.
+    Tensors built on that object keep it alive, and so do transfers that use its memory.
     """
 
-    def __init__(self, nbytes: int, most_idle: int) -> None:
+    def __init__(self, nbytes: int, max_idle: int) -> None:
         self.nbytes = nbytes
-        self._idle: deque[Buffer] = deque(maxlen=most_idle)
-        # A child shares these pages with its parent, who goes on using them.
+        self._idle: deque[Buffer] = deque(maxlen=max_idle)
+        # A forked child must not use these buffers: their pages are shared, and the parent still uses them.
         os.register_at_fork(after_in_child=self._abandon)
 
     def _abandon(self) -> None:
@@ -28,10 +28,10 @@ class Pool:
             buffer = self._idle.pop()
         except IndexError:
             buffer = _native.alloc(self.nbytes, "cpu")
-        loan = buffer[:]
-        weakref.finalize(loan, self._idle.append, buffer)
-        return loan
+        borrowed = buffer[:]
+        weakref.finalize(borrowed, self._idle.append, buffer)
+        return borrowed
 
 
-# For small pieces on their way to or from a file.
-SCRATCH = Pool(4 << 20, most_idle=8)
+# Staging buffers for small reads and writes.
+SCRATCH = Pool(4 << 20, max_idle=8)

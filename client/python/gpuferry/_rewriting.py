@@ -1,4 +1,4 @@
-"""A file that was being written through an atomic handle is lost when its daemon restarts."""
+"""Retries writes through an atomic handle, whose uncommitted file is lost when the daemon restarts."""
 
 import errno
 from collections.abc import Callable
@@ -6,12 +6,12 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-ATTEMPTS = 4
+MAX_ATTEMPTS = 4
 
 
-def repeat_if_lost(write_file: Callable[[], T]) -> T:
-    """Writes the whole file again after each such loss, up to a limit."""
-    for _ in range(ATTEMPTS - 1):
+def retry_after_restart(write_file: Callable[[], T]) -> T:
+    """Calls `write_file` again each time that it fails with ESTALE, up to `MAX_ATTEMPTS` calls in all."""
+    for _ in range(MAX_ATTEMPTS - 1):
         try:
             return write_file()
         except OSError as error:

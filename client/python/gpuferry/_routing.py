@@ -11,8 +11,8 @@ from ._client import Client, Copy, File, Priority, Route
 from ._memory import Range, Stream
 from ._native import Future
 
-# The least length of range for which the route "auto" takes GPUDirect Storage.
-GDS_RANGE = 256 << 10
+# The shortest range for which the route "auto" takes GPUDirect Storage.
+MIN_GDS_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -49,16 +49,16 @@ class Routing:
         copy = os.environ.get("GPUFERRY_COPY") if self.copy == "auto" else self.copy
         if copy == "client" or not ferry.gds_is_possible(file, gpu):
             return False
-        # That answer is yes until a transfer has shown otherwise.
-        trial = torch.empty(GDS_RANGE, dtype=torch.uint8, device=gpu)
+        # `gds_is_possible` is true until a transfer has shown otherwise, so make a trial read.
+        trial = torch.empty(MIN_GDS_BYTES, dtype=torch.uint8, device=gpu)
         try:
             return ferry.read(file, trial, copy="daemon").result().route == "gds"
         except OSError:
             return False
 
 
-def stop(futures: Iterable[Future]) -> None:
-    """Returns when none of these transfers touches its memory any more."""
+def cancel_and_wait(futures: Iterable[Future]) -> None:
+    """Cancels these transfers, and waits until none of them touches its memory any more."""
     for future in futures:
         future.cancel()
         future.wait_reusable()

@@ -1,5 +1,5 @@
-"""Writes a file from start to end in a few large transfers: big pieces from where they are, and the
-small ones between them through a shared buffer."""
+"""Writes a file sequentially in a few large transfers. Large pieces are written from their own memory,
+and the small pieces between them are copied into a shared buffer."""
 
 from collections import deque
 
@@ -12,7 +12,7 @@ from .._pool import SCRATCH
 from .._routing import Routing
 
 BATCH_BYTES = 64 << 20
-BATCHES_AT_ONCE = 4
+MAX_BATCHES_IN_FLIGHT = 4
 
 
 class Appender:
@@ -24,11 +24,11 @@ class Appender:
 
     def _begin_batch(self) -> None:
         self._scratch, self._used, self._batch_start = SCRATCH.borrow(), 0, self.offset
-        # Each kind of memory is a transfer of its own: shared, ordinary, and each GPU stream's.
+        # Shared host memory, ordinary host memory and each GPU stream's memory get separate transfers.
         self._batch: dict[tuple[bool, torch.device | None, Stream], list[Range]] = {}
 
     def copy(self, data: bytes | memoryview) -> None:
-        """Appends bytes that need not last."""
+        """Appends a copy of `data`, which the caller may then change or free."""
         rest = memoryview(data)
         while rest:
             at = self._used + (self.offset - self._used) % 4096
@@ -41,7 +41,7 @@ class Appender:
             self._add((self._scratch.address + at, count, False, self._scratch), True, None, None)
 
     def refer(self, span: Span, device: torch.device, stream: Stream) -> None:
-        """Appends memory that stays as it is until `finish`."""
+        """Appends memory without copying it. The memory must not change until `finish` returns."""
         self._add(span, not span[2] and _native.shared_start(span[0], span[1]) is not None, device, stream)
         if self.offset - self._batch_start >= BATCH_BYTES:
             self._send()
@@ -58,7 +58,7 @@ class Appender:
             for kind, ranges in self._batch.items()
         ]
         self._pending.append(futures)
-        self._wait(BATCHES_AT_ONCE - 1)
+        self._wait(MAX_BATCHES_IN_FLIGHT - 1)
         self._begin_batch()
 
     def _wait(self, keep: int) -> None:

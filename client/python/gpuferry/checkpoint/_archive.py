@@ -1,6 +1,6 @@
 """One tensor as `torch.save` stores it: an uncompressed zip of a pickle and the storage's bytes.
 
-Making and parsing the wrapping here lets those bytes go between tensor and drive untouched.
+This module writes and parses the zip itself, so that the bytes can move directly between tensor and drive.
 """
 
 import functools
@@ -102,13 +102,13 @@ def _small_records(dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[bytes, b
 
 
 def head(tensor: torch.Tensor, offset: int, alignment: int) -> bytes:
-    """What goes before a tensor's bytes, so that in a file from `offset` on they are aligned."""
+    """The zip's bytes before the tensor data, padded to align that data if the zip starts at `offset`."""
     records, _ = _small_records(tensor.dtype, tuple(tensor.shape))
     return records + _local_header(_DATA, -(offset + len(records) + len(_local_header(_DATA))) % alignment)
 
 
 def tail(tensor: torch.Tensor, head: bytes, checksum: int) -> bytes:
-    """What goes after them."""
+    """The zip's bytes after the tensor data."""
     records, directory = _small_records(tensor.dtype, tuple(tensor.shape))
     directory += _directory_entry(_DATA, len(records), checksum, tensor.nbytes)
     descriptor = _descriptor(checksum, tensor.nbytes)
@@ -150,7 +150,7 @@ class _Window(io.RawIOBase):
 
 
 class _Unpickler(pickle.Unpickler):
-    """Knows only plain tensors, and builds none: a tensor becomes the arguments that would rebuild it."""
+    """Accepts only plain tensors. Instead of building one, it returns the arguments that would."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
@@ -168,13 +168,13 @@ class _Unpickler(pickle.Unpickler):
 
 
 def locate(descriptor: int, offset: int, length: int) -> Stored | None:
-    """Finds the bytes of a plain, row-major tensor. For anything else, `torch.load` must judge."""
+    """Finds the bytes of a plain, row-major tensor. Returns None for anything that needs `torch.load`."""
     try:
         window = _Window(descriptor, offset, length)
         with zipfile.ZipFile(window) as archive:
             records = {record.filename.partition("/")[2]: record for record in archive.infolist()}
             for record in records.values():
-                # PyTorch writes 0 when checksums are off, and zipfile checks only those that it has.
+                # PyTorch writes 0 when checksums are off, and zipfile skips the check if CRC is unset.
                 if not record.CRC:
                     del record.CRC
             if "byteorder" in records and archive.read(records["byteorder"]) != b"little":

@@ -1,4 +1,4 @@
-"""The shared buffers that snapshots reuse. They are the process's, since each save has a new Writer."""
+"""The shared buffers that snapshots reuse. They belong to the process, since each save has a new Writer."""
 
 import os
 import threading
@@ -11,20 +11,20 @@ from .._native import Buffer
 class _Buffers:
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        # A buffer can come back during a garbage collection that starts under this lock.
+        # Reentrant: a garbage collection that starts under this lock can return a buffer.
         self.lock = threading.RLock()
         self.idle: list[Buffer] = []
-        self.lent = 0
-        # Whether a buffer that comes back is kept.
-        self.keeps = True
+        self.borrowed_bytes = 0
+        # Whether a returned buffer is kept for reuse.
+        self.keeps_returned = True
 
     def total(self) -> int:
-        return self.lent + sum(map(len, self.idle))
+        return self.borrowed_bytes + sum(map(len, self.idle))
 
     def give_back(self, buffer: Buffer) -> None:
         with self.lock:
-            self.lent -= len(buffer)
-            if self.keeps and self.total() + len(buffer) <= self.limit:
+            self.borrowed_bytes -= len(buffer)
+            if self.keeps_returned and self.total() + len(buffer) <= self.limit:
                 self.idle.append(buffer)
 
 
@@ -32,22 +32,22 @@ _buffers = _Buffers(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 
 
 
 def borrow(nbytes: int) -> Buffer | None:
-    """A buffer that comes back when this object has gone; None if that would pass the limit."""
+    """Borrows a buffer until the result is freed. Returns None if that would exceed the limit."""
     with _buffers.lock:
-        _buffers.keeps = True
+        _buffers.keeps_returned = True
         buffer = min((it for it in _buffers.idle if len(it) >= nbytes), key=len, default=None)
         if buffer is not None:
             _buffers.idle.remove(buffer)
-        elif _buffers.lent + nbytes > _buffers.limit:
+        elif _buffers.borrowed_bytes + nbytes > _buffers.limit:
             return None
         else:
-            # The state has outgrown these.
+            # The idle buffers are all too small for the state.
             _buffers.idle.clear()
             buffer = _native.alloc(nbytes, "cpu")
-        _buffers.lent += len(buffer)
-    loan = buffer[:]
-    weakref.finalize(loan, _buffers.give_back, buffer)
-    return loan
+        _buffers.borrowed_bytes += len(buffer)
+    borrowed = buffer[:]
+    weakref.finalize(borrowed, _buffers.give_back, buffer)
+    return borrowed
 
 
 def buffer_bytes() -> int:
@@ -57,7 +57,7 @@ def buffer_bytes() -> int:
 
 
 def set_buffer_limit(nbytes: int) -> int:
-    """Caps that memory, and returns the previous cap: at first, a quarter of the host's memory.
+    """Caps the memory for snapshots, and returns the previous cap. The default is a quarter of RAM.
 
     A snapshot that does not fit waits for earlier saves, and then takes ordinary memory if it must.
     """
@@ -75,14 +75,14 @@ def limit() -> int:
 
 
 def release_buffers() -> None:
-    """Frees that memory: the idle now, and the rest as its saves end. The next snapshot allocates again."""
+    """Frees idle snapshot buffers now, and the rest as their saves end. Later snapshots allocate again."""
     with _buffers.lock:
-        _buffers.keeps = False
+        _buffers.keeps_returned = False
         _buffers.idle.clear()
 
 
 def _after_fork() -> None:
-    """The parent goes on using the pages that a child sees."""
+    """Gives a forked child an empty pool: the inherited pages are shared, and the parent still uses them."""
     global _buffers
     _buffers = _Buffers(_buffers.limit)
 

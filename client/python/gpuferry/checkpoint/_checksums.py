@@ -16,8 +16,8 @@ from .._memory import Span
 from .._pinning import pin_if_possible
 from .._pool import Pool
 
-PIECES_AT_ONCE = 3
-_PIECES = Pool(4 << 20, most_idle=PIECES_AT_ONCE)
+MAX_IN_FLIGHT = 3
+_PIECES = Pool(4 << 20, max_idle=MAX_IN_FLIGHT)
 # In a CRC, the highest bit is the lowest power of x.
 _POLYNOMIAL, _ONE = 0xEDB8_8320, 1 << 31
 
@@ -44,15 +44,15 @@ def _join(first: int, second: int, second_length: int) -> int:
 
 
 class Checksums:
-    """Those of one file's tensors. All are 0 after `torch.serialization.set_crc32_options(False)`."""
+    """Computes one file's CRCs. All are 0 after `torch.serialization.set_crc32_options(False)`."""
 
     def __init__(self) -> None:
         self._is_on = torch.serialization.get_crc32_options()
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._rooms: list[torch.Tensor] = []
+        self._buffers: list[torch.Tensor] = []
 
     def of(self, span: Span) -> int:
-        """For a tensor's span. On a GPU, this comes after the work that the current stream holds."""
+        """The CRC of a span. On a GPU, it is computed after the work queued on the current stream."""
         address, nbytes, on_gpu, _ = span
         if not (self._is_on and nbytes):
             return 0
@@ -62,38 +62,38 @@ class Checksums:
         data = torch.empty(0, dtype=torch.uint8, device=storage.device)
         return self._from_gpu(data.set_(storage, address - storage.data_ptr(), (nbytes,), (1,)))
 
-    def _room(self, index: int, gpu: torch.device) -> torch.Tensor:
-        if index == len(self._rooms):
+    def _buffer(self, index: int, gpu: torch.device) -> torch.Tensor:
+        if index == len(self._buffers):
             pin_if_possible(buffer := _PIECES.borrow(), gpu.index)
-            self._rooms.append(tensor_in(buffer, 0, (len(buffer),), torch.uint8))
-        return self._rooms[index]
+            self._buffers.append(tensor_in(buffer, 0, (len(buffer),), torch.uint8))
+        return self._buffers[index]
 
     def _from_gpu(self, data: torch.Tensor) -> int:
         if data.device not in self._streams:
             self._streams[data.device] = torch.cuda.Stream(data.device)
         stream, checksum = self._streams[data.device], 0
         pieces = data.split(_PIECES.nbytes)
-        rooms = [self._room(index, data.device) for index in range(min(len(pieces), PIECES_AT_ONCE))]
+        buffers = [self._buffer(index, data.device) for index in range(min(len(pieces), MAX_IN_FLIGHT))]
         copies: deque[tuple[torch.Tensor, torch.cuda.Event]] = deque()
 
         def add_oldest() -> None:
             nonlocal checksum
-            room, has_landed = copies.popleft()
-            has_landed.synchronize()
-            checksum = _join(checksum, _native.crc32(room.data_ptr(), len(room)), len(room))
+            on_host, copied = copies.popleft()
+            copied.synchronize()
+            checksum = _join(checksum, _native.crc32(on_host.data_ptr(), len(on_host)), len(on_host))
 
         stream.wait_stream(torch.cuda.current_stream(data.device))
         try:
             with torch.cuda.stream(stream):
                 for index, piece in enumerate(pieces):
-                    if len(copies) == len(rooms):
+                    if len(copies) == len(buffers):
                         add_oldest()
-                    room = rooms[index % len(rooms)][: len(piece)].copy_(piece, non_blocking=True)
-                    copies.append((room, stream.record_event()))
+                    on_host = buffers[index % len(buffers)][: len(piece)].copy_(piece, non_blocking=True)
+                    copies.append((on_host, stream.record_event()))
             while copies:
                 add_oldest()
         except BaseException:
-            # The buffers go back to the pool, where no copy may land.
+            # The buffers return to the pool, so no copy into them may still be in flight.
             stream.synchronize()
             raise
         return checksum

@@ -1,8 +1,8 @@
 """A checkpoint's directory.
 
-Every data file has a new name, so a save touches nothing of an earlier one until its metadata has
-replaced that one's. Its coordinator holds a lock on a marker meanwhile, which keeps other saves from
-taking its files for leftovers.
+Every data file gets a unique name, so an earlier checkpoint stays intact until the new metadata replaces
+the old. During a save, its coordinator holds a lock on a marker file, which stops other saves from
+deleting its data files as leftovers.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ _MARKER = ".gpuferry-save-"
 
 
 def make(folder: Path) -> None:
-    """Makes it and its parents, durably."""
+    """Creates the directory and its parents, durably."""
     missing = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for path in missing:
@@ -26,7 +26,7 @@ def make(folder: Path) -> None:
             try:
                 os.fsync(descriptor)
             except OSError as error:
-                # Some network filesystems have no such call, and do not need it.
+                # Some network filesystems cannot fsync a directory, and do not need it.
                 if error.errno != errno.EINVAL:
                     raise
             finally:
@@ -44,7 +44,7 @@ def new_data_file(rank: int) -> str:
 
 
 class Claim:
-    """A save under way, until `end` is called or this is dropped. Its data files start with `prefix`."""
+    """Marks a save as in progress until `end` is called or this is freed. Its files start with `prefix`."""
 
     def __init__(self, folder: Path, prefix: str) -> None:
         self._folder, self._prefix = folder, prefix
@@ -55,20 +55,20 @@ class Claim:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
 
     def leftovers(self, own: set[str]) -> list[Path]:
-        """The files of saves that have ended. Once this one has committed, nothing refers to them.
+        """Lists the files of earlier saves, which nothing refers to once this save has committed.
 
-        While another save is under way there is no telling which those are, and the later one sees to it.
+        While another save is in progress the list is empty, and the later save removes the files instead.
         """
         data = [path for path in self._folder.glob(f"{self._prefix}*.distcp") if path.name not in own]
         markers = set(self._folder.glob(f"{_MARKER}{self._prefix}*")) - {self._marker}
-        return [] if any(map(self._is_under_way, markers)) else [*data, *markers]
+        return [] if any(map(self._is_in_progress, markers)) else [*data, *markers]
 
-    def _is_under_way(self, marker: Path) -> bool:
+    def _is_in_progress(self, marker: Path) -> bool:
         try:
             with open(marker, "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                # A new marker is not locked at once.
+                # A recent marker counts even without a lock: its save may not have locked it yet.
                 return os.fstat(file.fileno()).st_mtime > self._marker.stat().st_mtime - 1
         except OSError as error:
-            # Where locks do not work, a marker is believed.
+            # Where locks do not work, any marker counts as a save in progress.
             return not isinstance(error, FileNotFoundError)

@@ -1,4 +1,4 @@
-"""`gpuferry.checkpoint.Reader`."""
+"""The storage reader for torch.distributed.checkpoint."""
 
 import dataclasses
 import functools
@@ -20,22 +20,22 @@ from .._boxes import Box
 from .._cache import is_resident
 from .._client import Copy, Priority, Route, default_client
 from .._memory import Range, Stream, describe, is_dense
-from .._routing import GDS_RANGE, Routing, stop
+from .._routing import MIN_GDS_BYTES, Routing, cancel_and_wait
 from ._archive import Stored, locate
 
 BATCH_BYTES = 128 << 20
-BATCHES_AT_ONCE = 3
+MAX_BATCHES_IN_FLIGHT = 3
 
 
 @dataclasses.dataclass
 class _Batch:
-    # Each item with the tensor being filled, and whether that is the planner's own.
+    # Each item, the tensor being filled, and whether that is the planner's tensor or a temporary.
     items: list[tuple[ReadItem, torch.Tensor, bool]] = dataclasses.field(default_factory=list)
     futures: list[_native.Future] = dataclasses.field(default_factory=list)
 
 
 class Reader(FileSystemReader):
-    """For `dcp.load`, of what `Writer` or the stock FileSystemWriter wrote.
+    """For `dcp.load`. Reads checkpoints written by `Writer` or the stock FileSystemWriter.
 
     Plain tensors are read through the daemon, and only the part that this rank needs. The rest, such
     as objects and compressed items, is left to the stock reader. `route` and `copy` are those of
@@ -84,15 +84,15 @@ class Reader(FileSystemReader):
                 for batch in self._batches(path, items, others):
                     pending.append(_Batch())
                     self._start(pending[-1], path, batch, planner, plan.storage_data or (), takes_gds)
-                    while len(pending) > BATCHES_AT_ONCE:
+                    while len(pending) > MAX_BATCHES_IN_FLIGHT:
                         _finish(pending[0], planner)
                         pending.popleft()
             while pending:
                 _finish(pending[0], planner)
                 pending.popleft()
         finally:
-            # After a failure, nothing may go on changing the caller's tensors.
-            stop(future for batch in pending for future in batch.futures)
+            # After a failure, no transfer may keep writing to the caller's tensors.
+            cancel_and_wait(future for batch in pending for future in batch.futures)
         return super().read_data(dataclasses.replace(plan, items=others), planner)
 
     def _takes_gds(self, path: Path, gpu: torch.device) -> bool:
@@ -140,14 +140,14 @@ class Reader(FileSystemReader):
         shared: Any,
         takes_gds: Callable[[torch.device], bool],
     ) -> None:
-        # Another planner may hand out one scratch tensor again and again, or change what it commits.
-        is_usual = all(
+        # A custom planner may return the same scratch tensor for every item, or change what it commits.
+        is_default = all(
             getattr(type(planner), name) is getattr(DefaultLoadPlanner, name)
             for name in ("resolve_tensor", "transform_tensor", "commit_tensor")
         )
         transfers: dict[tuple[bool, torch.device, Stream], list[Range]] = {}
         for item, stored in items:
-            tensor = planner.resolve_tensor(item).detach() if is_usual else None
+            tensor = planner.resolve_tensor(item).detach() if is_default else None
             is_direct = tensor is not None and _can_fill(tensor, item, stored)
             if tensor is None or not is_direct:
                 tensor = torch.empty(item.lengths, dtype=stored.dtype, device="cpu")
@@ -155,7 +155,7 @@ class Reader(FileSystemReader):
             span, stream = describe(tensor, fills=True)
             cached = self._cached
             if cached is None:
-                is_long = tensor.is_cuda and box.is_unbroken and box.nbytes >= GDS_RANGE
+                is_long = tensor.is_cuda and box.is_contiguous and box.nbytes >= MIN_GDS_BYTES
                 cached = item.storage_index in shared and not (is_long and takes_gds(tensor.device))
             transfers.setdefault((cached, tensor.device, stream), []).extend(box.ranges(span))
             batch.items.append((item, tensor, is_direct))

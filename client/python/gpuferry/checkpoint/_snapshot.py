@@ -1,7 +1,7 @@
 """A copy of the training state for an async save, and the order in which such saves run.
 
-PyTorch starts a thread for each async save. Two at once would mix their collectives up, and an older
-one could commit last. So each waits for the one before, on its own thread.
+PyTorch starts a thread for each async save. Two saves at once would interleave their collectives, and
+the older could commit last. So each save waits, on its own thread, for the previous one.
 """
 
 import contextlib
@@ -22,28 +22,28 @@ from .._memory import is_dense
 from .._pinning import pin_if_possible
 from . import _buffers
 
-# From this size on, a tensor starts on a page, both in a snapshot and in a file.
+# A tensor of at least this size is page-aligned, both in a snapshot and in a file.
 PAGE_ALIGNED = 64 << 10
-# A snapshot that no thread has taken up by then holds nobody back.
+# If no thread starts to save a snapshot within this time, later saves stop waiting for it.
 _UNCLAIMED_SECONDS = 120
 
 
 class _Turn:
     def __init__(self, snapshot: "Snapshot") -> None:
         self.snapshot = weakref.ref(snapshot)
-        self.maker, self.made = threading.current_thread(), time.monotonic()
+        self.creator, self.created = threading.current_thread(), time.monotonic()
         self.saver: threading.Thread | None = None
 
     def is_over(self) -> bool:
         if self.snapshot() is None:
-            # Its tensors go just after it, on the saver's thread, and only then is their buffer free.
+            # The saver's thread frees the tensors, and so their buffer, just after the snapshot.
             saver, self.saver = self.saver, None
-            if saver is not None and saver not in (self.maker, threading.current_thread()):
+            if saver is not None and saver not in (self.creator, threading.current_thread()):
                 saver.join(0.05)
             return True
         if self.saver is None:
-            return time.monotonic() - self.made > _UNCLAIMED_SECONDS
-        return self.saver is self.maker or not self.saver.is_alive()
+            return time.monotonic() - self.created > _UNCLAIMED_SECONDS
+        return self.saver is self.creator or not self.saver.is_alive()
 
 
 _turns: list[_Turn] = []
@@ -51,7 +51,7 @@ os.register_at_fork(after_in_child=_turns.clear)
 
 
 def wait_for_earlier_saves() -> None:
-    """For all of them or, on the thread of an async save, for those before it."""
+    """Waits for all async saves or, on the thread of an async save, for those requested before it."""
     for turn in list(_turns):
         if turn.saver is threading.current_thread() and turn.snapshot() is not None:
             return
@@ -60,7 +60,7 @@ def wait_for_earlier_saves() -> None:
 
 
 class Snapshot(dict[str, Any]):
-    """A save takes its turn when it first looks inside, or pickles this for the saving process."""
+    """A copied state dict. A save waits for its turn when it first calls `items` or pickles the dict."""
 
     def __init__(self, state: Mapping[str, Any], begin: Callable[[], None]) -> None:
         super().__init__(state)
@@ -69,9 +69,9 @@ class Snapshot(dict[str, Any]):
         _turns.append(self._turn)
 
     def _take_turn(self) -> None:
-        if self._turn.saver in (None, self._turn.maker):
+        if self._turn.saver in (None, self._turn.creator):
             self._turn.saver = threading.current_thread()
-            if self._turn.saver is not self._turn.maker:
+            if self._turn.saver is not self._turn.creator:
                 self._begin()
             wait_for_earlier_saves()
 
@@ -84,7 +84,7 @@ class Snapshot(dict[str, Any]):
 
 
 def _replace(value: Any, change: Callable[[torch.Tensor], torch.Tensor], other: Callable[[Any], Any]) -> Any:
-    """Rebuilds containers and distributed tensors, with `change` of plain tensors and `other` of the rest."""
+    """Rebuilds a nested state, applying `change` to plain tensors and `other` to every other leaf."""
     if isinstance(value, ShardedTensor):
         shards = [Shard(change(shard.tensor), shard.metadata) for shard in value.local_shards()]
         sharded = torch.Tensor._make_wrapper_subclass(type(value), value.size(), dtype=value.dtype)
@@ -111,7 +111,7 @@ def _replace(value: Any, change: Callable[[torch.Tensor], torch.Tensor], other: 
 
 
 def take(state: Mapping[str, Any], begin: Callable[[], None]) -> Snapshot:
-    """`begin` is called on the thread that saves it."""
+    """Copies the state into a snapshot. `begin` is called later, on the thread that saves the snapshot."""
     tensors: dict[int, torch.Tensor] = {}
     _replace(state, lambda tensor: tensors.setdefault(id(tensor), tensor), lambda other: other)
     places, size = {}, 0
@@ -130,20 +130,20 @@ def take(state: Mapping[str, Any], begin: Callable[[], None]) -> Snapshot:
 
     copies = {}
     with torch.no_grad(), contextlib.ExitStack() as at_end:
-        # After a failure too, since the buffer is then lent again or unpinned.
+        # Wait for the GPU copies even after a failure, since the buffer is then reused or unpinned.
         for gpu in gpus:
             at_end.callback(torch.cuda.current_stream(gpu).synchronize)
         for key, tensor in tensors.items():
             shape, dtype = tensor.shape, tensor.dtype
-            room = (
+            staged = (
                 torch.empty(shape, dtype=dtype, device="cpu")
                 if buffer is None
                 else tensor_in(buffer, places[key], shape, dtype)
             )
-            room.copy_(tensor, non_blocking=tensor.is_cuda)
-            # Its class or attributes may tell the planner that it is a shard.
+            staged.copy_(tensor, non_blocking=tensor.is_cuda)
+            # Keep the tensor's class and attributes, which may tell the planner that it is a shard.
             copies[key] = (
-                room.as_subclass(type(tensor)) if hasattr(tensor, "__create_write_items__") else room
+                staged.as_subclass(type(tensor)) if hasattr(tensor, "__create_write_items__") else staged
             )
             vars(copies[key]).update(vars(tensor))
         return Snapshot(_replace(state, lambda tensor: copies[id(tensor)], copy.deepcopy), begin)

@@ -1,4 +1,4 @@
-"""`gpuferry.checkpoint.Writer`."""
+"""The storage writer for torch.distributed.checkpoint."""
 
 import contextlib
 import ctypes
@@ -23,7 +23,7 @@ from torch.futures import Future
 
 from .._client import Copy, Priority, Route, default_client
 from .._memory import describe, is_dense
-from .._rewriting import repeat_if_lost
+from .._rewriting import retry_after_restart
 from .._routing import Routing
 from . import _archive, _folder, _snapshot
 from ._appender import Appender
@@ -31,7 +31,7 @@ from ._checksums import Checksums
 
 
 class _Destination(NamedTuple):
-    """The writer's path and the working directory when an async save was asked for. Both may change."""
+    """The writer's path and the working directory when an async save was requested. Both may change later."""
 
     path: str | os.PathLike[str]
     directory: str
@@ -52,10 +52,10 @@ class _Save:
 class Writer(StorageWriter, AsyncStager):
     """For `dcp.save` and `dcp.async_save`. Each rank writes one file, and the metadata is committed last.
 
-    A save that fails or is killed leaves an earlier checkpoint at the same path whole. An async save
-    copies the state into reused shared buffers and returns. `priority` is "bulk" for those, and else
-    "normal". Without `overwrite`, an existing checkpoint is an error. `route` and `copy` are those of
-    `Client.write`, for tensors that are written from a GPU. An async save writes none from there.
+    A save that fails or is killed leaves an earlier checkpoint at the same path intact. An async save
+    copies the state into reused shared buffers and returns. `priority` defaults to "bulk" for async saves
+    and "normal" for others. Without `overwrite`, an existing checkpoint is an error. `route` and `copy` are
+    those of `Client.write`, for tensors written from a GPU. An async save writes only from host memory.
     """
 
     _synchronize_after_execute = False
@@ -135,11 +135,9 @@ class Writer(StorageWriter, AsyncStager):
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         save: _Save = self._thread.save
         if not self.overwrite and save.metadata.exists():
-            raise FileExistsError(
-                errno.EEXIST, "a checkpoint is there, and overwrite is off", str(save.folder)
-            )
+            raise FileExistsError(errno.EEXIST, "a checkpoint exists, and overwrite is off", str(save.folder))
         if not save.is_collective and (save.folder / ".metadata").exists():
-            why = "a collective checkpoint is there, which would hide this one; remove it, or save elsewhere"
+            why = "a collective checkpoint exists and would hide this one; remove it, or save elsewhere"
             raise FileExistsError(errno.EEXIST, why, str(save.folder))
         _folder.make(save.folder)
         return plan
@@ -147,17 +145,17 @@ class Writer(StorageWriter, AsyncStager):
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         save: _Save = self._thread.save
         save.claim = _folder.Claim(save.folder, "__" if save.is_collective else f"__{save.rank}_")
-        # Nothing goes in the plans: a planner may use those of an earlier save again.
+        # Store nothing in the plans: a planner may reuse the plans of an earlier save.
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         done: Future[list[WriteResult]] = Future()
-        done.set_result(repeat_if_lost(lambda: self._write_file(plan, planner)) if plan.items else [])
+        done.set_result(retry_after_restart(lambda: self._write_file(plan, planner)) if plan.items else [])
         return done
 
     def _write_file(self, plan: SavePlan, planner: SavePlanner) -> list[WriteResult]:
         ferry, name, results = default_client(), _folder.new_data_file(self._thread.save.rank), []
-        path, size = self._thread.save.folder / name, sum(map(_room, plan.items))
+        path, size = self._thread.save.folder / name, sum(map(_max_stored_bytes, plan.items))
         # An async save's snapshot is in host memory.
         device = "cuda" if not self._destination() and torch.cuda.is_initialized() else None
         with ferry.open(path, "atomic", expected_size=size, device=device) as handle:
@@ -188,8 +186,8 @@ class Writer(StorageWriter, AsyncStager):
                 path.unlink()
 
 
-def _room(item: WriteItem) -> int:
-    """At least the bytes that a tensor takes in a file."""
+def _max_stored_bytes(item: WriteItem) -> int:
+    """An upper bound on the bytes that a tensor takes in the file, for preallocation."""
     if item.tensor_data is None:
         return 0
     nbytes = math.prod(item.tensor_data.chunk.sizes) * item.tensor_data.properties.dtype.itemsize
@@ -211,5 +209,5 @@ def _append(file: Appender, data: torch.Tensor | io.BytesIO, checksums: Checksum
         file.refer(span, data.device, stream)
     else:
         file.copy(ctypes.string_at(span[0], span[1]))
-    # Last, so that a large tensor is on its way meanwhile.
+    # Compute the checksum last, so that a large tensor's write is in flight meanwhile.
     file.copy(_archive.tail(data, head, checksums.of(span)))

@@ -33,7 +33,7 @@ def _patch(builders: ModuleType) -> None:
 
 
 class _Hook(importlib.abc.MetaPathFinder):
-    """Patches the builders as soon as they exist: DeepSpeed's own import goes on to probe them."""
+    """Patches the op builders as soon as they are imported, before DeepSpeed's import probes them."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -10,7 +10,7 @@ from typing import Any
 
 TESTED = ("0.19.", "0.20.")
 
-# Each builder's op, and what that offers.
+# For each builder: the name of its op, and the op's members.
 _OPS = {
     "AsyncIOBuilder": ("async_io", ["aio_handle", "aio_read", "aio_write", "deepspeed_memcpy"]),
     "GDSBuilder": ("gds", ["gds_handle"]),
@@ -39,7 +39,7 @@ def patch(builders: ModuleType) -> None:
 
 
 def _version(builders: ModuleType) -> str:
-    """DeepSpeed is only half imported, and the metadata may be another copy's. So this reads its file."""
+    """Reads the version file: DeepSpeed is still importing, and package metadata may be another copy's."""
     try:
         text = (Path(builders.__file__ or "").parents[2] / "git_version_info_installed.py").read_text()
     except (OSError, IndexError):
@@ -53,7 +53,7 @@ def _replace(builders: ModuleType, name: str, op: str, members: list[str]) -> No
         return SimpleNamespace(**{member: getattr(ops, member) for member in members})
 
     builder: Any = getattr(builders, name, None)
-    # Where an accelerator lacks an op, its name stands for None, or for a placeholder that many share.
+    # If the accelerator lacks an op, its builder is None, or a placeholder that many ops share.
     if getattr(builder, "NAME", None) != op:
         original, builder = builder, type(name, (), {"NAME": op, "name": op})
         setattr(builders, name, builder)

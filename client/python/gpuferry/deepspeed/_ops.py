@@ -25,9 +25,9 @@ __all__ = [
 ]
 
 
-def _switch(name: str, value: Any) -> bool:
+def _as_bool(name: str, value: Any) -> bool:
     if isinstance(value, str):
-        raise TypeError(f"{name} must be true or false, and not the text {value!r}")
+        raise TypeError(f"{name} must be a bool, not the string {value!r}")
     return bool(value)
 
 
@@ -45,9 +45,9 @@ class aio_handle:
         if min(block_size, queue_depth, intra_op_parallelism) < 1:
             raise ValueError("block_size, queue_depth and intra_op_parallelism must each be at least 1")
         self._block_size, self._queue_depth, self._parallelism = block_size, queue_depth, intra_op_parallelism
-        self._single_submit = _switch("single_submit", single_submit)
-        self._overlap_events = _switch("overlap_events", overlap_events)
-        # Within the daemon's bounds.
+        self._single_submit = _as_bool("single_submit", single_submit)
+        self._overlap_events = _as_bool("overlap_events", overlap_events)
+        # Clamp the settings to the daemon's limits.
         self._tuning = (
             min(block_size + -block_size % 4096, 64 << 20),
             min(queue_depth, 256),
@@ -82,13 +82,13 @@ class aio_handle:
         return self._lock
 
     def _is_used_in_place(self, buffer: torch.Tensor) -> bool:
-        """DeepSpeed copies any other tensor when a write is submitted, and callers may count on that."""
+        """Whether a write may skip the snapshot. DeepSpeed copies other tensors, and callers rely on it."""
         is_shared = buffer.is_cpu and _native.shared_start(buffer.data_ptr(), buffer.nbytes) is not None
         return buffer.is_contiguous() and (is_shared or buffer.is_pinned())
 
     def _submit(self, writes: bool, buffer: torch.Tensor, file: Path | int, offset: int, waits: bool) -> int:
         if not isinstance(buffer, torch.Tensor):
-            raise TypeError(f"the buffer must be a tensor, and not a {type(buffer).__name__}")
+            raise TypeError(f"the buffer must be a tensor, not a {type(buffer).__name__}")
         try:
             with self._locked():
                 if not writes:
@@ -106,7 +106,7 @@ class aio_handle:
     def _run(
         self, writes: bool, buffer: torch.Tensor, file: Path, validate: bool, waits: bool, offset: int
     ) -> int:
-        validate = _switch("validate", validate)
+        validate = _as_bool("validate", validate)
         with self._locked():
             if self._submit(writes, buffer, file, offset, waits) < 0:
                 return -1
@@ -117,7 +117,7 @@ class aio_handle:
         return result
 
     def _run_alone(self, writes: bool, buffer: torch.Tensor, file: Path, validate: bool, offset: int) -> int:
-        """Leaves the count of earlier operations for `wait`."""
+        """Runs one operation synchronously. The next `wait` still counts the earlier operations."""
         with self._locked():
             self._queue.drain()
             earlier, self._queue = self._queue, Queue(self._tuning)
@@ -133,11 +133,11 @@ class aio_handle:
         return self._run_alone(True, buffer, filename, validate, file_offset)
 
     def pread(self, buffer: torch.Tensor, filename: Path, validate: bool, *rest: Any, **named: Any) -> int:
-        """The rest are `async` and `file_offset`."""
+        """The remaining arguments are `async` and `file_offset`."""
         return self._run(False, buffer, filename, validate, *_waits_and_offset(rest, named))
 
     def pwrite(self, buffer: torch.Tensor, filename: Path, validate: bool, *rest: Any, **named: Any) -> int:
-        """The rest are `async` and `file_offset`."""
+        """The remaining arguments are `async` and `file_offset`."""
         return self._run(True, buffer, filename, validate, *_waits_and_offset(rest, named))
 
     def sync_pread(self, buffer: torch.Tensor, filename: Path, file_offset: int = 0) -> int:
@@ -179,7 +179,7 @@ class aio_handle:
 
 
 class gds_handle(aio_handle):
-    """The same for CUDA tensors, by GPUDirect Storage where that is real. Pinning keeps one imported."""
+    """`aio_handle` for CUDA tensors, by GPUDirect Storage if available. A pinned tensor stays imported."""
 
     _registrations: weakref.WeakValueDictionary[int, Registration] = weakref.WeakValueDictionary()
 
@@ -200,7 +200,7 @@ class gds_handle(aio_handle):
             self.unpin_device_tensor(tensor)
             registration = client().register(tensor)
             self._registrations[tensor.data_ptr()] = registration
-            # DeepSpeed never unpins, and pinning must not keep the memory.
+            # DeepSpeed never unpins, so end the registration when the tensor is freed.
             weakref.finalize(tensor, registration._forget)
         return True
 
@@ -211,7 +211,7 @@ class gds_handle(aio_handle):
 
 
 def _waits_and_offset(rest: tuple[Any, ...], named: dict[str, Any]) -> tuple[bool, int]:
-    """`async` cannot name a parameter in Python."""
+    """Parses `async` and `file_offset` by hand, since `async` is a keyword in Python."""
     given = dict(zip(("async", "file_offset"), rest, strict=False)) | named
     if (
         "async" not in given
@@ -219,7 +219,7 @@ def _waits_and_offset(rest: tuple[Any, ...], named: dict[str, Any]) -> tuple[boo
         or given.keys() - {"async", "file_offset"}
     ):
         raise TypeError("the arguments are buffer, filename, validate, async and, optionally, file_offset")
-    return not _switch("async", given["async"]), given.get("file_offset", 0)
+    return not _as_bool("async", given["async"]), given.get("file_offset", 0)
 
 
 def _validate(verb: str, buffer: torch.Tensor, path: Path, offset: int) -> None:

@@ -22,7 +22,7 @@ def new_locked(count: int, dtype: torch.dtype, for_cuda: bool = False) -> torch.
 
 
 def free(address: int) -> bool:
-    """The memory itself goes with its last view, so a stale one is harmless."""
+    """Forgets the tensor. Its memory is freed with its last view, so a stale view is harmless."""
     return _LOCKED.pop(address, None) is not None
 
 

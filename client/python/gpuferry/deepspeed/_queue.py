@@ -1,7 +1,7 @@
-"""A handle's operations between two waits.
+"""The operations that a DeepSpeed handle has submitted since its last wait.
 
-DeepSpeed's threads take operations in the order given, and the daemon's do not. So one that could see
-another's effect, in a file or in memory, first waits for those before it.
+DeepSpeed's threads run operations in submission order, but the daemon does not. So an operation that
+conflicts with an earlier one, in a file or in memory, first waits for all earlier operations.
 """
 
 import os
@@ -18,13 +18,13 @@ from .._client import READ, Client, Tuning, default_client, tensor_in
 from .._memory import Range, describe
 from .._pool import Pool
 
-# Reads up to this size travel together: a transfer of its own would cost more than the I/O.
-SMALL = 64 << 10
-GATHERED = 32
+# Reads up to this size are batched: a separate transfer for each would cost more than the I/O.
+MAX_BATCHED_BYTES = 64 << 10
+READS_PER_BATCH = 32
 
 _WRITE = ("write", "in_place", "normal", "auto")
-_SNAPSHOTS = Pool(8 << 20, most_idle=16)
-_announced = 0
+_SNAPSHOTS = Pool(8 << 20, max_idle=16)
+_announced_pid = 0
 
 
 class TransferError(RuntimeError, OSError):
@@ -32,18 +32,18 @@ class TransferError(RuntimeError, OSError):
 
 
 def client() -> Client:
-    """The process's client. The first use says which daemon that is."""
-    global _announced
+    """Returns the process's client. The first call in each process prints which daemon it uses."""
+    global _announced_pid
     ferry = default_client()
-    if _announced != os.getpid():
-        _announced = os.getpid()
+    if _announced_pid != os.getpid():
+        _announced_pid = os.getpid()
         daemon = "a private daemon" if ferry.is_private else f"the daemon at {ferry.socket!r}"
-        sys.stderr.write(f"gpuferry: process {_announced} runs DeepSpeed's I/O through {daemon}\n")
+        sys.stderr.write(f"gpuferry: process {_announced_pid} runs DeepSpeed's I/O through {daemon}\n")
     return ferry
 
 
-class _Spans:
-    """A set of half-open ranges, as their sorted edges."""
+class _IntervalSet:
+    """A set of half-open ranges, stored as a sorted list of their boundaries."""
 
     def __init__(self) -> None:
         self.edges: list[int] = []
@@ -58,37 +58,37 @@ class _Spans:
 
 
 @dataclass
-class _Use:
-    """What is pending on one file."""
+class _FileUse:
+    """The pending reads and writes of one file."""
 
     is_read: bool = False
-    written: _Spans = field(default_factory=_Spans)
+    written: _IntervalSet = field(default_factory=_IntervalSet)
 
 
 class Queue:
-    """Its user holds a lock around every call."""
+    """Not thread-safe: the caller holds a lock around every call."""
 
     def __init__(self, tuning: Tuning) -> None:
         self._tuning = tuning
         self._process = os.getpid()
-        # Each with what must happen at its end.
+        # Transfers in flight, each with an optional callback to run when it succeeds.
         self._pending: deque[tuple[_native.Future, Callable[[], object] | None]] = deque()
         self._failure: OSError | None = None
         self._count = 0
         self._forget_uses()
 
     def _forget_uses(self) -> None:
-        self._gathered: dict[str, list[Range]] = {}
-        self._opened: dict[tuple[str, bool], tuple[str, _Use]] = {}
-        self._files: dict[tuple[int, int], _Use] = {}
-        self._filled, self._sources = _Spans(), _Spans()
+        self._batches: dict[str, list[Range]] = {}
+        self._opened: dict[tuple[str, bool], tuple[str, _FileUse]] = {}
+        self._files: dict[tuple[int, int], _FileUse] = {}
+        self._targets, self._sources = _IntervalSet(), _IntervalSet()
 
-    def _use_of(self, descriptor: int) -> _Use:
+    def _use_of(self, descriptor: int) -> _FileUse:
         stat = os.fstat(descriptor)
-        return self._files.setdefault((stat.st_dev, stat.st_ino), _Use())
+        return self._files.setdefault((stat.st_dev, stat.st_ino), _FileUse())
 
-    def _open(self, path: str, writes: bool) -> tuple[str, _Use]:
-        """Opens as DeepSpeed does, so that a missing file shows at once and a new one is private."""
+    def _open(self, path: str, writes: bool) -> tuple[str, _FileUse]:
+        """Opens as DeepSpeed does, so that a missing file fails at once and a new file gets mode 0600."""
         if (opened := self._opened.get((path, writes))) is None:
             access = os.O_WRONLY | os.O_CREAT if writes else os.O_RDONLY
             descriptor = os.open(path, access | os.O_NONBLOCK, 0o600)
@@ -102,39 +102,40 @@ class Queue:
         return opened
 
     def read(self, tensor: torch.Tensor, path: str, offset: int) -> None:
-        landing = tensor if tensor.is_contiguous() else torch.empty(tensor.shape, dtype=tensor.dtype)
-        span, stream = describe(landing, fills=True)
+        destination = tensor if tensor.is_contiguous() else torch.empty(tensor.shape, dtype=tensor.dtype)
+        span, stream = describe(destination, fills=True)
         start, end = span[0], span[0] + span[1]
         file, use = self._open(path, False)
         if (
-            self._filled.overlaps(start, end)
+            self._targets.overlaps(start, end)
             or self._sources.overlaps(start, end)
             or use.written.overlaps(offset, offset + span[1])
         ):
             self.drain()
             file, use = self._open(path, False)
         use.is_read = True
-        self._filled.add(start, end)
-        if span[1] <= SMALL and landing is tensor and not span[2] and offset >= 0:
-            gathered = self._gathered.setdefault(file, [])
-            gathered.append((offset, span))
-            if len(gathered) == GATHERED:
-                self._send_gathered()
+        self._targets.add(start, end)
+        if span[1] <= MAX_BATCHED_BYTES and destination is tensor and not span[2] and offset >= 0:
+            batch = self._batches.setdefault(file, [])
+            batch.append((offset, span))
+            if len(batch) == READS_PER_BATCH:
+                self._submit_batches()
         else:
-            land = None if landing is tensor else lambda: tensor.detach().copy_(landing)
-            self._pending.append((client()._submit(file, [(offset, span)], READ, stream, self._tuning), land))
+            copy_back = None if destination is tensor else lambda: tensor.detach().copy_(destination)
+            future = client()._submit(file, [(offset, span)], READ, stream, self._tuning)
+            self._pending.append((future, copy_back))
         self._count += 1
 
     def write(self, tensor: torch.Tensor, file: str | int, offset: int, snapshot: bool) -> None:
         """With `snapshot`, the caller may change the tensor as soon as this returns."""
 
-        def open_file() -> tuple[str | int, _Use]:
+        def open_file() -> tuple[str | int, _FileUse]:
             return (file, self._use_of(file)) if isinstance(file, int) else self._open(file, True)
 
         target, use = open_file()
         start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
         may_be_filled = (
-            self._filled.overlaps(start, end) if tensor.is_contiguous() else bool(self._filled.edges)
+            self._targets.overlaps(start, end) if tensor.is_contiguous() else bool(self._targets.edges)
         )
         if may_be_filled or use.is_read or use.written.overlaps(offset, offset + tensor.nbytes):
             self.drain()
@@ -152,7 +153,7 @@ class Queue:
         self._pending.append((client()._submit(file, [(offset, span)], _WRITE, stream, self._tuning), None))
 
     def _write_snapshot(self, tensor: torch.Tensor, file: str | int, offset: int) -> None:
-        """Each piece is on its way while the next is copied."""
+        """Writes a copy of the tensor in pieces. Each piece is in flight while the next is copied."""
         data = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
         if data.numel() <= _SNAPSHOTS.nbytes // 8:
             return self._submit_write(data.to("cpu", copy=True), file, offset)
@@ -167,25 +168,25 @@ class Queue:
             self._submit_write(piece, file, offset + done)
             done += count
 
-    def _send_gathered(self) -> None:
-        while self._gathered:
-            file, ranges = self._gathered.popitem()
+    def _submit_batches(self) -> None:
+        while self._batches:
+            file, ranges = self._batches.popitem()
             self._pending.append((client()._submit(file, ranges, READ), None))
 
     def _collect(self, is_wanted: Callable[[_native.Future], bool]) -> None:
         while self._pending and is_wanted(self._pending[0][0]):
-            future, land = self._pending[0]
+            future, copy_back = self._pending[0]
             try:
                 future.result()
-                if land is not None:
-                    land()
+                if copy_back is not None:
+                    copy_back()
             except OSError as error:
                 self._failure = self._failure or error
             self._pending.popleft()
 
     def drain(self) -> None:
-        """Waits for everything. The count and any failure are kept for `wait`."""
-        self._send_gathered()
+        """Waits for all operations. The count and any failure are kept for `wait`."""
+        self._submit_batches()
         self._collect(lambda _: True)
         self._forget_uses()
 
@@ -200,5 +201,5 @@ class Queue:
         return self._process != os.getpid()
 
     def __del__(self) -> None:
-        if (self._pending or self._gathered) and not self.is_inherited() and not sys.is_finalizing():
+        if (self._pending or self._batches) and not self.is_inherited() and not sys.is_finalizing():
             self.wait()

@@ -1,4 +1,4 @@
-"""Loads and saves safetensors files. `load_file`, `save_file`, `load_model` and `safe_open` stand in for
+"""Loads and saves safetensors files. `load_file`, `save_file`, `load_model` and `safe_open` replace
 those of the safetensors library, which need not be installed.
 
 Every loader takes a file, an index, or a folder with either, and these keywords:
@@ -8,8 +8,8 @@ Every loader takes a file, an index, or a folder with either, and these keywords
                 name. With None, or no entry, every rank gets all of it
     rank, world_size
                 whose part to load. Parts are those of `torch.chunk`, and the last may be empty
-    cached      whether to read through the page cache; by default, if the file is there already or
-                other processes on this host want it too and GPUDirect Storage cannot serve it
+    cached      whether to read through the page cache. The default is yes if the file is already cached,
+                or if other processes on this host want it and GPUDirect Storage cannot serve it
     route, copy as for `Client.read`. They apply to the tensors that are read into a GPU
 """
 
@@ -57,7 +57,7 @@ def _reader(device: Device, selection: Selection) -> Reader:
 def _parts(model: Model, selection: Selection) -> list[Part]:
     split, rank, ranks = selection.get("split"), selection.get("rank", 0), selection.get("world_size", 1)
     if not 0 <= rank < ranks:
-        raise ValueError(f"rank {rank} is not one of a world_size of {ranks}")
+        raise ValueError(f"rank {rank} is out of range for a world_size of {ranks}")
     if split is not None and "world_size" not in selection:
         raise ValueError("split needs rank and world_size")
     parts = [whole(shard, entry) for shard, entry in model.tensors.values()]
@@ -80,7 +80,7 @@ def load_file(
 ) -> dict[str, torch.Tensor]:
     """Reads tensors into new memory. `backend` is the safetensors library's, and has no effect.
 
-    Host tensors are in shared memory, and neighbours share an allocation that goes with the last of them.
+    Host tensors are in shared memory, and adjacent ones share an allocation that is freed with the last.
     """
     reader = _reader(device, selection)
     with Model(default_client(), filename, selection.get("keys")) as model:
@@ -90,9 +90,9 @@ def load_file(
 def iter_tensors(
     filename: Path, device: Device = "cpu", *, memory_limit: int = 1 << 30, **selection: Unpack[Selection]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yields each name and tensor as it lands, in file order.
+    """Yields each name and tensor once it has been read, in file order.
 
-    If the caller keeps none, at most `memory_limit` bytes are held at once, or else two tensors.
+    If the caller keeps none, at most `memory_limit` bytes are held at once, or two tensors if that is more.
     """
     if memory_limit < 1:
         raise ValueError("memory_limit must be at least 1")
@@ -112,9 +112,9 @@ def load_model(
 ) -> tuple[list[str], list[str]]:
     """Fills a module's or a dict's existing tensors, and returns the missing and the unexpected names.
 
-    A tensor that is tied to a loaded one is not missing. Another dtype is converted, by way of `device`.
-    Nothing is changed if a shape differs or, with `strict`, a name does. The exception is a module with
-    hooks or state of its own: that is loaded to `device`, and given to `load_state_dict`.
+    A tensor that is tied to a loaded one is not missing. A different dtype is converted on the way through
+    `device`. Nothing is changed if a shape differs or, with `strict`, a name does. The exception is a module
+    with load hooks or extra state: its tensors are read to `device` and passed to `load_state_dict`.
     """
     reader = _reader(device, selection)
     with Model(default_client(), filename, selection.get("keys")) as files:
@@ -163,7 +163,7 @@ class safe_open:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # A slice works for as long as it lives, and the files close with the last.
+        # Slices stay usable after the block. If any exist, the files close when the last one is freed.
         if not self._slices:
             self._model.close()
 
@@ -188,13 +188,13 @@ class safe_open:
         return {name: self._convert(tensor) for name, tensor in self._reader.read(_parts(self._model, {}))}
 
     def get_slice(self, name: str) -> "Slice":
-        """Something to index like the tensor, which reads only the part that is asked for."""
+        """Returns a lazy tensor. Indexing it reads only the selected part."""
         self._slices.add(lazy := Slice(self, self._find(name)))
         return lazy
 
     def _find(self, name: str) -> Part:
         if name not in self._model.tensors:
-            raise self._model.lacks(name)
+            raise self._model.not_found(name)
         return whole(*self._model.tensors[name])
 
     def _convert(self, tensor: torch.Tensor) -> Any:
@@ -222,7 +222,7 @@ class Slice:
 
 
 def _bounds(entry: Entry, index: tuple[Any, ...]) -> tuple[list[int], list[int], tuple[Any, ...]]:
-    """The box that holds what an index selects, and the index within that box."""
+    """Returns the starts and lengths of the index's bounding box, and the index relative to that box."""
     starts, lengths = [0] * len(entry.shape), list(entry.shape)
     if not all(it is None or it is ... or type(it) in (int, slice) for it in index):
         return starts, lengths, index

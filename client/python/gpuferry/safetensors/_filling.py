@@ -14,7 +14,7 @@ def _identity(tensor: Any) -> object:
 
 
 def _is_plain(module: torch.nn.Module, state: Mapping[str, Any]) -> bool:
-    """Whether loading its state is no more than filling these tensors."""
+    """Whether `load_state_dict` would only fill these tensors, with no hooks or custom loading."""
     own = {_identity(tensor) for tensor in (*module.parameters(), *module.buffers())}
     return all(_identity(tensor) in own for tensor in state.values()) and not any(
         part._load_state_dict_pre_hooks
@@ -25,7 +25,7 @@ def _is_plain(module: torch.nn.Module, state: Mapping[str, Any]) -> bool:
 
 
 def _untied(names: Iterable[str], state: Mapping[str, Any], loaded: Iterable[str]) -> list[str]:
-    """The names whose tensors are no view of a loaded one."""
+    """The names whose tensors are not views of a loaded tensor."""
     same = {_identity(state[name]) for name in loaded}
     tensors = [state[name] for name in loaded if isinstance(state[name], torch.Tensor)]
     whole = {
@@ -46,18 +46,18 @@ def fill(
     strict_for: str | None,
     wants_all: bool,
 ) -> tuple[list[str], list[str]]:
-    """Returns the missing and the unexpected names. With `strict_for`, a file's name, either is an error."""
+    """Returns the missing and unexpected names. If `strict_for` names a file, any such name is an error."""
     state = model.state_dict() if isinstance(model, torch.nn.Module) else model
     found = [part for part in parts if part.entry.name in state]
 
-    def judge(missing: Iterable[str], unexpected: list[str]) -> tuple[list[str], list[str]]:
+    def check_names(missing: Iterable[str], unexpected: list[str]) -> tuple[list[str], list[str]]:
         missing = _untied(missing if wants_all else (), state, [part.entry.name for part in found])
         if strict_for is not None and (missing or unexpected):
-            raise RuntimeError(f"{strict_for!r} does not fit: missing {missing}, unexpected {unexpected}")
+            raise RuntimeError(f"{strict_for!r} does not match: missing {missing}, unexpected {unexpected}")
         return missing, unexpected
 
     if isinstance(model, torch.nn.Module) and not _is_plain(model, state):
-        return judge(*model.load_state_dict(dict(reader.read(parts)), strict=False))
+        return check_names(*model.load_state_dict(dict(reader.read(parts)), strict=False))
 
     for _, entry, box, _ in found:
         target = state[entry.name]
@@ -66,9 +66,9 @@ def fill(
             raise RuntimeError(
                 f"tensor {entry.name!r} needs memory of shape {tuple(box.lengths)}, and has {has}"
             )
-    verdict = judge(state, [part.entry.name for part in parts if part.entry.name not in state])
+    mismatches = check_names(state, [part.entry.name for part in parts if part.entry.name not in state])
     # Tied tensors that are stored twice are read once.
     once = {_identity(state[part.entry.name]): part._replace(target=state[part.entry.name]) for part in found}
     for _ in reader.read(list(once.values())):
         pass
-    return verdict
+    return mismatches

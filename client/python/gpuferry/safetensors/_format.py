@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 # The format's own limit.
-LARGEST_HEADER = 100_000_000
+MAX_HEADER_BYTES = 100_000_000
 
-_Theirs = Exception
+_LibraryError = Exception
 if not TYPE_CHECKING:
     try:
-        from safetensors import SafetensorError as _Theirs
+        from safetensors import SafetensorError as _LibraryError
     except ImportError:
-        _Theirs = Exception
+        _LibraryError = Exception
 
 
-class SafetensorError(ValueError, _Theirs):
-    """A file is damaged. Where the safetensors library is installed, this is also its error of that name."""
+class SafetensorError(ValueError, _LibraryError):
+    """A file is damaged. If the safetensors library is installed, this subclasses its error of this name."""
 
 
-# Each with its bits, and its name in torch.
+# For each dtype of the format: its size in bits, and its name in torch.
 _DTYPES = {
     "BOOL": (8, "bool"),
     "F4": (4, "float4_e2m1fn_x2"),
@@ -53,7 +53,7 @@ _FROM_TORCH = {dtype: name for name, dtype in _TO_TORCH.items()}
 
 
 class Entry(NamedTuple):
-    """A tensor in a file, as torch sees it. What torch has no dtype for is a row of bytes."""
+    """A tensor in a file, as torch sees it. A dtype that torch lacks becomes a 1-D tensor of bytes."""
 
     name: str
     offset: int
@@ -71,7 +71,7 @@ class Header(NamedTuple):
 
 
 def _damaged(file: str, why: str) -> SafetensorError:
-    return SafetensorError(f"{file!r} is not a whole safetensors file: {why}; fetch or save it again")
+    return SafetensorError(f"{file!r} is not a valid safetensors file: {why}; fetch or save it again")
 
 
 def header_length(file: str, start: bytes, size: int) -> int:
@@ -80,14 +80,14 @@ def header_length(file: str, start: bytes, size: int) -> int:
     if size < 8:
         raise _damaged(file, f"it has only {size} bytes")
     length: int = struct.unpack_from("<Q", start)[0]
-    if length > LARGEST_HEADER:
-        raise _damaged(file, f"its header claims {length} bytes, and the limit is {LARGEST_HEADER}")
+    if length > MAX_HEADER_BYTES:
+        raise _damaged(file, f"its header claims {length} bytes, and the limit is {MAX_HEADER_BYTES}")
     if 8 + length > size:
         raise _damaged(file, f"its header claims {length} bytes, and the file has {size}")
     return length
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:
@@ -122,7 +122,7 @@ def _entry(name: str, info: Any, data_start: int) -> Entry:
 
 def parse(file: str, text: bytes, size: int) -> Header:
     try:
-        header = json.loads(text.decode(), object_pairs_hook=_without_repeats)
+        header = json.loads(text.decode(), object_pairs_hook=_reject_duplicates)
     except (ValueError, RecursionError) as error:
         raise _damaged(file, f"its header is not valid JSON ({error})") from None
     if type(header) is not dict:
@@ -142,7 +142,7 @@ def parse(file: str, text: bytes, size: int) -> Header:
         if entry.offset < end:
             raise _damaged(file, f"tensor {entry.name!r} overlaps {entries[index - 1].name!r}")
         if entry.offset > end:
-            raise _damaged(file, f"{entry.offset - end} bytes before tensor {entry.name!r} belong to none")
+            raise _damaged(file, f"{entry.offset - end} bytes before tensor {entry.name!r} are unused")
         end += entry.nbytes
         if end > size:
             raise _damaged(file, f"tensor {entry.name!r} ends at byte {end}, and the file has {size}")
@@ -161,7 +161,7 @@ def _is_text_map(value: Any) -> bool:
 def lay_out(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None) -> list[tuple[int, Any]]:
     """A file's parts with their offsets. Wider dtypes go first, so that every tensor is aligned."""
     if not isinstance(tensors, Mapping):
-        raise ValueError(f"expected a dict of names and tensors, and not a {type(tensors).__name__}")
+        raise ValueError(f"expected a dict of names and tensors, not a {type(tensors).__name__}")
     if metadata is not None and not _is_text_map(metadata):
         raise ValueError("metadata must map strings to strings")
     for name, tensor in tensors.items():
@@ -182,10 +182,10 @@ def lay_out(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | N
         parts.append((end, tensor))
         end += tensor.nbytes
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-    # The format allows trailing spaces. With them, the data of a large file starts on a page.
+    # The format allows trailing spaces. With them, the data of a large file starts on a page boundary.
     text += b" " * (-(8 + len(text)) % (4096 if end >> 20 else 8))
-    if len(text) > LARGEST_HEADER:
+    if len(text) > MAX_HEADER_BYTES:
         raise ValueError(
-            f"the header would be over {LARGEST_HEADER} bytes; save the tensors in several files"
+            f"the header would be over {MAX_HEADER_BYTES} bytes; save the tensors in several files"
         )
     return [(0, struct.pack("<Q", len(text)) + text), *((8 + len(text) + at, tensor) for at, tensor in parts)]

@@ -18,7 +18,7 @@ _INDEX = ".safetensors.index.json"
 
 
 class Shard:
-    """Header and data are read from one open file, whatever happens to its name meanwhile."""
+    """One file. Its header and data are read through one handle, even if the file is renamed meanwhile."""
 
     def __init__(self, ferry: Client, path: str) -> None:
         self.path = path
@@ -30,7 +30,7 @@ class Shard:
 
     @property
     def handle(self) -> Handle:
-        """A forked child opens the file again: the very same one, if this process can see it."""
+        """A forked child reopens the file, by the inherited descriptor if there is one, else by path."""
         if self._process != os.getpid():
             same = self.cache.descriptor
             self._handle, self._process = self._ferry.open(self.path if same is None else same), os.getpid()
@@ -61,7 +61,7 @@ def _index_of(folder: str) -> str | None:
 
 
 def _read_index(path: str) -> dict[str, str]:
-    """Each tensor's file."""
+    """Maps each tensor's name to its file."""
     with open(path, "rb") as file:
         try:
             index = json.load(file)
@@ -77,7 +77,7 @@ def _read_index(path: str) -> dict[str, str]:
 
 
 def _locate(ferry: Client, path: str) -> dict[str, str] | list[str]:
-    """Each tensor's file where there is an index, and else the files."""
+    """Returns a map from tensor name to file if there is an index, and otherwise a list of files."""
     try:
         local = ferry.local_path(path)
     except OSError:
@@ -124,7 +124,7 @@ class Model:
                 it.result() for it in [threads.submit(partial(Shard, ferry, file)) for file in files]
             ]
 
-        # In the order of the files and of their bytes.
+        # Sorted by file, and then by offset.
         self.tensors: dict[str, tuple[Shard, Entry]] = {}
         for shard in self.shards:
             for name, entry in shard.header.entries.items():
@@ -137,9 +137,9 @@ class Model:
                     self.tensors[name] = shard, entry
         for name in located if wanted is None and isinstance(located, dict) else wanted or ():
             if name not in self.tensors:
-                raise self.lacks(name, located.get(name) if isinstance(located, dict) else None)
+                raise self.not_found(name, located.get(name) if isinstance(located, dict) else None)
 
-    def lacks(self, name: str, file: str | None = None) -> SafetensorError:
+    def not_found(self, name: str, file: str | None = None) -> SafetensorError:
         return SafetensorError(f"{file or self.path!r} does not contain tensor {name!r}")
 
     def close(self) -> None:

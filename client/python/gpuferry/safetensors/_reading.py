@@ -1,4 +1,4 @@
-"""Reads tensors in groups. A group is one transfer if it can be, and several are under way at once."""
+"""Reads tensors in groups. A group is one transfer if it can be, and several are in flight at once."""
 
 import errno
 import os
@@ -17,21 +17,21 @@ from .._cache import has_sibling_ranks
 from .._client import Client, tensor_in
 from .._memory import Span, Stream, describe
 from .._pool import SCRATCH
-from .._routing import GDS_RANGE, Routing, stop
+from .._routing import MIN_GDS_BYTES, Routing, cancel_and_wait
 from ._format import Entry, SafetensorError
 from ._model import Shard
 from ._threads import Threads
 
 # Small enough that allocating one group overlaps reading another, and that dropped tensors free memory.
 GROUP_BYTES = 64 << 20
-GROUPS_AT_ONCE = 8
-# Each group in host memory holds a descriptor.
-MOST_GROUPS = 128
-# Below this, placing a tensor for direct I/O would waste more than its copy costs.
-WORTH_A_PAGE = 64 << 10
+MAX_GROUPS_IN_FLIGHT = 8
+# Each group in host memory holds a file descriptor, so large models get larger groups.
+MAX_GROUPS = 128
+# For smaller tensors, the padding that aligns one for direct I/O would cost more than copying it.
+MIN_ALIGNED_BYTES = 64 << 10
 
 # Held while a group's memory is allocated.
-Turn = AbstractContextManager[object]
+AllocationGuard = AbstractContextManager[object]
 
 
 class Part(NamedTuple):
@@ -47,20 +47,20 @@ def whole(shard: Shard, entry: Entry) -> Part:
     return Part(shard, entry, Box(entry.offset, entry.dtype.itemsize, entry.shape, (), entry.shape))
 
 
-def _goes_direct(part: Part) -> bool:
+def _is_read_in_place(part: Part) -> bool:
     target = part.target
     return target is not None and target.dtype == part.entry.dtype and target.is_contiguous()
 
 
-def _groups(parts: Sequence[Part], most_bytes: int) -> Iterator[tuple[list[Part], int]]:
+def _groups(parts: Sequence[Part], max_bytes: int) -> Iterator[tuple[list[Part], int]]:
     group: list[Part] = []
     size = 0
     for part in parts:
         nbytes = part.box.nbytes
         if group and (
-            size + nbytes > most_bytes
+            size + nbytes > max_bytes
             or part.shard is not group[0].shard
-            or _goes_direct(part) != _goes_direct(group[0])
+            or _is_read_in_place(part) != _is_read_in_place(group[0])
         ):
             yield group, size
             group, size = [], 0
@@ -71,12 +71,12 @@ def _groups(parts: Sequence[Part], most_bytes: int) -> Iterator[tuple[list[Part]
 
 
 def _place(group: Sequence[Part]) -> tuple[list[int], int]:
-    """Offsets in one buffer. A tensor lies as it does in the file's pages, if that suits its dtype."""
+    """Lays a group out in one buffer. A tensor keeps its offset within a page if its dtype allows."""
     places, end = [], 0
     for part in group:
         box, first = part.box, part.box.first_byte
         gap, nbytes = (first - end) % 4096, box.nbytes
-        if first % box.itemsize or (gap and nbytes < WORTH_A_PAGE):
+        if first % box.itemsize or (gap and nbytes < MIN_ALIGNED_BYTES):
             gap = -end % box.itemsize
         places.append(end + gap)
         end += gap + nbytes
@@ -109,13 +109,13 @@ class Reader:
     ) -> None:
         self._ferry, self._device, self._routing, self._cached = ferry, device, routing, cached
         self._has_other_ranks = has_other_ranks
-        self._gds_verdicts: dict[tuple[Shard, torch.device], bool] = {}
+        self._uses_gds: dict[tuple[Shard, torch.device], bool] = {}
 
     def _prefers_cache(self, group: Sequence[Part]) -> bool:
         if self._cached is not None:
             return self._cached
         # Columns share their pages with the columns that other ranks want.
-        has_columns = not all(part.box.is_unbroken for part in group)
+        has_columns = not all(part.box.is_contiguous for part in group)
         return (
             has_columns
             or self._has_other_ranks
@@ -124,32 +124,32 @@ class Reader:
         )
 
     def _takes_gds(self, part: Part, gpu: torch.device | None) -> bool:
-        """Whether it is read directly even where the rest of its group goes through the page cache."""
-        shard, is_long = part.shard, part.box.is_unbroken and part.box.nbytes >= GDS_RANGE
+        """Whether the part is read directly even if the rest of its group goes through the page cache."""
+        shard, is_long = part.shard, part.box.is_contiguous and part.box.nbytes >= MIN_GDS_BYTES
         if gpu is None or not is_long or self._cached or shard.cache.was_resident:
             return False
-        if (shard, gpu) not in self._gds_verdicts:
-            self._gds_verdicts[shard, gpu] = self._routing.takes_gds(self._ferry, shard.handle, gpu)
-        return self._gds_verdicts[shard, gpu]
+        if (shard, gpu) not in self._uses_gds:
+            self._uses_gds[shard, gpu] = self._routing.takes_gds(self._ferry, shard.handle, gpu)
+        return self._uses_gds[shard, gpu]
 
     def _submit(self, group: Sequence[Part], memories: Sequence[_Memory]) -> list[_Transfer]:
         prefers_cache = self._prefers_cache(group)
-        alike: dict[tuple[bool, torch.device | None, Stream], list[tuple[Part, Span]]] = {}
+        by_kind: dict[tuple[bool, torch.device | None, Stream], list[tuple[Part, Span]]] = {}
         for part, (span, gpu, stream) in zip(group, memories, strict=True):
             cached = prefers_cache and not self._takes_gds(part, gpu)
-            alike.setdefault((cached, gpu, stream), []).append((part, span))
+            by_kind.setdefault((cached, gpu, stream), []).append((part, span))
         transfers, file = [], group[0].shard.handle
-        for (cached, _, stream), pairs in alike.items():
+        for (cached, _, stream), pairs in by_kind.items():
             ranges = [it for part, span in pairs for it in part.box.ranges(span)]
             future = self._routing.submit(self._ferry, file, ranges, "read", "normal", stream, cached)
             transfers.append(_Transfer([part for part, _ in pairs], future))
         return transfers
 
-    def _into_new_memory(self, group: Sequence[Part], turn: Turn) -> list[torch.Tensor]:
+    def _into_new_memory(self, group: Sequence[Part], guard: AllocationGuard) -> list[torch.Tensor]:
         places, size = _place(group)
-        # A buffer of its own would cost a small group far more than a copy does.
+        # For a small group, allocating a shared buffer costs far more than copying from a pooled one.
         is_small = size <= SCRATCH.nbytes // 4
-        with turn:
+        with guard:
             buffer = SCRATCH.borrow() if is_small else self._ferry.alloc(size)
         memories = [
             _Memory((buffer.address + at, part.box.nbytes, False, buffer))
@@ -166,21 +166,21 @@ class Reader:
         self._ferry._connected().release(buffer)
         return tensors
 
-    def _start(self, group: Sequence[Part], turn: Turn) -> Callable[[], list[torch.Tensor]]:
-        """Does what must happen on the caller's thread, whose CUDA stream counts. Returns the rest."""
-        if _goes_direct(group[0]):
+    def _start(self, group: Sequence[Part], guard: AllocationGuard) -> Callable[[], list[torch.Tensor]]:
+        """Does the steps that need the caller's CUDA stream, and returns a function that does the rest."""
+        if _is_read_in_place(group[0]):
             tensors = [part.target for part in group if part.target is not None]
         elif self._device.type == "cuda":
             tensors = [torch.empty(it.box.lengths, dtype=it.entry.dtype, device=self._device) for it in group]
         else:
-            return lambda: self._into_new_memory(group, turn)
+            return lambda: self._into_new_memory(group, guard)
         transfers = self._submit(group, [_memory_of(tensor) for tensor in tensors])
         return lambda: _finish(transfers, tensors)
 
     def _deliver(
         self, group: Sequence[Part], tensors: list[torch.Tensor]
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        # Nothing here keeps a tensor once it has been handed over.
+        # Pop each tensor as it is yielded, so that only the caller keeps it alive.
         tensors.reverse()
         for part in group:
             if part.target is None:
@@ -195,26 +195,26 @@ class Reader:
     def read(
         self, parts: Sequence[Part], memory_limit: int | None = None
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yields in order. What is allocated stays within the limit, or is two tensors."""
-        most_bytes = max(GROUP_BYTES, sum(part.box.nbytes for part in parts) // MOST_GROUPS)
-        most_bytes = most_bytes if memory_limit is None else min(most_bytes, memory_limit // 4)
+        """Yields tensors in order, holding at most `memory_limit` bytes, or two tensors if that is more."""
+        max_bytes = max(GROUP_BYTES, sum(part.box.nbytes for part in parts) // MAX_GROUPS)
+        max_bytes = max_bytes if memory_limit is None else min(max_bytes, memory_limit // 4)
         pending: deque[tuple[list[Part], int, Future[list[torch.Tensor]]]] = deque()
-        # The caller's loop still holds the group that it got last.
+        # The size of the last group yielded, which the caller's loop variable still keeps alive.
         held = 0
-        # Allocations that shared a core would all be ready late, with the drive idle until then.
-        turn = threading.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
+        # Limit concurrent allocations. If they shared cores, all would finish late while the drive idles.
+        guard = threading.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
 
         def is_full(size: int) -> bool:
             if memory_limit is None:
-                return len(pending) >= GROUPS_AT_ONCE
+                return len(pending) >= MAX_GROUPS_IN_FLIGHT
             return held + sum(waiting[1] for waiting in pending) + size > memory_limit
 
-        with Threads(GROUPS_AT_ONCE) as threads:
-            for group, size in _groups(parts, most_bytes):
+        with Threads(MAX_GROUPS_IN_FLIGHT) as threads:
+            for group, size in _groups(parts, max_bytes):
                 while pending and is_full(size):
                     held = pending[0][1]
                     yield from self._deliver(pending[0][0], pending.popleft()[2].result())
-                pending.append((group, size, threads.submit(self._start(group, turn))))
+                pending.append((group, size, threads.submit(self._start(group, guard))))
             while pending:
                 yield from self._deliver(pending[0][0], pending.popleft()[2].result())
 
@@ -229,8 +229,8 @@ def _finish(transfers: Sequence[_Transfer], tensors: list[torch.Tensor]) -> list
         for transfer in transfers:
             _wait_for(transfer)
     except BaseException:
-        # After a failure, nothing may go on changing the caller's tensors.
-        stop(transfer.future for transfer in transfers)
+        # After a failure, no transfer may keep writing to the caller's tensors.
+        cancel_and_wait(transfer.future for transfer in transfers)
         raise
     return tensors
 

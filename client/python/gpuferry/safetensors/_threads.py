@@ -1,4 +1,4 @@
-"""A pool of threads that still works where Python will start none."""
+"""A thread pool that still works during interpreter shutdown, when Python starts no new threads."""
 
 import contextlib
 from collections.abc import Callable

@@ -7,8 +7,8 @@ import torch
 
 from .._client import Client, Path, Priority
 from .._memory import describe_all
-from .._rewriting import repeat_if_lost
-from .._routing import Routing, stop
+from .._rewriting import retry_after_restart
+from .._routing import Routing, cancel_and_wait
 
 
 def write(
@@ -23,7 +23,7 @@ def write(
         ferry.writev(path, parts, mode="atomic", priority=priority).result()
         return
 
-    # The daemon takes the memory of one device in a transfer, and the header is on the host.
+    # A transfer's memory must be on one device, and the header is on the host, so this takes several.
     transfers = [describe_all(segments, fills=False) for segments in by_gpu.values()]
     size = sum(it[1][1] for ranges, _ in transfers for it in ranges)
 
@@ -36,6 +36,6 @@ def write(
                 for future in futures:
                     future.result()
             finally:
-                stop(futures)
+                cancel_and_wait(futures)
 
-    repeat_if_lost(write_file)
+    retry_after_restart(write_file)
