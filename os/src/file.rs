@@ -10,8 +10,7 @@ use rustix::{
     io::Errno,
 };
 
-/// Opens the same file again with the same access and a description of its own, so that `O_DIRECT` can
-/// differ between the two.
+/// Opens the file again with the same access mode. The new open file description has its own `O_DIRECT` flag.
 pub fn reopen(file: impl AsFd, direct: bool) -> io::Result<OwnedFd> {
     let mut flags = rustix::fs::fcntl_getfl(&file)? & OFlags::ACCMODE | OFlags::CLOEXEC;
     flags.set(OFlags::DIRECT, direct);
@@ -30,7 +29,7 @@ pub fn settle(file: impl AsFd, direct: bool) -> io::Result<()> {
     Ok(())
 }
 
-/// Refuses what is not a regular file, with the errors that opening one can give too.
+/// Fails unless the file is regular, with the errno that `open` gives for such a file.
 pub fn require_regular(kind: FileType) -> io::Result<()> {
     match kind {
         FileType::RegularFile => Ok(()),
@@ -55,8 +54,8 @@ pub fn explain_open(error: &io::Error) -> (i32, String) {
     (error.raw_os_error().unwrap_or(libc::EINVAL), format!("{error}{remedy}"))
 }
 
-/// This process's umask. Reading it with `umask` itself would change it under other threads. Where it cannot
-/// be read at all, the answer keeps new files private.
+/// This process's umask. The `umask` call can read it only by changing it, which would race with other
+/// threads. If it cannot be read at all, the result is 077, which keeps new files private.
 pub fn umask() -> u32 {
     let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
     status
@@ -66,7 +65,7 @@ pub fn umask() -> u32 {
         .unwrap_or(0o077)
 }
 
-/// For where `/proc` does not tell, as under gVisor. The thread first takes a umask of its own.
+/// The fallback where `/proc` omits the umask, as under gVisor: a thread unshares its umask and reads that.
 fn umask_of_new_thread() -> Option<u32> {
     // SAFETY: this gives the new thread its own copy of the umask and the working directory, and nothing else.
     let read =
@@ -74,7 +73,7 @@ fn umask_of_new_thread() -> Option<u32> {
     Some(std::thread::Builder::new().spawn(read).ok()?.join().ok()??.as_raw_mode())
 }
 
-/// Raises this process's limit on open files as far as it may.
+/// Raises this process's soft limit on open files to the hard limit.
 pub fn raise_open_file_limit() {
     use rustix::process::{Resource, getrlimit, setrlimit};
     let mut limit = getrlimit(Resource::Nofile);
@@ -85,12 +84,12 @@ pub fn raise_open_file_limit() {
 
 const TEMPORARY_PREFIX: &str = ".gpuferry-";
 
-/// A name for an atomic write's unfinished file. `boot` tells which running kernel made it.
+/// A name for an atomic write's temporary file. `boot` identifies the boot of the host that created it.
 pub fn temporary_name(boot: u64, unique: u64) -> String {
     format!("{TEMPORARY_PREFIX}{boot:016x}-{unique:016x}.tmp")
 }
 
-/// The `boot` of a name that [`temporary_name`] made. Such names are reserved: they get swept.
+/// The `boot` of a name from [`temporary_name`]. Such names are reserved: the daemon deletes stale ones.
 pub fn temporary_boot(name: &[u8]) -> Option<u64> {
     let middle = str::from_utf8(name).ok()?.strip_prefix(TEMPORARY_PREFIX)?.strip_suffix(".tmp")?;
     let (boot, unique) = middle.split_once('-')?;

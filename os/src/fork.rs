@@ -1,5 +1,5 @@
-//! What a forked child must know: the threads that it sees objects of are gone, and their sockets are
-//! still its parent's.
+//! Fork safety. A forked child inherits objects whose threads do not exist in it, and sockets that its parent
+//! still uses.
 
 use std::{
     os::fd::{AsFd, AsRawFd},
@@ -11,15 +11,15 @@ use std::{
 
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
-/// The latest descriptors to be kept from children, each as its number and the low half of its inode.
+/// The most recent descriptors that children must close, each as its number and the low half of its inode.
 static KEPT: [AtomicU64; 256] = [const { AtomicU64::new(0) }; 256];
 
-/// Tells a process from the children that are forked from it later.
+/// Distinguishes a process from the children that are forked from it later.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Generation(u64);
 
 impl Generation {
-    /// This process's.
+    /// The generation of this process.
     pub fn current() -> Self {
         static HOOK: Once = Once::new();
         // SAFETY: the handler makes only calls that are safe in a forked child.
@@ -27,13 +27,13 @@ impl Generation {
         Self(GENERATION.load(Ordering::Relaxed))
     }
 
-    /// Whether it is an ancestor's.
+    /// Whether this value was created before a fork, by an ancestor of this process.
     pub fn is_inherited(self) -> bool {
         self != Self::current()
     }
 }
 
-/// The key of a socket or a pipe. A number that has been closed and used again has another.
+/// Identifies a socket or pipe. If its number is closed and reused, the key changes.
 fn key(descriptor: i32) -> Option<u64> {
     // SAFETY: zeros are a valid `stat`, and `fstat` takes any number and only fills in the local.
     let (stat, result) = unsafe {
@@ -45,7 +45,7 @@ fn key(descriptor: i32) -> Option<u64> {
         .then(|| (descriptor as u64) << 32 | u64::from(stat.st_ino as u32))
 }
 
-/// Has forked children let go of a socket or pipe, so that the other end sees this process's death.
+/// Makes forked children close a socket or pipe, so that the peer sees a hang-up when this process dies.
 pub fn keep_from_children(descriptor: impl AsFd) {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     Generation::current();
@@ -58,11 +58,11 @@ extern "C" fn in_child() {
     for kept in KEPT.iter().map(|slot| slot.swap(0, Ordering::Relaxed)).filter(|&kept| kept != 0) {
         let descriptor = (kept >> 32) as i32;
         if key(descriptor) == Some(kept) {
-            // SAFETY: the number stays open for its owner, which no thread of this child will use.
+            // SAFETY: the number stays open, on /dev/null, so its owner cannot close an unrelated file.
             unsafe {
-                let nothing = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC);
-                libc::dup3(nothing, descriptor, libc::O_CLOEXEC);
-                libc::close(nothing);
+                let null = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC);
+                libc::dup3(null, descriptor, libc::O_CLOEXEC);
+                libc::close(null);
             }
         }
     }

@@ -18,7 +18,7 @@ use rustix::{
 /// The size of a transparent huge page.
 pub const HUGE_PAGE: usize = 2 << 20;
 
-/// From Linux 6.1; glibc's headers alone define it in the `libc` crate.
+/// Added in Linux 6.1. The `libc` crate defines it only for glibc targets.
 const MADV_COLLAPSE: i32 = 25;
 
 /// A readable and writable mapping that starts on a huge-page boundary, unmapped on drop.
@@ -46,7 +46,7 @@ impl Mapping {
     /// Zeroed memory to share: a memfd sealed at its size, with every page present and charged to
     /// this process. From 1 MiB up it is rounded to whole huge pages.
     pub fn shareable(len: usize) -> io::Result<(OwnedFd, Self)> {
-        // The kernel would accept any size and then kill something while populating it.
+        // The kernel would accept any size, and then invoke the OOM killer while populating it.
         let machine = rustix::system::sysinfo();
         if len as u128 > u128::from(machine.totalram) * u128::from(machine.mem_unit) {
             return Err(io::Error::from_raw_os_error(libc::ENOMEM));
@@ -57,8 +57,8 @@ impl Mapping {
         rustix::fs::ftruncate(&memfd, len as u64)?;
         rustix::fs::fcntl_add_seals(&memfd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let mapping = Self::map(len, Some(memfd.as_fd()))?;
-        // A collapse works even with shmem_enabled=never, but needs one page present. Giving it only
-        // one saves allocating 511 small pages just to copy them.
+        // MADV_COLLAPSE works even with shmem_enabled=never, but needs one page present. Touching only one
+        // avoids allocating 511 more small pages just to copy them.
         for start in (0..len / HUGE_PAGE).map(|page| page * HUGE_PAGE) {
             mapping.touch(start);
             if mapping.advise(start, HUGE_PAGE, MADV_COLLAPSE).is_err_and(|e| is_unsupported(&e)) {
@@ -112,7 +112,7 @@ impl Mapping {
 
     fn populate(&self) -> io::Result<()> {
         match self.advise(0, self.len, libc::MADV_POPULATE_WRITE) {
-            // Before Linux 5.14.
+            // Kernels before 5.14 lack MADV_POPULATE_WRITE.
             Err(error) if is_unsupported(&error) => {
                 (0..self.len).step_by(rustix::param::page_size()).for_each(|offset| self.touch(offset));
                 Ok(())

@@ -21,11 +21,11 @@ use tokio::io::{Interest, unix::AsyncFd};
 /// Where daemons listen unless told otherwise.
 pub const RUN_DIRECTORY: &str = "/run/gpuferry";
 
-/// The most descriptors in one packet.
+/// The maximum number of descriptors in one packet.
 pub const MAX_DESCRIPTORS: usize = 64;
 const MAX_PACKET: usize = 512;
 
-/// The path of the side socket that belongs to a gRPC socket.
+/// The path of the socket for passing descriptors that accompanies a gRPC socket.
 pub fn side_path(socket: &Path) -> PathBuf {
     let mut path = OsString::from(socket);
     path.push(".fd");
@@ -42,7 +42,7 @@ pub fn abstract_name(path: &Path) -> Option<&[u8]> {
     path.as_os_str().as_bytes().strip_prefix(b"@")
 }
 
-/// The address that a path stands for.
+/// Converts a path or an `@` name to a socket address.
 pub fn address(path: &Path) -> io::Result<SocketAddrUnix> {
     let address = match abstract_name(path) {
         Some(name) => SocketAddrUnix::new_abstract_name(name),
@@ -56,14 +56,14 @@ pub fn new(kind: SocketType) -> io::Result<OwnedFd> {
     Ok(net::socket_with(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
 }
 
-/// A non-blocking connection. A Unix socket connects at once or not at all.
+/// Connects a non-blocking socket. A Unix socket's `connect` succeeds or fails immediately.
 pub fn connect(path: &Path, kind: SocketType) -> io::Result<OwnedFd> {
     let socket = new(kind)?;
     net::connect(&socket, &address(path)?)?;
     Ok(socket)
 }
 
-/// Lets tokio wait on a descriptor. Needs a runtime.
+/// Registers a descriptor with the current tokio runtime.
 pub fn watch(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: the `AsyncFd` owns the descriptor, so it stays open for as long as it is registered.
     Ok(unsafe { AsyncFd::register(descriptor) }?)
@@ -76,12 +76,12 @@ pub struct Peer {
     pub uid: u32,
     /// Its effective group.
     pub gid: u32,
-    /// 0 if it is outside this process's PID namespace, which rustix's own type cannot hold.
+    /// Its PID, or 0 if it is outside this PID namespace. rustix's `UCred` cannot represent 0.
     pub pid: u32,
 }
 
 impl Peer {
-    /// Asks the kernel.
+    /// Reads `SO_PEERCRED`.
     pub fn of(socket: impl AsFd) -> io::Result<Self> {
         let mut words = [0; 3];
         read_option(socket.as_fd(), libc::SO_PEERCRED, &mut words)?;
@@ -125,7 +125,7 @@ pub struct Packet {
     pub bytes: Vec<u8>,
     /// The descriptors that arrived with it.
     pub descriptors: Vec<OwnedFd>,
-    /// Whether some were lost: too many were sent, or this process is out of descriptors.
+    /// Whether descriptors were lost, because too many were sent or this process is at its descriptor limit.
     pub truncated: bool,
 }
 

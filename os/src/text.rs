@@ -1,4 +1,4 @@
-//! Shows users' bytes as text that cannot pose as anything else in a log or a terminal.
+//! Escapes untrusted bytes, so that they cannot forge log lines or control a terminal.
 
 use std::{
     ffi::OsStr,
@@ -15,12 +15,12 @@ pub fn printable(text: &(impl AsRef<OsStr> + ?Sized)) -> Printable<'_> {
     Printable(text.as_ref().as_bytes())
 }
 
-/// Whether a terminal would obey a character instead of showing it.
+/// Whether a terminal would interpret a character instead of displaying it.
 pub fn is_active(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// The known word that is most like a mistaken one.
+/// The known word that is most similar to a mistyped one.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let likeness = |other: &str| strsim::jaro_winkler(&word.to_lowercase(), other);
     known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
@@ -52,7 +52,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn escapes_what_a_terminal_would_obey() {
+    fn escapes_what_a_terminal_would_interpret() {
         assert_eq!(printable("modèle 模型.pt").to_string(), "modèle 模型.pt");
         assert_eq!(Printable(b"a\n\x1b[2J\xff").to_string(), r"a\n\u{1b}[2J\xff");
         assert_eq!(printable("a\u{202e}b").to_string(), r"a\u{202e}b");

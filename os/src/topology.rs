@@ -1,4 +1,4 @@
-//! Which NUMA node CPUs, drives and GPUs are on, as sysfs says.
+//! Reads from sysfs which NUMA node each CPU, drive and GPU is on.
 
 use std::{
     collections::BTreeSet,
@@ -9,13 +9,13 @@ use std::{
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 /// Stacks of block devices are never deeper than this.
-const MOST_LAYERS: u32 = 16;
+const MAX_LAYERS: u32 = 16;
 
-/// A sysfs tree. What it does not say is left out: a node of -1, a network mount, a kernel without NUMA.
+/// A sysfs tree. Results omit unknown nodes: a node of -1, a network mount, or a kernel without NUMA.
 pub struct Topology(PathBuf);
 
 impl Topology {
-    /// This host's.
+    /// The topology of this host.
     pub fn of_host() -> Self {
         Self("/sys".into())
     }
@@ -53,7 +53,7 @@ impl Topology {
         nodes.next().filter(|_| nodes.next().is_none())
     }
 
-    /// The firmware's measure, in which a node is nearest to itself.
+    /// The firmware's distance between two nodes: 0 from a node to itself, and `u32::MAX` if unknown.
     pub fn distance(&self, from: u32, to: u32) -> u32 {
         let listed = || {
             let row = fs::read_to_string(self.0.join(format!("devices/system/node/node{from}/distance")));
@@ -65,13 +65,13 @@ impl Topology {
 
     /// The node of a PCI device, by an address such as `0000:3B:00.0`.
     pub fn pci_node(&self, address: &str) -> Option<u32> {
-        // NVIDIA pads the domain to eight digits in places.
+        // Some NVIDIA APIs pad the domain to eight digits.
         let (domain, rest) = address.split_once(':')?;
         let name = format!("{:04x}:{}", u32::from_str_radix(domain, 16).ok()?, rest.to_ascii_lowercase());
         self.node_above(&self.0.join("bus/pci/devices").join(name))
     }
 
-    /// The nodes of the drives behind a filesystem, which goes by its `st_dev`.
+    /// The nodes of the drives behind the filesystem with this `st_dev`.
     pub fn drive_nodes(&self, filesystem: u64) -> Vec<u32> {
         let mut nodes = BTreeSet::new();
         self.descend(&self.0.join("dev/block").join(crate::disk::number(filesystem)), 0, &mut nodes);
@@ -84,19 +84,19 @@ impl Topology {
             device.pop();
         }
         nodes.extend(self.node_above(&device));
-        // An array or a mapping lists its members. A multipath NVMe namespace lies in its subsystem,
-        // beside links to the controllers.
+        // RAID and device-mapper devices list their members in `slaves`. A multipath NVMe namespace is in its
+        // subsystem's directory, next to links to the controllers.
         let is_shared = device.components().any(|part| part.as_os_str() == "nvme-subsystem");
         let entries = |directory: PathBuf| fs::read_dir(directory).into_iter().flatten().flatten();
         let controllers = entries(device.join("..")).map(|entry| entry.path());
         let controllers = controllers.filter(|path| is_shared && path.join("cntlid").exists());
         nodes.extend(controllers.filter_map(|path| self.node_above(&path)));
-        for member in entries(device.join("slaves")).filter(|_| layer < MOST_LAYERS) {
+        for member in entries(device.join("slaves")).filter(|_| layer < MAX_LAYERS) {
             self.descend(&member.path(), layer + 1, nodes);
         }
     }
 
-    /// The node of a device, or else of the nearest one that it hangs from and that has a node.
+    /// The node of a device, or else of its nearest ancestor that has one.
     fn node_above(&self, device: &Path) -> Option<u32> {
         let node = |path: &Path| fs::read_to_string(path.join("numa_node")).ok()?.trim().parse().ok();
         fs::canonicalize(device).ok()?.ancestors().find_map(node)

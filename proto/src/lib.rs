@@ -1,4 +1,4 @@
-//! The `gpuferry.v1` protocol: generated types, and the rules that both ends compute alike.
+//! The `gpuferry.v1` protocol: generated types, and the rules that client and daemon share.
 
 use std::{fmt, io};
 
@@ -17,7 +17,7 @@ pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors"
 /// The device name of host memory.
 pub const HOST: &str = "host";
 
-/// The reason of a host transfer that went through a bounce buffer without being misaligned.
+/// The reason reported for an aligned host transfer of which some parts used a bounce buffer.
 pub const BOUNCED_EDGES: &str = "edges and small ranges went through a bounce buffer";
 
 /// The `auto` route takes `gds` when a transfer's ranges are this long on average. Each cuFile call
@@ -32,25 +32,25 @@ pub const STREAM_WINDOW: u32 = 1 << 20;
 /// window full of the smallest messages.
 pub const CONNECTION_WINDOW: u32 = 64 << 20;
 
-/// What the daemon must open for a transfer, as the credits that this costs.
+/// What the daemon must open for a transfer. Each value is its cost in credits.
 #[derive(Debug, Clone, Copy)]
 pub enum Opening {
     /// The transfer is on a handle.
     Nothing = 1,
     /// A path in a folder, to read without the page cache.
     FolderRead = 4,
-    /// A path that takes several descriptors, or passed ones.
+    /// A path that needs several descriptors, or descriptors that the client passed.
     Other = 16,
 }
 
-/// The credits that a transfer holds while in flight. They stand for the daemon's memory (segments)
-/// and descriptors (a file opened for this transfer alone).
+/// The credits that a transfer holds while in flight. They account for the daemon's memory (per segment) and
+/// descriptors (for a file that is opened for this transfer alone).
 pub fn credit_cost(segments: usize, opening: Opening) -> u32 {
     let for_segments = u32::try_from(segments / 64).unwrap_or(u32::MAX);
     for_segments.saturating_add(opening as u32)
 }
 
-/// Whether a folder may have this name. Nothing else before a colon makes `FOLDER:path` of a path.
+/// Whether a folder may have this name. A path is read as `FOLDER:path` only if its prefix passes this test.
 pub fn is_folder_name(name: &str) -> bool {
     let allowed = |c: char| c.is_alphanumeric() || matches!(c, '_' | '-' | '.');
     name.len() <= 64
@@ -58,7 +58,7 @@ pub fn is_folder_name(name: &str) -> bool {
         && name.chars().all(allowed)
 }
 
-/// A file as users write it: `FOLDER:path`, or the path alone for one that was passed.
+/// A file's name as users write it: `FOLDER:path`, or only the path if the client passed a descriptor.
 pub fn file_name(folder: &str, path: &[u8]) -> Vec<u8> {
     [folder.as_bytes(), if folder.is_empty() { b"" } else { b":" }, path].concat()
 }
@@ -67,7 +67,7 @@ impl Completion {
     /// Who copied to or from the GPU; `None` for host memory.
     pub fn copier(&self) -> Option<Copier> {
         match self.copied_by() {
-            // A daemon from before the field says only the route.
+            // Older daemons do not set this field, and report only the route.
             Copier::Auto => matches!(self.route(), Route::Staged | Route::Gds).then_some(Copier::Daemon),
             copier => Some(copier),
         }
@@ -75,7 +75,7 @@ impl Completion {
 }
 
 impl WatchRequest {
-    /// Whether its filters let an event through.
+    /// Whether an event passes this request's filters.
     pub fn matches(&self, event: &WatchResponse) -> bool {
         let total = event.completion.as_ref().and_then(|it| it.timing).map_or(0, |it| it.total_ns);
         let filters = [(&self.folder, &event.folder), (&self.device, &event.device), (&self.job, &event.job)];
@@ -92,7 +92,7 @@ impl Tuning {
     /// The largest parallelism.
     pub const MOST_PARTS: u32 = 64;
 
-    /// Says what is out of bounds.
+    /// Fails, with the allowed ranges, if a setting is out of bounds.
     pub fn check(&self) -> Result<(), String> {
         let is_valid = self.block_size.is_multiple_of(4096)
             && self.block_size <= Self::LARGEST_BLOCK
@@ -107,7 +107,7 @@ impl Tuning {
         })
     }
 
-    /// These settings, with the other's wherever they have none.
+    /// Fills the unset settings from `other`.
     pub fn or(self, other: Self) -> Self {
         let or = |own, other| if own == 0 { other } else { own };
         Self {
@@ -126,7 +126,7 @@ impl Error {
         Self { errno, message: message.into(), file_size: None, daemon_stopping: false }
     }
 
-    /// A read that needs a file to be longer than it is.
+    /// The error for a read past the end of a file.
     pub fn past_end(file: impl fmt::Display, needed: u64, size: u64) -> Self {
         const ENODATA: i32 = 61;
         let message = format!(

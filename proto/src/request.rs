@@ -1,5 +1,5 @@
-//! `AttachRequest`, written out so that decoding is bounded. An empty command is two bytes on the wire
-//! and hundreds in memory, so the generated code would turn one message into gigabytes.
+//! `AttachRequest`, implemented without the generator so that decoding is bounded. An empty command is two
+//! bytes on the wire and hundreds in memory, so the generated code would turn one message into gigabytes.
 
 use prost::{
     DecodeError, Message,
@@ -9,7 +9,7 @@ use prost::{
 
 use crate::Command;
 
-/// The most commands in one request.
+/// The maximum number of commands in one request.
 pub const MOST_COMMANDS: usize = 8192;
 
 const COMMANDS: u32 = 1;

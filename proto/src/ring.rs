@@ -1,31 +1,31 @@
 //! The page of a [`Ring`](crate::Ring): small reads and their results, in memory that both ends map.
 //!
-//! Each end counts what it has written, and item number N lies at N modulo [`SLOTS`]. The client keeps at
-//! most that many reads without a result that it has taken. An end that is about to stop looking sets its
-//! flag and looks once more; the other clears the flag after writing, and wakes it over the stream.
+//! Each side counts the items that it has written, and item N is in slot N modulo [`SLOTS`]. The client has
+//! at most that many reads whose results it has not consumed. Before a reader stops polling, it sets its flag
+//! and polls once more. The writer clears the flag after writing, and wakes the reader over the gRPC stream.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering},
     time::Duration,
 };
 
-/// The most reads in a ring.
+/// The maximum number of reads in a ring.
 pub const SLOTS: u64 = 256;
 
 /// Each read is shorter than this.
 pub const READ_BYTES: u64 = 128 << 10;
 
-/// How long each end goes on looking after the last news, at least, before it asks to be woken.
+/// The minimum time that each side keeps polling after the last item, before it asks to be woken.
 pub const SPIN: Duration = Duration::from_micros(200);
 
-/// What one end writes. All numbers are 64 bits wide, in the host's byte order.
+/// A queue that one side writes. All numbers are 64 bits wide, in the host's byte order.
 #[repr(C, align(128))]
 pub struct Queue<const WORDS: usize> {
     count: AtomicU64,
-    _apart: [AtomicU64; 15],
+    _count_padding: [AtomicU64; 15],
     /// Set by the reader.
     wants_waking: AtomicU64,
-    _also_apart: [AtomicU64; 15],
+    _flag_padding: [AtomicU64; 15],
     items: [[AtomicU64; WORDS]; SLOTS as usize],
 }
 
@@ -41,8 +41,8 @@ pub struct Page {
 
 impl Page {
     /// # Safety
-    /// `address` is page-aligned, and a page's worth of memory there stays mapped for `'a`. Any bytes will
-    /// do, and other processes may write them: it is all atomics.
+    /// `address` is page-aligned, and `size_of::<Page>()` bytes there stay mapped for `'a`. They may hold any
+    /// value, and other processes may write them, since every field is atomic.
     pub unsafe fn at<'a>(address: u64) -> &'a Self {
         // SAFETY: as the caller promised.
         unsafe { &*(address as *const Self) }
@@ -55,7 +55,7 @@ impl<const WORDS: usize> Queue<WORDS> {
         self.count.load(Ordering::SeqCst)
     }
 
-    /// Writes the item with this number, which is the count so far.
+    /// Appends an item. `number` must be the number of items written so far.
     pub fn put(&self, number: u64, item: [u64; WORDS]) {
         let words = &self.items[(number % SLOTS) as usize];
         words.iter().zip(item).for_each(|(word, value)| word.store(value, Ordering::Relaxed));
@@ -67,12 +67,12 @@ impl<const WORDS: usize> Queue<WORDS> {
         self.items[(number % SLOTS) as usize].each_ref().map(|word| word.load(Ordering::Relaxed))
     }
 
-    /// For the reader, who must then look at the count once more.
+    /// Called by the reader before it sleeps. It must then check the count once more.
     pub fn ask_for_waking(&self) {
         self.wants_waking.store(1, Ordering::SeqCst);
     }
 
-    /// For the writer: whether the reader must be woken. It is true once for each request.
+    /// Called by the writer. Returns true once for each of the reader's requests to be woken.
     pub fn must_wake(&self) -> bool {
         self.wants_waking.load(Ordering::SeqCst) != 0 && self.wants_waking.swap(0, Ordering::SeqCst) != 0
     }
