@@ -1,5 +1,5 @@
-//! Memory that the daemon can keep registered, found again by its address. That is how a tensor or an
-//! array is known to be a view of it.
+//! A registry, by address, of the memory that this package allocated. It tells whether a tensor or an array
+//! is a view of a buffer that the daemon can keep registered.
 
 use std::{
     collections::BTreeMap,
@@ -12,7 +12,7 @@ use gpuferry_os::fork::Generation;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-/// This and the lock in each allocation are taken only under the GIL, so no fork finds one held.
+/// This lock and each allocation's are taken only under the GIL, so neither is ever held during a fork.
 static BY_ADDRESS: Mutex<BTreeMap<u64, Weak<Allocation>>> = Mutex::new(BTreeMap::new());
 
 pub struct Allocation {
@@ -77,7 +77,7 @@ impl Allocation {
 }
 
 pub fn alias(buffer: &Buffer) -> Buffer {
-    // SAFETY: this crate takes no guard of any buffer.
+    // SAFETY: this crate never borrows a buffer's bytes, so an alias cannot conflict with a borrow.
     unsafe { buffer.alias() }
 }
 

@@ -18,10 +18,10 @@ use crate::{
     inbox::Owners,
 };
 
-/// Bytes that the daemon can reach, in shared host memory or on a GPU.
+/// Memory that the daemon can access: shared host memory, or memory on a GPU.
 ///
-/// `torch.frombuffer`, `numpy.frombuffer` and `memoryview` view a host buffer, and `from_dlpack` views
-/// either kind. A slice is a view too. The memory goes with its last view and transfer.
+/// `torch.frombuffer`, `numpy.frombuffer` and `memoryview` view a host buffer, and `from_dlpack` views either
+/// kind. A slice is a view too. The memory is freed when no view or transfer uses it.
 #[pyclass(frozen, weakref, module = "gpuferry")]
 pub struct Buffer {
     pub allocation: Arc<Allocation>,
@@ -56,7 +56,7 @@ pub fn gpu_of(py: Python<'_>, address: u64) -> PyResult<u32> {
     Ok(gpuferry_gpu::Allocation::at(address).map_err(Into::into).or_raise(py)?.context.gpu().ordinal())
 }
 
-/// Where an object with the buffer protocol has its bytes.
+/// The address of the bytes of an object that has the buffer protocol.
 #[pyfunction]
 pub fn address_of(view: &Bound<'_, PyAny>) -> PyResult<u64> {
     Ok(PyUntypedBuffer::get(view)?.buf_ptr() as u64)
@@ -70,8 +70,8 @@ impl Buffer {
         self.allocation.gpu.map_or("cpu".into(), |ordinal| format!("cuda:{ordinal}"))
     }
 
-    /// Page-locks a host buffer for CUDA, so that copies to and from GPUs are direct and can be
-    /// asynchronous. It takes the context of the given GPU. Returns the buffer.
+    /// Page-locks a host buffer for CUDA, so that copies to and from GPUs are direct and can be asynchronous.
+    /// It uses the given GPU's context. Returns the buffer.
     #[pyo3(signature = (device = 0))]
     fn pin(this: Bound<'_, Self>, device: u32) -> PyResult<Bound<'_, Self>> {
         let allocation = &this.get().allocation;
@@ -108,17 +108,14 @@ impl Buffer {
         range: &Bound<'_, PySlice>,
         bytes: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        let (target, bytes) =
-            (self.__getitem__(range)?, pyo3::types::PyMemoryView::from(bytes)?.call_method0("tobytes")?);
+        let target = self.__getitem__(range)?;
+        let bytes = pyo3::types::PyMemoryView::from(bytes)?.call_method0("tobytes")?;
         let bytes: &[u8] = bytes.extract()?;
         if bytes.len() != target.nbytes {
-            return Err(PyValueError::new_err(format!(
-                "{} bytes cannot fill a slice of {}",
-                bytes.len(),
-                target.nbytes
-            )));
+            let message = format!("{} bytes cannot fill a slice of {}", bytes.len(), target.nbytes);
+            return Err(PyValueError::new_err(message));
         }
-        // Another handle on the same memory: transfers of other ranges are no reason to refuse.
+        // Use an alias, so that transfers in flight on other ranges do not make the copy fail.
         let buffer = alias(&self.allocation.buffer(py));
         py.detach(|| buffer.copy_from(target.offset(), bytes)).or_raise(py)
     }
@@ -160,11 +157,11 @@ impl Buffer {
         Ok(interface)
     }
 
-    fn __dlpack_device__(&self) -> (i32, i32) {
-        dlpack::device(self.allocation.gpu)
+    fn __dlpack_device__(&self) -> (u32, i32) {
+        dlpack::device(self.allocation.gpu).into()
     }
 
-    /// gpuferry leaves no work queued on any stream, so the consumer's needs no wait.
+    /// `stream` is ignored: gpuferry leaves no work queued on any stream for the consumer to wait for.
     #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
     fn __dlpack__<'py>(
         this: Bound<'py, Self>,
@@ -174,12 +171,14 @@ impl Buffer {
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (buffer, _) = (this.get(), stream);
-        if copy == Some(true) || dl_device.is_some_and(|device| device != buffer.__dlpack_device__()) {
+        let (kind, id) = buffer.__dlpack_device__();
+        if copy == Some(true) || dl_device.is_some_and(|device| device != (kind as i32, id)) {
             return Err(PyBufferError::new_err(
                 "a buffer is exported only as it is; copy the result instead",
             ));
         }
         let owner = Owners(vec![this.clone().into_any().unbind()]);
-        dlpack::export(this.py(), buffer, owner, max_version.is_some_and(|(major, _)| major >= 1))
+        dlpack::Export { address: buffer.address, len: buffer.nbytes, gpu: buffer.allocation.gpu, owner }
+            .into_capsule(this.py(), max_version.is_some_and(|(major, _)| major >= 1))
     }
 }

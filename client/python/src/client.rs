@@ -1,4 +1,4 @@
-//! One process's connection, under `gpuferry.Client`.
+//! The native connection behind `gpuferry.Client`, and its open files and watches.
 
 use std::{ffi::OsString, os::fd::BorrowedFd, path::PathBuf, str::FromStr};
 
@@ -19,7 +19,7 @@ use crate::{
     wait::wait,
 };
 
-fn named<T: FromStr<Err = String>>(what: &str, text: &str) -> PyResult<T> {
+fn parse_named<T: FromStr<Err = String>>(what: &str, text: &str) -> PyResult<T> {
     text.parse().map_err(|why| PyValueError::new_err(format!("unknown {what} '{}': {why}", printable(text))))
 }
 
@@ -97,24 +97,20 @@ impl Connection {
         let (direction, mode, priority, route, copy) = names;
         let (block_size, queue_depth, parallelism, single_submit, sequential_requests) =
             tuning.unwrap_or_default();
+        let tuning =
+            proto::Tuning { block_size, queue_depth, parallelism, single_submit, sequential_requests };
         let (segments, owners) = segments(file.py(), ranges)?;
-        let mut transfer = Transfer::new(named::<Direction>("direction", &direction)?, file_ref(file)?)
-            .mode(named("mode", &mode)?)
-            .priority(named("priority", &priority)?)
-            .route(named("route", &route)?)
-            .copy(named("copy", &copy)?)
-            .tuning(proto::Tuning {
-                block_size,
-                queue_depth,
-                parallelism,
-                single_submit,
-                sequential_requests,
-            })
+        let mut transfer = Transfer::new(parse_named::<Direction>("direction", &direction)?, file_ref(file)?)
+            .mode(parse_named("mode", &mode)?)
+            .priority(parse_named("priority", &priority)?)
+            .route(parse_named("route", &route)?)
+            .copy(parse_named("copy", &copy)?)
+            .tuning(tuning)
             .cached(cached)
             .segments(segments)
             .keep(owners);
         for stream in streams_to_follow(file.py(), streams) {
-            // SAFETY: the package has just taken it from the memory's owner.
+            // SAFETY: the Python package has just got this stream from the memory's owner, so it is live.
             transfer = unsafe { transfer.after_stream(stream) };
         }
         Ok(Future::new(self.0.submit(transfer)))
@@ -129,10 +125,10 @@ impl Connection {
     ) -> PyResult<Handle> {
         let open = match mode {
             "read" => Open::read(file_ref(file)?),
-            mode => Open::write(file_ref(file)?, named("mode", mode)?).expected_size(expected_size),
+            mode => Open::write(file_ref(file)?, parse_named("mode", mode)?).expected_size(expected_size),
         };
-        let handle =
-            wait(file.py(), None, self.0.open(open.device(named("device", device)?)))?.or_raise(file.py())?;
+        let handle = wait(file.py(), None, self.0.open(open.device(parse_named("device", device)?)))?
+            .or_raise(file.py())?;
         Ok(Handle { size: handle.state().size, open: Mutex::new(Some(handle)) })
     }
 
@@ -161,7 +157,7 @@ impl Connection {
     }
 
     fn gds_is_possible(&self, file: &Bound<'_, PyAny>, device: &str) -> PyResult<bool> {
-        let (py, file, device) = (file.py(), file_ref(file)?, named("device", device)?);
+        let (py, file, device) = (file.py(), file_ref(file)?, parse_named("device", device)?);
         wait(py, None, self.0.gds_is_possible(&file, device))?.or_raise(py)
     }
 
@@ -169,15 +165,8 @@ impl Connection {
     fn stats(&self, py: Python<'_>) -> PyResult<(f64, Vec<Traffic>)> {
         let stats = wait(py, None, self.0.stats())?.or_raise(py)?;
         let row = |it: &proto::Traffic| {
-            (
-                it.route().name(),
-                it.direction().name(),
-                it.transfers,
-                it.errors,
-                it.fallbacks,
-                it.bytes,
-                it.bytes_bounced,
-            )
+            let (route, direction) = (it.route().name(), it.direction().name());
+            (route, direction, it.transfers, it.errors, it.fallbacks, it.bytes, it.bytes_bounced)
         };
         Ok((stats.cpu_ns as f64 / 1e9, stats.traffic.iter().map(row).collect()))
     }
@@ -191,7 +180,7 @@ impl Connection {
         self.0.is_closed() && self.0.disconnect().now_or_never().is_some()
     }
 
-    /// Takes no more work, and ends once its transfers have.
+    /// Stops accepting transfers. The connection closes once those in flight have completed.
     fn begin_closing(&self) {
         self.0.disconnect().now_or_never();
     }

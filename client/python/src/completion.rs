@@ -12,13 +12,13 @@ use pyo3::{exceptions::PyOSError, prelude::*};
 pub struct Timing {
     /// When it started, as `time.time()` counts.
     start: f64,
-    /// From then to its first I/O or copy.
+    /// From the start to its first I/O or copy.
     queued: f64,
     /// While it had file I/O in flight.
     storage: f64,
     /// While it had a copy in flight.
     copy: f64,
-    /// Making it durable.
+    /// The time spent making it durable.
     sync: f64,
     /// From start to completion.
     total: f64,
@@ -125,7 +125,7 @@ impl Completion {
 }
 
 pub trait OrRaise<T> {
-    /// An error becomes the `OSError` of its number, with the attribute `bytes_done`.
+    /// Converts an error to the `OSError` subclass for its errno, with the attribute `bytes_done`.
     fn or_raise(self, py: Python<'_>) -> PyResult<T>;
 }
 

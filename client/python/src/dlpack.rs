@@ -1,152 +1,80 @@
-//! DLPack capsules, in the layout of its versions 0.x and 1.x.
+//! Exports and inspects DLPack capsules, both legacy (0.x) and versioned (1.x).
 
-use std::{
-    ffi::{CStr, c_void},
-    ptr, slice,
+use std::{ffi::CStr, slice};
+
+use dlpark::{
+    DlpackFlags, ManagedTensorBase,
+    allocation::fixed::Initialized,
+    ffi::{DLDataType, DLDevice, DLManagedTensor, DLManagedTensorVersioned, DLPackVersion},
+    metadata::Fixed,
+};
+use pyo3::{
+    exceptions::{PyBufferError, PyTypeError},
+    prelude::*,
+    types::PyCapsule,
 };
 
-use pyo3::{exceptions::PyTypeError, ffi, prelude::*};
+use crate::inbox::Owners;
 
-use crate::{buffer::Buffer, inbox::Owners};
+const VERSION: DLPackVersion = DLPackVersion { major: 1, minor: 0 };
 
-const PLAIN: &CStr = c"dltensor";
-const VERSIONED: &CStr = c"dltensor_versioned";
-const READ_ONLY: u64 = 1;
-
-#[repr(C)]
-struct Tensor {
-    data: *mut c_void,
-    device: [i32; 2],
-    dimensions: i32,
-    code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *const i64,
-    strides: *const i64,
-    byte_offset: u64,
+pub fn device(gpu: Option<u32>) -> DLDevice {
+    gpu.map_or(DLDevice::CPU, |ordinal| DLDevice::cuda(ordinal as i32))
 }
 
-#[repr(C)]
-struct Plain {
-    tensor: Tensor,
-    context: *mut Context,
-    deleter: unsafe extern "C" fn(*mut Self),
+/// Memory to export as a one-dimensional tensor of unsigned bytes.
+pub struct Export {
+    pub address: u64,
+    pub len: usize,
+    pub gpu: Option<u32>,
+    /// Keeps the memory allocated. The consumer may drop it on any thread, without the GIL.
+    pub owner: Owners,
 }
 
-#[repr(C)]
-struct Versioned {
-    version: [u32; 2],
-    context: *mut Context,
-    deleter: unsafe extern "C" fn(*mut Self),
-    flags: u64,
-    tensor: Tensor,
-}
-
-/// What an exported tensor points into, and what keeps its memory.
-struct Context {
-    shape_and_stride: [i64; 2],
-    _owner: Owners,
-}
-
-pub fn device(gpu: Option<u32>) -> (i32, i32) {
-    gpu.map_or((1, 0), |ordinal| (2, ordinal as i32))
-}
-
-unsafe extern "C" fn delete_plain(tensor: *mut Plain) {
-    // SAFETY: `export` leaked both boxes, and DLPack calls this once.
-    drop(unsafe { Box::from_raw(Box::from_raw(tensor).context) });
-}
-
-unsafe extern "C" fn delete_versioned(tensor: *mut Versioned) {
-    // SAFETY: `export` leaked both boxes, and DLPack calls this once.
-    drop(unsafe { Box::from_raw(Box::from_raw(tensor).context) });
-}
-
-/// The pointer in a capsule of this name. A consumer renames a capsule when it takes the tensor over.
-fn contents<T>(capsule: *mut ffi::PyObject, name: &CStr) -> Option<*mut T> {
-    // SAFETY: callers hold the GIL and a live object, and the second call follows a successful check.
-    unsafe {
-        (ffi::PyCapsule_IsValid(capsule, name.as_ptr()) == 1)
-            .then(|| ffi::PyCapsule_GetPointer(capsule, name.as_ptr()).cast())
+impl Export {
+    pub fn into_capsule(self, py: Python<'_>, versioned: bool) -> PyResult<Bound<'_, PyAny>> {
+        if !versioned {
+            // SAFETY: the tensor holds `owner`, so the memory stays valid until its deleter runs.
+            return unsafe { self.into_tensor::<DLManagedTensor>()?.finish() }.into_pyobject(py);
+        }
+        let mut tensor = self.into_tensor::<DLManagedTensorVersioned>()?;
+        tensor.set_version(VERSION).map_err(|error| PyBufferError::new_err(error.to_string()))?;
+        // SAFETY: as above.
+        unsafe { tensor.finish() }.into_pyobject(py)
     }
-}
 
-unsafe extern "C" fn delete_unused(capsule: *mut ffi::PyObject) {
-    // SAFETY: under its first name, the capsule still owns the tensor that `export` made.
-    unsafe {
-        contents(capsule, PLAIN).into_iter().for_each(|tensor| delete_plain(tensor));
-        contents(capsule, VERSIONED).into_iter().for_each(|tensor| delete_versioned(tensor));
-    }
-}
-
-/// A buffer as one dimension of unsigned bytes.
-pub fn export<'py>(
-    py: Python<'py>,
-    buffer: &Buffer,
-    owner: Owners,
-    versioned: bool,
-) -> PyResult<Bound<'py, PyAny>> {
-    let context = Box::leak(Box::new(Context { shape_and_stride: [buffer.nbytes as i64, 1], _owner: owner }));
-    let tensor = Tensor {
-        data: buffer.address as _,
-        device: device(buffer.allocation.gpu).into(),
-        dimensions: 1,
-        code: 1,
-        bits: 8,
-        lanes: 1,
-        shape: &context.shape_and_stride[0],
-        strides: &context.shape_and_stride[1],
-        byte_offset: 0,
-    };
-    let (pointer, name): (*mut c_void, _) = match versioned {
-        true => (
-            Box::into_raw(Box::new(Versioned {
-                version: [1, 0],
-                context,
-                deleter: delete_versioned,
-                flags: 0,
-                tensor,
-            }))
-            .cast(),
-            VERSIONED,
-        ),
-        false => (Box::into_raw(Box::new(Plain { tensor, context, deleter: delete_plain })).cast(), PLAIN),
-    };
-    // SAFETY: the name is static, and the capsule or its consumer frees the boxes.
-    unsafe {
-        Bound::from_owned_ptr_or_err(py, ffi::PyCapsule_New(pointer, name.as_ptr(), Some(delete_unused)))
+    fn into_tensor<M: ManagedTensorBase>(self) -> PyResult<Initialized<M, 1>> {
+        let tensor = Fixed::new([self.len], [1]).initialize_as(Box::new(self.owner));
+        let mut tensor = tensor.map_err(|error| PyBufferError::new_err(error.to_string()))?;
+        tensor.set_data(self.address as _).set_device(device(self.gpu)).set_dtype(DLDataType::U8);
+        Ok(tensor)
     }
 }
 
 /// Address, device type, bits in an element, shape, strides in elements, and whether it is read-only.
-type Description = (u64, i32, u32, Vec<i64>, Option<Vec<i64>>, bool);
+type Description = (u64, u32, u32, Vec<i64>, Option<Vec<i64>>, bool);
 
-/// Looks into a capsule without taking it over, so it goes on owning the memory.
+/// Reads a capsule without consuming it, so that Python keeps owning the memory. dlpark's import would take
+/// over the producer's deleter, which may need the GIL and so must not run on a client thread.
 #[pyfunction]
 pub fn describe_capsule(capsule: &Bound<'_, PyAny>) -> PyResult<Description> {
-    // SAFETY: a capsule of either name holds that structure, whose lists have `dimensions` entries,
-    // for as long as it lives. Every version starts with its number.
+    let pointer = |name: &CStr| capsule.cast::<PyCapsule>().ok()?.pointer_checked(Some(name)).ok();
+    // SAFETY: while it lives, a capsule of either name holds the matching structure, whose lists have `ndim`
+    // entries. Every versioned structure starts with its version.
     unsafe {
-        let versioned =
-            contents::<Versioned>(capsule.as_ptr(), VERSIONED).filter(|&it| ptr::read(it.cast::<u32>()) == 1);
-        let (tensor, flags) = match (versioned, contents::<Plain>(capsule.as_ptr(), PLAIN)) {
-            (Some(managed), _) => (&(*managed).tensor, (*managed).flags),
-            (_, Some(managed)) => (&(*managed).tensor, 0),
-            _ => return Err(PyTypeError::new_err("__dlpack__ returned no unused capsule of DLPack 0 or 1")),
-        };
-        let list = |start: *const i64| {
-            (!start.is_null())
-                .then(|| slice::from_raw_parts(start, tensor.dimensions.max(0) as usize).to_vec())
-        };
-        let (address, bits) =
-            (tensor.data as u64 + tensor.byte_offset, u32::from(tensor.bits) * u32::from(tensor.lanes));
-        Ok((
-            address,
-            tensor.device[0],
-            bits,
-            list(tensor.shape).unwrap_or_default(),
-            list(tensor.strides),
-            flags & READ_ONLY != 0,
-        ))
+        let versioned = pointer(c"dltensor_versioned")
+            .filter(|it| it.cast::<DLPackVersion>().read().is_compatible_with(VERSION))
+            .map(|it| it.cast::<DLManagedTensorVersioned>().as_ref());
+        let legacy = || pointer(c"dltensor").map(|it| &it.cast::<DLManagedTensor>().as_ref().dl_tensor);
+        let tensor = versioned.map(|it| &it.dl_tensor).or_else(legacy);
+        let tensor = tensor
+            .ok_or(PyTypeError::new_err("__dlpack__ must return an unused capsule of DLPack 0 or 1"))?;
+        let [shape, strides] = [tensor.shape, tensor.strides].map(|start| {
+            (!start.is_null()).then(|| slice::from_raw_parts(start, tensor.ndim.max(0) as usize).to_vec())
+        });
+        let address = tensor.data as u64 + tensor.byte_offset;
+        let bits = u32::from(tensor.dtype.bits) * u32::from(tensor.dtype.lanes);
+        let read_only = versioned.is_some_and(|it| it.flags.contains(DlpackFlags::READ_ONLY));
+        Ok((address, tensor.device.device_type.0, bits, shape.unwrap_or_default(), strides, read_only))
     }
 }

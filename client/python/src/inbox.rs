@@ -1,5 +1,5 @@
-//! What the client's threads leave for Python: objects to let go of, and lines to log. It is emptied
-//! whenever a wait ends, and otherwise as soon as the interpreter's main thread gets to it.
+//! A queue from the client's threads to Python, of objects to release and lines to log. It is drained
+//! whenever a wait ends, and otherwise by a pending call on the interpreter's main thread.
 
 use std::{
     ffi::{c_int, c_void},
@@ -18,13 +18,13 @@ use pyo3::prelude::*;
 struct Contents {
     objects: Vec<Py<PyAny>>,
     lines: Vec<String>,
-    /// The interpreter has been asked to empty it.
-    has_asked: bool,
-    /// The interpreter is ending, and must not be asked any more.
+    /// Whether a pending call to drain the inbox is scheduled.
+    is_scheduled: bool,
+    /// Whether the interpreter is shutting down, after which no call may be scheduled.
     is_shut: bool,
 }
 
-/// A forked child makes a new one, since a thread that it does not have may hold the lock.
+/// This process's inbox. A forked child creates its own, since a parent's thread may have held the lock.
 fn inbox() -> &'static Mutex<Contents> {
     static CURRENT: AtomicPtr<(Generation, Mutex<Contents>)> = AtomicPtr::new(ptr::null_mut());
     loop {
@@ -41,22 +41,23 @@ fn inbox() -> &'static Mutex<Contents> {
 }
 
 fn post(add: impl FnOnce(&mut Contents)) {
-    extern "C" fn empty_now(_: *mut c_void) -> c_int {
-        Python::try_attach(empty);
+    extern "C" fn drain_now(_: *mut c_void) -> c_int {
+        Python::try_attach(drain);
         0
     }
     let mut contents = inbox().lock();
     add(&mut contents);
-    if !contents.has_asked && !contents.is_shut {
+    if !contents.is_scheduled && !contents.is_shut {
         // SAFETY: any thread may call this while the interpreter lives, which the lock ensures.
-        contents.has_asked = unsafe { pyo3::ffi::Py_AddPendingCall(Some(empty_now), ptr::null_mut()) } == 0;
+        contents.is_scheduled =
+            unsafe { pyo3::ffi::Py_AddPendingCall(Some(drain_now), ptr::null_mut()) } == 0;
     }
 }
 
-pub fn empty(py: Python<'_>) {
+pub fn drain(py: Python<'_>) {
     let (objects, lines) = {
         let mut contents = inbox().lock();
-        contents.has_asked = false;
+        contents.is_scheduled = false;
         (std::mem::take(&mut contents.objects), std::mem::take(&mut contents.lines))
     };
     objects.into_iter().for_each(|object| object.drop_ref(py));
@@ -72,14 +73,14 @@ pub fn empty(py: Python<'_>) {
     }
 }
 
-/// Empties the inbox for the last time, as the interpreter ends.
+/// Drains the inbox for the last time, as the interpreter shuts down.
 #[pyfunction]
 pub fn shut_inbox(py: Python<'_>) {
     inbox().lock().is_shut = true;
-    empty(py);
+    drain(py);
 }
 
-/// Keeps Python objects, and with them their memory. Any thread may drop it.
+/// Keeps Python objects, and so their memory, alive. Any thread may drop it, without the GIL.
 pub struct Owners(pub Vec<Py<PyAny>>);
 
 impl Drop for Owners {

@@ -1,8 +1,8 @@
 //! Keeps other libraries' GPU memory imported by the daemon from one transfer to the next.
 //!
-//! A [`Lease`] stands for one of the driver's allocations, and is found by the allocation's id as well as
-//! its address, since an allocator frees addresses and uses them again. It lasts for as long as some
-//! [`Hold`] has it. The package gives each tensor's storage a hold, and clears that before the memory goes.
+//! A [`Lease`] is the import of one CUDA allocation. It is looked up by the allocation's id as well as its
+//! address, since allocators reuse addresses. It lasts while any [`Hold`] refers to it. The Python package
+//! attaches a hold to each tensor's storage, and clears it before the memory is freed.
 
 use std::{
     collections::BTreeMap,
@@ -22,25 +22,23 @@ use crate::{
 };
 
 /// How long a destructor waits for a daemon that does not answer.
-const PATIENCE: Duration = Duration::from_secs(5);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// An address and a length.
 pub type Span = (u64, u64);
 
-/// This and the lock in each hold are taken only under the GIL, so no fork finds one held.
+/// This lock and each hold's are taken only under the GIL, so neither is ever held during a fork.
 static LEASES: Mutex<BTreeMap<Span, Weak<Lease>>> = Mutex::new(BTreeMap::new());
 
 pub fn contains((start, len): Span, (inner, inner_len): Span) -> bool {
     start <= inner && (inner - start).checked_add(inner_len).is_some_and(|end| end <= len)
 }
 
-/// Tells an allocation from an earlier one at its address. Chunks need no id: the client compares them
-/// before each transfer.
+/// Distinguishes an allocation from an earlier one at the same address. Memory that is mapped in chunks needs
+/// no id, since the client compares the chunks before each transfer.
 fn identity(allocation: &Allocation) -> (u32, Option<u64>) {
-    (
-        allocation.context.gpu().ordinal(),
-        (allocation.sharing != Some(Sharing::Descriptors)).then_some(allocation.id),
-    )
+    let id = (allocation.sharing != Some(Sharing::Descriptors)).then_some(allocation.id);
+    (allocation.context.gpu().ordinal(), id)
 }
 
 pub struct Lease {
@@ -84,11 +82,11 @@ impl Drop for Lease {
         if self.generation.is_inherited() {
             return std::mem::forget(self.buffer.clone());
         }
-        wait_in_destructor(PATIENCE, self.buffer.release());
+        wait_in_destructor(RELEASE_TIMEOUT, self.buffer.release());
     }
 }
 
-/// Looks addresses up for one call, and asks the driver only once for each allocation or chunk.
+/// Caches address lookups during one call, to query the driver only once for each allocation or chunk.
 #[derive(Default)]
 pub struct Locator {
     allocations: BTreeMap<u64, Allocation>,
@@ -106,7 +104,7 @@ impl Locator {
         Ok(found)
     }
 
-    /// What the daemon would import for a span: the allocation or the one chunk around it, or else itself.
+    /// What the daemon would import for a span: the allocation or chunk that contains it, or else the span.
     pub fn unit(&mut self, allocation: &Allocation, span: Span) -> Span {
         let around = match allocation.sharing {
             Some(Sharing::Handle) => Some((allocation.base, allocation.size)),
@@ -123,7 +121,7 @@ impl Locator {
     }
 }
 
-/// Stands for GPU memory that some object owns, and keeps the daemon's import of it.
+/// Represents GPU memory that a Python object owns, and keeps the daemon's import of it alive.
 #[pyclass(frozen)]
 #[derive(Default)]
 pub struct Hold(Mutex<Held>);
@@ -131,7 +129,7 @@ pub struct Hold(Mutex<Held>);
 #[derive(Default)]
 struct Held {
     span: Span,
-    /// How many registrations say that the memory is meant for many transfers.
+    /// How many times the memory has been registered for use in many transfers.
     registrations: usize,
     lease: Option<Arc<Lease>>,
 }
@@ -141,7 +139,7 @@ impl Hold {
         contains(self.0.lock().span, span)
     }
 
-    /// The buffer for its memory, from a new lease unless the allocation has one.
+    /// The buffer for this memory. Creates a lease if the allocation has none.
     pub fn buffer(&self, py: Python<'_>, locator: &mut Locator) -> PyResult<Buffer> {
         let (span, own) = {
             let held = self.0.lock();
@@ -157,11 +155,11 @@ impl Hold {
         if held.registrations > 0 {
             lease.buffer.set_long_lived(true);
         }
-        // `own` outlives the lock, since dropping the last reference to a lease gives up the GIL.
+        // `own` is dropped after the lock, since dropping a lease's last reference releases the GIL.
         Ok(held.lease.insert(lease).buffer.clone())
     }
 
-    /// Counts a registration, or its end. Returns the buffer, if the memory has a lease.
+    /// Adds or removes a registration. Returns the buffer, if the memory has a lease.
     pub fn count_registration(&self, begins: bool) -> Option<Buffer> {
         let mut held = self.0.lock();
         held.registrations =
@@ -179,8 +177,8 @@ impl Hold {
         Self::default()
     }
 
-    /// Says where the memory is now. If it has moved, this waits for the transfers of its old allocation,
-    /// and, unless another hold has that, until the daemon has let go of it.
+    /// Updates the memory's location. If it has moved, this waits for the transfers on the old allocation
+    /// and, unless another hold uses it, for the daemon to release it.
     fn follow(&self, py: Python<'_>, address: u64, nbytes: u64) -> PyResult<()> {
         let old = {
             let mut held = self.0.lock();
@@ -192,7 +190,7 @@ impl Hold {
         Arc::into_inner(lease).map_or(Ok(()), |lease| wait(py, None, lease.buffer.release()))
     }
 
-    /// Ends a registration without a wait. The import stays for as long as the memory does.
+    /// Removes a registration without waiting. The import lasts as long as the memory does.
     fn unregister(&self) {
         self.count_registration(false);
     }

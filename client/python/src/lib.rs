@@ -1,6 +1,6 @@
 //! `gpuferry._native`: the Rust client for the Python package beside it, whose `_native.pyi` gives the types.
 //!
-//! No thread of the client ever takes the GIL. What they have for Python goes through [`inbox`].
+//! No thread of the client ever takes the GIL. They pass objects and log lines to Python through [`inbox`].
 
 mod allocation;
 mod buffer;
@@ -25,7 +25,7 @@ fn run_command(py: Python<'_>, arguments: Vec<OsString>, own_command: Vec<OsStri
     py.detach(|| unsafe { gpuferry::run(arguments, own_command) })
 }
 
-/// The checksum that zip files use, of host memory that the caller keeps allocated.
+/// The CRC-32 that zip files use, of host memory that the caller keeps allocated.
 #[pyfunction]
 fn crc32(py: Python<'_>, address: usize, len: usize) -> u32 {
     // SAFETY: the package passes a span that it has just described, and holds its owner meanwhile.
@@ -45,7 +45,7 @@ mod _native {
         completion::{Completion, Timing},
         crc32,
         dlpack::describe_capsule,
-        future::{Bell, Future, Subscription},
+        future::{Future, Notifier, Subscription},
         inbox::shut_inbox,
         lease::Hold,
         run_command,

@@ -1,4 +1,4 @@
-//! From the package's descriptions of memory to the client's segments.
+//! Converts the Python package's descriptions of memory to the Rust client's segments.
 
 use std::collections::HashMap;
 
@@ -41,7 +41,7 @@ impl<'py> FromPyObject<'_, 'py> for Range {
     }
 }
 
-/// The part of one CUDA allocation that a transfer uses, where nothing keeps it imported.
+/// The part of one CUDA allocation that a transfer uses, for memory that has no lease.
 struct Group {
     allocation: gpuferry_gpu::Allocation,
     start: u64,
@@ -51,15 +51,15 @@ struct Group {
 
 /// Which buffer a range is in.
 enum Place {
-    /// One that outlasts the transfer.
+    /// A buffer that outlives the transfer.
     Known(Buffer),
     Group(Span),
     /// Ordinary host memory, which becomes a buffer of its own.
     Private,
 }
 
-/// GPU ranges in one allocation become one buffer, so that it is exported and imported once.
-/// Also returns the owners of memory in known buffers, which do not keep those themselves.
+/// GPU ranges in one allocation become one buffer, so that it is exported and imported once. Also returns the
+/// owners of the ranges in known buffers, which the transfer must keep alive itself.
 pub fn segments(py: Python<'_>, mut ranges: Vec<Range>) -> PyResult<(Vec<(u64, Slice)>, Owners)> {
     ranges.retain(|range| range.len > 0 && range.run > 0);
     let (mut groups, mut locator) = (HashMap::<Span, Group>::new(), Locator::default());
@@ -103,20 +103,16 @@ pub fn segments(py: Python<'_>, mut ranges: Vec<Range>) -> PyResult<(Vec<(u64, S
                 buffer
             }
             Place::Group(key) => on_gpus[&key].clone(),
-            // SAFETY: the package passes the object that described the memory, having checked that a
-            // read's is writable. What Python code does to it meanwhile spoils only its bytes.
+            // SAFETY: the buffer keeps the memory's owner, and the package has checked that a read's memory
+            // is writable. Concurrent writes from Python can corrupt only the data.
             Place::Private => unsafe {
                 Buffer::from_host_pointer(address as *mut u8, len, Owners(vec![owner]))
             },
         };
         let start = (address - buffer.address()) as usize;
         let runs = (0..len).step_by(run).zip(0u64..);
-        segments.extend(runs.map(|(at, index)| {
-            (
-                file_offset.saturating_add(index.saturating_mul(stride)),
-                buffer.slice(start + at, run.min(len - at)),
-            )
-        }));
+        let offset = |index: u64| file_offset.saturating_add(index.saturating_mul(stride));
+        segments.extend(runs.map(|(at, index)| (offset(index), buffer.slice(start + at, run.min(len - at)))));
     }
     Ok((segments, borrowers))
 }

@@ -1,4 +1,4 @@
-//! Waiting without the GIL, and without going deaf to Ctrl-C.
+//! Waits for a future with the GIL released, while still handling Ctrl-C.
 
 use std::{
     pin::pin,
@@ -35,12 +35,12 @@ fn wait_until<T>(until: Instant, mut poll: impl FnMut() -> Poll<T>) -> Poll<T> {
     }
 }
 
-/// Waits for at most so long, and runs no Python code meanwhile: a destructor cannot raise.
-pub fn wait_in_destructor(patience: Duration, future: impl Future<Output = ()> + Send) {
+/// Waits up to `timeout` without running Python code, since a destructor cannot raise an exception.
+pub fn wait_in_destructor(timeout: Duration, future: impl Future<Output = ()> + Send) {
     let (mut future, waker) = (pin!(future), Waker::from(Arc::new(Unpark(thread::current()))));
     let mut poll = || future.as_mut().poll(&mut Context::from_waker(&waker));
     if poll().is_pending() {
-        Python::try_attach(|py| py.detach(|| wait_until(Instant::now() + patience, poll).is_ready()));
+        Python::try_attach(|py| py.detach(|| wait_until(Instant::now() + timeout, poll).is_ready()));
     }
 }
 
@@ -57,10 +57,10 @@ pub fn wait<T: Send>(
         timeout.and_then(|it| Instant::now().checked_add(Duration::try_from_secs_f64(it.max(0.0)).ok()?));
     let (mut future, waker) = (pin!(future), Waker::from(Arc::new(Unpark(thread::current()))));
     let mut poll = || future.as_mut().poll(&mut Context::from_waker(&waker));
-    // What is ready costs no turn of the GIL.
+    // Poll first, so that a future that is already done does not release the GIL.
     let mut state = poll();
     loop {
-        inbox::empty(py);
+        inbox::drain(py);
         if let Poll::Ready(output) = state {
             return Ok(output);
         }
