@@ -17,7 +17,7 @@ use gpuferry_client::{Buffer, Direction, Open, Pending, Slice, Transfer, WriteMo
 use super::{
     files::File,
     plan::{Engine, Pass},
-    tally::Tally,
+    stats::Tally,
     worker::DISMISSED,
 };
 

@@ -10,9 +10,9 @@ use gpuferry_client::WriteMode;
 use indicatif::HumanBytes;
 
 use super::{
-    crew::Crew,
+    workers::Crew,
     plan::Pass,
-    tally::{Counters, Tally},
+    stats::{Counters, Tally},
 };
 
 #[derive(Default, Clone)]

@@ -1,7 +1,7 @@
 //! `gpuferry bench`: a client process for each mapping moves its buffer to or from a file, again and again.
 
 mod arguments;
-mod crew;
+mod workers;
 mod data;
 mod engines;
 mod files;
@@ -9,12 +9,12 @@ mod locality;
 mod measure;
 mod plan;
 mod report;
-mod tally;
+mod stats;
 mod worker;
 
 use anyhow::Result;
 pub use arguments::Arguments;
-pub use crew::{Crew, Interrupted};
+pub use workers::{Crew, Interrupted};
 pub use measure::Measured;
 pub use plan::{Pass, Plan, Settings};
 pub use report::{GIB, ds_io_lines};

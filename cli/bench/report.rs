@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Measured, Plan,
-    tally::{STAGES, Tally},
+    stats::{STAGES, Tally},
 };
 
 /// What ds_io calls a GB.

@@ -17,13 +17,13 @@ use rand::seq::SliceRandom;
 use serde_json::{Value, to_value};
 
 use super::{
-    crew::Order,
+    workers::Order,
     data::Data,
     engines::{Job, Step},
     files::Files,
     locality::Locality,
     plan::{Engine, Mapping, Pass, Setup},
-    tally::{Counters, Tally},
+    stats::{Counters, Tally},
 };
 use crate::connect::Daemon;
 

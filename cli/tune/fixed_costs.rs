@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use gpuferry_client::{Buffer, Copier, Device, FileRef, Open, Route, Transfer, WriteMode, blocking::Client};
 
-use super::race::median;
+use super::tournament::median;
 
 const ROUNDS: usize = 15;
 

@@ -3,7 +3,7 @@
 mod fixed_costs;
 mod logs;
 mod outcome;
-mod race;
+mod tournament;
 mod run;
 mod sweep;
 

@@ -8,7 +8,7 @@ use gpuferry_os::{size, text::printable};
 use serde::Serialize;
 use serde_json::{Value, json, ser::PrettyFormatter};
 
-use super::race::median;
+use super::tournament::median;
 use crate::bench::{GIB, Settings};
 
 const ROWS_SHOWN: usize = 12;

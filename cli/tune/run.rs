@@ -12,7 +12,7 @@ use super::{
     fixed_costs::{self, FixedCosts, WAYS},
     logs,
     outcome::{Outcome, Row, Speed},
-    race::{Race, Standing},
+    tournament::{Race, Standing},
     sweep::Point,
 };
 use crate::{

@@ -20,7 +20,7 @@ use signal_hook::iterator::Signals;
 use super::{
     files,
     plan::{Mapping, Pass, Plan, Setup},
-    tally::{Counters, Tally},
+    stats::{Counters, Tally},
 };
 use crate::connect::Daemon;
 
