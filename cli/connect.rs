@@ -1,4 +1,4 @@
-//! What the client commands share: reaching a daemon, and choosing the memory to go through.
+//! What the client commands share: connecting to a daemon, and choosing the device and route.
 
 use std::{ffi::OsString, path::PathBuf};
 
@@ -16,7 +16,7 @@ impl Daemon {
         Ok(Client::connect_with(self.options()?)?)
     }
 
-    /// The daemon's command in these is this same program, and is never empty.
+    /// The client's options. Their `daemon_command` runs this same program, and is never empty.
     pub fn options(&self) -> Result<Options> {
         let mut options = self.socket.clone().map_or_else(Options::default, Options::at);
         options.daemon_command.clone_from(&self.own_command);
@@ -33,10 +33,10 @@ pub struct Via {
     /// device, else host]
     #[arg(long, value_name = "D")]
     device: Option<Device>,
-    /// auto, staged or gds. A named route runs or fails; without a device it means GPU 0
+    /// auto, staged or gds. The last two never fall back, and imply GPU 0 if no device is set
     #[arg(long, value_name = "R", default_value = "auto")]
     route: Route,
-    /// Who copies to or from the GPU: auto, daemon or client. Without a device, the last two mean GPU 0
+    /// Who copies to or from the GPU: auto, daemon or client. The last two imply GPU 0 if no device is set
     #[arg(long, value_name = "C", default_value = "auto")]
     copy: Copier,
 }
@@ -46,12 +46,12 @@ impl Via {
         transfer.route(self.route).copy(self.copy)
     }
 
-    /// The device named, else the first of the files' default devices that suits the route.
+    /// The `--device`, or else the first of the files' default devices that suits the route.
     pub fn device(&self, client: &Client, files: &[&FileRef]) -> Result<Device> {
         if let Some(device) = self.device {
             return Ok(device);
         }
-        // Placing a file finds its folder, if only another of the host's daemons serves that.
+        // If only another of the host's daemons serves the folder, `place` discovers it.
         let known = |file| client.as_async().default_device(file);
         let default =
             |&file| known(file).or_else(|_| client.place(file, Device::Host).and_then(|_| known(file)));

@@ -1,16 +1,16 @@
-//! The measured costs of each way to a GPU, as `tune` and `status` show them.
+//! Formats the measured costs of each method of copying to a GPU, for `tune` and `status`.
 
 use gpuferry_client::proto::{CopyCosts, CopySpeed};
 use serde_json::{Value, json};
 
-use crate::bench::GIB;
+use crate::print::GIB;
 
 fn speeds(costs: &CopyCosts) -> impl Iterator<Item = (&'static str, CopySpeed)> {
     let all = [("client", costs.client), ("staged", costs.staged), ("gds", costs.gds)];
     all.into_iter().filter_map(|(name, speed)| Some((name, speed?)))
 }
 
-/// One line for each way, and one for the daemon's fixed costs. A GB is 2^30 bytes, as in the rest of `tune`.
+/// One line for each method, and one for the daemon's fixed costs. A GB is 2^30 bytes, as in all of `tune`.
 pub fn as_text(costs: &CopyCosts) -> Vec<String> {
     let rate = |bytes: u64| if bytes == 0 { "-".into() } else { format!("{:.2}", bytes as f64 / GIB) };
     let time = |nanoseconds: u64| match nanoseconds {

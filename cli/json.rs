@@ -1,10 +1,10 @@
-//! JSON as several commands need it.
+//! JSON helpers that several commands share.
 
 use std::{fmt, io, marker::PhantomData};
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-/// An object's entries in order. A map would drop a repeated key unseen.
+/// An object's entries in order. A map would silently drop a repeated key.
 pub struct Entries<T>(pub Vec<(String, T)>);
 
 impl<'a, T: Deserialize<'a>> Deserialize<'a> for Entries<T> {
@@ -27,10 +27,10 @@ impl<'a, T: Deserialize<'a>> de::Visitor<'a> for EntriesVisitor<T> {
     }
 }
 
-/// Also escapes what JSON allows in a string and a terminal would obey.
-struct Inert;
+/// Also escapes the characters that JSON allows in a string but a terminal would interpret.
+struct TerminalSafe;
 
-impl serde_json::ser::Formatter for Inert {
+impl serde_json::ser::Formatter for TerminalSafe {
     fn write_string_fragment<W: ?Sized + io::Write>(&mut self, to: &mut W, text: &str) -> io::Result<()> {
         if text.bytes().all(|byte| byte < 0x7f) {
             return to.write_all(text.as_bytes());
@@ -44,8 +44,8 @@ impl serde_json::ser::Formatter for Inert {
 
 pub fn append(to: &mut Vec<u8>, value: &(impl Serialize + ?Sized)) {
     value
-        .serialize(&mut serde_json::Serializer::with_formatter(to, Inert))
-        .expect("memory takes any plain data");
+        .serialize(&mut serde_json::Serializer::with_formatter(to, TerminalSafe))
+        .expect("plain data serializes to memory");
 }
 
 pub fn line(value: &impl Serialize) -> String {

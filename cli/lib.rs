@@ -10,8 +10,10 @@ mod logging;
 mod manuals;
 mod observe;
 mod pieces;
+mod print;
 mod read;
 mod serve;
+mod signals;
 mod status;
 mod top;
 mod trace;
@@ -20,22 +22,16 @@ mod usage;
 mod watch;
 mod write;
 
-use std::{
-    env,
-    ffi::OsString,
-    io::{self, Write},
-};
+use std::{env, ffi::OsString, io};
 
-use clap::{Parser, Subcommand};
-
-const VERSION: &str = env!("GPUFERRY_VERSION");
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Moves bytes between files and GPU or host memory.
 ///
 /// A file is an ordinary path, or FOLDER:relative/path for a folder that the daemon serves. Commands
 /// use the daemon at --socket, else the nearest under /run/gpuferry, else a private one that ends with them.
 #[derive(Parser)]
-#[command(name = "gpuferry", bin_name = "gpuferry", version = VERSION, max_term_width = 100)]
+#[command(name = "gpuferry", bin_name = "gpuferry", version = print::VERSION, max_term_width = 100)]
 struct Arguments {
     /// The daemon's socket [default: GPUFERRY_SOCKET]
     #[arg(long, global = true, value_name = "PATH")]
@@ -58,7 +54,7 @@ enum Command {
     Bench(Box<bench::Arguments>),
     /// Find the best settings for a drive. It takes the flags of DeepSpeed's ds_nvme_tune
     Tune(tune::Arguments),
-    /// One process of bench or tune
+    /// Run one worker process of bench or tune
     #[command(hide = true)]
     BenchWorker,
     /// Exit with status 75 if the GPUs wait for their fabric manager
@@ -66,9 +62,9 @@ enum Command {
     GpusReady,
     /// Show the daemon's folders, GPUs, routes and counters
     Status(status::Arguments),
-    /// Check this host, its daemons and its folders, and say how to mend what is wrong
+    /// Check this host, its daemons and its folders, and say how to fix what is wrong
     Doctor(doctor::Arguments),
-    /// Print each transfer as it ends, with where its time went
+    /// Print each transfer as it ends, with the time of each stage
     Watch(watch::Arguments),
     /// Show live rates, queues and latency by job, drive and GPU
     Top(top::Arguments),
@@ -112,8 +108,8 @@ pub unsafe fn run(arguments: impl IntoIterator<Item = OsString>, own_command: Ve
             return if is_early { gpuferry_gpu::NOT_READY_STATUS } else { 0 };
         }
         Command::Doctor(arguments) => doctor::run(&arguments, &daemon),
-        Command::Completions { shell } => manuals::completions(shell),
-        Command::ManPages { directory } => manuals::man_pages(&directory),
+        Command::Completions { shell } => manuals::completions(Arguments::command(), shell),
+        Command::ManPages { directory } => manuals::man_pages(Arguments::command(), &directory),
         Command::Cp(arguments) => cp::run(&arguments, daemon),
         Command::Read(arguments) => read::run(&arguments, daemon),
         Command::Write(arguments) => write::run(&arguments, daemon),
@@ -126,50 +122,16 @@ pub unsafe fn run(arguments: impl IntoIterator<Item = OsString>, own_command: Ve
         Command::Status(arguments) => status::run(&arguments, daemon),
     };
     let Err(error) = result else { return 0 };
-    // The reader of our output has seen enough, as `head` does.
+    // The reader closed the pipe, as `head` does, which is not a failure.
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return 0;
     }
-    // Clean-up is done, and a shell's loop must see that this was no ordinary failure.
-    if let Some(&bench::Interrupted(signal)) = error.downcast_ref() {
+    // Clean-up is done. Die from the signal, so that a calling shell loop stops too.
+    if let Some(&signals::Interrupted(signal)) = error.downcast_ref() {
         let _ = signal_hook::low_level::emulate_default_handler(signal);
     }
-    complain(&error);
+    print::error(&error);
     let is_usage = error.is::<usage::Problems>()
         || matches!(error.downcast_ref(), Some(gpuferry_daemon::StartError::Config(_)));
     if is_usage { 2 } else { 1 }
-}
-
-fn complain(error: &anyhow::Error) {
-    tell(format_args!("gpuferry: {error:#}"));
-}
-
-/// Prints progress. Unlike `eprintln!`, this does not panic when standard error is closed.
-fn tell(text: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "{text}");
-}
-
-/// Prints a result. Unlike `println!`, this does not panic when standard output is closed.
-fn say(text: impl std::fmt::Display) -> anyhow::Result<()> {
-    Ok(writeln!(io::stdout(), "{text}")?)
-}
-
-fn describe_route(route: &str, engine: &str, reason: &str) -> String {
-    format!("route {route}, engine {engine}{}{reason}", if reason.is_empty() { "" } else { ": " })
-}
-
-/// The signals on which a command cleans up and stops. Under `nohup`, a hang-up is not one.
-fn stop_signals() -> Vec<i32> {
-    // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills in the local.
-    let ignores_hangup = unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action) == 0
-            && action.sa_sigaction == libc::SIG_IGN
-    };
-    [libc::SIGINT, libc::SIGTERM].into_iter().chain((!ignores_hangup).then_some(libc::SIGHUP)).collect()
-}
-
-/// Reads a text file that any editor may have saved: UTF-8, or UTF-16 with its byte order mark.
-fn read_text(path: &std::path::Path) -> io::Result<String> {
-    Ok(encoding_rs::UTF_8.decode(&std::fs::read(path)?).0.into_owned())
 }

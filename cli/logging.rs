@@ -25,7 +25,7 @@ pub fn start(as_service: bool) {
         .with_writer(stderr)
         .with_ansi(stderr().is_terminal())
         .with_target(false)
-        // Its complaint about a closed standard error would itself panic.
+        // Reporting a failed write to a closed standard error would itself panic.
         .log_internal_errors(false);
     let _ = match as_service {
         _ if goes_to_journal() => logger.event_format(ForJournal).try_init(),

@@ -1,38 +1,28 @@
-//! What the commands that look at daemons share: finding them all, and following each through restarts.
+//! What the monitoring commands share: finding all daemons, and following each across restarts.
 
 use std::{cell::RefCell, path::PathBuf, rc::Rc, time::Duration};
 
 use anyhow::{Result, bail};
-use futures::{FutureExt, Stream, stream};
+use futures::{FutureExt, Stream, StreamExt, stream};
 use gpuferry_client::{Client, Options, Watch, proto};
 use gpuferry_os::{
     socket::RUN_DIRECTORY,
     text::{Printable, printable},
 };
 use indicatif::HumanBytes;
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::connect::Daemon;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
-/// A daemon that is itself stuck must not freeze the view of the others.
-const ANSWER_TIME: Duration = Duration::from_secs(2);
-const MOST_IN_A_BATCH: usize = 4096;
+/// A stuck daemon must not freeze the view of the others.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(2);
+const MAX_BATCH: usize = 4096;
 
 pub fn run<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 
-/// Takes over the signals that stop a command from now on. The result resolves at the first of them.
-pub fn interruption() -> Result<impl Future<Output = ()>> {
-    let signals = crate::stop_signals().into_iter().map(|number| signal(SignalKind::from_raw(number)));
-    let mut signals = signals.collect::<Result<Vec<_>, _>>()?;
-    Ok(
-        async move { drop(futures::future::select_all(signals.iter_mut().map(|it| Box::pin(it.recv()))).await) },
-    )
-}
-
-/// One daemon, whichever process is at its socket.
+/// The daemon at one socket. It reconnects when the daemon restarts.
 #[derive(Clone)]
 pub struct Source {
     /// Its socket's name, such as "node0".
@@ -42,7 +32,7 @@ pub struct Source {
 }
 
 impl Source {
-    /// The named daemon, or all of the host's that answer. A private one would have nothing to show.
+    /// The daemon at `--socket`, or all that answer on this host. It never starts a private daemon.
     pub async fn all(daemon: &Daemon) -> Result<Vec<Self>> {
         let (mut sources, mut failures) = (Vec::new(), Vec::new());
         for source in daemon.options()?.sockets().into_iter().map(Self::at) {
@@ -77,46 +67,41 @@ impl Source {
         Ok(self.client.borrow_mut().insert(client).clone())
     }
 
-    /// `None` while the daemon is away.
-    pub async fn ask<T>(
+    /// Makes a request. Returns `None` if the daemon is down or does not reply in time.
+    pub async fn query<T>(
         &self,
-        question: impl AsyncFnOnce(Client) -> gpuferry_client::Result<T>,
+        request: impl AsyncFnOnce(Client) -> gpuferry_client::Result<T>,
     ) -> Option<T> {
         let answer = async {
-            let answer = question(self.client().await.ok()?).await.ok();
+            let answer = request(self.client().await.ok()?).await.ok();
             self.client.borrow_mut().take_if(|_| answer.is_none());
             answer
         };
-        tokio::time::timeout(ANSWER_TIME, answer).await.ok()?
+        tokio::time::timeout(REPLY_TIMEOUT, answer).await.ok()?
     }
 
-    /// Batches of completions, from now on and without end.
+    /// An endless stream of batches of completions, starting now.
     pub async fn follow(
         self,
         mut request: proto::WatchRequest,
     ) -> Result<impl Stream<Item = Vec<proto::WatchResponse>>> {
         request.gather_ms = 10;
         let first = self.client().await?.watch_some(request.clone()).await?;
-        Ok(stream::unfold(
-            (self, request, first),
-            async |(source, request, mut watch): (Self, proto::WatchRequest, Watch)| {
-                loop {
-                    if let Ok(Some(event)) = watch.next().await {
-                        let ready = std::iter::from_fn(|| watch.next().now_or_never()?.ok()?);
-                        let batch = std::iter::once(event).chain(ready).take(MOST_IN_A_BATCH).collect();
-                        return Some((batch, (source, request, watch)));
-                    }
-                    watch = loop {
-                        tokio::time::sleep(RETRY_INTERVAL).await;
-                        if let Some(again) =
-                            source.ask(async |client| client.watch_some(request.clone()).await).await
-                        {
-                            break again;
-                        }
-                    };
+        let next_batch = async |(source, request, mut watch): (Self, proto::WatchRequest, Watch)| loop {
+            if let Ok(Some(event)) = watch.next().await {
+                let ready = std::iter::from_fn(|| watch.next().now_or_never()?.ok()?);
+                let batch = std::iter::once(event).chain(ready).take(MAX_BATCH).collect();
+                return Some((batch, (source, request, watch)));
+            }
+            watch = loop {
+                tokio::time::sleep(RETRY_INTERVAL).await;
+                let renewed = source.query(async |client| client.watch_some(request.clone()).await);
+                if let Some(watch) = renewed.await {
+                    break watch;
                 }
-            },
-        ))
+            };
+        };
+        Ok(stream::unfold((self, request, first), next_batch))
     }
 }
 
@@ -125,7 +110,6 @@ pub async fn follow_all(
     sources: &[Source],
     request: &proto::WatchRequest,
 ) -> Result<impl Stream<Item = (usize, Vec<proto::WatchResponse>)> + Unpin + use<>> {
-    use futures::StreamExt;
     let mut streams = Vec::new();
     for (index, source) in sources.iter().enumerate() {
         streams
@@ -138,7 +122,7 @@ pub fn file(folder: &str, path: &[u8]) -> String {
     Printable(&proto::file_name(folder, path)).to_string()
 }
 
-/// At most six characters, up to an hour.
+/// Formats a duration, in at most six characters for up to an hour.
 pub fn short_time(nanoseconds: u64) -> String {
     let (value, unit) = match nanoseconds as f64 {
         time if time < 999_500.0 => (time / 1e3, "us"),
@@ -148,6 +132,12 @@ pub fn short_time(nanoseconds: u64) -> String {
     if value < 9.95 && value > 0.0 { format!("{value:.1}{unit}") } else { format!("{value:.0}{unit}") }
 }
 
+/// The name and nanoseconds of each stage of a transfer.
+pub fn stages(time: &proto::Timing) -> [(&'static str, u64); 4] {
+    [("queued", time.queued_ns), ("storage", time.storage_ns), ("copy", time.copy_ns), ("sync", time.sync_ns)]
+}
+
+/// The column titles for [`unfinished_row`].
 pub const UNFINISHED: [&str; 7] = ["AGE", "IDLE", "STAGE", "JOB", "DRIVE", "WHAT", "FILE"];
 
 pub fn unfinished_row(it: &proto::Unfinished) -> [String; 7] {
@@ -155,15 +145,7 @@ pub fn unfinished_row(it: &proto::Unfinished) -> [String; 7] {
         Some(percent) => format!("{} {} {percent}%", it.direction(), HumanBytes(it.length)),
         None => it.direction().to_string(),
     };
-    let (job, drive) =
-        (printable(&it.job).to_string(), if it.drive.is_empty() { "-" } else { &it.drive }.into());
-    [
-        short_time(it.age_ns),
-        short_time(it.idle_ns),
-        it.stage().to_string(),
-        job,
-        drive,
-        what,
-        file(&it.folder, &it.path),
-    ]
+    let (age, idle, job) = (short_time(it.age_ns), short_time(it.idle_ns), printable(&it.job).to_string());
+    let drive = if it.drive.is_empty() { "-" } else { &it.drive };
+    [age, idle, it.stage().to_string(), job, drive.into(), what, file(&it.folder, &it.path)]
 }

@@ -1,4 +1,4 @@
-//! Moving a file of any size through buffers of a fixed one.
+//! Splits a file of any size into pieces that fit in fixed-size buffers.
 
 use std::ops::Range;
 
@@ -16,7 +16,7 @@ pub struct Piece {
 }
 
 impl Piece {
-    /// Its place in a buffer, aligned as it is in the file so that the daemon needs no copy.
+    /// The piece's offset in a buffer. It has the same alignment as in the file, so the daemon needs no copy.
     pub fn at(self) -> usize {
         (self.offset % PIECE as u64) as usize
     }
@@ -37,7 +37,12 @@ pub fn cut(mut range: Range<u64>) -> impl Iterator<Item = Piece> {
     })
 }
 
-/// Fails if a file has bytes past the size that it had when opened, which would be left out unseen.
+/// The number of leading bytes that are equal, which is the offset of the first difference.
+pub fn common_prefix(a: &[u8], b: &[u8]) -> u64 {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count() as u64
+}
+
+/// Fails if a file has grown past the size that it had when opened, since those bytes would be skipped.
 pub async fn check_end(client: &Client, file: &Handle, name: &FileRef, scratch: &Buffer) -> Result<()> {
     debug_assert_eq!(scratch.device(), Device::Host);
     let size = file.state().size;

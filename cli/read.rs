@@ -10,12 +10,12 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use gpuferry_client::{Buffer, Device, FileRef, Open, Transfer, proto};
+use gpuferry_os::size;
 
 use crate::{
     connect::{Daemon, Via},
     pieces::{self, PIECE},
 };
-use gpuferry_os::size;
 
 const PIECES_AHEAD: usize = 4;
 
@@ -43,12 +43,8 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
     let end = arguments.length.map_or(size.max(arguments.offset), |length| arguments.offset + length);
     ensure!(end <= size, proto::Error::past_end(&name, end, size));
     if size == 0 {
-        futures::executor::block_on(pieces::check_end(
-            client.as_async(),
-            &file,
-            &name,
-            &Buffer::new(Device::Host, 1)?,
-        ))?;
+        let scratch = Buffer::new(Device::Host, 1)?;
+        futures::executor::block_on(pieces::check_end(client.as_async(), &file, &name, &scratch))?;
     }
 
     let mut output = File::from(stdout().as_fd().try_clone_to_owned()?);

@@ -17,7 +17,7 @@ use gpuferry_daemon::{
     Config, EngineChoice, FolderConfig, GpuContext, Launch, StartError, parse_gpu_context,
 };
 
-use crate::connect::Daemon;
+use crate::{connect::Daemon, print};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -49,7 +49,7 @@ pub struct Arguments {
     pub private: bool,
 }
 
-/// The file's settings, with the flags over them.
+/// The configuration file's settings, overridden by the flags.
 fn settings(arguments: &Arguments, socket: Option<PathBuf>) -> Result<Config, StartError> {
     let mut config = arguments.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
     let from_environment = env::var_os("GPUFERRY_SOCKET").filter(|path| !path.is_empty()).map(PathBuf::from);
@@ -74,7 +74,7 @@ pub fn run(arguments: Arguments, daemon: Daemon) -> Result<()> {
     if arguments.check {
         return Ok(gpuferry_daemon::check(&config)?);
     }
-    // A thread that unwound would leave transfers hanging. Clients know what to do when the process ends.
+    // Abort on panic: an unwinding thread would leave transfers hanging, but clients recover from an exit.
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
         report(info);
@@ -82,12 +82,12 @@ pub fn run(arguments: Arguments, daemon: Daemon) -> Result<()> {
     }));
 
     let mut launch = Launch::default();
-    launch.version = crate::VERSION.into();
+    launch.version = print::VERSION.into();
     if arguments.private {
         launch.parent = Some(stdin().as_fd().try_clone_to_owned()?);
         launch.on_ready = Some(Box::new(|_| drop(writeln!(stdout(), "listening"))));
     } else {
-        // A private daemon needs no probe: it meets a GPU only after its client has initialised CUDA.
+        // A private daemon needs no probe: it uses a GPU only after its client has initialised CUDA.
         launch.gpu_probe = daemon.options()?.daemon_command.split_first().map(|(program, arguments)| {
             let mut probe = Command::new(program);
             probe.args(arguments).arg("gpus-ready").stdin(Stdio::null()).stdout(Stdio::null());

@@ -1,14 +1,19 @@
 //! `gpuferry status`.
 
-use std::{fmt::Write, time::Duration};
+use std::time::Duration;
 
 use anyhow::Result;
 use gpuferry_client::{Client, blocking, proto};
 use gpuferry_os::text::{Printable, printable};
 use indicatif::{HumanBytes, HumanDuration};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::{bench::Settings, connect::Daemon, observe, say};
+use crate::{
+    bench::Settings,
+    connect::Daemon,
+    observe,
+    print::{self, only_if},
+};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -40,10 +45,10 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
             Vec::from_iter(states.map(|(client, described, stats)| as_json(client, &described, &stats)));
         let mut first = others.remove(0);
         first["other_daemons"] = others.into();
-        return say(crate::json::line(&first));
+        return print::result(crate::json::line(&first));
     }
     let texts = states.map(|(client, described, stats)| as_text(client, &described, &stats));
-    say(texts.collect::<Result<Vec<_>>>()?.join("\n").trim_end())
+    print::result(Vec::from_iter(texts).join("\n").trim_end())
 }
 
 async fn list_unfinished(as_json: bool, daemon: &Daemon) -> Result<()> {
@@ -63,17 +68,19 @@ async fn list_unfinished(as_json: bool, daemon: &Daemon) -> Result<()> {
                 "age_seconds": it.age_ns as f64 / 1e9, "idle_seconds": it.idle_ns as f64 / 1e9,
             })
         });
-        return say(crate::json::line(&json!({"count": count, "inflight": Vec::from_iter(list)})));
+        return print::result(crate::json::line(&json!({"count": count, "inflight": Vec::from_iter(list)})));
     }
     let rows =
         std::iter::once(observe::UNFINISHED.map(String::from)).chain(all.iter().map(observe::unfinished_row));
     for [age, idle, stage, job, drive, what, file] in rows.filter(|_| count > 0) {
-        say(format_args!("{age:>7} {idle:>7}  {stage:<7}  {job:<16}  {drive:<8}  {what:<21}  {file}"))?;
+        print::result(format_args!(
+            "{age:>7} {idle:>7}  {stage:<7}  {job:<16}  {drive:<8}  {what:<21}  {file}"
+        ))?;
     }
-    say(format_args!("{count} unfinished"))
+    print::result(format_args!("{count} unfinished"))
 }
 
-/// Each as its drive, the memory that it is for, and its settings.
+/// Each profile, as its drive, the kind of memory that it is for, and its settings.
 fn profiles(described: &proto::DescribeResponse) -> impl Iterator<Item = (&str, &str, proto::Tuned)> {
     described.drives.iter().flat_map(|drive| {
         let proto::Profile { host, gpu } = drive.profile.unwrap_or_default();
@@ -83,114 +90,62 @@ fn profiles(described: &proto::DescribeResponse) -> impl Iterator<Item = (&str, 
     })
 }
 
-fn as_text(
-    client: &Client,
-    described: &proto::DescribeResponse,
-    stats: &proto::StatsResponse,
-) -> Result<String> {
+fn as_text(client: &Client, described: &proto::DescribeResponse, stats: &proto::StatsResponse) -> String {
     let daemon = client.daemon();
     let mut text = String::new();
-    let mut line = |heading: &str, value: String| writeln!(text, "{heading:<8} {value}");
-    let place = if client.is_private() {
-        "private, started for this command".into()
-    } else {
-        printable(client.socket()).to_string()
-    };
-    line("daemon", place)?;
+    let mut line = |heading: &str, value: &str| text += &format!("{heading:<8} {value}\n");
+    let socket = printable(client.socket()).to_string();
+    line("daemon", if client.is_private() { "private, started for this command" } else { &socket });
+    line("version", &daemon.version);
     let node = daemon.numa_node.map_or("not bound to a NUMA node".into(), |node| format!("NUMA node {node}"));
-    line("version", daemon.version.clone())?;
-    line(
-        "process",
-        format!("pid {}, up {}, {node}", daemon.pid, HumanDuration(Duration::from_nanos(stats.uptime_ns))),
-    )?;
+    let uptime = HumanDuration(Duration::from_nanos(stats.uptime_ns));
+    line("process", &format!("pid {}, up {uptime}, {node}", daemon.pid));
     line(
         "engine",
-        if daemon.engine_reason.is_empty() {
-            daemon.engine().to_string()
-        } else {
-            daemon.engine_reason.clone()
-        },
-    )?;
-    for folder in &daemon.folders {
-        let device = if folder.default_device.is_empty() {
-            String::new()
-        } else {
-            format!(", device {}", folder.default_device)
-        };
-        let access = if folder.read_only { ", read-only" } else { "" };
-        let limit = if folder.bytes_per_second == 0 {
-            String::new()
-        } else {
-            format!(", at most {}/s", HumanBytes(folder.bytes_per_second))
-        };
-        line(
-            "folder",
-            format!(
-                "{} = {} (drive {}{device}{access}{limit})",
-                folder.name,
-                Printable(&folder.path),
-                folder.drive
-            ),
-        )?;
+        if daemon.engine_reason.is_empty() { daemon.engine().name() } else { &daemon.engine_reason },
+    );
+    for proto::Folder { name, path, drive, default_device, read_only, bytes_per_second, .. } in
+        &daemon.folders
+    {
+        let device = only_if(!default_device.is_empty(), format_args!(", device {default_device}"));
+        let access = only_if(*read_only, ", read-only");
+        let limit = only_if(*bytes_per_second > 0, format!(", at most {}/s", HumanBytes(*bytes_per_second)));
+        line("folder", &format!("{name} = {} (drive {drive}{device}{access}{limit})", Printable(path)));
     }
     for (drive, memory, tuned) in profiles(described) {
-        let route = if memory == "gpu" { format!(", route {}", tuned.route()) } else { String::new() };
-        line(
-            "profile",
-            format!("{drive}, {memory} memory: {}{route}", Settings::from(tuned.tuning.unwrap_or_default())),
-        )?;
+        let settings = Settings::from(tuned.tuning.unwrap_or_default());
+        let route = only_if(memory == "gpu", format_args!(", route {}", tuned.route()));
+        line("profile", &format!("{drive}, {memory} memory: {settings}{route}"));
     }
     for (drive, costs) in copy_costs(described) {
-        line("profile", format!("{drive}, copy costs: {}", crate::copy_costs::as_text(&costs).join("; ")))?;
+        line("profile", &format!("{drive}, copy costs: {}", crate::copy_costs::as_text(&costs).join("; ")));
     }
     if !described.gpus.is_empty() {
-        line("context", daemon.gpu_context().to_string())?;
+        line("context", daemon.gpu_context().name());
     }
     for gpu in &described.gpus {
-        line(
-            "gpu",
-            format!(
-                "{}: {} ({})",
-                gpu.index.map_or("?".into(), |index| index.to_string()),
-                gpu.name,
-                gpu.uuid
-            ),
-        )?;
+        let index = gpu.index.map_or("?".into(), |index| index.to_string());
+        line("gpu", &format!("{index}: {} ({})", gpu.name, gpu.uuid));
     }
     for route in &described.routes {
-        line("route", format!("{:<6}  {:<8}  {}", route.route(), route.availability(), route.reason))?;
+        line("route", &format!("{:<6}  {:<8}  {}", route.route(), route.availability(), route.reason));
     }
-    line(
-        "clients",
-        format!(
-            "{} besides this one, {} transfers in flight",
-            stats.clients.saturating_sub(1),
-            stats.transfers_in_flight
-        ),
-    )?;
-    for total in &stats.traffic {
+    let (others, in_flight) = (stats.clients.saturating_sub(1), stats.transfers_in_flight);
+    line("clients", &format!("{others} besides this one, {in_flight} transfers in flight"));
+    for total @ proto::Traffic { transfers, errors, fallbacks, .. } in &stats.traffic {
         let route = if total.route() == proto::Route::Auto { "none" } else { total.route().name() };
         let (bytes, bounced) = (HumanBytes(total.bytes), HumanBytes(total.bytes_bounced));
-        line(
-            total.direction().name(),
-            format!(
-                "{route:<6}  {bytes} ({bounced} bounced) in {} transfers, {} failed, {} fell back",
-                total.transfers, total.errors, total.fallbacks
-            ),
-        )?;
+        let counts = format!("{transfers} transfers, {errors} failed, {fallbacks} fell back");
+        line(total.direction().name(), &format!("{route:<6}  {bytes} ({bounced} bounced) in {counts}"));
     }
-    Ok(text)
+    text
 }
 
 fn copy_costs(described: &proto::DescribeResponse) -> impl Iterator<Item = (&str, proto::CopyCosts)> {
     described.drives.iter().filter_map(|drive| Some((&*drive.name, drive.copy_costs?)))
 }
 
-fn as_json(
-    client: &Client,
-    described: &proto::DescribeResponse,
-    stats: &proto::StatsResponse,
-) -> serde_json::Value {
+fn as_json(client: &Client, described: &proto::DescribeResponse, stats: &proto::StatsResponse) -> Value {
     let daemon = client.daemon();
     let folders = daemon.folders.iter().map(|folder| {
         let device = Some(&folder.default_device).filter(|device| !device.is_empty());

@@ -1,4 +1,4 @@
-//! Gathers everything that is wrong with a command line, so that one correction is enough.
+//! Collects every error in a command line, so that the user can fix them all at once.
 
 use std::{ffi::OsString, fmt, time::Duration};
 
@@ -8,15 +8,15 @@ use gpuferry_os::{size, text::printable};
 #[derive(Debug, Default)]
 pub struct Problems(pub Vec<String>);
 
-/// Gives a flag the spelling with dashes beside the one with underscores, and leaves a value that
-/// starts with a dash for its own check to refuse.
+/// Accepts a flag with dashes as well as underscores. A value that starts with a dash is passed on to the
+/// flag's own check, instead of being taken for another flag.
 pub fn lenient(flag: clap::Arg) -> clap::Arg {
     let dashed = flag.get_long().filter(|name| name.contains('_')).map(|name| name.replace('_', "-"));
     let takes_one = matches!(flag.get_action(), clap::ArgAction::Set);
     flag.aliases(dashed).allow_hyphen_values(takes_one)
 }
 
-/// Takes seconds, or a time with its unit.
+/// Parses a number of seconds, or a duration with a unit.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let with_unit = || text.trim().parse::<jiff::SignedDuration>().ok()?.try_into().ok();
     let time =
@@ -26,7 +26,8 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 }
 
 impl Problems {
-    /// Parses a command line. For `bench` and `tune`, a word that does not parse is noted and passed over.
+    /// Parses a command line. For `bench` and `tune`, an argument that does not parse is recorded and
+    /// skipped.
     pub fn parse<T: clap::Parser>(&mut self, mut words: Vec<OsString>) -> Result<T, clap::Error> {
         let top = T::command().ignore_errors(true).try_get_matches_from(&words).unwrap_or_default();
         let gathers = matches!(top.subcommand_name(), Some("bench" | "tune"));
@@ -38,16 +39,13 @@ impl Problems {
             };
             let named = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
             let wrong = named.split(" <").next().unwrap_or_default();
-            // The first word from which on the line fails so.
+            // Find the offending word: the line up to and including it fails with the same kind of error.
             let fails = |&at: &usize| {
                 words[at].to_string_lossy().split('=').next() == Some(wrong)
                     && T::try_parse_from(&words[..=at]).is_err_and(|it| it.kind() == error.kind())
             };
-            let at = if error.kind() == ErrorKind::InvalidValue {
-                (0..words.len()).rfind(fails)
-            } else {
-                (0..words.len()).find(fails)
-            };
+            let mut found = (0..words.len()).filter(fails);
+            let at = if error.kind() == ErrorKind::InvalidValue { found.next_back() } else { found.next() };
             let Some(at) = at else { return Err(error) };
             let is_value =
                 |word: &&OsString| wrong.starts_with('-') && !word.as_encoded_bytes().starts_with(b"-");
@@ -70,7 +68,7 @@ impl Problems {
         }
     }
 
-    /// A flag's value, if it was given and is good.
+    /// A flag's value, if it was given and is valid. An invalid one is recorded as a problem.
     pub fn value<T>(
         &mut self,
         flag: &str,
@@ -87,15 +85,12 @@ impl Problems {
         })
     }
 
-    pub fn number(&mut self, flag: &str, text: Option<&str>, least: u32, most: u32) -> Option<u32> {
+    pub fn number(&mut self, flag: &str, text: Option<&str>, min: u32, max: u32) -> Option<u32> {
         self.value(flag, text, |text| {
             let range =
-                if most == u32::MAX { format!("{least} or more") } else { format!("from {least} to {most}") };
-            text.trim()
-                .parse()
-                .ok()
-                .filter(|it| (least..=most).contains(it))
-                .ok_or(format!("expected a whole number, {range}"))
+                if max == u32::MAX { format!("{min} or more") } else { format!("from {min} to {max}") };
+            let number = text.trim().parse().ok().filter(|it| (min..=max).contains(it));
+            number.ok_or(format!("expected a whole number, {range}"))
         })
     }
 

@@ -17,6 +17,7 @@ use serde_json::json;
 use crate::{
     connect::Daemon,
     observe::{self, Source, short_time},
+    print::{self, comma_list, only_if},
     usage::{duration, lenient},
 };
 
@@ -29,13 +30,13 @@ pub struct Arguments {
     /// Only transfers of this memory: host, a GPU's CUDA ordinal, or its UUID
     #[arg(long, value_name = "D")]
     device: Option<Device>,
-    /// Only transfers of this job, as the lines name it
+    /// Only transfers of this job, named as in the output
     #[arg(long)]
     job: Option<String>,
     /// Only transfers that took at least this long, such as 10ms
     #[arg(long, value_name = "TIME", value_parser = duration)]
     min_duration: Option<Duration>,
-    /// Stop after this many
+    /// Stop after this many transfers
     #[arg(long, value_name = "N")]
     count: Option<usize>,
     /// Print JSON Lines
@@ -59,10 +60,7 @@ pub fn run(arguments: &Arguments, daemon: &Daemon) -> Result<()> {
         let sources = Source::all(daemon).await?;
         check_folder(&sources, &request.folder).await?;
         let mut batches = pin!(observe::follow_all(&sources, &request).await?);
-        crate::tell(format_args!(
-            "Watching {}",
-            Vec::from_iter(sources.iter().map(|it| &*it.name)).join(", ")
-        ));
+        print::progress(format_args!("Watching {}", comma_list(sources.iter().map(|it| &it.name))));
         let (mut left, zone) = (arguments.count.unwrap_or(usize::MAX), jiff::tz::TimeZone::system());
         while left > 0
             && let Some((index, batch)) = batches.next().await
@@ -70,16 +68,15 @@ pub fn run(arguments: &Arguments, daemon: &Daemon) -> Result<()> {
             let show = |event| {
                 if arguments.json { as_json(&sources[index].name, event) } else { as_text(event, &zone) }
             };
-            stdout().write_all(
-                String::from_iter(batch.iter().take(left).map(|event| show(event) + "\n")).as_bytes(),
-            )?;
+            let text = String::from_iter(batch.iter().take(left).map(|event| show(event) + "\n"));
+            stdout().write_all(text.as_bytes())?;
             left = left.saturating_sub(batch.len());
         }
         Ok(())
     })
 }
 
-/// A mistyped name would look like silence.
+/// Fails for a folder that no daemon serves, since a mistyped name would otherwise just print nothing.
 async fn check_folder(sources: &[Source], name: &str) -> Result<()> {
     let mut known = Vec::new();
     for source in sources {
@@ -95,29 +92,21 @@ fn as_text(event: &proto::WatchResponse, zone: &jiff::tz::TimeZone) -> String {
     let done = event.completion.clone().unwrap_or_default();
     let time = done.timing.unwrap_or_default();
     let start = jiff::Timestamp::from_nanosecond(time.start_unix_ns.into()).unwrap_or_default();
-    let stages = [
-        ("queued", time.queued_ns),
-        ("storage", time.storage_ns),
-        ("copy", time.copy_ns),
-        ("sync", time.sync_ns),
-    ];
-    let stages = Vec::from_iter(
-        stages.iter().filter(|it| it.1 > 0).map(|(name, time)| format!("{name} {}", short_time(*time))),
-    );
+    let stages = observe::stages(&time).into_iter().filter(|it| it.1 > 0);
+    let stages = comma_list(stages.map(|(name, time)| format!("{name} {}", short_time(time))));
     let remark = match (&done.error, &done.fallbacks[..]) {
         (Some(error), _) => format!(" FAILED: {}", printable(&error.message)),
         (None, []) => String::new(),
-        (None, all) => format!(" fell back: {}", Vec::from_iter(all.iter().map(|it| &*it.kind)).join(", ")),
+        (None, all) => format!(" fell back: {}", comma_list(all.iter().map(|it| &it.kind))),
     };
     format!(
-        "{}{} {} {:<5} {} {} on {} by {} in {} ({}){remark}",
-        if event.missed > 0 {
-            format!("missed {} transfers, since this output was slow\n", event.missed)
-        } else {
-            String::new()
-        },
+        "{}{} [{}] {:<5} {} {} on {} by {} in {} ({stages}){remark}",
+        only_if(
+            event.missed > 0,
+            format_args!("missed {} transfers, since this output was slow\n", event.missed)
+        ),
         zone.to_datetime(start).strftime("%H:%M:%S%.3f"),
-        format_args!("[{}]", printable(&event.job)),
+        printable(&event.job),
         event.direction(),
         HumanBytes(done.bytes),
         observe::file(&event.folder, &event.path),
@@ -127,7 +116,6 @@ fn as_text(event: &proto::WatchResponse, zone: &jiff::tz::TimeZone) -> String {
             _ => done.route().name(),
         },
         short_time(time.total_ns),
-        stages.join(", "),
     )
 }
 

@@ -8,12 +8,12 @@ use std::{
 
 use anyhow::{Context, Result};
 use gpuferry_client::{Buffer, Device, FileRef, Open, Pending, Transfer, WriteMode};
+use gpuferry_os::size;
 
 use crate::{
     connect::{Daemon, Via},
     pieces::{self, PIECE, Piece},
 };
-use gpuferry_os::size;
 
 const PIECES_IN_FLIGHT: usize = 4;
 
@@ -33,10 +33,10 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
     let name = FileRef::from(&arguments.file);
     let device = arguments.via.device(&client, &[&name])?;
     let mut spare = Some(Buffer::new(device, PIECE)?);
-    let file = client.open(
-        Open::write(&name, if arguments.offset.is_some() { WriteMode::Sync } else { WriteMode::Atomic })
-            .device(device),
-    )?;
+    // Writing in place goes one piece at a time, so that a failed write leaves no hole before later bytes.
+    let (mode, max_in_flight) =
+        if arguments.offset.is_some() { (WriteMode::Sync, 1) } else { (WriteMode::Atomic, PIECES_IN_FLIGHT) };
+    let file = client.open(Open::write(&name, mode).device(device))?;
 
     let mut writing: VecDeque<(Buffer, Pending)> = VecDeque::new();
     let mut to_upload = Vec::new();
@@ -50,11 +50,8 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
             buffer.copy_from(room.at(), &to_upload[..len])?;
             len
         };
-        // In place, one at a time: a failed write must leave no hole before bytes that did land.
-        let most_in_flight = if arguments.offset.is_some() { 1 } else { PIECES_IN_FLIGHT };
-        if let Some((buffer, pending)) =
-            (writing.len() == most_in_flight).then(|| writing.pop_front()).flatten()
-        {
+        let is_full = writing.len() == max_in_flight;
+        if let Some((buffer, pending)) = writing.pop_front_if(|_| is_full) {
             pending.wait()?;
             spare = Some(buffer);
         }

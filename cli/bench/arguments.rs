@@ -1,5 +1,5 @@
-//! The flags of `bench`, which are ds_io's and more. Values arrive as text, so that every bad one can
-//! be reported together.
+//! The flags of `bench`, a superset of ds_io's. Values are taken as text and parsed here, so that all invalid
+//! ones can be reported together.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -37,10 +37,10 @@ pub struct Arguments {
     /// I/Os in flight for each parallel part [default: 32]
     #[arg(long, value_name = "N")]
     queue_depth: Option<String>,
-    /// Cut each transfer into this many parts, which advance side by side [default: 1]
+    /// Split each transfer into this many parts, which run in parallel [default: 1]
     #[arg(long, value_name = "N")]
     io_parallel: Option<String>,
-    /// Hand each I/O to the kernel in a call of its own
+    /// Submit each I/O to the kernel in a separate system call
     #[arg(long)]
     single_submit: bool,
     /// Let the queue run empty before filling it again
@@ -91,7 +91,7 @@ pub struct Arguments {
     /// Under --gpu: staged, gds or auto
     #[arg(long, help_heading = "Beyond ds_io")]
     route: Option<String>,
-    /// Under --gpu, who copies: daemon, client, or auto, which also makes auto the usual route
+    /// Under --gpu, who copies: daemon, client or auto. With the last two, --route defaults to auto
     #[arg(long, help_heading = "Beyond ds_io")]
     copy: Option<String>,
     /// Move the blocks in random order, each as a transfer of its own
@@ -115,7 +115,7 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    /// What to run. If there are problems, it holds defaults in place of the bad values.
+    /// Builds the plan. Invalid values are recorded in `problems` and replaced by defaults.
     pub fn plan(&self, problems: &mut Problems) -> Plan {
         let mut notes = Vec::new();
         let (setup, settings) = (self.setup(problems), self.settings(problems, &mut notes));
@@ -134,12 +134,9 @@ impl Arguments {
             copy,
             mode: problems.value("mode", self.mode.as_deref(), str::parse).unwrap_or(WriteMode::InPlace),
         };
-        let files = if self.different_file_each_iteration {
-            loops.unwrap_or(3).saturating_add(warmup_loops).max(2)
-        } else {
-            1
-        };
-        let plan = Plan {
+        let all_loops = loops.unwrap_or(3).saturating_add(warmup_loops);
+        let files = if self.different_file_each_iteration { all_loops.max(2) } else { 1 };
+        let mut plan = Plan {
             mappings: self.mappings(problems),
             setup: Setup { files, ..setup },
             pass,
@@ -149,8 +146,9 @@ impl Arguments {
             time_limit,
             notes,
         };
-        self.check_together(&plan, problems);
-        Plan { notes: [plan.notes.clone(), self.without_effect(&plan)].concat(), ..plan }
+        self.check_conflicts(&plan, problems);
+        self.note_unused_flags(&mut plan);
+        plan
     }
 
     fn setup(&self, problems: &mut Problems) -> Setup {
@@ -179,12 +177,8 @@ impl Arguments {
             count("queue_depth", &self.queue_depth).unwrap_or(32),
             count("io_parallel", &self.io_parallel).unwrap_or(1),
         ];
-        Settings {
-            single_submit: self.single_submit,
-            sequential_requests: self.sequential_requests,
-            ..Settings::default()
-        }
-        .within_bounds(sizes, notes)
+        let Self { single_submit, sequential_requests, .. } = *self;
+        Settings { single_submit, sequential_requests, ..Settings::default() }.within_bounds(sizes, notes)
     }
 
     fn route(&self, problems: &mut Problems) -> (Route, Copier) {
@@ -193,13 +187,13 @@ impl Arguments {
         if self.use_gds && named.is_some_and(|route| route != Route::Gds) {
             problems.add("--use_gds means --route gds; give one of them");
         }
-        let usual = match copy {
+        let default_route = match copy {
             _ if !self.gpu => Route::Host,
             None | Some(Copier::Daemon) => Route::Staged,
             Some(Copier::Auto | Copier::Client) => Route::Auto,
         };
         let copy = copy.unwrap_or_default();
-        let route = if self.use_gds { Route::Gds } else { named.unwrap_or(usual) };
+        let route = if self.use_gds { Route::Gds } else { named.unwrap_or(default_route) };
         match (route, self.gpu) {
             (Route::Staged | Route::Gds, false) => problems.add(format!("the {route} route needs --gpu")),
             (_, false) if copy != Copier::Auto => problems.add(format!("--copy {copy} needs --gpu")),
@@ -218,11 +212,8 @@ impl Arguments {
         let mut pairs: Vec<(OsString, String)> = Vec::new();
         for mapping in &self.folder_to_device_mapping {
             let bytes = mapping.as_bytes();
-            match bytes
-                .iter()
-                .rposition(|&byte| byte == b':')
-                .map(|colon| (&bytes[..colon], &bytes[colon + 1..]))
-            {
+            let colon = bytes.iter().rposition(|&byte| byte == b':');
+            match colon.map(|colon| (&bytes[..colon], &bytes[colon + 1..])) {
                 Some((folder @ [_, ..], id @ [_, ..])) => {
                     pairs.push((OsStr::from_bytes(folder).into(), String::from_utf8_lossy(id).into()))
                 }
@@ -241,86 +232,71 @@ impl Arguments {
             check_folder(&folder, problems);
             let id = self.gpu.then_some(id);
             let device = problems.value("folder_to_device_mapping", id.as_deref(), |id| {
-                id.parse()
-                    .ok()
-                    .filter(|&it| it != Device::Host)
-                    .ok_or("expected a GPU's number or UUID".into())
+                let gpu = id.parse().ok().filter(|&it| it != Device::Host);
+                gpu.ok_or("expected a GPU's number or UUID".into())
             });
             Mapping { folder, device: device.unwrap_or(Device::Host) }
         };
         pairs.into_iter().map(mapping).collect()
     }
 
-    fn check_together(&self, plan: &Plan, problems: &mut Problems) {
-        let (engine, pass) = (plan.setup.engine, plan.pass);
-        let conflicts = [
-            (self.read && self.read_percent.is_some(), "give either --read or --read_percent"),
-            (self.handle && engine != Engine::Handle, "--handle means --engine aio_handle; give one of them"),
-            (!plan.setup.can_read() && pass.reads(), "torch_fastio only writes; use another engine to read"),
-            (
-                pass.by_block && matches!(engine, Engine::Basic | Engine::FastIo),
-                "--random and --read_percent need aio_handle or a baseline as the engine",
-            ),
-            (
-                pass.by_block && pass.mode == WriteMode::Atomic,
+    fn check_conflicts(&self, plan: &Plan, problems: &mut Problems) {
+        let (Setup { engine, io_size, .. }, pass) = (plan.setup, plan.pass);
+        let mut refuse = |conflicts: bool, why: &str| _ = conflicts.then(|| problems.add(why));
+        refuse(self.read && self.read_percent.is_some(), "give either --read or --read_percent");
+        refuse(
+            self.handle && engine != Engine::Handle,
+            "--handle means --engine aio_handle; give one of them",
+        );
+        refuse(
+            !plan.setup.can_read() && pass.reads(),
+            "torch_fastio only writes; use another engine to read",
+        );
+        refuse(
+            pass.by_block && matches!(engine, Engine::Basic | Engine::FastIo),
+            "--random and --read_percent need aio_handle or a baseline as the engine",
+        );
+        if pass.mode == WriteMode::Atomic {
+            refuse(
+                pass.by_block,
                 "an atomic write replaces a whole file; use --mode sync with --random or --read_percent",
-            ),
-            (
-                engine.is_baseline() && pass.mode == WriteMode::Atomic,
-                "the baselines have no atomic mode; use --mode sync",
-            ),
-            (
-                engine == Engine::Direct && !plan.setup.io_size.is_multiple_of(4096),
-                "--engine direct needs an --io_size that is a multiple of 4K",
-            ),
-        ];
-        conflicts.into_iter().filter(|conflict| conflict.0).for_each(|(_, why)| problems.add(why));
+            );
+            refuse(engine.is_baseline(), "the baselines have no atomic mode; use --mode sync");
+        }
+        let is_misaligned = engine == Engine::Direct && !io_size.is_multiple_of(4096);
+        refuse(is_misaligned, "--engine direct needs an --io_size that is a multiple of 4K");
     }
 
-    fn without_effect(&self, plan: &Plan) -> Vec<String> {
-        let (engine, pass) = (plan.setup.engine, plan.pass);
-        let (baseline, plain) =
-            (engine.is_baseline(), "a baseline makes one plain call at a time on each thread");
-        let via_host = baseline || engine == Engine::FastIo;
-        let flags = [
-            (
-                self.slow_bounce_buffer,
-                "slow_bounce_buffer",
-                "the daemon pins its bounce buffers once, ahead of the timing",
-            ),
-            (self.torch_legacy_save, "torch_legacy_save", "no engine pickles its data"),
-            (
-                self.use_accelerator_pin_memory,
-                "use_accelerator_pin_memory",
-                "host buffers always come from gpuferry",
-            ),
-            (
-                self.fast_io_size.is_some() && engine != Engine::FastIo,
-                "fast_io_size",
-                "it is for --engine torch_fastio",
-            ),
-            (
-                self.multi_process.is_some() && self.folder.is_none(),
-                "multi_process",
-                "each mapping has one process",
-            ),
-            (self.mode.is_some() && !pass.writes(), "mode", "nothing is written"),
-            (baseline && self.queue_depth.is_some(), "queue_depth", plain),
-            (baseline && self.single_submit, "single_submit", plain),
-            (baseline && self.sequential_requests, "sequential_requests", plain),
-            (via_host && self.use_gds, "use_gds", "this engine copies through host memory itself"),
-            (via_host && self.route.is_some(), "route", "this engine copies through host memory itself"),
-            (via_host && self.copy.is_some(), "copy", "this engine copies through host memory itself"),
-        ];
-        flags
-            .into_iter()
-            .filter(|flag| flag.0)
-            .map(|(_, flag, why)| format!("--{flag} has no effect: {why}"))
-            .collect()
+    fn note_unused_flags(&self, Plan { setup, pass, notes, .. }: &mut Plan) {
+        let mut note = |is_given: bool, flag: &str, why: &str| {
+            notes.extend(is_given.then(|| format!("--{flag} has no effect: {why}")));
+        };
+        let why = "the daemon pins its bounce buffers once, ahead of the timing";
+        note(self.slow_bounce_buffer, "slow_bounce_buffer", why);
+        note(self.torch_legacy_save, "torch_legacy_save", "no engine pickles its data");
+        let why = "host buffers always come from gpuferry";
+        note(self.use_accelerator_pin_memory, "use_accelerator_pin_memory", why);
+        let is_fast_io = setup.engine == Engine::FastIo;
+        note(self.fast_io_size.is_some() && !is_fast_io, "fast_io_size", "it is for --engine torch_fastio");
+        let why = "each mapping has one process";
+        note(self.multi_process.is_some() && self.folder.is_none(), "multi_process", why);
+        note(self.mode.is_some() && !pass.writes(), "mode", "nothing is written");
+        if setup.engine.is_baseline() {
+            let why = "a baseline makes one plain call at a time on each thread";
+            note(self.queue_depth.is_some(), "queue_depth", why);
+            note(self.single_submit, "single_submit", why);
+            note(self.sequential_requests, "sequential_requests", why);
+        }
+        if setup.engine.is_baseline() || is_fast_io {
+            let why = "this engine copies through host memory itself";
+            note(self.use_gds, "use_gds", why);
+            note(self.route.is_some(), "route", why);
+            note(self.copy.is_some(), "copy", why);
+        }
     }
 }
 
-/// Only the daemon can judge a `FOLDER:` name.
+/// Checks that a path is a directory. A `FOLDER:` name passes, since only the daemon can check it.
 fn check_folder(folder: &OsStr, problems: &mut Problems) {
     let names_folder =
         folder.to_string_lossy().split_once(':').is_some_and(|(name, _)| proto::is_folder_name(name));

@@ -1,4 +1,5 @@
-//! Random bytes that can be made again for comparison. Some drives and filesystems are faster on zeros.
+//! Reproducible random data for validation. Zeros would not do: some drives and filesystems are faster on
+//! them.
 
 use std::ops::Range;
 
@@ -8,7 +9,7 @@ use rand::{RngCore, SeedableRng, rngs::SmallRng};
 
 use crate::pieces;
 
-/// Ranges start at multiples of this.
+/// Each page is seeded separately, so a range must start at a multiple of this.
 const PAGE: usize = 4096;
 
 #[derive(Clone, Copy)]
@@ -42,8 +43,7 @@ impl Data {
             actual.resize(piece.len, 0);
             buffer.copy_to(piece.offset as usize, &mut actual)?;
             if actual != expected {
-                let at =
-                    piece.offset + actual.iter().zip(&expected).take_while(|(a, b)| a == b).count() as u64;
+                let at = piece.offset + pieces::common_prefix(&actual, &expected);
                 bail!(
                     "validation failed: {place} has a wrong byte at offset {at}; do not trust this drive or route"
                 );

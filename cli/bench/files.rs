@@ -1,4 +1,4 @@
-//! One process's files.
+//! The test files of one worker.
 
 use std::{
     collections::HashMap,
@@ -13,9 +13,9 @@ use gpuferry_os::text::printable;
 
 /// A file that a loop uses.
 pub enum File {
-    /// An atomic write that is never committed: the daemon removes it however this process ends.
+    /// An atomic write that is never committed, so the daemon removes it even if this process is killed.
     Unpublished(Handle),
-    /// For what needs a name. It may not exist yet.
+    /// A file with a path, for the engines and modes that need one. It may not exist yet.
     Named(FileRef, PathBuf),
 }
 
@@ -59,7 +59,7 @@ impl File {
     }
 }
 
-/// The files by number, each with whether it holds the buffer's bytes. They go when this does.
+/// The files by number, each with whether it holds the buffer's bytes. Dropping this removes them.
 pub struct Files {
     client: Client,
     folder: FileRef,
@@ -78,7 +78,7 @@ impl Files {
         Ok(Self { client: client.clone(), folder, prefix, made: HashMap::new(), filesystem })
     }
 
-    /// The file with this number, which is made if there is none. `space` is allocated in advance.
+    /// The file with this number, which is created if necessary with `space` bytes preallocated.
     pub fn get(&mut self, number: u32, named: bool, space: u64) -> Result<&mut (File, bool)> {
         if !self.made.contains_key(&number) {
             let name = self.folder.join(format!("{}-{number}", self.prefix))?;

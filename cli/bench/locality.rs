@@ -34,7 +34,7 @@ impl fmt::Display for Locality {
         let part = |(name, nodes): &(&str, &[u32])| {
             format!("{name} {}", Vec::from_iter(nodes.iter().map(u32::to_string)).join("+"))
         };
-        let nodes = Vec::from_iter(parts.iter().filter(|(_, nodes)| !nodes.is_empty()).map(part)).join(", ");
+        let nodes = crate::print::comma_list(parts.iter().filter(|(_, nodes)| !nodes.is_empty()).map(part));
         match self.local {
             None => f.write_str("locality unknown"),
             Some(true) => write!(f, "local (nodes: {nodes})"),

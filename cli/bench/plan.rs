@@ -1,4 +1,4 @@
-//! What a benchmark does, as its coordinator tells its processes.
+//! A benchmark's plan, parts of which the coordinator sends to its workers.
 
 use std::{ffi::OsString, fmt, str::FromStr, time::Duration};
 
@@ -15,12 +15,12 @@ pub struct Plan {
     pub warmup_loops: u32,
     pub include_warmup: bool,
     pub time_limit: Option<Duration>,
-    /// About flags that do not mean here what they say.
+    /// Warnings about flags that were adjusted or have no effect.
     pub notes: Vec<String>,
 }
 
 impl Plan {
-    /// Whether the same processes, buffers and files can run both.
+    /// Whether one set of workers, with its buffers and files, can run both plans.
     pub fn shares_processes(&self, other: &Self) -> bool {
         self.setup == other.setup && self.pass.mode == other.pass.mode
     }
@@ -34,13 +34,13 @@ pub struct Mapping {
     pub device: Device,
 }
 
-/// What stays the same for as long as a process lives.
+/// The settings that are fixed for a worker's lifetime.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
     pub engine: Engine,
     pub io_size: u64,
     pub fast_io_size: u64,
-    /// How many files the loops take in turn.
+    /// The number of files that the loops cycle through.
     pub files: u32,
     pub validate: bool,
     /// Whether each loop starts with its file out of the page cache.
@@ -90,11 +90,11 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// With this block size, depth and parallelism. What ds_io takes and the daemon does not is brought
-    /// within bounds, with a note.
+    /// Sets the block size, depth and parallelism. A value that ds_io accepts but the daemon does not is
+    /// clamped, and a note says so.
     pub fn within_bounds(self, [block, depth, parallel]: [u64; 3], notes: &mut Vec<String>) -> Self {
-        let mut bound = |flag, asked: u64, unit, most: u32| {
-            let used = asked.next_multiple_of(unit).min(most.into());
+        let mut bound = |flag, asked: u64, unit, max: u32| {
+            let used = asked.next_multiple_of(unit).min(max.into());
             if used != asked {
                 notes.push(format!(
                     "--{flag} {asked} is outside the daemon's bounds, so it is taken as {used}"
@@ -136,14 +136,11 @@ impl From<Tuning> for Settings {
 }
 
 impl fmt::Display for Settings {
-    /// As the flags of `bench`.
+    /// Formats the settings as flags of `bench`.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let block = size::format(self.block_size.into());
-        write!(
-            f,
-            "--block_size {block} --queue_depth {} --io_parallel {}",
-            self.queue_depth, self.io_parallel
-        )?;
+        let (block, depth, parallel) =
+            (size::format(self.block_size.into()), self.queue_depth, self.io_parallel);
+        write!(f, "--block_size {block} --queue_depth {depth} --io_parallel {parallel}")?;
         f.write_str(if self.single_submit { " --single_submit" } else { "" })?;
         f.write_str(if self.sequential_requests { " --sequential_requests" } else { "" })
     }
@@ -189,7 +186,7 @@ impl FromStr for Engine {
     }
 }
 
-/// Sends a value as the text that users type for it.
+/// Serializes a value as the text that users type for it.
 mod by_name {
     use super::*;
 

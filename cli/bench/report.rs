@@ -1,4 +1,4 @@
-//! A benchmark's results, for people and for scripts.
+//! Formats a benchmark's results as text or JSON.
 
 use std::{fmt::Write, time::Duration};
 
@@ -6,21 +6,20 @@ use gpuferry_os::text::printable;
 use serde_json::{Map, Value, json};
 
 use super::{
-    Measured, Plan,
-    stats::{STAGES, Tally},
+    measure::Measured,
+    plan::Plan,
+    stats::{STAGES, Stats},
 };
-
-/// What ds_io calls a GB.
-pub const GIB: f64 = (1u64 << 30) as f64;
+use crate::print::{self, GIB};
 
 const PERCENTILES: [(&str, f64); 5] =
     [("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("p99.9", 0.999), ("max", 1.0)];
 
-fn percentiles(tally: &Tally) -> [(&'static str, Duration); 5] {
-    PERCENTILES.map(|(name, share)| (name, Duration::from_nanos(tally.latencies.0.value_at_quantile(share))))
+fn percentiles(stats: &Stats) -> [(&'static str, Duration); 5] {
+    PERCENTILES.map(|(name, share)| (name, Duration::from_nanos(stats.latencies.0.value_at_quantile(share))))
 }
 
-fn cpu_per_gib(measured: &Measured, total: &Tally) -> f64 {
+fn cpu_per_gib(measured: &Measured, total: &Stats) -> f64 {
     (measured.daemon_cpu + total.cpu).as_secs_f64() / (total.total_bytes() as f64 / GIB)
 }
 
@@ -49,18 +48,18 @@ pub fn as_text(plan: &Plan, measured: &Measured, is_private: bool) -> String {
         format!("CPU = {:.1} ms per GiB, daemon and client", cpu_per_gib(measured, &total) * 1000.0),
         format!("Mean time by stage: {}", list(stages)),
     ];
-    for (index, ((mapping, tally), place)) in
-        plan.mappings.iter().zip(&measured.tallies).zip(&measured.places).enumerate()
+    for (index, ((mapping, stats), counters)) in
+        plan.mappings.iter().zip(&measured.stats).zip(&measured.counters).enumerate()
     {
         lines.push(format!(
             "[{index}] {} (drive {}), device {}: {:.2} GB/sec, daemon {}, {}, {}",
             printable(&mapping.folder),
-            place.drive,
+            counters.drive,
             mapping.device,
-            tally.total_bytes() as f64 / GIB / tally.task.as_secs_f64(),
-            printable(if is_private { "private" } else { &place.socket }),
-            place.locality,
-            crate::describe_route(&tally.route, &tally.engine, &tally.reason),
+            stats.total_bytes() as f64 / GIB / stats.task.as_secs_f64(),
+            printable(if is_private { "private" } else { &counters.socket }),
+            counters.locality,
+            print::describe_route(&stats.route, &stats.engine, &stats.reason),
         ));
     }
     if plan.setup.validate {
@@ -74,14 +73,14 @@ pub fn as_json(plan: &Plan, measured: &Measured) -> Value {
     let seconds = |times: &mut dyn Iterator<Item = (&str, Duration)>| -> Map<_, _> {
         times.map(|(name, time)| (name.into(), time.as_secs_f64().into())).collect()
     };
-    let mappings = plan.mappings.iter().zip(&measured.tallies).zip(&measured.places).map(|((mapping, tally), place)| {
+    let mappings = plan.mappings.iter().zip(&measured.stats).zip(&measured.counters).map(|((mapping, stats), counters)| {
         json!({
-            "folder": mapping.folder.to_string_lossy(), "device": mapping.device.to_string(), "drive": place.drive,
-            "daemon": place.socket, "locality": place.locality,
-            "bytes": tally.total_bytes(), "task_seconds": tally.task.as_secs_f64(),
-            "bytes_per_second": tally.total_bytes() as f64 / tally.task.as_secs_f64(),
-            "route": tally.route, "copied_by": Some(&tally.copied_by).filter(|it| !it.is_empty()),
-            "engine": tally.engine, "reason": tally.reason,
+            "folder": mapping.folder.to_string_lossy(), "device": mapping.device.to_string(), "drive": counters.drive,
+            "daemon": counters.socket, "locality": counters.locality,
+            "bytes": stats.total_bytes(), "task_seconds": stats.task.as_secs_f64(),
+            "bytes_per_second": stats.total_bytes() as f64 / stats.task.as_secs_f64(),
+            "route": stats.route, "copied_by": Some(&stats.copied_by).filter(|it| !it.is_empty()),
+            "engine": stats.engine, "reason": stats.reason,
         })
     });
     let (pass, settings) = (plan.pass, plan.pass.settings);

@@ -7,17 +7,20 @@ use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
 pub const STAGES: [&str; 5] = ["queued", "storage", "copy", "sync", "client"];
+pub const STORAGE: usize = 1;
+pub const COPY: usize = 2;
+pub const SYNC: usize = 3;
 
-/// Transfers, added up.
+/// The sum of many transfers.
 #[derive(Default, Clone, Serialize, Deserialize)]
-pub struct Tally {
-    /// Read, and written.
+pub struct Stats {
+    /// Bytes read and bytes written.
     pub bytes: [u64; 2],
-    /// The loops' time in the process itself.
+    /// The duration of the loops, as timed in the worker.
     pub task: Duration,
-    /// The process's own, during its loops.
+    /// The worker's CPU time during its loops.
     pub cpu: Duration,
-    /// As [`STAGES`] names them. `client` is what the daemon did not see.
+    /// The time in each of [`STAGES`]. `client` is the latency that was spent outside the daemon.
     pub stages: [Duration; 5],
     pub latencies: Latencies,
     pub route: String,
@@ -27,7 +30,7 @@ pub struct Tally {
     pub reason: String,
 }
 
-impl Tally {
+impl Stats {
     pub fn count(&mut self, direction: Direction, bytes: u64, latency: Duration) {
         self.bytes[direction as usize] += bytes;
         self.latencies.0.record(latency.as_nanos() as u64).expect("the histogram grows as needed");
@@ -37,19 +40,10 @@ impl Tally {
     pub fn completed(&mut self, direction: Direction, done: &Completion, latency: Duration) {
         self.count(direction, done.bytes, latency);
         let time = done.timing;
-        self.add_stages([
-            time.queued,
-            time.storage,
-            time.copy,
-            time.sync,
-            latency.saturating_sub(time.total),
-        ]);
-        self.name(
-            done.route.name(),
-            done.copied_by.map_or("", |it| it.name()),
-            done.engine.name(),
-            &done.reason,
-        );
+        let in_client = latency.saturating_sub(time.total);
+        self.add_stages([time.queued, time.storage, time.copy, time.sync, in_client]);
+        let copied_by = done.copied_by.map_or("", |it| it.name());
+        self.add_labels(done.route.name(), copied_by, done.engine.name(), &done.reason);
     }
 
     pub fn add(&mut self, other: &Self) {
@@ -58,11 +52,11 @@ impl Tally {
         self.cpu += other.cpu;
         self.add_stages(other.stages);
         self.latencies.0.add(&other.latencies.0).expect("the histogram grows as needed");
-        self.name(&other.route, &other.copied_by, &other.engine, &other.reason);
+        self.add_labels(&other.route, &other.copied_by, &other.engine, &other.reason);
     }
 
     /// Keeps each distinct route, copier, engine and reason once.
-    pub fn name(&mut self, route: &str, copied_by: &str, engine: &str, reason: &str) {
+    pub fn add_labels(&mut self, route: &str, copied_by: &str, engine: &str, reason: &str) {
         for (known, new, separator) in [
             (&mut self.route, route, "+"),
             (&mut self.copied_by, copied_by, "+"),
@@ -86,7 +80,7 @@ impl Tally {
     }
 }
 
-/// Nanoseconds, to three digits. They travel as pairs of value and count.
+/// Latencies in nanoseconds, to three significant digits. They serialize as pairs of value and count.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(from = "Vec<(u64, u64)>", into = "Vec<(u64, u64)>")]
 pub struct Latencies(pub Histogram<u64>);
@@ -111,7 +105,7 @@ impl From<Latencies> for Vec<(u64, u64)> {
     }
 }
 
-/// A process's daemon and drive at one moment.
+/// A snapshot of the counters of a worker's daemon and drive.
 #[derive(Default, Clone, Serialize, Deserialize)]
 pub struct Counters {
     pub socket: String,
@@ -121,6 +115,6 @@ pub struct Counters {
     pub drive: String,
     /// Bytes that the daemon has read and written there.
     pub by_daemon: [u64; 2],
-    /// The same for everybody, where the drive is a block device.
+    /// The same for all processes, if the drive is a block device.
     pub by_kernel: [u64; 2],
 }

@@ -1,55 +1,71 @@
-//! One process of a benchmark. It obeys the lines of its input, and cleans up when that ends.
+//! A benchmark's worker process. It serves requests from standard input, and cleans up when that closes.
 
 use std::{
     io::{Write, stdin, stdout},
-    sync::{
-        atomic::{AtomicBool, Ordering},
-        mpsc,
-    },
+    sync::{atomic::Ordering, mpsc},
     thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use gpuferry_client::{Buffer, Device, Direction, Transfer, WriteMode, blocking::Client};
 use gpuferry_os::{cpu_time, disk};
 use rand::seq::SliceRandom;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
 
 use super::{
-    workers::Order,
     data::Data,
-    engines::{Job, Step},
+    engines::{Job, STOP_REQUESTED, Step},
     files::Files,
     locality::Locality,
     plan::{Engine, Mapping, Pass, Setup},
-    stats::{Counters, Tally},
+    stats::{Counters, Stats},
 };
 use crate::connect::Daemon;
 
-/// The coordinator has gone, or wants no more.
-pub static DISMISSED: AtomicBool = AtomicBool::new(false);
+/// One JSON line from the coordinator. The worker replies to each with one line, which holds a `Result`.
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Connects and fills the buffer. The names of the worker's files start with `prefix`.
+    Start { mapping: Mapping, setup: Setup, prefix: String },
+    /// Does the untimed work that the next loop needs.
+    PrepareLoop(Pass),
+    /// Runs the loop, and replies with [`Stats`]. A loop of many transfers stops at the time limit.
+    Run(Option<Duration>),
+    /// Checks the bytes that the loop moved.
+    Validate,
+    /// Replies with [`Counters`].
+    Counters,
+}
 
 pub fn work(daemon: &Daemon) -> Result<()> {
-    let (sender, orders) = mpsc::channel();
+    let (sender, requests) = mpsc::channel();
     thread::Builder::new().spawn(move || {
         let _ = stdin().lines().map_while(Result::ok).try_for_each(|line| sender.send(line));
-        DISMISSED.store(true, Ordering::Relaxed);
+        STOP_REQUESTED.store(true, Ordering::Relaxed);
     })?;
     let mut worker = None;
-    for line in orders {
-        let answer = match (serde_json::from_str(&line)?, &mut worker) {
-            (Order::Prepare { mapping, setup, prefix }, worker) => {
-                Worker::new(daemon, &mapping, setup, prefix)
-                    .map(|new| *worker = Some(new))
-                    .map(|()| Value::Null)
-            }
-            (order, worker) => worker.as_mut().context("it is not prepared")?.obey(order),
-        };
+    for line in requests {
+        let answer = handle(daemon, &mut worker, serde_json::from_str(&line)?);
         let line = serde_json::to_string(&answer.map_err(|error| format!("{error:#}")))?;
         writeln!(stdout(), "{line}")?;
     }
     Ok(())
+}
+
+fn handle(daemon: &Daemon, worker: &mut Option<Worker>, request: Request) -> Result<Value> {
+    Ok(match (request, worker) {
+        (Request::Start { mapping, setup, prefix }, worker) => {
+            *worker = Some(Worker::new(daemon, &mapping, setup, prefix)?);
+            Value::Null
+        }
+        (_, None) => bail!("the worker has not been started"),
+        (Request::PrepareLoop(pass), Some(worker)) => to_value(worker.prepare_loop(pass)?)?,
+        (Request::Run(limit), Some(worker)) => to_value(worker.run(limit)?)?,
+        (Request::Validate, Some(worker)) => to_value(worker.validate()?)?,
+        (Request::Counters, Some(worker)) => to_value(worker.counters()?)?,
+    })
 }
 
 struct Worker {
@@ -57,24 +73,24 @@ struct Worker {
     locality: Locality,
     setup: Setup,
     files: Files,
-    /// It and every full file hold `data`, except between arming and checking a validated loop.
+    /// The buffer and every full file hold `data`, except while a validated loop is prepared or running.
     buffer: Buffer,
     data: Data,
     /// For the engines that copy through host memory themselves.
     host: Vec<Buffer>,
     loops: u32,
-    armed: Option<(Pass, Vec<Step>)>,
+    prepared: Option<(Pass, Vec<Step>)>,
 }
 
 impl Worker {
     fn new(daemon: &Daemon, mapping: &Mapping, setup: Setup, prefix: String) -> Result<Self> {
         let mut options = daemon.options()?;
-        // A figure that spans a restart would mean nothing.
+        // Do not reconnect: a measurement that spans a daemon's restart would be meaningless.
         options.reconnect = Duration::ZERO;
         let (buffer, data) = (Buffer::new(mapping.device, setup.io_size as usize)?, Data::new());
         let mut client = Client::connect_with(options.clone())?;
         let placement = client.place(&(&*mapping.folder).into(), mapping.device)?;
-        // The daemon's counters must be those of the one that does the work.
+        // Connect to the daemon that will do the work, so that the counters are its own.
         if options.socket.is_none() && !client.as_async().is_private() {
             options.socket = Some(placement.socket.clone());
             client = Client::connect_with(options)?;
@@ -87,45 +103,19 @@ impl Worker {
             engine if engine.is_baseline() && mapping.device != Device::Host => vec![setup.io_size],
             _ => Vec::new(),
         };
-        let host = host_sizes
-            .into_iter()
-            .map(|size| Buffer::new(Device::Host, size as usize))
-            .collect::<Result<_, _>>()?;
-        Ok(Self {
-            client,
-            locality: placement.into(),
-            setup,
-            files,
-            buffer,
-            data,
-            host,
-            loops: 0,
-            armed: None,
-        })
-    }
-
-    fn obey(&mut self, order: Order) -> Result<Value> {
-        Ok(match order {
-            Order::Prepare { .. } => unreachable!("preparing makes the worker"),
-            Order::Arm(pass) => to_value(self.arm(pass)?)?,
-            Order::Run(limit) => to_value(self.run(limit)?)?,
-            Order::Check => to_value(self.check()?)?,
-            Order::Count => to_value(self.counters()?)?,
-        })
+        let host = host_sizes.into_iter().map(|size| Buffer::new(Device::Host, size as usize));
+        let (host, locality) = (host.collect::<Result<_, _>>()?, placement.into());
+        Ok(Self { client, locality, setup, files, buffer, data, host, loops: 0, prepared: None })
     }
 
     fn steps(&self, pass: Pass) -> Vec<Step> {
         let (size, mut random) = (self.setup.io_size, rand::rng());
-        let len = if pass.by_block || self.setup.engine.is_baseline() {
-            pass.settings.block_size.into()
-        } else {
-            size
-        };
+        let by_block = pass.by_block || self.setup.engine.is_baseline();
+        let len = if by_block { pass.settings.block_size.into() } else { size };
         let count = size.div_ceil(len);
         let reads = (count * u64::from(pass.read_percent) + 50) / 100;
-        let mut directions = Vec::from_iter(
-            (0..count).map(|index| if index < reads { Direction::Read } else { Direction::Write }),
-        );
+        let direction = |index| if index < reads { Direction::Read } else { Direction::Write };
+        let mut directions = Vec::from_iter((0..count).map(direction));
         directions.shuffle(&mut random);
         let step = |(start, direction)| Step { direction, range: start..size.min(start + len) };
         let mut steps: Vec<_> = (0..size).step_by(len as usize).zip(directions).map(step).collect();
@@ -139,12 +129,12 @@ impl Worker {
         self.setup.engine != Engine::Handle || pass.mode == WriteMode::Atomic
     }
 
-    fn arm(&mut self, pass: Pass) -> Result<()> {
+    fn prepare_loop(&mut self, pass: Pass) -> Result<()> {
         let Setup { engine, io_size, files, validate, flush, .. } = self.setup;
         self.loops = self.loops.wrapping_add(1);
         let (number, steps) = (self.loops % files, self.steps(pass));
         let needs_bytes = pass.reads() || pass.by_block;
-        // As in ds_io, these write a new file in every loop, and the others overwrite theirs.
+        // As in ds_io, most engines write a new file in every loop. aio_handle and direct overwrite theirs.
         if !needs_bytes && (files > 1 || !matches!(engine, Engine::Handle | Engine::Direct)) {
             self.files.remove(number);
         }
@@ -156,7 +146,7 @@ impl Worker {
             self.client.run(write().segment(0, &self.buffer))?;
         }
         if validate {
-            // What a step should bring must not be there already.
+            // Fill each step's destination with other data, so that a step that does nothing is detected.
             let (junk, of) =
                 (Data::new(), |direction| steps.iter().filter(move |it| it.direction == direction));
             if pass.writes() && (*is_full || lays_out) {
@@ -171,30 +161,23 @@ impl Worker {
             file.flush(&self.client)?;
         }
         *is_full = true;
-        self.armed = Some((pass, steps));
+        self.prepared = Some((pass, steps));
         Ok(())
     }
 
-    fn run(&mut self, limit: Option<Duration>) -> Result<Tally> {
-        let (pass, steps) = self.armed.as_ref().context("no loop is armed")?;
+    fn run(&mut self, limit: Option<Duration>) -> Result<Stats> {
+        let (pass, steps) = self.prepared.as_ref().context("no loop is prepared")?;
         let (file, _) = self.files.get(self.loops % self.setup.files, self.is_named(*pass), 0)?;
         let (cpu, started) = (cpu_time(), Instant::now());
         let deadline = limit.filter(|_| pass.by_block && !self.setup.validate).map(|limit| started + limit);
-        let job = Job {
-            client: &self.client,
-            file,
-            buffer: &self.buffer,
-            host: &self.host,
-            pass: *pass,
-            steps,
-            deadline,
-        };
-        let tally = job.run(self.setup.engine)?;
-        Ok(Tally { task: started.elapsed(), cpu: cpu_time() - cpu, ..tally })
+        let (client, buffer, host) = (&self.client, &self.buffer, &self.host);
+        let stats =
+            Job { client, file, buffer, host, pass: *pass, steps, deadline }.run(self.setup.engine)?;
+        Ok(Stats { task: started.elapsed(), cpu: cpu_time() - cpu, ..stats })
     }
 
-    fn check(&mut self) -> Result<()> {
-        let (pass, _) = self.armed.take().context("no loop has run")?;
+    fn validate(&mut self) -> Result<()> {
+        let (pass, _) = self.prepared.take().context("no loop has run")?;
         self.data.check(&self.buffer, "the data read")?;
         if pass.writes() {
             let (file, _) = self.files.get(self.loops % self.setup.files, self.is_named(pass), 0)?;

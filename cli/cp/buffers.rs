@@ -1,4 +1,4 @@
-//! The few buffers that a copy of any size goes through.
+//! A small pool of buffers, through which a copy of any size passes.
 
 use std::cell::RefCell;
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 use gpuferry_client::{Buffer, Device};
 use tokio::sync::Semaphore;
 
-/// Buffers of one size, made on first use.
+/// Buffers of one size, allocated on first use.
 pub struct Buffers {
     device: Device,
     pub size: usize,
@@ -15,12 +15,12 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(device: Device, size: usize, most: usize) -> Self {
-        Self { device, size, permits: Semaphore::new(most), idle: RefCell::default() }
+    pub fn new(device: Device, size: usize, count: usize) -> Self {
+        Self { device, size, permits: Semaphore::new(count), idle: RefCell::default() }
     }
 
-    /// Lends a buffer to `work`. Only after success is it lent again: work that failed or was dropped
-    /// may have left a transfer running on it.
+    /// Lends a buffer to `work`. It is reused only after success, since work that failed or was cancelled may
+    /// have left a transfer in flight on it.
     pub async fn with<T>(&self, work: impl AsyncFnOnce(&Buffer) -> Result<T>) -> Result<T> {
         let _permit = self.permits.acquire().await?;
         let idle = self.idle.borrow_mut().pop();

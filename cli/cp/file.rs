@@ -1,36 +1,46 @@
-//! Copying one file: pieces go from the source through memory into an atomic handle.
+//! Copies one file: each piece is read into a buffer and then written to an atomic handle.
 
 use std::cell::{Cell, RefCell};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt};
 use gpuferry_client::{
-    Buffer, Client, Completion, Device, Direction, FileRef, Handle, Open, Transfer, WriteMode,
+    Buffer, Client, Completion, Device, Direction, FileRef, Handle, Open, Priority, Transfer, WriteMode,
 };
 use indicatif::ProgressBar;
 
-use super::{Arguments, buffers::Buffers};
-use crate::pieces::{self, PIECE, Piece};
+use super::buffers::Buffers;
+use crate::{
+    connect::Via,
+    pieces::{self, PIECE, Piece},
+};
 
 const PIECES_AT_ONCE: usize = 6;
 /// Small files get small buffers, so that many can be in flight.
 const SMALL_PIECE: usize = 256 << 10;
 pub const FILES_AT_ONCE: usize = 16;
 
-pub enum Failure {
-    SourceIsDirectory,
-    Other(anyhow::Error),
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    pub via: Via,
+    /// Read each copy back from the drive and compare it, before it replaces anything
+    #[arg(long)]
+    pub verify: bool,
+    /// urgent, normal or bulk
+    #[arg(long, value_name = "P", default_value = "normal")]
+    priority: Priority,
 }
 
 pub struct Copier<'a> {
     client: &'a Client,
-    arguments: &'a Arguments,
+    options: &'a Options,
     device: Device,
-    /// Small and large, on the device.
+    /// Pools of small and of large buffers on the device.
     copying: [Buffers; 2],
-    /// Small and large, on the host, with room for both sides.
+    /// Pools of small and of large host buffers, each with room for a piece of both files.
     comparing: [Buffers; 2],
-    /// For bytes that nobody looks at.
+    /// Receives the byte with which `check_end` probes the source.
     scratch: Buffer,
     pub bar: ProgressBar,
     total: RefCell<Completion>,
@@ -38,12 +48,7 @@ pub struct Copier<'a> {
 }
 
 impl<'a> Copier<'a> {
-    pub fn new(
-        client: &'a Client,
-        arguments: &'a Arguments,
-        device: Device,
-        bar: ProgressBar,
-    ) -> Result<Self> {
+    pub fn new(client: &'a Client, options: &'a Options, device: Device, bar: ProgressBar) -> Result<Self> {
         let sizes = |device, sides| {
             [
                 Buffers::new(device, sides * SMALL_PIECE, FILES_AT_ONCE),
@@ -54,7 +59,7 @@ impl<'a> Copier<'a> {
             (sizes(device, 1), sizes(Device::Host, 2), Buffer::new(Device::Host, 1)?);
         Ok(Self {
             client,
-            arguments,
+            options,
             device,
             copying,
             comparing,
@@ -65,29 +70,18 @@ impl<'a> Copier<'a> {
         })
     }
 
-    /// How the bytes travelled, and how many files there were.
+    /// The sum of all completions, and the number of files copied.
     pub fn finish(self) -> (Completion, u64) {
         self.bar.finish_and_clear();
         (self.total.into_inner(), self.files.get())
     }
 
-    /// With `into_directory`, a destination that is a directory gets the copy under the source's name.
-    pub async fn copy(
-        &self,
-        source: &FileRef,
-        destination: &FileRef,
-        into_directory: bool,
-    ) -> Result<(), Failure> {
-        match self.client.open(Open::read(source).device(self.device)).await {
-            Ok(from) => {
-                self.copy_open(from, source, destination, into_directory).await.map_err(Failure::Other)
-            }
-            Err(error) if error.errno() == libc::EISDIR => Err(Failure::SourceIsDirectory),
-            Err(error) => Err(Failure::Other(error.into())),
-        }
+    pub async fn open(&self, source: &FileRef) -> gpuferry_client::Result<Handle> {
+        self.client.open(Open::read(source).device(self.device)).await
     }
 
-    async fn copy_open(
+    /// With `into_directory`, a destination that is a directory gets the copy under the source's name.
+    pub async fn copy(
         &self,
         from: Handle,
         source: &FileRef,
@@ -96,12 +90,8 @@ impl<'a> Copier<'a> {
     ) -> Result<()> {
         let state = from.state();
         let open = |name: &FileRef| {
-            self.client.open(
-                Open::write(name, WriteMode::Atomic)
-                    .expected_size(state.size)
-                    .device(self.device)
-                    .permissions(state.permissions & 0o777),
-            )
+            let atomic = Open::write(name, WriteMode::Atomic).expected_size(state.size);
+            self.client.open(atomic.device(self.device).permissions(state.permissions & 0o777))
         };
         let mut destination = destination.clone();
         let to = match open(&destination).await {
@@ -114,7 +104,7 @@ impl<'a> Copier<'a> {
         let is_itself = (to.state().filesystem, to.state().inode) == (state.filesystem, state.inode);
         ensure!(!is_itself, "{source} and {destination} are the same file; choose another destination");
 
-        self.bar.inc_length(state.size * if self.arguments.verify { 2 } else { 1 });
+        self.bar.inc_length(state.size * if self.options.verify { 2 } else { 1 });
         self.bar.set_message("copying");
         // An empty file has one empty piece, so that its device and route are tried like any other's.
         let empty = (state.size == 0).then_some(Piece { offset: 0, len: 0 });
@@ -126,7 +116,7 @@ impl<'a> Copier<'a> {
             })
             .await?;
         pieces::check_end(self.client, &from, source, &self.scratch).await?;
-        if self.arguments.verify {
+        if self.options.verify {
             self.bar.set_message("verifying");
             to.flush().await?;
             let compared = pieces().try_for_each_concurrent(PIECES_AT_ONCE, |piece| {
@@ -147,11 +137,11 @@ impl<'a> Copier<'a> {
             .with(async |buffer| {
                 let run = |direction, file| {
                     let transfer = self.transfer(direction, file).segment(piece.offset, piece.of(buffer));
-                    self.client.run(self.arguments.via.apply(transfer))
+                    self.client.run(self.options.via.apply(transfer))
                 };
                 let mut read = run(Direction::Read, from).await?;
                 let written = run(Direction::Write, to).await?;
-                // The bytes count once, but both sides have their reasons.
+                // Count the bytes once, but keep the reasons of both the read and the write.
                 read.bytes = 0;
                 self.total.borrow_mut().absorb(&written);
                 self.total.borrow_mut().absorb(&read);
@@ -161,26 +151,21 @@ impl<'a> Copier<'a> {
             .await
     }
 
-    /// Reads both files on the host route, so that a fault on the way through a GPU cannot hide itself.
+    /// Reads both files by the host route, so that a fault on the GPU path cannot cancel itself out.
     async fn compare_piece(&self, buffers: &Buffers, from: &Handle, to: &Handle, piece: Piece) -> Result<()> {
         buffers
             .with(async |buffer| {
                 let half = buffers.size / 2;
                 let read = |file, at| {
-                    self.client.submit(
-                        self.transfer(Direction::Read, file)
-                            .segment(piece.offset, buffer.slice(at, piece.len)),
-                    )
+                    let slice = buffer.slice(at, piece.len);
+                    self.client.submit(self.transfer(Direction::Read, file).segment(piece.offset, slice))
                 };
                 futures::future::try_join(read(from, 0), read(to, half)).await?;
                 let bytes = buffer.bytes()?;
                 let (original, copy) = (&bytes[..piece.len], &bytes[half..][..piece.len]);
                 if original != copy {
-                    let same = original.iter().zip(copy).take_while(|(a, b)| a == b).count();
-                    bail!(
-                        "they differ at offset {}; the source has changed, or a drive or GPU is faulty",
-                        piece.offset + same as u64
-                    );
+                    let at = piece.offset + pieces::common_prefix(original, copy);
+                    bail!("they differ at offset {at}; the source has changed, or a drive or GPU is faulty");
                 }
                 self.bar.inc(piece.len as u64);
                 Ok(())
@@ -189,6 +174,6 @@ impl<'a> Copier<'a> {
     }
 
     fn transfer(&self, direction: Direction, file: &Handle) -> Transfer {
-        Transfer::new(direction, file).priority(self.arguments.priority)
+        Transfer::new(direction, file).priority(self.options.priority)
     }
 }

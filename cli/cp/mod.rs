@@ -6,16 +6,13 @@ mod tree;
 
 use std::{path::PathBuf, time::Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use file::Copier;
-use gpuferry_client::{FileRef, Priority};
+use gpuferry_client::FileRef;
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use crate::{
-    connect::{Daemon, Via},
-    describe_route, say,
-};
+use crate::{connect::Daemon, print};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -29,13 +26,7 @@ pub struct Arguments {
     #[arg(short, short_alias = 'R', long)]
     recursive: bool,
     #[command(flatten)]
-    via: Via,
-    /// Read each copy back from the drive and compare it, before it replaces anything
-    #[arg(long)]
-    verify: bool,
-    /// urgent, normal or bulk
-    #[arg(long, value_name = "P", default_value = "normal")]
-    priority: Priority,
+    options: file::Options,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -45,21 +36,20 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
     let client = daemon.connect()?;
     let started = Instant::now();
     let (source, destination) = (FileRef::from(&arguments.source), FileRef::from(&arguments.destination));
-    let device = arguments.via.device(&client, &[&source, &destination])?;
+    let device = arguments.options.via.device(&client, &[&source, &destination])?;
     let client = client.as_async();
-    // It draws only on a terminal.
+    // The progress bar is drawn only on a terminal.
     let style =
         ProgressStyle::with_template("{msg:9} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
-    let copier = Copier::new(client, arguments, device, ProgressBar::new(0).with_style(style))?;
+    let copier = Copier::new(client, &arguments.options, device, ProgressBar::new(0).with_style(style))?;
 
     let result = futures::executor::block_on(async {
-        match copier.copy(&source, &destination, true).await {
-            Err(file::Failure::SourceIsDirectory) if arguments.recursive => {
+        match copier.open(&source).await {
+            Err(error) if error.errno() == libc::EISDIR => {
+                ensure!(arguments.recursive, "{source} is a directory; add -r to copy it");
                 tree::copy(&copier, &client.local_path(&source)?, &client.local_path(&destination)?).await
             }
-            Err(file::Failure::SourceIsDirectory) => bail!("{source} is a directory; add -r to copy it"),
-            Err(file::Failure::Other(error)) => Err(error),
-            Ok(()) => Ok(()),
+            from => copier.copy(from?, &source, &destination, true).await,
         }
     });
     let (total, files) = copier.finish();
@@ -67,7 +57,7 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
 
     let seconds = started.elapsed().as_secs_f64();
     if arguments.json {
-        return say(json!({
+        return print::result(json!({
             "bytes": total.bytes,
             "files": files,
             "seconds": seconds,
@@ -76,14 +66,14 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
             "copied_by": total.copied_by.map(|it| it.name()),
             "engine": total.engine.name(),
             "reason": total.reason,
-            "verified": arguments.verify,
+            "verified": arguments.options.verify,
         }));
     }
-    let verb = if arguments.verify { "copied and verified" } else { "copied" };
+    let verb = if arguments.options.verify { "copied and verified" } else { "copied" };
     let (size, rate) = (HumanBytes(total.bytes), HumanBytes((total.bytes as f64 / seconds) as u64));
     let plural = if files == 1 { "" } else { "s" };
-    say(format_args!(
+    print::result(format_args!(
         "{verb} {files} file{plural}, {size} in {seconds:.2} s ({rate}/s)\n{}",
-        describe_route(total.route.name(), total.engine.name(), &total.reason)
+        print::describe_route(total.route.name(), total.engine.name(), &total.reason)
     ))
 }

@@ -1,4 +1,4 @@
-//! Copying a directory. This process walks it and makes directories and links; the daemon moves files.
+//! Copies a directory. This process walks it and creates directories and links; the daemon copies the files.
 
 use std::{
     cell::{Cell, RefCell},
@@ -11,7 +11,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::StreamExt;
 use gpuferry_client::FileRef;
 use gpuferry_os::{
@@ -20,17 +20,17 @@ use gpuferry_os::{
 };
 use walkdir::{DirEntry, WalkDir};
 
-use super::file::{Copier, FILES_AT_ONCE, Failure};
-use crate::complain;
+use super::file::{Copier, FILES_AT_ONCE};
+use crate::print;
 
-/// Copies what it can, reports what it cannot, and fails at the end if there was any.
+/// Reports each entry that cannot be copied and continues, and then fails if there were any.
 pub async fn copy(copier: &Copier<'_>, source: &Path, destination: &Path) -> Result<()> {
     let root = destination_root(source, destination)?;
     let failures = Cell::new(0);
     let report = |result: Result<()>| {
         if let Err(error) = result {
             failures.set(failures.get() + 1);
-            copier.bar.suspend(|| complain(&error));
+            copier.bar.suspend(|| print::error(&error));
         }
     };
 
@@ -50,14 +50,13 @@ pub async fn copy(copier: &Copier<'_>, source: &Path, destination: &Path) -> Res
         } else if entry.file_type().is_symlink() {
             make_link(entry.path(), &target).with_context(cannot)
         } else {
-            copier.copy(&FileRef::local(entry.path()), &FileRef::local(target), false).await.map_err(
-                |failure| match failure {
-                    Failure::SourceIsDirectory => {
-                        anyhow!("{} became a directory meanwhile; copy it again", printable(entry.path()))
-                    }
-                    Failure::Other(error) => error,
-                },
-            )
+            let source = FileRef::local(entry.path());
+            match copier.open(&source).await {
+                Err(error) if error.errno() == libc::EISDIR => {
+                    bail!("{} became a directory meanwhile; copy it again", printable(entry.path()))
+                }
+                from => copier.copy(from?, &source, &FileRef::local(target), false).await,
+            }
         }
     };
     // Entries start in order, and a directory is made without waiting, so it exists before its files.
@@ -66,16 +65,14 @@ pub async fn copy(copier: &Copier<'_>, source: &Path, destination: &Path) -> Res
         .await;
 
     for (directory, mode) in read_only.into_inner().into_iter().rev() {
-        report(
-            fs::set_permissions(&directory, mode)
-                .with_context(|| format!("cannot set the permissions of {}", printable(&directory))),
-        );
+        let failed = || format!("cannot set the permissions of {}", printable(&directory));
+        report(fs::set_permissions(&directory, mode).with_context(failed));
     }
     ensure!(failures.get() == 0, "{} entries were not copied; see above", failures.get());
     Ok(())
 }
 
-/// As with `cp`, an existing directory gets the tree under its own name, unless that is `.`.
+/// As with `cp`, the tree goes inside an existing destination directory, unless the source ends in `/.`.
 fn destination_root(source: &Path, destination: &Path) -> Result<PathBuf> {
     let contents_only = source.as_os_str().as_bytes().ends_with(b"/.");
     let root = match source.file_name() {
@@ -90,7 +87,7 @@ fn destination_root(source: &Path, destination: &Path) -> Result<PathBuf> {
     Ok(root)
 }
 
-/// Returns the permissions to give it afterwards, if they would not let us fill it.
+/// Creates a writable directory. If the source is not writable, returns the permissions to set afterwards.
 fn make_directory(source: &Path, target: &Path) -> io::Result<Option<Permissions>> {
     let mode = fs::metadata(source)?.mode() & 0o777;
     match DirBuilder::new().mode(mode | 0o700).create(target) {
@@ -101,7 +98,7 @@ fn make_directory(source: &Path, target: &Path) -> io::Result<Option<Permissions
     Ok((mode & 0o700 != 0o700).then(|| Permissions::from_mode(mode & !umask())))
 }
 
-/// Replaces what is there atomically, as for files.
+/// Copies a symbolic link. Like a file, it replaces an existing target atomically.
 fn make_link(source: &Path, target: &Path) -> io::Result<()> {
     let points_to = fs::read_link(source)?;
     match symlink(&points_to, target) {
@@ -115,7 +112,7 @@ fn make_link(source: &Path, target: &Path) -> io::Result<()> {
     sync_name(target)
 }
 
-/// Makes a new name durable, where its directory can be read and its filesystem has the call.
+/// Syncs the parent directory, unless it is unreadable or its filesystem does not support that.
 fn sync_name(path: &Path) -> io::Result<()> {
     match File::open(parent_of(path)).and_then(|parent| parent.sync_all()) {
         Err(error) if matches!(error.raw_os_error(), Some(libc::EACCES | libc::EINVAL)) => Ok(()),

@@ -1,4 +1,4 @@
-//! What each daemon says of its own rights and limits, which differ from this process's.
+//! Checks each daemon's own privileges and limits, which differ from this process's.
 
 use std::time::Duration;
 
@@ -12,12 +12,12 @@ use super::{
     host::{FABRIC_REMEDY, Gpu, STUB_REMEDY},
     report::{Finding, Report, nodes},
 };
-use crate::connect::Daemon;
+use crate::{connect::Daemon, print};
 
-/// A limit below this leaves ordinary jobs' buffers unregistered.
+/// With a lower memlock limit, the daemon cannot register the buffers of ordinary jobs.
 const AMPLE_MEMLOCK: u64 = 16 << 30;
 
-/// Returns a client of all the daemons, as a job would have, and their folders.
+/// Returns a client that uses all the daemons, as a job's would, and the folders that they serve.
 pub fn check(
     report: &mut Report,
     daemon: &Daemon,
@@ -64,21 +64,18 @@ fn connect(report: &mut Report, options: Options) -> Option<Client> {
     Client::connect_with(options).map_err(|error| report.add(failed(error))).ok()
 }
 
-fn check_one(report: &mut Report, client: &Client, gpus: &[Gpu], has_company: bool) -> Result<proto::Daemon> {
+fn check_one(report: &mut Report, client: &Client, gpus: &[Gpu], has_peers: bool) -> Result<proto::Daemon> {
     let described = client.describe()?;
     let (daemon, client) = (described.daemon.clone().unwrap_or_default(), client.as_async());
     let name =
         if client.is_private() { "a private daemon".into() } else { printable(client.socket()).to_string() };
     let node = daemon.numa_node.map_or("not bound to a node".into(), |node| format!("on node {node}"));
     let summary = format!("{name}: pid {}, {node}, version {}", daemon.pid, daemon.version);
-    report.add(if daemon.version == crate::VERSION {
+    report.add(if daemon.version == print::VERSION {
         Finding::ok("daemon", summary)
     } else {
-        Finding::warning(
-            "daemon",
-            summary,
-            "it differs from this command's; after an upgrade, restart the daemon",
-        )
+        let remedy = "its version differs from this command's; after an upgrade, restart the daemon";
+        Finding::warning("daemon", summary, remedy)
     });
 
     report.add(match (daemon.engine(), daemon.engine_reason.rsplit_once("; ")) {
@@ -95,23 +92,26 @@ fn check_one(report: &mut Report, client: &Client, gpus: &[Gpu], has_company: bo
         Some(limit @ AMPLE_MEMLOCK..) => Finding::ok("memlock", HumanBytes(limit)),
         Some(limit) => Finding::warning(
             "memlock",
-            format!("it may pin only {}, so larger buffers are pinned again for each I/O", HumanBytes(limit)),
+            format!(
+                "the daemon may pin only {}, so larger buffers are pinned again for each I/O",
+                HumanBytes(limit)
+            ),
             "set LimitMEMLOCK=infinity in its unit, or `ulimit -l unlimited` before it starts",
         ),
     });
     if !client.is_private() {
         report.add(match daemon.acts_as_callers {
-            true => Finding::ok("permissions", "it acts as each client's user"),
+            true => Finding::ok("permissions", "the daemon acts as each client's user"),
             false => Finding::warning(
                 "permissions",
-                "it cannot act as other users, who therefore get no FOLDER: paths and no atomic writes",
+                "the daemon cannot act as other users, who therefore get no FOLDER: paths and no atomic writes",
                 "give it CAP_SETUID and CAP_SETGID, as the packaged unit does",
             ),
         });
     }
-    if has_company && !daemon.has_peer_directory {
+    if has_peers && !daemon.has_peer_directory {
         let remedy = "run all daemons as one user, with one peer_directory that they may write";
-        report.add(Finding::warning("sharing", "it does not coordinate with the other daemons", remedy));
+        report.add(Finding::warning("sharing", "this daemon does not coordinate with the others", remedy));
     }
     check_gpus(report, &described, gpus);
     Ok(daemon)
@@ -122,7 +122,10 @@ fn check_gpus(report: &mut Report, described: &proto::DescribeResponse, gpus: &[
     let reason = |route| described.routes.iter().find(|it| it.route() == route).map_or("", |it| &it.reason);
     let (why, policy) = (reason(proto::Route::Staged), described.daemon.as_ref().map(|it| it.gpu_context()));
     if policy == Some(proto::GpuContext::Never) {
-        return report.add(Finding::ok("context", "it never holds one, so clients do all the copying"));
+        return report.add(Finding::ok(
+            "context",
+            "the daemon never creates a CUDA context, so clients do all the copying",
+        ));
     }
     if why == gpuferry_gpu::Error::NotReady.to_string() {
         return report.add(Finding::failure("fabric", format!("it waits, since {why}"), FABRIC_REMEDY));
@@ -131,23 +134,20 @@ fn check_gpus(report: &mut Report, described: &proto::DescribeResponse, gpus: &[
         report.add(Finding::warning(
             "driver",
             format!(
-                "it does not see GPU {}, so clients copy that one's bytes themselves ({why})",
+                "the daemon does not see GPU {}, so clients copy to and from it themselves ({why})",
                 gpu.ordinal
             ),
             "let its user open /dev/nvidia*, unset CUDA_VISIBLE_DEVICES for it, and restart it",
         ));
     }
     let Some(libraries) = &described.libraries else { return };
-    report.add(Finding::ok(
-        "context",
-        if policy == Some(proto::GpuContext::Start) {
-            "it holds one on each of its GPUs"
-        } else {
-            "it makes one at a GPU's first import"
-        },
-    ));
+    let message = match policy {
+        Some(proto::GpuContext::Start) => "the daemon holds one on each of its GPUs",
+        _ => "the daemon makes one at a GPU's first import",
+    };
+    report.add(Finding::ok("context", message));
     if !libraries.stub.is_empty() {
-        let message = format!("it has passed over the toolkit's stub, found as {}", libraries.stub);
+        let message = format!("the daemon has passed over the toolkit's stub, found as {}", libraries.stub);
         report.add(Finding::warning("driver", message, STUB_REMEDY));
     }
     if libraries.cufile.is_empty() {
@@ -156,11 +156,8 @@ fn check_gpus(report: &mut Report, described: &proto::DescribeResponse, gpus: &[
         let remedy = format!(
             "install libcufile, or set {CUFILE_VARIABLE}={path} for the daemon (`systemctl edit gpuferry@.service`), and restart it"
         );
-        return report.add(Finding::warning(
-            "cufile",
-            "the daemon finds no cuFile, so it has no gds route",
-            remedy,
-        ));
+        let message = "the daemon finds no cuFile, so it has no gds route";
+        return report.add(Finding::warning("cufile", message, remedy));
     }
     report.add(Finding::ok("cufile", format!("the daemon uses {}", libraries.cufile)));
     if libraries.kernel_symbols_are_hidden {
@@ -174,14 +171,14 @@ fn check_gpus(report: &mut Report, described: &proto::DescribeResponse, gpus: &[
 
 fn check_coverage(report: &mut Report, daemons: &[proto::Daemon]) {
     let host = Topology::of_host();
-    let wanting = Vec::from_iter(host.nodes().into_iter().filter(|&node| !host.cpus(node).is_empty()));
-    let is_bare = |node: &u32| daemons.iter().all(|daemon| daemon.numa_node != Some(*node));
-    match &Vec::from_iter(wanting.iter().copied().filter(is_bare))[..] {
-        _ if wanting.len() < 2 => {}
-        [] => report.add(Finding::ok("placement", format!("{} have a daemon each", nodes(&wanting)))),
-        bare => report.add(Finding::warning(
+    let with_cpus = Vec::from_iter(host.nodes().into_iter().filter(|&node| !host.cpus(node).is_empty()));
+    let lacks_daemon = |node: &u32| daemons.iter().all(|daemon| daemon.numa_node != Some(*node));
+    match &Vec::from_iter(with_cpus.iter().copied().filter(lacks_daemon))[..] {
+        _ if with_cpus.len() < 2 => {}
+        [] => report.add(Finding::ok("placement", format!("{} have a daemon each", nodes(&with_cpus)))),
+        uncovered => report.add(Finding::warning(
             "placement",
-            format!("no daemon answers on {}, so transfers there cross between nodes", nodes(bare)),
+            format!("no daemon answers on {}, so transfers there cross between nodes", nodes(uncovered)),
             "run `systemctl restart gpuferry`, or `gpuferry serve --numa-node N` for each",
         )),
     }

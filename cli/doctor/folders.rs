@@ -1,4 +1,4 @@
-//! What works on each folder, found by trying it.
+//! Checks each folder by running transfers on it.
 
 use std::{
     path::PathBuf,
@@ -18,9 +18,9 @@ use super::{
 
 /// Enough to show how a transfer would run.
 const PROBE_BYTES: usize = 1 << 20;
-/// Enough to go round every bounce pool, and to end off any alignment.
+/// Enough to cycle through every bounce pool, with an unaligned end.
 const VERIFY_BYTES: usize = (72 << 20) + 1237;
-const PATIENCE: Duration = Duration::from_secs(120);
+const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 const REPORT_IT: &str = "look at the kernel's and the daemon's logs, and attach this report to a bug";
 
@@ -42,30 +42,25 @@ pub fn list(directories: &[PathBuf], served: &[proto::Folder]) -> Vec<Folder> {
     }
 }
 
-/// The work is on a thread that is left behind if the drive is stuck.
+/// Checks one folder on a separate thread, which is abandoned if the drive is stuck.
 pub fn check(report: &mut Report, client: &Client, folder: Folder, gpus: &[Gpu], verify: bool) {
     let (name, client, gpus) = (folder.place.to_string(), client.clone(), gpus.to_vec());
     let (sender, findings) = mpsc::channel();
     let work = move || {
         examine(&client, &folder, &gpus, verify, &|finding| drop(sender.send(finding)));
-        // The last clone must be the caller's, who then waits for a private daemon to end.
+        // Drop this clone first: the last one waits for a private daemon to exit, and must be the caller's.
         drop(client);
     };
-    let stuck = |why| {
-        Finding::failure(
-            "folder",
-            format!("{name} {why}"),
-            "see `gpuferry status --inflight`, and the kernel's log",
-        )
-    };
+    let remedy = "see `gpuferry status --inflight`, and the kernel's log";
+    let stuck = |why| Finding::failure("folder", format!("{name} {why}"), remedy);
     if let Err(error) = thread::Builder::new().spawn(work) {
         return report.add(stuck(format!("cannot be checked: {error}")));
     }
     loop {
-        match findings.recv_timeout(PATIENCE) {
+        match findings.recv_timeout(STALL_TIMEOUT) {
             Ok(finding) => report.add(finding),
             Err(RecvTimeoutError::Timeout) => {
-                return report.add(stuck(format!("did not answer in {PATIENCE:?}")));
+                return report.add(stuck(format!("did not answer in {STALL_TIMEOUT:?}")));
             }
             Err(RecvTimeoutError::Disconnected) => return,
         }
@@ -74,55 +69,36 @@ pub fn check(report: &mut Report, client: &Client, folder: Folder, gpus: &[Gpu],
 
 fn examine(client: &Client, folder: &Folder, gpus: &[Gpu], verify: bool, add: &dyn Fn(Finding)) {
     let name = &folder.place;
+    let failed =
+        |error| Finding::failure("folder", format!("{name}: {error:#}"), "check the path and its mount");
     let trial = match Trial::new(client, name, if verify { VERIFY_BYTES } else { PROBE_BYTES }) {
         Ok(trial) => trial,
-        Err(error) => {
-            return add(Finding::failure(
-                "folder",
-                format!("{name}: {error:#}"),
-                "check the path and its mount",
-            ));
-        }
+        Err(error) => return add(failed(error)),
     };
     let remedy = "run this as a user who may write there, or name a subdirectory that this one may";
-    add(match (&trial.unwritable, trial.has_file()) {
-        (None, _) => Finding::ok("folder", format!("{name} can be written")),
-        (Some(why), true) => {
-            Finding::warning("permissions", format!("{name} is tried only by reading: {why}"), remedy)
-        }
-        (Some(why), false) => {
-            return add(Finding::warning(
-                "permissions",
-                format!("{name} has no file to try, and {why}"),
-                remedy,
-            ));
-        }
+    let limited = |message: String| Finding::warning("permissions", message, remedy);
+    add(match &trial.unwritable {
+        None => Finding::ok("folder", format!("{name} can be written")),
+        Some(why) if trial.has_file() => limited(format!("{name} is tried only by reading: {why}")),
+        Some(why) => return add(limited(format!("{name} has no file to try, and {why}"))),
     });
 
     let verified = |what: &str, outcome: &anyhow::Result<Outcome>| match outcome {
         Ok(Outcome { done, wrote, .. }) if verify => {
             let (bytes, how) = (HumanBytes(done.bytes), if *wrote { "written, read" } else { "read" });
             let rate = done.bytes as f64 / done.timing.total.as_secs_f64() / 1e9;
-            add(Finding::ok(
-                "verify",
-                format!(
-                    "{name} {what}: {bytes} {how} and compared, by {}; read at {rate:.2} GB/s",
-                    done.engine
-                ),
-            ));
+            let result = format!("{bytes} {how} and compared, by {}; read at {rate:.2} GB/s", done.engine);
+            add(Finding::ok("verify", format!("{name} {what}: {result}")));
         }
         Ok(_) => {}
         Err(error) => add(Finding::failure("verify", format!("{name} {what}: {error:#}"), REPORT_IT)),
     };
     let on_host = trial.run(Device::Host, Route::Host);
     if let Ok(outcome) = &on_host {
+        let remedy = "use ext4 or XFS on the drive itself";
         add(match outcome.done.fallbacks.iter().find(|it| it.kind == "no_direct_io") {
             None => Finding::ok("O_DIRECT", format!("{name} has it")),
-            Some(it) => Finding::warning(
-                "O_DIRECT",
-                format!("{name}: {}", it.message),
-                "use ext4 or XFS on the drive itself",
-            ),
+            Some(it) => Finding::warning("O_DIRECT", format!("{name}: {}", it.message), remedy),
         });
     }
     verified("host memory", &on_host);
@@ -130,7 +106,7 @@ fn examine(client: &Client, folder: &Folder, gpus: &[Gpu], verify: bool, add: &d
     let drives = client.place(name, Device::Host).map(|it| it.drive_nodes).unwrap_or_default();
     let is_near = |gpu: &&Gpu| gpu.node.is_none_or(|node| drives.is_empty() || drives.contains(&node));
     add(placement(folder, &drives, gpus, &Vec::from_iter(gpus.iter().filter(is_near))));
-    // Each GPU that is tried gets a context, which takes memory from its job.
+    // Without --verify, try only one GPU: each needs a CUDA context, which takes memory from its job.
     let nearest = gpus.iter().find(is_near).or(gpus.first());
     for gpu in if verify { Vec::from_iter(gpus) } else { Vec::from_iter(nearest) } {
         let (device, what) = (Device::Gpu(gpu.ordinal), format!("GPU {}", gpu.ordinal));
@@ -165,7 +141,7 @@ fn examine(client: &Client, folder: &Folder, gpus: &[Gpu], verify: bool, add: &d
 
 fn placement(folder: &Folder, drives: &[u32], gpus: &[Gpu], near: &[&Gpu]) -> Finding {
     let place = format!("{} is on {}", folder.place, nodes(drives));
-    let list = Vec::from_iter(near.iter().map(|gpu| gpu.ordinal.to_string())).join(", ");
+    let list = crate::print::comma_list(near.iter().map(|gpu| gpu.ordinal));
     let is_far_default =
         |gpu: &&Gpu| gpu.uuid == folder.default_device && near.iter().all(|it| it.uuid != gpu.uuid);
     match gpus.iter().find(is_far_default) {

@@ -1,4 +1,4 @@
-//! What this process sees of the kernel, the GPUs and cuFile.
+//! Checks the kernel, the GPUs and cuFile, as this process sees them.
 
 use std::{
     fs,
@@ -15,6 +15,7 @@ use gpuferry_os::{
 };
 
 use super::report::{Finding, Report, nodes};
+use crate::print;
 
 const CUFILE_DEADLINE: Duration = Duration::from_secs(20);
 
@@ -33,11 +34,8 @@ pub fn check_system(report: &mut Report) {
     let system = rustix::system::uname();
     let release = system.release().to_string_lossy();
     let user = rustix::process::geteuid().as_raw();
-    let summary = format!(
-        "gpuferry {}, Linux {release} {}, user {user}",
-        crate::VERSION,
-        system.machine().to_string_lossy()
-    );
+    let machine = system.machine().to_string_lossy();
+    let summary = format!("gpuferry {}, Linux {release} {machine}, user {user}", print::VERSION);
     let version = Vec::from_iter(release.split(['.', '-']).take(2).map(|part| part.parse().unwrap_or(0u32)));
     report.add(if version[..] >= [6, 1][..] {
         Finding::ok("system", summary)
@@ -94,15 +92,13 @@ pub fn check_gpus(report: &mut Report) -> Vec<Gpu> {
         let (name, address) = (gpu.name().unwrap_or_default(), gpu.pci_address().unwrap_or_default());
         let (ordinal, uuid, node) =
             (gpu.ordinal(), gpu.uuid().to_string(), Topology::of_host().pci_node(&address));
-        report.add(Finding::ok(
-            "gpu",
-            format!("{ordinal}: {name}, {uuid}, at {address} on {}", nodes(node.as_slice())),
-        ));
+        let summary = format!("{ordinal}: {name}, {uuid}, at {address} on {}", nodes(node.as_slice()));
+        report.add(Finding::ok("gpu", summary));
         Gpu { ordinal, uuid, node }
     };
     let gpus: Vec<_> = found.into_iter().map(describe).collect();
 
-    // With a GPU, the daemon's own attempt on each folder says more.
+    // With a GPU, skip this check: trying the gds route on each folder is more informative.
     let check_host = || if gpus.is_empty() { cufile::check_host(CUFILE_DEADLINE) } else { Ok(()) };
     let verdict = printing_to_stderr(|| {
         cufile::installed_version().map(|version| (format!("cuFile {version}"), check_host()))
@@ -121,12 +117,13 @@ pub fn check_gpus(report: &mut Report) -> Vec<Gpu> {
     gpus
 }
 
-/// cuFile prints its complaints to standard output, where they would spoil the report.
+/// Runs `work` with standard output redirected, since cuFile prints errors there and would corrupt the
+/// report.
 fn printing_to_stderr<T>(work: impl FnOnce() -> T) -> T {
     let Ok(own) = stdout().as_fd().try_clone_to_owned() else { return work() };
     let _ = rustix::stdio::dup2_stdout(stderr());
     let result = work();
-    // SAFETY: a null stream stands for all of the C library's.
+    // SAFETY: a null pointer is valid, and flushes all of the C library's streams.
     unsafe { libc::fflush(std::ptr::null_mut()) };
     let _ = rustix::stdio::dup2_stdout(own);
     result

@@ -1,4 +1,4 @@
-//! Findings, for people and for scripts.
+//! Collects the findings, and prints them as text or JSON.
 
 use std::fmt::Display;
 
@@ -7,7 +7,7 @@ use gpuferry_os::text::printable;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::say;
+use crate::print;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -23,7 +23,7 @@ pub struct Finding {
     level: Level,
     check: &'static str,
     message: String,
-    /// Empty where all is well.
+    /// Empty if the level is `Ok`.
     remedy: String,
 }
 
@@ -41,7 +41,7 @@ impl Finding {
     }
 }
 
-/// Text is printed as it is found, so that a check that hangs shows by where the report stops.
+/// Each finding is printed immediately, so that the end of the output shows which check hangs.
 pub struct Report {
     as_json: bool,
     findings: Vec<Finding>,
@@ -59,10 +59,14 @@ impl Report {
                 Level::Warning => "WARN",
                 Level::Failure => "FAIL",
             };
-            // A closed output shows at the end.
-            let _ = say(format_args!("{level:<5} {:<11} {}", finding.check, printable(&finding.message)));
+            // `finish` reports a closed standard output.
+            let _ = print::result(format_args!(
+                "{level:<5} {:<11} {}",
+                finding.check,
+                printable(&finding.message)
+            ));
             if !finding.remedy.is_empty() {
-                let _ = say(format_args!("{:<17} remedy: {}", "", printable(&finding.remedy)));
+                let _ = print::result(format_args!("{:<17} remedy: {}", "", printable(&finding.remedy)));
             }
         }
         self.findings.push(finding);
@@ -77,11 +81,14 @@ impl Report {
         let (warnings, failures) = (count(Level::Warning), count(Level::Failure));
         if self.as_json {
             let all = json!({
-                "version": crate::VERSION, "warnings": warnings, "failures": failures, "findings": self.findings,
+                "version": print::VERSION, "warnings": warnings, "failures": failures, "findings": self.findings,
             });
-            say(crate::json::line(&all))?;
+            print::result(crate::json::line(&all))?;
         } else {
-            say(format_args!("{} checks; warnings: {warnings}, failures: {failures}", self.findings.len()))?;
+            print::result(format_args!(
+                "{} checks; warnings: {warnings}, failures: {failures}",
+                self.findings.len()
+            ))?;
         }
         ensure!(failures == 0, "some checks failed; each has its remedy in the report");
         Ok(())
@@ -93,6 +100,6 @@ pub fn nodes(nodes: &[u32]) -> String {
     match nodes {
         [] => "no known node".into(),
         [node] => format!("node {node}"),
-        _ => format!("nodes {}", Vec::from_iter(nodes.iter().map(u32::to_string)).join(", ")),
+        _ => format!("nodes {}", print::comma_list(nodes)),
     }
 }

@@ -1,4 +1,4 @@
-//! Moving known bytes by one route, and comparing them.
+//! Transfers known bytes by one route, and checks what arrives.
 
 use std::{fs, io::Read, path::PathBuf};
 
@@ -8,17 +8,19 @@ use gpuferry_client::{
 };
 use rand::{RngCore, SeedableRng, rngs::SmallRng};
 
-/// A folder's first files are looked at for one to read, and no more.
-const MOST_ENTRIES: usize = 10_000;
+use crate::pieces::common_prefix;
+
+/// The search for an existing file to read stops after this many directory entries.
+const MAX_ENTRIES: usize = 10_000;
 
 pub struct Outcome {
-    /// Of the read of the whole.
+    /// The completion of the read of the whole file.
     pub done: Completion,
     pub wrote: bool,
 }
 
-/// It writes an atomic file that is never committed, so nothing is left however it ends. Where it may
-/// not write, it reads a file that is there.
+/// A test of one folder. It writes an atomic file that is never committed, so it leaves nothing behind. If it
+/// cannot write there, it reads an existing file instead.
 pub struct Trial<'a> {
     client: &'a Client,
     scratch: FileRef,
@@ -37,21 +39,14 @@ impl<'a> Trial<'a> {
     pub fn new(client: &'a Client, folder: &FileRef, len: usize) -> Result<Self> {
         let scratch = folder.join("gpuferry-doctor")?;
         let opened = client.open(Open::write(&scratch, WriteMode::Atomic).expected_size(len as u64));
+        let refusals = [libc::EACCES, libc::EPERM, libc::EROFS, libc::ENOSPC, libc::EDQUOT];
         let unwritable = match opened.and_then(|handle| client.close(handle)) {
-            Ok(()) => None,
-            Err(why)
-                if matches!(
-                    why.errno(),
-                    libc::EACCES | libc::EPERM | libc::EROFS | libc::ENOSPC | libc::EDQUOT
-                ) =>
-            {
-                Some(why)
-            }
-            Err(error) => bail!(error),
+            Err(error) if !refusals.contains(&error.errno()) => bail!(error),
+            result => result.err(),
         };
         let root = client.as_async().local_path(folder).ok().filter(|_| unwritable.is_some());
         let entries = root.into_iter().flat_map(|root| walkdir::WalkDir::new(root).same_file_system(true));
-        let files = entries.take(MOST_ENTRIES).flatten().filter(|entry| entry.file_type().is_file());
+        let files = entries.take(MAX_ENTRIES).flatten().filter(|entry| entry.file_type().is_file());
         let size =
             |path: &PathBuf| Some(fs::File::open(path).ok()?.metadata().ok()?.len()).filter(|&it| it > 0);
         let sized = files.map(walkdir::DirEntry::into_path).filter_map(|path| Some((size(&path)?, path)));
@@ -64,44 +59,36 @@ impl<'a> Trial<'a> {
 
     /// GPU memory on the host route is copied by the client.
     pub fn run(&self, device: Device, route: Route) -> Result<Outcome> {
-        let (file, bytes) = match &self.existing {
+        let (open, bytes) = match &self.existing {
             Some(path) => {
                 let mut bytes = Vec::new();
                 fs::File::open(path)?.take(self.len as u64).read_to_end(&mut bytes)?;
-                (self.client.open(Open::read(FileRef::local(path)).device(device))?, bytes)
+                (Open::read(FileRef::local(path)), bytes)
             }
-            None => (
-                self.client.open(Open::write(&self.scratch, WriteMode::Atomic).device(device))?,
-                random(self.len),
-            ),
+            None => (Open::write(&self.scratch, WriteMode::Atomic), random(self.len)),
         };
+        let file = self.client.open(open.device(device))?;
         let (memory, wrote) = (Buffer::new(device, bytes.len())?, self.existing.is_none());
         let read = |memory: &Buffer, route, from: usize, at: usize, len: usize| -> Result<Completion> {
             let (mut expected, mut seen) = (random(memory.len()), vec![0; memory.len()]);
             memory.copy_from(0, &expected)?;
-            let done = self
-                .client
-                .run(Transfer::read(&file).segment(from as u64, memory.slice(at, len)).route(route))?;
+            let transfer = Transfer::read(&file).segment(from as u64, memory.slice(at, len));
+            let done = self.client.run(transfer.route(route))?;
             expected[at..][..len].copy_from_slice(&bytes[from..][..len]);
             memory.copy_to(0, &mut seen)?;
-            let wrong = (seen != expected).then(|| seen.iter().zip(&expected).position(|(a, b)| a != b));
-            ensure!(
-                wrong.is_none(),
-                "byte {} is wrong after a read by {}",
-                wrong.flatten().unwrap_or(0),
-                done.route
-            );
+            let wrong = || common_prefix(&seen, &expected);
+            ensure!(seen == expected, "byte {} is wrong after a read by {}", wrong(), done.route);
             Ok(done)
         };
         if wrote {
             memory.copy_from(0, &bytes)?;
             self.client.run(Transfer::write(&file).segment(0, &memory).route(route))?;
             self.client.flush(&file)?;
-            // By another route, so that a fault in the write cannot be undone by its mirror in the read.
+            // Read back by the host route, so that a matching fault in the read cannot hide one in the write.
             read(&Buffer::new(Device::Host, bytes.len())?, Route::Host, 0, 0, bytes.len())?;
         }
         let done = read(&memory, route, 0, 0, bytes.len())?;
-        // Off every alignment, and too short to be logged as a fallback.
+        // Also try a misaligned range, short enough not to be logged as a fallback.
         read(&memory, route, bytes.len() / 3, bytes.len() / 7, (bytes.len() / 5).min(100_001))?;
         self.client.close(file)?;
         Ok(Outcome { done, wrote })

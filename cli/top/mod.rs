@@ -28,7 +28,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The time between updates, which each figure covers
+    /// The time between updates. Each figure covers one interval
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = duration)]
     interval: Duration,
 }
@@ -51,7 +51,7 @@ async fn show(terminal: &mut DefaultTerminal, sources: &[Source], interval: Dura
     let (sender, mut input) = mpsc::channel(16);
     thread::Builder::new()
         .spawn(move || while event::read().is_ok_and(|event| sender.blocking_send(event).is_ok()) {})?;
-    let mut interrupted = pin!(observe::interruption()?);
+    let mut interrupted = pin!(crate::signals::interruption()?);
     let mut batches = observe::follow_all(sources, &proto::WatchRequest::default()).await?;
     let mut model = Model::new(gpuferry_gpu::nvml::uuids().unwrap_or_default());
     let mut ticks = tokio::time::interval(interval);
@@ -70,7 +70,7 @@ async fn show(terminal: &mut DefaultTerminal, sources: &[Source], interval: Dura
             _ = ticks.tick() => {
                 let polls = sources.iter().map(async |source| Poll {
                     daemon: source.name.to_string(),
-                    answers: source.ask(async |client| Ok((client.stats().await?, client.in_flight().await?))).await,
+                    answers: source.query(async |client| Ok((client.stats().await?, client.in_flight().await?))).await,
                 });
                 screen = model.advance(futures::future::join_all(polls).await, Instant::now());
             }

@@ -1,4 +1,4 @@
-//! Turns completions and polls into the rows of one update. It is pure.
+//! Turns completions and polls into the rows of one update. It does no I/O.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,7 +9,9 @@ use gpuferry_client::{Route, Uuid, proto};
 use gpuferry_os::text::printable;
 use hdrhistogram::Histogram;
 
-/// A row stays for this many updates after its last activity.
+use crate::observe::stages;
+
+/// A row stays on screen for this many updates after its last activity.
 const LINGER: u32 = 5;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,7 +23,7 @@ pub enum Kind {
 
 pub struct Poll {
     pub daemon: String,
-    /// `None` if it did not answer.
+    /// `None` if the daemon did not answer.
     pub answers: Option<(proto::StatsResponse, proto::InFlightResponse)>,
 }
 
@@ -39,13 +41,13 @@ pub struct Row {
     pub routes: BTreeSet<Route>,
     pub errors: u64,
     pub fallbacks: BTreeMap<String, u64>,
-    /// Of a drive: bounce memory in use, and allocated.
+    /// For a drive, the bounce memory in use and allocated.
     pub pool: Option<[u64; 2]>,
 }
 
 #[derive(Default)]
 pub struct Screen {
-    /// Each with whether it answered.
+    /// Each daemon's name, and whether it answered.
     pub daemons: Vec<(String, bool)>,
     pub tables: BTreeMap<Kind, Vec<Row>>,
     pub unfinished: Vec<proto::Unfinished>,
@@ -56,16 +58,16 @@ pub struct Screen {
 #[derive(Default)]
 struct Group {
     row: Row,
-    /// Of completions, less what earlier updates have shown of them.
+    /// Bytes read and written by completed transfers, minus what earlier updates have already shown.
     bytes: [i64; 2],
-    /// Moved so far by unfinished transfers, so that a long one shows while it runs.
-    under_way: [i64; 2],
-    /// A drive's own count, which has every user's bytes.
+    /// Bytes moved so far by unfinished transfers, so that a long transfer shows a rate while it runs.
+    in_flight: [i64; 2],
+    /// For a drive, the daemon's own counters, which include every user's bytes.
     exact: Option<[i64; 2]>,
     transfers: u64,
     latencies: Option<Histogram<u64>>,
-    stages: [u64; 4],
-    quiet: u32,
+    stages: [(&'static str, u64); 4],
+    idle_updates: u32,
 }
 
 pub struct Model {
@@ -100,17 +102,16 @@ impl Model {
         self.each_group([&event.job, &event.drive, &event.device], |group| {
             group.bytes[event.direction() as usize] += done.bytes as i64;
             group.transfers += 1;
-            let _ = group
-                .latencies
-                .get_or_insert_with(|| Histogram::new(2).expect("two digits are allowed"))
-                .record(time.total_ns);
-            let stages = [time.queued_ns, time.storage_ns, time.copy_ns, time.sync_ns];
-            group.stages.iter_mut().zip(stages).for_each(|(total, time)| *total += time);
+            let new = || Histogram::new(2).expect("two digits are allowed");
+            let _ = group.latencies.get_or_insert_with(new).record(time.total_ns);
+            for (total, (name, time)) in group.stages.iter_mut().zip(stages(&time)) {
+                *total = (name, total.1 + time);
+            }
             group.row.routes.insert(done.route());
             group.row.errors += u64::from(done.error.is_some());
-            done.fallbacks
-                .iter()
-                .for_each(|it| *group.row.fallbacks.entry(it.kind.clone()).or_default() += 1);
+            for fallback in &done.fallbacks {
+                *group.row.fallbacks.entry(fallback.kind.clone()).or_default() += 1;
+            }
         });
     }
 
@@ -123,7 +124,7 @@ impl Model {
                 self.each_group([&it.job, &it.drive, &it.device], |group| {
                     group.row.unfinished += 1;
                     group.row.routes.insert(it.route());
-                    group.under_way[it.direction() as usize] += it.bytes as i64;
+                    group.in_flight[it.direction() as usize] += it.bytes as i64;
                 });
             }
             for drive in stats.drives {
@@ -146,7 +147,7 @@ impl Model {
         self.groups.retain(|(kind, name), group| {
             let row = group.close(seconds);
             screen.tables.entry(*kind).or_default().push(Row { name: printable(name).to_string(), ..row });
-            group.quiet < LINGER
+            group.idle_updates < LINGER
         });
         for rows in screen.tables.values_mut() {
             rows.sort_by(|a, b| (b.rates[0] + b.rates[1]).total_cmp(&(a.rates[0] + a.rates[1])));
@@ -156,30 +157,24 @@ impl Model {
 }
 
 impl Group {
-    /// Its row for the time that has passed. It then starts afresh.
+    /// Returns the row for the interval that has just ended, and resets the group for the next.
     fn close(&mut self, seconds: f64) -> Row {
-        let Self { row, bytes, under_way, exact, transfers, latencies, stages, quiet } = std::mem::take(self);
-        let moved = [0, 1].map(|side| bytes[side] + under_way[side]);
+        let Self { row, bytes, in_flight, exact, transfers, latencies, stages, idle_updates } =
+            std::mem::take(self);
+        let moved = [0, 1].map(|side| bytes[side] + in_flight[side]);
         let is_active = transfers > 0 || row.unfinished > 0 || exact.is_some();
-        self.quiet = if is_active { 0 } else { quiet + 1 };
-        // What unfinished transfers have shown is owed back by their completions, which can be an update late.
-        self.bytes = [0, 1].map(|side| {
-            if transfers > 0 || row.unfinished > 0 || quiet == 0 {
-                moved[side].min(0) - under_way[side]
-            } else {
-                0
-            }
-        });
-        let (slowest, time) = ["queued", "storage", "copy", "sync"]
-            .into_iter()
-            .zip(stages)
-            .max_by_key(|it| it.1)
-            .unwrap_or_default();
+        self.idle_updates = if is_active { 0 } else { idle_updates + 1 };
+        // Bytes that were shown while in flight are deducted from their completion, which can be an update late.
+        if transfers > 0 || row.unfinished > 0 || idle_updates == 0 {
+            self.bytes = [0, 1].map(|side| moved[side].min(0) - in_flight[side]);
+        }
+        let (slowest, time) = stages.into_iter().max_by_key(|it| it.1).unwrap_or_default();
         Row {
             rates: exact.unwrap_or(moved).map(|bytes| bytes.max(0) as f64 / seconds),
             transfers_per_second: transfers as f64 / seconds,
             latency: latencies.map(|it| [it.value_at_quantile(0.5), it.value_at_quantile(0.99)]),
-            slowest: (time > 0).then(|| (slowest, time as f64 / stages.iter().sum::<u64>() as f64)),
+            slowest: (time > 0)
+                .then(|| (slowest, time as f64 / stages.iter().map(|it| it.1).sum::<u64>() as f64)),
             ..row
         }
     }
@@ -194,10 +189,10 @@ mod tests {
     #[test]
     fn a_long_transfer_shows_at_its_rate_while_it_runs_and_is_counted_once() {
         let (mut model, start) = (Model::new(Vec::new()), Instant::now());
-        let mut rate_at = |second, under_way: Option<u64>, completed: Option<u64>| {
+        let mut rate_at = |second, in_flight: Option<u64>, completed: Option<u64>| {
             let completion = completed.map(|bytes| proto::Completion { bytes, ..Default::default() });
             model.count(&proto::WatchResponse { job: "j".into(), completion, ..Default::default() });
-            let oldest = Vec::from_iter(under_way.map(|bytes| proto::Unfinished {
+            let oldest = Vec::from_iter(in_flight.map(|bytes| proto::Unfinished {
                 job: "j".into(),
                 bytes,
                 ..Default::default()

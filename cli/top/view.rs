@@ -10,14 +10,18 @@ use ratatui::{
 };
 
 use super::model::{Kind, Row, Screen};
-use crate::observe::{UNFINISHED, short_time, unfinished_row};
+use crate::{
+    observe::{UNFINISHED, short_time, unfinished_row},
+    print::comma_list,
+};
 
-/// Work that has been idle for this long is marked.
+/// A transfer that has made no progress for this long is highlighted.
 const STALLED_NS: u64 = 5_000_000_000;
 
-/// Its title, its width, the terminal's width from which it shows, and its text. Numbers align right.
+/// A column's title, its width, the narrowest terminal that shows it, and the function that gives its text.
 struct Column(&'static str, u16, u16, fn(&Row) -> String);
 
+/// The first columns hold numbers, and are aligned right.
 const NUMBERS: usize = 6;
 const COLUMNS: [Column; 10] =
     [
@@ -42,10 +46,8 @@ const COLUMNS: [Column; 10] =
         }),
         Column("TROUBLE", 0, 0, |row| {
             let failed = (row.errors > 0).then(|| format!("{} failed", row.errors));
-            Vec::from_iter(
-                failed.into_iter().chain(row.fallbacks.iter().map(|(kind, count)| format!("{kind} {count}"))),
-            )
-            .join(", ")
+            let fallbacks = row.fallbacks.iter().map(|(kind, count)| format!("{kind} {count}"));
+            comma_list(failed.into_iter().chain(fallbacks))
         }),
     ];
 
@@ -63,11 +65,8 @@ pub fn draw(frame: &mut Frame, screen: &Screen) {
     let kinds = [(Kind::Job, "JOB"), (Kind::Drive, "DRIVE"), (Kind::Memory, "MEMORY")];
     let rows = |kind| screen.tables.get(&kind).map_or(&[][..], Vec::as_slice);
     // Each table may take a quarter of the height, and the unfinished work has the rest.
-    let height = |kind| {
-        Constraint::Length(
-            (rows(kind).len() as u16).saturating_add(1).min(frame.area().height.saturating_sub(5) / 4),
-        )
-    };
+    let max_height = frame.area().height.saturating_sub(5) / 4;
+    let height = |kind| Constraint::Length((rows(kind).len() as u16).saturating_add(1).min(max_height));
     let [job, drive, memory] = kinds.map(|(kind, _)| height(kind));
     let [title, jobs, drives, memories, rest] =
         Layout::vertical([Constraint::Length(1), job, drive, memory, Constraint::Fill(1)])
@@ -97,16 +96,13 @@ fn draw_groups(frame: &mut Frame, area: Rect, title: &str, rows: &[Row]) {
         TableRow::new([Line::from(name)].into_iter().chain(columns().map(cell)))
     };
     let hidden = rows.len().saturating_sub(area.height.saturating_sub(1).into());
-    let header = cells(if hidden > 0 { format!("{title} (+{hidden})") } else { title.into() }, &|column| {
-        column.0.into()
-    });
+    let title = if hidden > 0 { format!("{title} (+{hidden})") } else { title.into() };
+    let header = cells(title, &|column| column.0.into());
     let body = rows.iter().map(|row| {
-        let style = if row.errors > 0 {
-            Style::new().red()
-        } else if row.fallbacks.is_empty() {
-            Style::new()
-        } else {
-            Style::new().yellow()
+        let style = match row.errors {
+            0 if row.fallbacks.is_empty() => Style::new(),
+            0 => Style::new().yellow(),
+            _ => Style::new().red(),
         };
         cells(row.name.clone(), &|column| column.3(row)).style(style)
     });
@@ -122,15 +118,12 @@ fn draw_unfinished(frame: &mut Frame, area: Rect, screen: &Screen) {
     let room = usize::from(area.width.saturating_sub(widths.iter().map(|width| width + 1).sum()));
     let body = screen.unfinished.iter().take(area.height.into()).map(|it| {
         let mut cells = unfinished_row(it);
-        // The end of a path says more than its start.
+        // Truncate a long path on the left, since its end is more informative.
         if let Some(excess @ 1..) = cells[6].chars().count().checked_sub(room) {
             cells[6] = String::from_iter(['…'].into_iter().chain(cells[6].chars().skip(excess + 1)));
         }
-        TableRow::new(cells).style(if it.idle_ns >= STALLED_NS {
-            Style::new().red().bold()
-        } else {
-            Style::new()
-        })
+        let style = if it.idle_ns >= STALLED_NS { Style::new().red().bold() } else { Style::new() };
+        TableRow::new(cells).style(style)
     });
     let widths = widths.map(Constraint::Length).into_iter().chain([Constraint::Fill(1)]);
     frame.render_widget(Table::new(body, widths).header(TableRow::new(UNFINISHED).reversed()), area);

@@ -1,10 +1,8 @@
-//! Writes Chrome trace events as text. Each starts with a comma, so that any run of them can follow any other.
-
-use std::io::Write;
+//! Writes Chrome trace events as text. Each starts with a comma, so that runs of them can be concatenated.
 
 use serde::Serialize;
 
-use super::Time;
+use super::time::Time;
 use crate::json;
 
 pub struct Events {
@@ -32,22 +30,23 @@ impl Events {
         self.text.extend_from_slice(text.as_bytes());
     }
 
+    /// Appends `prefix`, which holds the key and its punctuation, and then the value as JSON.
+    pub fn field(&mut self, prefix: &str, value: &(impl Serialize + ?Sized)) {
+        self.raw(prefix);
+        self.value(value);
+    }
+
     pub fn value(&mut self, value: &(impl Serialize + ?Sized)) {
         json::append(&mut self.text, value);
     }
 
     fn microseconds(&mut self, nanoseconds: i64) {
         self.value(&(nanoseconds / 1000));
-        let rest = (nanoseconds % 1000) as u16;
-        self.text.extend([
-            b'.',
-            b'0' + (rest / 100) as u8,
-            b'0' + (rest / 10 % 10) as u8,
-            b'0' + (rest % 10) as u8,
-        ]);
+        let digit = |unit: i64| b'0' + (nanoseconds / unit % 10).unsigned_abs() as u8;
+        self.text.extend([b'.', digit(100), digit(10), digit(1)]);
     }
 
-    /// Opens an event with its time, unless that is too early.
+    /// Starts an event with its timestamp. Returns `None`, and writes nothing, if it is before the base.
     pub fn begin(&mut self, time: Time) -> Option<()> {
         let since = time.checked_sub(self.base).filter(|&it| it >= 0);
         *(if since.is_some() { &mut self.count } else { &mut self.too_early }) += 1;
@@ -66,11 +65,10 @@ impl Events {
     }
 
     fn name(&mut self, Track { pid, tid }: Track, kind: &str, name: &str) {
-        let _ = write!(
-            self.text,
-            ",\n{{\"ph\":\"M\",\"pid\":{pid},\"tid\":{tid},\"name\":\"{kind}\",\"args\":{{\"name\":"
-        );
-        self.value(name);
+        self.field(",\n{\"ph\":\"M\",\"pid\":", &pid);
+        self.field(",\"tid\":", &tid);
+        self.field(",\"name\":", kind);
+        self.field(",\"args\":{\"name\":", name);
         self.raw("}}");
     }
 
@@ -86,15 +84,11 @@ impl Events {
         let Some(()) = self.begin(start) else { return };
         self.raw(",\"dur\":");
         self.microseconds(length as i64);
-        self.raw(",\"ph\":\"X\",\"cat\":\"gpuferry\",\"pid\":");
-        self.value(&track.pid);
-        self.raw(",\"tid\":");
-        self.value(&track.tid);
-        self.raw(",\"name\":");
-        self.value(name);
+        self.field(",\"ph\":\"X\",\"cat\":\"gpuferry\",\"pid\":", &track.pid);
+        self.field(",\"tid\":", &track.tid);
+        self.field(",\"name\":", name);
         if let Some(arguments) = arguments {
-            self.raw(",\"args\":");
-            self.value(arguments);
+            self.field(",\"args\":", arguments);
         }
         self.raw("}");
     }
@@ -109,15 +103,11 @@ impl Events {
     ) {
         let mut values = values.into_iter().filter(|(_, value)| value.is_finite()).peekable();
         let Some(()) = values.peek().and_then(|_| self.begin(time)) else { return };
-        self.raw(",\"ph\":\"C\",\"pid\":");
-        self.value(&pid);
-        self.raw(",\"name\":");
-        self.value(name);
+        self.field(",\"ph\":\"C\",\"pid\":", &pid);
+        self.field(",\"name\":", name);
         for (index, (key, value)) in values.enumerate() {
-            self.raw(if index == 0 { ",\"args\":{" } else { "," });
-            self.value(key);
-            self.raw(":");
-            self.value(&value);
+            self.field(if index == 0 { ",\"args\":{" } else { "," }, key);
+            self.field(":", &value);
         }
         self.raw("}}");
     }

@@ -1,4 +1,4 @@
-//! The merged trace's clock, from the first time in each input.
+//! Chooses the merged trace's clock from the first timestamp of each input.
 
 use std::{ops::ControlFlow, time::Duration};
 
@@ -7,19 +7,19 @@ use gpuferry_os::text::printable;
 use jiff::{Timestamp, civil, tz::TimeZone};
 
 use super::{
-    HEAD_ROOM, Time,
     dmon::{Parser, Stamp},
     inputs::Input,
     rebase::{self, Item},
+    time::{HEADROOM, Time},
 };
 
-/// What the start of an input says of its clock.
+/// The timing information at the start of an input.
 pub enum Start {
     Trace { base: Time, first: Time },
     Log(Stamp),
 }
 
-pub fn look_at(input: &Input) -> Result<Start> {
+pub fn read_start(input: &Input) -> Result<Start> {
     let stop_if = |is_done| if is_done { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
     if input.is_trace {
         let (mut base, mut first) = (None, None);
@@ -31,26 +31,24 @@ pub fn look_at(input: &Input) -> Result<Start> {
             stop_if(base.is_some() && first.is_some())
         })?;
         let base = base.unwrap_or(0);
-        return Ok(Start::Trace {
-            base,
-            first: first.context("it holds no event with a time")?.saturating_add(base).max(0),
-        });
+        let first = first.context("it holds no event with a time")?.saturating_add(base).max(0);
+        return Ok(Start::Trace { base, first });
     }
-    let (mut parser, mut stamp, mut first_words, mut complaint) =
+    let (mut parser, mut stamp, mut first_words, mut warning) =
         (Parser::default(), None, String::new(), None);
     input.each_line(|number, line| {
         match parser.line(line) {
             Ok(row) => stamp = row.map(|it| it.stamp),
-            Err(why) => drop(complaint.get_or_insert(format!("line {number}: {}", printable(&why)))),
+            Err(why) => drop(warning.get_or_insert(format!("line {number}: {}", printable(&why)))),
         }
         if first_words.is_empty() {
             first_words = line.trim().chars().take(60).collect();
         }
         Ok(stop_if(stamp.is_some()))
     })?;
-    match (stamp, complaint) {
+    match (stamp, warning) {
         (Some(stamp), _) => Ok(Start::Log(stamp)),
-        (None, Some(complaint)) => bail!("it holds no samples; {complaint}"),
+        (None, Some(warning)) => bail!("it holds no samples; {warning}"),
         (None, None) if parser.has_header() => bail!("it holds no samples, only a header"),
         (None, None) => bail!(
             "it holds no samples: it is neither a trace nor a dmon log, and starts with '{}'",
@@ -69,16 +67,16 @@ fn timestamp(time: Time) -> Timestamp {
 
 #[derive(Clone, Copy)]
 pub struct Clock {
-    /// What the merged trace's times count from.
+    /// The time that the merged trace's timestamps are relative to.
     pub base: Time,
-    /// When logs without times began, and the time between their rounds.
+    /// When the logs without times began, and their sampling interval.
     start: Time,
     interval: Time,
 }
 
 impl Clock {
-    /// It says what it assumes.
-    pub fn settle(
+    /// Logs a warning for each assumption that it has to make.
+    pub fn choose(
         given_start: Option<Time>,
         interval: Option<Duration>,
         inputs: &[Input],
@@ -92,10 +90,8 @@ impl Clock {
         let (earliest, latest) = (known.iter().min().copied(), known.iter().max().copied());
         let start = given_start.or(earliest).unwrap_or(0);
         let names = |is_one: fn(&Stamp) -> bool| {
-            let found = inputs
-                .iter()
-                .zip(starts)
-                .filter(|(_, start)| matches!(start, Start::Log(stamp) if is_one(stamp)));
+            let is_wanted = |start: &Start| matches!(start, Start::Log(stamp) if is_one(stamp));
+            let found = inputs.iter().zip(starts).filter(|(_, start)| is_wanted(start));
             let names = Vec::from_iter(found.map(|(input, _)| input.file_name()));
             names.first().map(|first| {
                 if names.len() > 1 { format!("{first} and {} more", names.len() - 1) } else { first.clone() }
@@ -122,17 +118,14 @@ impl Clock {
         }
         let earliest =
             earliest.unwrap_or(start).min(if known.len() < starts.len() { start } else { Time::MAX });
-        if latest.is_some_and(|latest| latest.max(start) - earliest > HEAD_ROOM) {
+        if latest.is_some_and(|latest| latest.max(start) - earliest > HEADROOM) {
             tracing::warn!(
                 "the inputs begin over a day apart, the first at {}; check their clocks",
                 timestamp(earliest)
             );
         }
-        Self {
-            base: earliest - HEAD_ROOM,
-            start,
-            interval: interval.unwrap_or(Duration::from_secs(1)).as_nanos() as Time,
-        }
+        let interval = interval.unwrap_or(Duration::from_secs(1)).as_nanos() as Time;
+        Self { base: earliest - HEADROOM, start, interval }
     }
 
     /// `previous` is the last row's date and time, for logs that give only the time.

@@ -1,14 +1,14 @@
-//! A dmon log's rows as counters: a process for each trainer and GPU, and a track for each column.
+//! Writes a dmon log's rows as counters: a process for each trainer and GPU, and a track for each column.
 
 use std::collections::HashMap;
 
 use super::{
-    Time,
     chrome::Events,
     dmon::{Row, Tool},
+    time::Time,
 };
 
-/// The groups of PaddlePaddle's CrossStackProfiler. Every other column of dcgmi is in a last group.
+/// The counter groups of PaddlePaddle's CrossStackProfiler. All other columns of dcgmi go in [`OTHERS`].
 const GROUPS: [(&str, &[&str]); 5] = [
     ("02_gpuUtility", &["GPUTL", "GRACT"]),
     ("03_smUtility", &["SMACT", "SMOCC"]),
@@ -18,11 +18,11 @@ const GROUPS: [(&str, &[&str]); 5] = [
 ];
 const OTHERS: &str = "07_other";
 
-/// No PCIe link is faster, in MB/s. nvidia-smi at times says ten times as much.
-const FASTEST_PCIE: f64 = 256_000.0;
+/// No PCIe link is faster than this, in MB/s. nvidia-smi sometimes reports ten times as much.
+const MAX_PCIE_RATE: f64 = 256_000.0;
 
 pub struct Counters {
-    /// Whose GPUs these are.
+    /// The host or trainer that the GPUs belong to.
     owner: String,
     first_pid: u64,
     pids: HashMap<String, u64>,
@@ -43,7 +43,7 @@ impl Counters {
         });
         if row.tool == Tool::Smi {
             let is_possible = |(name, value): &(&str, f64)| {
-                *value <= FASTEST_PCIE || !(name.starts_with("rxpci") || name.starts_with("txpci"))
+                *value <= MAX_PCIE_RATE || !(name.starts_with("rxpci") || name.starts_with("txpci"))
             };
             self.impossible += row.values().filter(|it| !is_possible(it)).count() as u64;
             return events.counters(pid, "nvidia-smi", time, row.values().filter(is_possible));
@@ -52,17 +52,9 @@ impl Counters {
         let derived = find("FBUSD").zip(find("FBTTL")).filter(|_| find("FB_USED_RATIO").is_none());
         let values =
             row.values().map(|(name, value)| (name, if name == "GPUTL" { value / 100.0 } else { value }));
-        let values = Vec::from_iter(
-            values.chain(derived.map(|(used, total)| ("FB_USED_RATIO", used / total))).map(|value| {
-                (
-                    GROUPS
-                        .iter()
-                        .find(|(_, columns)| columns.contains(&value.0))
-                        .map_or(OTHERS, |group| group.0),
-                    value,
-                )
-            }),
-        );
+        let group_of = |name| GROUPS.iter().find(|group| group.1.contains(&name)).map_or(OTHERS, |it| it.0);
+        let values = values.chain(derived.map(|(used, total)| ("FB_USED_RATIO", used / total)));
+        let values = Vec::from_iter(values.map(|value| (group_of(value.0), value)));
         for group in GROUPS.map(|group| group.0).into_iter().chain([OTHERS]) {
             events.counters(pid, group, time, values.iter().filter(|it| it.0 == group).map(|it| it.1));
         }

@@ -1,13 +1,13 @@
-//! Parses the output of `dcgmi dmon` and `nvidia-smi dmon`, a line at a time. It is pure.
+//! Parses the output of `dcgmi dmon` and `nvidia-smi dmon`, a line at a time. It does no I/O.
 
 use std::{collections::HashMap, ops::Range};
 
 use jiff::{Timestamp, civil, tz::TimeZone};
 
-use super::{Time, scaled};
+use super::time::{Time, scaled};
 
-/// More than any host has, so that a damaged log cannot fill memory.
-pub const MOST_ENTITIES: usize = 4096;
+/// A cap on distinct entities, above what any host has, so that a corrupt log cannot fill memory.
+pub const MAX_ENTITIES: usize = 4096;
 
 /// The starts of lines that the tools print beside their tables.
 const BANNERS: [&str; 9] = [
@@ -44,12 +44,12 @@ struct Column {
     place: Range<usize>,
 }
 
-/// When a row was printed, as far as it says.
+/// When a row was printed, as far as the log tells.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Stamp {
     Exact(Time),
     Local(Option<civil::Date>, civil::Time),
-    /// It does not say, and is in this round of rows.
+    /// The row has no time, and belongs to this round of samples.
     Round(u64),
 }
 
@@ -59,7 +59,7 @@ pub struct Row<'a> {
     pub entity: &'a str,
     pub stamp: Stamp,
     /// What is wrong with a value that was left out.
-    pub complaint: Option<String>,
+    pub warning: Option<String>,
     columns: &'a [Column],
     values: &'a [Option<f64>],
 }
@@ -72,7 +72,7 @@ impl Row<'_> {
             .filter_map(|(column, value)| Some((column.name.as_str(), (*value)?)))
     }
 
-    /// The number of the whole GPU that it is about, or of which it is a link.
+    /// The number of the GPU that the row describes, or whose link it describes.
     pub fn gpu(&self) -> Option<u32> {
         self.entity.strip_prefix("GPU ")?.split(' ').next()?.parse().ok()
     }
@@ -85,7 +85,7 @@ pub struct Parser {
     /// The round in which each entity was last seen.
     seen: HashMap<String, u64>,
     round: u64,
-    /// A warning's own lines follow it, up to the next header or row.
+    /// Whether the parser is inside a multi-line warning, which lasts until the next header or row.
     in_banner: bool,
     entity: String,
     values: Vec<Option<f64>>,
@@ -102,7 +102,7 @@ fn is_index(word: &str) -> bool {
     (1..=9).contains(&word.len()) && word.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// How many words at the start of these name an entity of dcgmi: its kind, its number, and perhaps a link's.
+/// How many leading words name an entity of dcgmi: its kind, its number, and perhaps a link and its number.
 fn entity_length(words: &[Word]) -> Option<usize> {
     let number = words.iter().take(3).position(|(_, word)| is_index(word)).filter(|&at| at > 0)?;
     let kind = words[0].1.to_ascii_lowercase();
@@ -115,7 +115,7 @@ fn entity_length(words: &[Word]) -> Option<usize> {
     .then_some(number + if has_link { 3 } else { 1 })
 }
 
-/// Seconds, or a smaller unit, since the epoch; or a date and time, which is local unless it has a zone.
+/// Parses seconds (or a smaller unit) since the epoch, or a date and time, which is local if it has no zone.
 pub fn parse_time(text: &str) -> Option<Time> {
     let by_size = |seconds: i64| {
         scaled(text, [1e11, 1e14, 1e17].iter().filter(|&&limit| (seconds as f64) < limit).count() as u32 * 3)
@@ -127,7 +127,7 @@ pub fn parse_time(text: &str) -> Option<Time> {
 }
 
 fn parse_value(word: &str) -> Result<Option<f64>, ()> {
-    // DCGM's markers for "no value", where they get through as numbers.
+    // DCGM's sentinels for "no value" are sometimes printed as plain numbers.
     let is_blank =
         |value: f64| value >= 9.2e18 || (140_737_488_355_328.0..140_737_488_355_336.0).contains(&value);
     match word.parse::<f64>() {
@@ -147,11 +147,12 @@ impl Parser {
         self.tool.is_some()
     }
 
-    /// A row, or nothing for a header, a banner or a blank; or why the line is unreadable.
+    /// Parses a line. Returns `None` for a header, a banner or a blank line, and the reason if it is
+    /// unreadable.
     pub fn line(&mut self, line: &str) -> Result<Option<Row<'_>>, String> {
         let words = words(line);
         let Some((_, first)) = words.first() else { return Ok(None) };
-        // A header may have a timestamp before it, where a wrapper stamps every line.
+        // A header may be preceded by a timestamp, if a wrapper script stamps every line.
         if let Some(at) = words.iter().take(3).position(|(_, word)| word.starts_with('#')) {
             self.header(&words, at);
             return Ok(None);
@@ -177,16 +178,10 @@ impl Parser {
         match self.row(tool, &words) {
             Err(_) if self.in_banner => Ok(None),
             Err(why) => Err(why),
-            Ok((stamp, complaint)) => {
+            Ok((stamp, warning)) => {
                 self.in_banner = false;
-                Ok(Some(Row {
-                    tool,
-                    entity: &self.entity,
-                    stamp,
-                    complaint,
-                    columns: &self.columns,
-                    values: &self.values,
-                }))
+                let Self { entity, columns, values, .. } = self;
+                Ok(Some(Row { tool, entity, stamp, warning, columns, values }))
             }
         }
     }
@@ -198,15 +193,12 @@ impl Parser {
             titles.iter().take(3).position(|(_, word)| wanted.iter().any(|it| word.eq_ignore_ascii_case(it)))
         };
         if self.tool == Some(Tool::Smi) && has(&["idx"]).is_some() {
-            let own = self
-                .columns
-                .iter_mut()
-                .skip(hash)
-                .zip(&titles)
-                .filter(|(column, _)| column.role == Role::Value);
-            return own
-                .filter(|(it, _)| !it.name.ends_with(')'))
-                .for_each(|(column, (_, unit))| column.name += &format!(" ({unit})"));
+            for (column, (_, unit)) in self.columns.iter_mut().skip(hash).zip(&titles) {
+                if column.role == Role::Value && !column.name.ends_with(')') {
+                    column.name += &format!(" ({unit})");
+                }
+            }
+            return;
         }
         let is_title =
             |word: &str| word.bytes().all(|it| it.is_ascii_alphanumeric() || b"_-/%".contains(&it));
@@ -222,7 +214,7 @@ impl Parser {
             "time" => Role::Clock,
             _ => Role::Value,
         };
-        // Otherwise it is a comment that has such a word in it.
+        // Ignore a comment that only happens to contain the entity's title.
         if !titles.iter().all(|(_, word)| is_title(word))
             || titles[..entity].iter().any(|(_, word)| role(usize::MAX, word) == Role::Value)
         {
@@ -232,16 +224,9 @@ impl Parser {
             titles.remove(entity + 1);
         }
         let stamps: &[Role] = [&[][..], &[Role::Timestamp], &[Role::Date, Role::Clock]][hash];
-        let before = stamps.iter().zip(words).map(|(&role, (place, _))| Column {
-            role,
-            name: String::new(),
-            place: place.clone(),
-        });
-        let titled = titles.into_iter().enumerate().map(|(index, (place, word))| Column {
-            role: role(index, word),
-            name: word.into(),
-            place,
-        });
+        let column = |role, name: &str, place| Column { role, name: name.into(), place };
+        let before = stamps.iter().zip(words).map(|(&role, (place, _))| column(role, "", place.clone()));
+        let titled = (0..).zip(titles).map(|(index, (place, word))| column(role(index, word), word, place));
         (self.tool, self.columns, self.in_banner) = (Some(tool), before.chain(titled).collect(), false);
     }
 
@@ -253,20 +238,20 @@ impl Parser {
         } else {
             rest.first().filter(|it| is_index(it.1)).map(|_| 1)
         };
-        let length = length.ok_or("it is no row: it does not start with a GPU")?;
+        let length = length.ok_or("it is not a row: it does not start with a GPU")?;
         self.entity.clear();
         self.entity += if tool == Tool::Smi { "GPU " } else { "" };
         self.entity.extend(rest[..length].iter().flat_map(|(_, word)| [" ", word]).skip(1));
 
-        // An unreadable row still takes its turn in the round.
-        let is_full = self.seen.len() >= MOST_ENTITIES;
+        // Count the row toward its round first, even if its cells turn out to be unreadable.
+        let is_full = self.seen.len() >= MAX_ENTITIES;
         match self.seen.get_mut(&self.entity) {
             Some(round) => {
                 self.round += u64::from(*round == self.round);
                 *round = self.round;
             }
             None if is_full => {
-                return Err(format!("the log names over {MOST_ENTITIES} entities"));
+                return Err(format!("the log names over {MAX_ENTITIES} entities"));
             }
             None => drop(self.seen.insert(self.entity.clone(), self.round)),
         }
@@ -275,11 +260,11 @@ impl Parser {
         let cells = line_up(titled, given)
             .ok_or_else(|| format!("it has {} cells for {} columns", given.len(), titled.len()))?;
         let cells = words[..at].iter().map(|it| Some(it.1)).chain([None]).chain(cells);
-        let (mut stamp, mut date, mut complaint) = (Stamp::Round(self.round), None, None);
+        let (mut stamp, mut date, mut warning) = (Stamp::Round(self.round), None, None);
         self.values.clear();
         for (column, cell) in self.columns.iter().zip(cells) {
             let (text, mut value) = (cell.unwrap_or_default(), None);
-            let no_time = || format!("'{text:.40}' is no time");
+            let no_time = || format!("'{text:.40}' is not a time");
             match column.role {
                 Role::Entity => {}
                 Role::Timestamp => stamp = Stamp::Exact(parse_time(text).ok_or_else(no_time)?),
@@ -288,27 +273,24 @@ impl Parser {
                 Role::Value => match cell.map_or(Ok(None), parse_value) {
                     Ok(number) => value = number,
                     Err(()) => {
-                        complaint = Some(format!("{} is '{text:.40}', which is no number", column.name))
+                        warning = Some(format!("{} is '{text:.40}', which is not a number", column.name))
                     }
                 },
             }
             self.values.push(value);
         }
-        Ok((stamp, complaint))
+        Ok((stamp, warning))
     }
 }
 
-/// A cell for each column. Where some are blank, each of the others must start or end where a title does.
+/// Assigns the cells to columns. If some are blank, each of the others must start or end where a title does.
 fn line_up<'a>(columns: &[Column], cells: &[Word<'a>]) -> Option<Vec<Option<&'a str>>> {
     if cells.len() >= columns.len() {
         return (cells.len() == columns.len()).then(|| cells.iter().map(|cell| Some(cell.1)).collect());
     }
     let by = |edge: fn(&Range<usize>) -> usize| {
-        let found = Vec::from_iter(
-            columns
-                .iter()
-                .map(|it| cells.iter().find(|cell| edge(&cell.0) == edge(&it.place)).map(|cell| cell.1)),
-        );
+        let under = |title: &Column| cells.iter().find(|cell| edge(&cell.0) == edge(&title.place));
+        let found = Vec::from_iter(columns.iter().map(|title| under(title).map(|cell| cell.1)));
         (found.iter().flatten().count() == cells.len()).then_some(found)
     };
     by(|place| place.start).or_else(|| by(|place| place.end))
@@ -320,17 +302,12 @@ mod tests {
 
     use super::*;
 
-    /// Each row or complaint as text.
+    /// Each row or warning as text.
     fn parse(log: &str) -> Vec<String> {
         let mut parser = Parser::default();
         let describe = |row: Row| {
             let values = String::from_iter(row.values().map(|(name, value)| format!(" {name}={value}")));
-            format!(
-                "{} {:?}{values}{}",
-                row.entity,
-                row.stamp,
-                if row.complaint.is_some() { " !" } else { "" }
-            )
+            format!("{} {:?}{values}{}", row.entity, row.stamp, if row.warning.is_some() { " !" } else { "" })
         };
         log.lines()
             .filter_map(|line| parser.line(line).map_or(Some("!".into()), |row| row.map(describe)))

@@ -1,4 +1,4 @@
-//! The files to merge: what each is, by its content, and which of a folder's are wanted.
+//! Finds the files to merge, and tells traces from logs by their content.
 
 use std::{
     borrow::Cow,
@@ -11,13 +11,13 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use gpuferry_os::text::printable;
 
-const LONGEST_LINE: usize = 1 << 16;
+const MAX_LINE_BYTES: usize = 1 << 16;
 
 pub struct Input {
     pub path: PathBuf,
-    /// Otherwise it is taken for a dmon log.
+    /// Whether it is a Chrome trace. Otherwise it is taken for a dmon log.
     pub is_trace: bool,
-    /// For a log in a folder.
+    /// The trainer's number, for a log that was found in a folder.
     pub trainer: Option<u64>,
 }
 
@@ -32,16 +32,14 @@ impl Input {
     fn at(path: PathBuf) -> Result<Self> {
         let mut input = Self { path, is_trace: false, trainer: None };
         let mut start = Vec::new();
-        input
-            .open()
-            .and_then(|text| text.take(4096).read_to_end(&mut start))
-            .with_context(|| input.failed())?;
+        let read = input.open().and_then(|text| text.take(4096).read_to_end(&mut start));
+        read.with_context(|| input.failed())?;
         start.retain(|byte| !byte.is_ascii_whitespace());
         input.is_trace = matches!(start[..], [b'{', ..] | [b'[', b'{' | b']', ..]);
         Ok(input)
     }
 
-    /// Its text, unpacked and as UTF-8.
+    /// Opens its text, decompressed and converted to UTF-8.
     pub fn open(&self) -> io::Result<BufReader<impl Read + use<>>> {
         if !self.path.metadata()?.is_file() {
             return Err(io::Error::other("it is read twice, so it must be a regular file"));
@@ -59,7 +57,7 @@ impl Input {
         Ok(BufReader::with_capacity(1 << 16, text))
     }
 
-    /// Hands over each line with its number. One ends at a line feed, a carriage return, or both.
+    /// Passes each line and its number to `take`. A line ends at a line feed, a carriage return, or both.
     pub fn each_line(&self, mut take: impl FnMut(u64, &str) -> Result<ControlFlow<()>>) -> Result<()> {
         let (mut text, mut line, mut number, mut after_return) = (self.open()?, Vec::new(), 1, false);
         loop {
@@ -73,7 +71,7 @@ impl Input {
             };
             let end = bytes.iter().position(|byte| b"\r\n".contains(byte));
             line.extend(&bytes[..end.unwrap_or(bytes.len())]);
-            ensure!(line.len() <= LONGEST_LINE, "line {number} is far too long for a dmon log");
+            ensure!(line.len() <= MAX_LINE_BYTES, "line {number} is far too long for a dmon log");
             let (used, ending) = end.map_or((bytes.len(), None), |end| (end + 1, Some(bytes[end])));
             text.consume(used);
             if ending.is_some() && !(after_return && line.is_empty() && ending == Some(b'\n')) {
@@ -104,7 +102,7 @@ fn plain(line: &[u8]) -> Cow<'_, str> {
     }
 }
 
-/// The number after the name's last dot, or else its last number.
+/// The trainer's number, which is the last number in a log's name.
 fn trainer_of(name: &str) -> Option<u64> {
     name.rsplit(|c: char| !c.is_ascii_digit()).find(|digits| !digits.is_empty())?.parse().ok()
 }
@@ -121,16 +119,9 @@ fn in_folder(folder: &Path, group: Option<&Group>, output: &Path) -> Result<Vec<
     {
         let mut input = Input::at(path)?;
         if !input.is_trace {
-            let why = || {
-                format!(
-                    "{}: its name has no trainer's number, as dcgm.3 has; rename it or move it",
-                    input.failed()
-                )
-            };
-            input.trainer = Some(
-                trainer_of(&input.path.file_name().unwrap_or_default().to_string_lossy())
-                    .with_context(why)?,
-            );
+            let why = "its name has no trainer's number, as dcgm.3 has; rename it or move it";
+            let trainer = trainer_of(&input.path.file_name().unwrap_or_default().to_string_lossy());
+            input.trainer = Some(trainer.with_context(|| format!("{}: {why}", input.failed()))?);
         }
         (if input.is_trace { &mut traces } else { &mut logs }).push(input);
     }
@@ -139,11 +130,10 @@ fn in_folder(folder: &Path, group: Option<&Group>, output: &Path) -> Result<Vec<
         bail!("{} and {} have the same trainer's number; rename one", printable(&a.path), printable(&b.path));
     }
     if let Some(Group { size, number, shown }) = group.filter(|_| !logs.is_empty()) {
-        let (first, count) = (size.saturating_mul(*number), logs.len());
+        let (first, count, folder) = (size.saturating_mul(*number), logs.len(), printable(folder));
         ensure!(
             first < count,
-            "{} has {count} logs, so in groups of {size} there is no group {number}",
-            printable(folder)
+            "{folder} has {count} logs, so in groups of {size} there is no group {number}"
         );
         logs = logs.into_iter().skip(first).take(*shown.min(size)).collect();
     }

@@ -1,4 +1,5 @@
-//! `gpuferry trace merge`. It looks at the start of every input for the clock, and then streams them in parallel.
+//! `gpuferry trace merge`. It reads the start of every input to choose a clock, then streams them in
+//! parallel.
 
 use std::{
     fs::Permissions,
@@ -18,20 +19,23 @@ use anyhow::{Context, Result, anyhow, ensure};
 use gpuferry_os::text::printable;
 
 use super::{
-    Time,
     chrome::Events,
-    clock::{Clock, Start, look_at},
+    clock::{Clock, Start, read_start},
     counters::Counters,
     dmon::{self, Parser},
     inputs::{self, Group, Input},
     output::Output,
     rebase::{self, Item, Rebaser},
+    time::Time,
 };
-use crate::usage::{duration, lenient};
+use crate::{
+    print,
+    usage::{duration, lenient},
+};
 
-const MOST_COMPLAINTS: u64 = 10;
+const MAX_WARNINGS: u64 = 10;
 const FLUSH_BYTES: usize = 1 << 20;
-/// Each input has this many process numbers.
+/// Each input gets a range of this many process ids.
 const PIDS: u64 = 100_000;
 
 #[derive(clap::Args)]
@@ -47,16 +51,16 @@ pub struct Arguments {
     /// with the earliest other input]
     #[arg(long, value_name = "WHEN", value_parser = |text: &str| dmon::parse_time(text).ok_or("expected seconds since the epoch, or a date and time"))]
     start: Option<Time>,
-    /// The time between their rounds [default: 1s]
+    /// The sampling interval of logs without times [default: 1s]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     interval: Option<Duration>,
     /// Only these GPUs of the logs, such as 0,3
     #[arg(long, value_name = "N", value_delimiter = ',')]
     gpu: Vec<u32>,
-    /// Take a folder's trainers, in order, in groups of this many [default: all are shown]
+    /// Split a folder's trainers, in order, into groups of this many [default: all are shown]
     #[arg(long, value_name = "N")]
     group_size: Option<NonZeroUsize>,
-    /// The group to show, from 0. Groups have 8 trainers unless told otherwise
+    /// The group to show, counted from 0. A group has 8 trainers by default
     #[arg(long, value_name = "N")]
     group: Option<usize>,
     /// How many of the group's trainers to show [default: all]
@@ -82,8 +86,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if group.is_some() && inputs.iter().all(|input| input.trainer.is_none()) {
         tracing::warn!("--group, --group-size and --display-size have no effect without a folder of logs");
     }
-    let starts = in_parallel(&inputs, |_, input| look_at(input))?;
-    let clock = Clock::settle(arguments.start, arguments.interval, &inputs, &starts);
+    let starts = in_parallel(&inputs, |_, input| read_start(input))?;
+    let clock = Clock::choose(arguments.start, arguments.interval, &inputs, &starts);
 
     let failed = || format!("cannot write {}", printable(output));
     let is_special = output.metadata().is_ok_and(|it| !it.is_file());
@@ -91,15 +95,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let temporary = (!is_special)
         .then(|| tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder));
     let temporary = temporary.transpose().with_context(failed)?;
-    let file = temporary
-        .as_ref()
-        .map_or_else(|| std::fs::File::create(output), |it| it.reopen())
-        .with_context(failed)?;
-    let merger = Merger {
-        arguments,
-        clock,
-        output: Output::new(file, output, clock.base).with_context(failed)?.into(),
-    };
+    let file = temporary.as_ref().map_or_else(|| std::fs::File::create(output), |it| it.reopen());
+    let writer = file.and_then(|file| Output::new(file, output, clock.base)).with_context(failed)?;
+    let merger = Merger { arguments, clock, output: writer.into() };
     let traces = inputs.iter().filter(|input| input.is_trace).count();
     let counts = in_parallel(&inputs, |index, input| {
         merger.add(input, &starts[index], (index as u64 + 1) * PIDS, traces > 1)
@@ -109,15 +107,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     ensure!(events > 0, "the inputs hold no samples, so there is nothing to show");
     merger.output.into_inner().map_err(|_| anyhow!("a thread failed"))?.finish().with_context(failed)?;
     temporary.map(|it| it.persist(output)).transpose().with_context(failed)?;
-    crate::tell(format_args!(
-        "Merged {events} events from {} inputs into {}",
-        inputs.len(),
-        printable(output)
-    ));
+    let (count, output) = (inputs.len(), printable(output));
+    print::progress(format_args!("Merged {events} events from {count} inputs into {output}"));
     Ok(())
 }
 
-/// The results in the inputs' order. After a failure no further input is begun.
+/// Runs `work` on each input in a thread pool, and returns the results in order. A failure stops new work.
 fn in_parallel<T: Send>(
     inputs: &[Input],
     work: impl Fn(usize, &Input) -> Result<T> + Sync,
@@ -152,11 +147,8 @@ impl Merger<'_> {
             Start::Log(_) => self.add_log(input, first_pid, &mut events)?,
         }
         self.flush(&mut events, 0)?;
-        if events.too_early > 0 {
-            tracing::warn!(
-                "{path}: {} events are over a day before the first, and are left out",
-                events.too_early
-            );
+        if let count @ 1.. = events.too_early {
+            tracing::warn!("{path}: {count} events are over a day before the first, and are left out");
         }
         if events.count == 0 {
             tracing::warn!("{path} adds nothing: every value is missing, or of another GPU");
@@ -167,9 +159,8 @@ impl Merger<'_> {
     fn flush(&self, events: &mut Events, from_bytes: usize) -> Result<()> {
         if events.text.len() >= from_bytes {
             let mut output = self.output.lock().map_err(|_| anyhow!("a thread failed"))?;
-            output
-                .append(events)
-                .with_context(|| format!("cannot write {}", printable(&self.arguments.output)))?;
+            let failed = || format!("cannot write {}", printable(&self.arguments.output));
+            output.append(events).with_context(failed)?;
         }
         Ok(())
     }
@@ -183,19 +174,12 @@ impl Merger<'_> {
             }
             if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
+        let path = printable(&input.path);
         if !is_whole {
-            tracing::warn!(
-                "{} is cut short; its first {} events are kept",
-                printable(&input.path),
-                events.count
-            );
+            tracing::warn!("{path} is cut short; its first {} events are kept", events.count);
         }
-        if rebaser.without_time > 0 {
-            tracing::warn!(
-                "{}: {} events have no time, and are left out",
-                printable(&input.path),
-                rebaser.without_time
-            );
+        if let count @ 1.. = rebaser.without_time {
+            tracing::warn!("{path}: {count} events have no time, and are left out");
         }
         written
     }
@@ -204,34 +188,28 @@ impl Merger<'_> {
         let owner = input.trainer.map_or_else(|| input.file_name(), |trainer| format!("trainer {trainer}"));
         let (mut parser, mut counters, path) =
             (Parser::default(), Counters::new(owner, first_pid), printable(&input.path));
-        let (mut complaints, mut previous) = (0, None);
+        let (gpus, mut warnings, mut previous) = (&self.arguments.gpu, 0, None);
         input.each_line(|number, line| {
-            let complaint = match parser.line(line) {
-                Ok(Some(row))
-                    if self.arguments.gpu.is_empty()
-                        || row.gpu().is_some_and(|it| self.arguments.gpu.contains(&it)) =>
-                {
+            let warning = match parser.line(line) {
+                Ok(Some(row)) if gpus.is_empty() || row.gpu().is_some_and(|it| gpus.contains(&it)) => {
                     let time = self.clock.time_of(row.stamp, &mut previous);
                     time.into_iter().for_each(|time| counters.add(events, &row, time));
-                    row.complaint.or_else(|| time.is_none().then(|| "its time is out of range".into()))
+                    row.warning.or_else(|| time.is_none().then(|| "its time is out of range".into()))
                 }
                 Ok(_) => None,
                 Err(why) => Some(why),
             };
-            complaints += u64::from(complaint.is_some());
-            if let Some(why) = complaint.filter(|_| complaints <= MOST_COMPLAINTS) {
+            warnings += u64::from(warning.is_some());
+            if let Some(why) = warning.filter(|_| warnings <= MAX_WARNINGS) {
                 tracing::warn!("{path}:{number}: {}", printable(&why));
             }
             self.flush(events, FLUSH_BYTES).map(ControlFlow::Continue)
         })?;
-        if complaints > MOST_COMPLAINTS {
-            tracing::warn!("{path}: {} more lines are not fully readable", complaints - MOST_COMPLAINTS);
+        if warnings > MAX_WARNINGS {
+            tracing::warn!("{path}: {} more lines are not fully readable", warnings - MAX_WARNINGS);
         }
-        if counters.impossible > 0 {
-            tracing::warn!(
-                "{path}: {} PCIe rates are faster than any link, and are left out",
-                counters.impossible
-            );
+        if let count @ 1.. = counters.impossible {
+            tracing::warn!("{path}: {count} PCIe rates are faster than any link, and are left out");
         }
         Ok(())
     }

@@ -1,5 +1,5 @@
-//! A trace's file. Unless it is compressed, it is whole JSON after every write, so even a killed
-//! recorder leaves one that opens.
+//! Writes a trace file. Unless it is compressed, the file is valid JSON after every write, so it opens even
+//! if the recorder is killed.
 
 use std::{
     fs::File,
@@ -9,7 +9,7 @@ use std::{
 
 use flate2::{Compression, write::GzEncoder};
 
-use super::{Time, chrome::Events};
+use super::{chrome::Events, time::Time};
 
 const END: &[u8] = b"\n]}\n";
 
@@ -29,7 +29,7 @@ impl Output {
             () if file.metadata()?.is_file() && file.rewind().is_ok() => Self::Seekable(file),
             () => Self::Pipe(file),
         };
-        // The base is where PyTorch has its own. The first event is there for the others' commas to follow.
+        // PyTorch stores its base under the same key. The first event lets all others start with a comma.
         let start = format!(
             "{{\"displayTimeUnit\":\"ns\",\"baseTimeNanoseconds\":{base},\"traceEvents\":[\n{}",
             r#"{"ph":"M","pid":0,"tid":0,"name":"trace_writer","args":{"name":"gpuferry"}}"#
@@ -37,7 +37,7 @@ impl Output {
         output.write(&mut start.into()).map(|()| output)
     }
 
-    /// Takes the events' text.
+    /// Writes the events' text, and clears it.
     pub fn append(&mut self, events: &mut Events) -> io::Result<()> {
         if events.text.is_empty() { Ok(()) } else { self.write(&mut events.text) }
     }
@@ -47,7 +47,7 @@ impl Output {
             Self::Seekable(file) => {
                 let start = file.stream_position()?;
                 text.extend(END);
-                // On a full drive, what has been recorded so far stays whole.
+                // If the write fails, as on a full drive, restore the ending so that the file stays valid.
                 file.write_all(text).inspect_err(|_| {
                     let _ = file
                         .set_len(start + END.len() as u64)

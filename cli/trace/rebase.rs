@@ -1,4 +1,4 @@
-//! Streams another Chrome trace, ours or PyTorch's, onto the merged one's clock and numbers.
+//! Streams a Chrome trace from gpuferry or PyTorch, and converts its times and ids to the merged trace's.
 
 use std::{
     collections::HashMap,
@@ -11,18 +11,21 @@ use std::{
 use serde::de::{self, DeserializeSeed, IgnoredAny};
 use serde_json::value::RawValue;
 
-use super::{Time, chrome::Events, scaled};
+use super::{
+    chrome::Events,
+    time::{Time, scaled},
+};
 use crate::json::Entries;
 
 pub type Event = Vec<(String, Box<RawValue>)>;
 
 pub enum Item {
-    /// What the events' times count from. It may come after them.
+    /// The time that the events' timestamps are relative to. It may come after them in the file.
     Base(Time),
     Event(Event),
 }
 
-/// Hands over a trace's items until told to stop. Returns whether the text was whole.
+/// Passes each item of a trace to `take`, until that breaks. Returns false if the text is truncated.
 pub fn walk(text: impl Read, mut take: impl FnMut(Item) -> ControlFlow<()>) -> serde_json::Result<bool> {
     let mut walker = Walker { take: &mut take, has_stopped: false, has_list: false };
     match (&mut walker).deserialize(&mut serde_json::Deserializer::from_reader(text)) {
@@ -34,7 +37,7 @@ pub fn walk(text: impl Read, mut take: impl FnMut(Item) -> ControlFlow<()>) -> s
             Ok(false)
         }
         Ok(()) if !walker.has_list => {
-            Err(de::Error::custom("it has no traceEvents, so it is no Chrome trace"))
+            Err(de::Error::custom("it has no traceEvents, so it is not a Chrome trace"))
         }
         result => result.map(|()| true),
     }
@@ -101,12 +104,12 @@ pub fn time_of(event: &Event) -> Option<Time> {
     scaled(field(event, "ts").filter(|_| !is_metadata(event))?.trim_matches('"'), 3)
 }
 
-/// Gives one input's processes, and its flows and async spans, numbers that no other input has.
+/// Renumbers one input's processes, flows and async spans, so that they cannot collide with another input's.
 pub struct Rebaser {
     base: Time,
     first_pid: u64,
     pids: HashMap<String, u64>,
-    /// Goes before its processes' names.
+    /// A prefix for the names of this input's processes.
     label: String,
     pub without_time: u64,
 }
@@ -152,12 +155,10 @@ impl Rebaser {
             Some(time) if events.begin(time).is_some() => {}
             time => return self.without_time += u64::from(time.is_none()),
         }
-        events.raw(",\"pid\":");
-        events.value(&pid);
+        events.field(",\"pid\":", &pid);
         let is_counter = field(event, "ph") == Some("\"C\"");
         for (key, value) in event.iter().filter(|(key, _)| key != "ts" && key != "pid") {
-            events.raw(",");
-            events.value(key);
+            events.field(",", key);
             events.raw(":");
             match key.as_str() {
                 "id" | "bind_id" if !is_counter => events.value(&self.id(value.get())),

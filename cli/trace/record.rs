@@ -24,25 +24,26 @@ use tokio::{
 };
 
 use super::{
-    HEAD_ROOM, Time,
     chrome::Events,
     counters::Counters,
     dmon::Parser,
     output::Output,
     slices::{FIRST_PID, Slices},
+    time::{HEADROOM, Time},
 };
 use crate::{
     connect::Daemon,
     observe::{self, Source},
+    print, signals,
     usage::duration,
 };
 
-/// The columns of the metric groups, with FBUSD and FBTTL for the ratio.
+/// The DCGM field ids that `counters` groups, plus FBUSD and FBTTL, from which it derives FB_USED_RATIO.
 const DCGM_FIELDS: &str = "203,1001,1002,1003,252,250,1005,1011,1012,1009,1010,1007,1008,1004";
 const FIRST_GPU_PID: u64 = 1000;
-const FIRST_DCGM_PID: u64 = FIRST_PID - super::dmon::MOST_ENTITIES as u64;
-/// Completions that are on their way when the recording ends get this long.
-const LAST_CALL: Duration = Duration::from_millis(100);
+const FIRST_DCGM_PID: u64 = FIRST_PID - super::dmon::MAX_ENTITIES as u64;
+/// How long to wait, when the recording ends, for completions that the daemons have not sent yet.
+const DRAIN_TIME: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -55,7 +56,7 @@ pub struct Arguments {
     /// The time between samples of the counters
     #[arg(long, value_name = "TIME", default_value = "100ms", value_parser = duration)]
     interval: Duration,
-    /// Also run `dcgmi dmon`, for these field ids or else the usual ones
+    /// Also run `dcgmi dmon`, with these field ids or a default set
     #[arg(long, value_name = "FIELDS", num_args = 0..=1, require_equals = true, default_missing_value = DCGM_FIELDS)]
     dcgm: Option<String>,
 }
@@ -64,7 +65,7 @@ fn now() -> Time {
     SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).map_or(0, |it| it.as_nanos() as Time)
 }
 
-/// Something that was stamped when it arrived.
+/// A measurement, which is timestamped when it arrives.
 enum Sample {
     Gpu(u32, Vec<(&'static str, f64)>),
     Daemon(usize, proto::StatsResponse),
@@ -85,18 +86,15 @@ struct Recorder {
 }
 
 pub async fn run(arguments: &Arguments, daemon: &Daemon) -> Result<()> {
-    let mut interrupted = pin!(observe::interruption()?);
+    let mut interrupted = pin!(signals::interruption()?);
     let sources = Source::all(daemon).await?;
     let mut batches = observe::follow_all(&sources, &proto::WatchRequest::default()).await?;
     let (sender, mut samples) = mpsc::channel(1024);
-    let dcgmi = arguments
-        .dcgm
-        .as_deref()
-        .map(|fields| start_dcgmi(fields, arguments.interval, sender.clone()))
-        .transpose()?;
+    let start = |fields| start_dcgmi(fields, arguments.interval, sender.clone());
+    let dcgmi = arguments.dcgm.as_deref().map(start).transpose()?;
 
     let (host, base) =
-        (printable(&*rustix::system::uname().nodename().to_string_lossy()).to_string(), now() - HEAD_ROOM);
+        (printable(&*rustix::system::uname().nodename().to_string_lossy()).to_string(), now() - HEADROOM);
     let failed = || format!("cannot write {}", printable(&arguments.output));
     let mut output = File::create(&arguments.output)
         .and_then(|file| Output::new(file, &arguments.output, base))
@@ -111,13 +109,10 @@ pub async fn run(arguments: &Arguments, daemon: &Daemon) -> Result<()> {
     let dcgm = (Parser::default(), Counters::new(format!("{host} DCGM"), FIRST_DCGM_PID));
     let mut recorder =
         Recorder { events, slices: Slices::new(host), dcgm, drives: HashMap::new(), transfers: 0, missed: 0 };
-    let polls = sources
-        .iter()
-        .enumerate()
-        .map(|(index, source)| sample_daemon(index, source, arguments.interval, &sender));
-    let mut polls = pin!(futures::future::join_all(polls));
+    let poll = |(index, source)| sample_daemon(index, source, arguments.interval, &sender);
+    let mut polls = pin!(futures::future::join_all(sources.iter().enumerate().map(poll)));
 
-    crate::tell(format_args!("Recording to {}; Ctrl-C stops", printable(&arguments.output)));
+    print::progress(format_args!("Recording to {}; Ctrl-C stops", printable(&arguments.output)));
     let mut end = pin!(sleep_until(Instant::now() + arguments.duration.unwrap_or_default()));
     loop {
         tokio::select! {
@@ -131,7 +126,7 @@ pub async fn run(arguments: &Arguments, daemon: &Daemon) -> Result<()> {
     }
 
     drop(dcgmi);
-    let deadline = Instant::now() + LAST_CALL;
+    let deadline = Instant::now() + DRAIN_TIME;
     while let Ok(Some((index, batch))) = timeout_at(deadline, batches.next()).await {
         recorder.completed(index, &batch);
         if Instant::now() >= deadline {
@@ -139,11 +134,14 @@ pub async fn run(arguments: &Arguments, daemon: &Daemon) -> Result<()> {
         }
     }
     for source in &sources {
-        let found = source.ask(async |client| client.in_flight().await).await.unwrap_or_default();
+        let found = source.query(async |client| client.in_flight().await).await.unwrap_or_default();
         found.oldest.iter().for_each(|it| recorder.slices.unfinished(&mut recorder.events, it, now()));
     }
     output.append(&mut recorder.events).and_then(|()| output.finish()).with_context(failed)?;
-    crate::tell(format_args!("Recorded {} transfers, and missed {}", recorder.transfers, recorder.missed));
+    print::progress(format_args!(
+        "Recorded {} transfers, and missed {}",
+        recorder.transfers, recorder.missed
+    ));
     Ok(())
 }
 
@@ -153,12 +151,31 @@ impl Recorder {
         self.transfers += batch.len() as u64;
         if let missed @ 1.. = batch.iter().map(|event| event.missed).sum::<u64>() {
             self.missed += missed;
+            let values = [("missed by the recorder", self.missed as f64)];
+            self.events.counters(daemon as u64 + 1, "transfers", now(), values);
+        }
+    }
+
+    fn sampled_daemon(&mut self, time: Time, index: usize, stats: proto::StatsResponse) {
+        let pid = index as u64 + 1;
+        self.events.counters(pid, "transfers", time, [("in flight", stats.transfers_in_flight as f64)]);
+        for drive in stats.drives {
+            let (chunks, mib) = (drive.chunks_in_flight as f64, drive.bytes_in_flight as f64 / 1048576.0);
             self.events.counters(
-                daemon as u64 + 1,
-                "transfers",
-                now(),
-                [("missed by the recorder", self.missed as f64)],
+                pid,
+                &drive.name,
+                time,
+                [("chunks in flight", chunks), ("MiB in flight", mib)],
             );
+            let totals = [drive.bytes_read, drive.bytes_written];
+            // A counter holds its value until the next sample, so a rate goes at the start of its interval.
+            if let Some((then, before)) = self.drives.insert((index, drive.name.clone()), (time, totals)) {
+                let rate = |side: usize| {
+                    totals[side].saturating_sub(before[side]) as f64 * 1e3 / (time - then) as f64
+                };
+                let rates = [("read (MB/s)", rate(0)), ("write (MB/s)", rate(1))];
+                self.events.counters(pid, &drive.name, then, rates);
+            }
         }
     }
 
@@ -167,37 +184,7 @@ impl Recorder {
             Sample::Gpu(gpu, values) => {
                 self.events.counters(FIRST_GPU_PID + u64::from(gpu), "NVML", time, values)
             }
-            Sample::Daemon(index, stats) => {
-                let pid = index as u64 + 1;
-                self.events.counters(
-                    pid,
-                    "transfers",
-                    time,
-                    [("in flight", stats.transfers_in_flight as f64)],
-                );
-                for drive in stats.drives {
-                    let depth = [
-                        ("chunks in flight", drive.chunks_in_flight as f64),
-                        ("MiB in flight", drive.bytes_in_flight as f64 / 1048576.0),
-                    ];
-                    self.events.counters(pid, &drive.name, time, depth);
-                    let totals = [drive.bytes_read, drive.bytes_written];
-                    // A counter holds its value until its next, so a rate goes at the start of its interval.
-                    if let Some((then, before)) =
-                        self.drives.insert((index, drive.name.clone()), (time, totals))
-                    {
-                        let rate = |side: usize| {
-                            totals[side].saturating_sub(before[side]) as f64 * 1e3 / (time - then) as f64
-                        };
-                        self.events.counters(
-                            pid,
-                            &drive.name,
-                            then,
-                            [("read (MB/s)", rate(0)), ("write (MB/s)", rate(1))],
-                        );
-                    }
-                }
-            }
+            Sample::Daemon(index, stats) => self.sampled_daemon(time, index, stats),
             Sample::Dcgm(None) => tracing::warn!(
                 "dcgmi has ended, and the recording goes on without it; is nv-hostengine running?"
             ),
@@ -217,7 +204,7 @@ async fn sample_daemon(index: usize, source: &Source, interval: Duration, sample
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     loop {
         ticks.tick().await;
-        if let Some(stats) = source.ask(async |client| client.stats().await).await {
+        if let Some(stats) = source.query(async |client| client.stats().await).await {
             let _ = samples.send((now(), Sample::Daemon(index, stats))).await;
         }
     }
@@ -250,11 +237,8 @@ fn start_dcgmi(fields: &str, interval: Duration, samples: Samples) -> Result<Chi
     let delay = interval.as_millis().max(100).to_string();
     let mut dcgmi = Command::new("dcgmi");
     dcgmi.args(["dmon", "-e", fields, "-d", &delay]).stdin(Stdio::null()).stdout(Stdio::piped());
-    let mut child = dcgmi
-        .process_group(0)
-        .kill_on_drop(true)
-        .spawn()
-        .context("cannot run dcgmi (install DCGM, or leave out --dcgm)")?;
+    let child = dcgmi.process_group(0).kill_on_drop(true).spawn();
+    let mut child = child.context("cannot run dcgmi (install DCGM, or leave out --dcgm)")?;
     let mut lines = BufReader::new(child.stdout.take().context("dcgmi has no output")?).split(b'\n');
     tokio::spawn(async move {
         while let Ok(Some(line)) = lines.next_segment().await {

@@ -1,4 +1,5 @@
-//! Transfers as slices: a process for each job and rank, and in it as many lanes as overlap.
+//! Writes transfers as slices. Each job and rank is a process, with enough lanes for its concurrent
+//! transfers.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -7,18 +8,18 @@ use gpuferry_os::text::printable;
 use serde::Serialize;
 
 use super::{
-    Time,
     chrome::{Events, Track},
+    time::Time,
 };
 use crate::observe::file;
 
-/// Its counters come before this, and the GPUs' too.
+/// The first process id for jobs. Lower ones are for the counters of daemons and GPUs.
 pub const FIRST_PID: u64 = 10_000;
 
 #[derive(Default)]
 struct Process {
     pid: u64,
-    /// Each lane with the end of its last slice.
+    /// The end time of each lane's last slice, and the lane's number.
     lanes: BTreeSet<(Time, u64)>,
     /// The lanes that have a second thread, for copies.
     copying: BTreeSet<u64>,
@@ -48,8 +49,8 @@ impl Slices {
         Self { host, processes: HashMap::new() }
     }
 
-    /// A track that is free from `start` on. Slices arrive roughly in the order of their ends, so the
-    /// lane that came free last wastes least.
+    /// Finds a track that is free from `start` on. Slices arrive roughly in order of their end times, so the
+    /// lane that was freed last leaves the smallest gap.
     fn place(
         &mut self,
         events: &mut Events,
@@ -95,7 +96,8 @@ impl Slices {
         let name = [event.direction().name(), " ", &file(&event.folder, &event.path), failed].concat();
         events.slice(track, &name, start, time.total_ns, Some(&details));
 
-        // The daemon sums each stage's time. The first starts after the queue, and the second ends before the sync.
+        // The daemon reports only each stage's total time. So draw the first of storage and copy right after
+        // the queueing, and the second right before the sync.
         let queued = time.queued_ns.min(time.total_ns);
         let moved = time.total_ns.saturating_sub(time.sync_ns).max(queued);
         let span = |length: u64, is_first| {
@@ -103,7 +105,7 @@ impl Slices {
             (if is_first { queued } else { moved - length }, length)
         };
         let copies_first = event.direction() == Direction::Write && time.copy_ns > 0;
-        // Copies overlap storage without nesting in it.
+        // Copies get their own track, since they overlap storage without nesting in it.
         let beside = Track { tid: track.tid + 1, ..track };
         if time.copy_ns > 0 && process.copying.insert(track.tid) {
             events.name_thread(beside, &format!("lane {} copies", track.tid / 2));
@@ -119,7 +121,7 @@ impl Slices {
         }
     }
 
-    /// Work that is still going on at `now`, which is what a stall looks like.
+    /// Adds a transfer that is still in flight at `now`, so that a stall shows in the trace.
     pub fn unfinished(&mut self, events: &mut Events, it: &proto::Unfinished, now: Time) {
         let start = now - it.age_ns as Time;
         let (track, _) = self.place(events, &it.job, "", start, it.age_ns);

@@ -5,45 +5,44 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
-use gpuferry_client::{Buffer, Copier, Device, FileRef, Open, Route, Transfer, WriteMode, blocking::Client};
+use gpuferry_client::{
+    Buffer, Copier, Device, FileRef, Open, Result, Route, Transfer, WriteMode, blocking::Client,
+};
 
 use super::tournament::median;
 
 const ROUNDS: usize = 15;
 
-/// The ways to a GPU, in the order of [`FixedCosts::latencies`].
-pub const WAYS: [(Route, Copier); 3] =
+/// The methods of copying to a GPU, in the order of [`FixedCosts::latencies`].
+pub const METHODS: [(Route, Copier); 3] =
     [(Route::Gds, Copier::Daemon), (Route::Staged, Copier::Daemon), (Route::Auto, Copier::Client)];
 
 #[derive(Default)]
 pub struct FixedCosts {
-    /// Zero if the daemon had its context already, or cannot import.
+    /// The time to create a CUDA context. Zero if the daemon already had one, or cannot import.
     pub context: Duration,
     pub import: Duration,
-    /// Of a 4 KiB read. `None` for a way that cannot run here.
+    /// The latency of a 4 KiB read by each method, or `None` if the method cannot run here.
     pub latencies: [Option<Duration>; 3],
 }
 
-fn timed<T>(work: impl FnOnce() -> gpuferry_client::Result<T>) -> gpuferry_client::Result<(Duration, T)> {
+fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(Duration, T)> {
     let started = Instant::now();
     work().map(|value| (started.elapsed(), value))
 }
 
-fn median_time(work: impl Fn() -> gpuferry_client::Result<()>) -> gpuferry_client::Result<Duration> {
-    let seconds = (0..ROUNDS)
-        .map(|_| Ok(timed(&work)?.0.as_secs_f64()))
-        .collect::<gpuferry_client::Result<Vec<_>>>()?;
+fn median_time(work: impl Fn() -> Result<()>) -> Result<Duration> {
+    let seconds = (0..ROUNDS).map(|_| Ok(timed(&work)?.0.as_secs_f64())).collect::<Result<Vec<_>>>()?;
     Ok(Duration::from_secs_f64(median(seconds)))
 }
 
-/// Measures on GPU 0, with a file that is never committed. It must come before the daemon's first import.
+/// Measures on GPU 0, with a file that is never committed. Call it before the daemon's first import.
 pub fn measure(client: &Client, folder: &OsStr) -> Result<FixedCosts> {
     let (device, name) = (Device::Gpu(0), FileRef::from(folder).join("gpuferry-tune")?);
     let memory = Buffer::new(device, 2 << 20)?;
     let file = client.open(Open::write(&name, WriteMode::Atomic).device(device))?;
     client.run(Transfer::write(&file).segment(0, &Buffer::new(Device::Host, 4096)?))?;
-    // The daemon initialises CUDA here, which is no part of a context's cost.
+    // The daemon initialises CUDA here, so that this is not counted as part of creating a context.
     client.describe()?;
 
     let mut costs = FixedCosts::default();
@@ -55,7 +54,7 @@ pub fn measure(client: &Client, folder: &OsStr) -> Result<FixedCosts> {
         costs.context =
             Some(first.saturating_sub(costs.import)).filter(|&it| it > 10 * costs.import).unwrap_or_default();
     }
-    for ((route, copy), latency) in WAYS.into_iter().zip(&mut costs.latencies) {
+    for ((route, copy), latency) in METHODS.into_iter().zip(&mut costs.latencies) {
         let read = || Transfer::read(&file).segment(0, memory.slice(0, 4096)).route(route).copy(copy);
         *latency = match median_time(|| client.run(read()).map(drop)) {
             Err(error) if error.errno() == libc::EOPNOTSUPP => None,

@@ -1,4 +1,4 @@
-//! ds_nvme_tune's logs: a folder for each direction, and in it a file for each setting, which its name gives.
+//! Writes and ranks logs in ds_nvme_tune's layout: a folder for each direction, with a file for each setting.
 
 use std::{
     collections::BTreeMap,
@@ -11,17 +11,18 @@ use gpuferry_client::Direction;
 use gpuferry_os::{size, text::printable};
 
 use super::{
-    outcome::{Outcome, Row, Speed},
-    run::Samples,
+    outcome::{Outcome, Row, Samples, Speed},
     sweep::Point,
+    text::read_text,
 };
 use crate::{
-    bench::{GIB, Settings, ds_io_lines},
+    bench::{Settings, ds_io_lines},
+    print::{self, GIB},
     usage::Problems,
 };
 
-/// No log of a sweep is near this size, and a stray file must not fill memory.
-const LARGEST_LOG: u64 = 64 << 20;
+/// Larger files are refused, so that a stray one cannot fill memory. Real logs are far smaller.
+const MAX_LOG_BYTES: u64 = 64 << 20;
 
 fn folder(directory: &Path, direction: Direction) -> PathBuf {
     directory.join(format!("_aio_bench_{direction}_logs"))
@@ -41,7 +42,7 @@ fn name(direction: Direction, point: &Point) -> String {
     )
 }
 
-/// The folders are made only once there are results, so that a failed sweep leaves nothing.
+/// Only checks: the folders are created once there are results, so that a failed sweep leaves nothing behind.
 pub fn check_writable(directory: &Path, problems: &mut Problems) {
     let existing = directory.ancestors().find(|it| it.exists()).unwrap_or(Path::new("."));
     let why = match rustix::fs::access(existing, rustix::fs::Access::WRITE_OK) {
@@ -52,7 +53,7 @@ pub fn check_writable(directory: &Path, problems: &mut Problems) {
     problems.add(format!("cannot write logs to {}: {why}; name another --log_dir", printable(directory)));
 }
 
-/// Each log ends with ds_io's lines for the median sample.
+/// Writes a log for each point and direction. Each ends with ds_io's lines for the median sample.
 pub fn write(directory: &Path, points: &[Point], samples: &[Samples], outcome: &mut Outcome) -> Result<()> {
     for direction in
         [Direction::Read, Direction::Write].into_iter().filter(|&it| !samples[0][it as usize].is_empty())
@@ -68,10 +69,10 @@ pub fn write(directory: &Path, points: &[Point], samples: &[Samples], outcome: &
             let (median, total) = (runs[(runs.len() - 1) / 2], runs[0].total());
             let text = format!(
                 "gpuferry {}\n--io_size {} {}\n{}\nsamples, in GB/sec: {}\n{}",
-                crate::VERSION,
+                print::VERSION,
                 size::format(point.plan.setup.io_size),
                 point.plan.pass.settings,
-                crate::describe_route(&total.route, &total.engine, &total.reason),
+                print::describe_route(&total.route, &total.engine, &total.reason),
                 speeds.join(" "),
                 ds_io_lines(median),
             );
@@ -79,16 +80,14 @@ pub fn write(directory: &Path, points: &[Point], samples: &[Samples], outcome: &
         }
         let others = fs::read_dir(&folder).with_context(failed)?.count().saturating_sub(points.len());
         if others > 0 {
-            outcome.warn(format!(
-                "{} also holds {others} older logs, which did not count here",
-                printable(&folder)
-            ));
+            let folder = printable(&folder);
+            outcome.warn(format!("{folder} also holds {others} older logs, which did not count here"));
         }
     }
     Ok(())
 }
 
-/// What a log was measured with. The list has whatever else its name says.
+/// The settings that a log was measured with, and any other tags in its name.
 type Key = (Settings, Vec<String>);
 
 fn parse_name(name: &str) -> Result<(Direction, Key), String> {
@@ -125,35 +124,27 @@ fn parse_speeds(text: &str, direction: Direction) -> Result<Vec<f64>, String> {
     let speed = |(index, line): (usize, &str)| {
         let words: Vec<_> = line.split_whitespace().collect();
         let start = words.windows(3).position(|it| it == ["E2E", operation, "Speed"])?;
-        let value = if let ["=", value, "GB/sec", ..] = words[start + 3..] {
-            value.parse::<f64>().ok()
-        } else {
-            None
+        let value = match words[start + 3..] {
+            ["=", value, "GB/sec", ..] => value.parse::<f64>().ok().map(|it| it * GIB),
+            _ => None,
         };
-        let value = value.map(|it| it * GIB).filter(|it| it.is_finite() && *it > 0.0);
+        let value = value.filter(|it| it.is_finite() && *it > 0.0);
         Some(value.ok_or(format!("line {} has no speed above 0 in GB/sec", index + 1)))
     };
-    let speeds = text
-        .replace("\r\n", "\n")
-        .split(['\n', '\r'])
-        .enumerate()
-        .filter_map(speed)
-        .collect::<Result<Vec<_>, _>>()?;
-    if speeds.is_empty() {
-        Err(format!("it has no 'E2E {operation} Speed' line, so that run failed"))
-    } else {
-        Ok(speeds)
-    }
+    let text = text.replace("\r\n", "\n");
+    let speeds: Vec<_> = text.split(['\n', '\r']).enumerate().filter_map(speed).collect::<Result<_, _>>()?;
+    let missing = || format!("it has no 'E2E {operation} Speed' line, so that run failed");
+    Some(speeds).filter(|it| !it.is_empty()).ok_or_else(missing)
 }
 
 fn read_log(path: &Path) -> Result<(Direction, Key, Vec<f64>), String> {
     let (direction, mut key) = parse_name(&path.file_name().unwrap_or_default().to_string_lossy())?;
     let metadata = path.metadata().map_err(|error| error.to_string())?;
-    if !metadata.is_file() || metadata.len() > LARGEST_LOG {
+    if !metadata.is_file() || metadata.len() > MAX_LOG_BYTES {
         return Err("it is not a file of at most 64 MiB".into());
     }
-    let text = crate::read_text(path).map_err(|error| error.to_string())?;
-    // A sweep that leaves out the depth runs at 32 and names its logs d1. The arguments show the truth.
+    let text = read_text(path)?;
+    // If a sweep omits the depth, ds_nvme_tune runs at 32 but names the log d1. The log's text shows that.
     if key.0.queue_depth == 1 && text.contains("queue_depth=32,") {
         key.0.queue_depth = 32;
     }
@@ -162,18 +153,16 @@ fn read_log(path: &Path) -> Result<(Direction, Key, Vec<f64>), String> {
 
 /// Ranks the logs in a directory and in its two folders.
 pub fn rank(directory: &Path, wanted: &[Direction]) -> Result<Outcome> {
-    let list =
-        |folder: &Path| Ok(fs::read_dir(folder)?.flatten().map(|it| it.path()).filter(|it| !it.is_dir()));
-    let mut paths = Vec::from_iter(
-        list(directory).with_context(|| format!("cannot read the logs in {}", printable(directory)))?,
-    );
-    let mut outcome = Outcome::default();
-    for folder in wanted.iter().map(|&it| folder(directory, it)).filter(|it| it.exists()) {
-        let found: std::io::Result<_> = list(&folder);
-        paths.extend(found.with_context(|| format!("cannot read the logs in {}", printable(&folder)))?);
+    let mut paths = Vec::new();
+    let folders = wanted.iter().map(|&it| folder(directory, it)).filter(|it| it.exists());
+    for folder in std::iter::once(directory.to_owned()).chain(folders) {
+        let failed = || format!("cannot read the logs in {}", printable(&folder));
+        let entries = fs::read_dir(&folder).with_context(failed)?;
+        paths.extend(entries.flatten().map(|it| it.path()).filter(|it| !it.is_dir()));
     }
     paths.sort();
 
+    let mut outcome = Outcome::default();
     let mut samples: BTreeMap<Key, [Vec<f64>; 2]> = BTreeMap::new();
     for path in paths {
         match read_log(&path) {
@@ -184,31 +173,21 @@ pub fn rank(directory: &Path, wanted: &[Direction]) -> Result<Outcome> {
             Err(why) => outcome.warn(format!("cannot use {}: {why}", printable(&path))),
         }
     }
-    ensure!(
-        !samples.is_empty(),
-        "{} holds no usable log; name the --log_dir of a sweep",
-        printable(directory)
-    );
+    let directory = printable(directory);
+    ensure!(!samples.is_empty(), "{directory} holds no usable log; name the --log_dir of a sweep");
 
     let present = [0, 1].map(|side| samples.values().any(|it| !it[side].is_empty()));
-    // What all the names have in common tells no setting from another.
+    // Omit the tags that every name has, since they do not distinguish settings.
     let is_common = |tag: &String| samples.keys().all(|(_, tags)| tags.contains(tag));
     for ((settings, tags), speeds) in &samples {
         let extra = tags.iter().filter(|tag| !is_common(tag)).cloned().collect();
-        match [Direction::Read, Direction::Write]
-            .into_iter()
-            .find(|&it| present[it as usize] && speeds[it as usize].is_empty())
-        {
-            Some(missing) => {
-                outcome.warn(format!("{settings} is not ranked, since it has no usable {missing} log"))
-            }
-            None => outcome.rows.push(Row {
-                settings: *settings,
-                extra,
-                speeds: speeds.clone().map(Speed::of),
-                is_tied: false,
-            }),
+        let is_missing = |&it: &Direction| present[it as usize] && speeds[it as usize].is_empty();
+        if let Some(missing) = [Direction::Read, Direction::Write].into_iter().find(is_missing) {
+            outcome.warn(format!("{settings} is not ranked, since it has no usable {missing} log"));
+            continue;
         }
+        let speeds = speeds.clone().map(Speed::of);
+        outcome.rows.push(Row { settings: *settings, extra, speeds, is_tied: false });
     }
     ensure!(
         !outcome.rows.is_empty(),

@@ -1,4 +1,4 @@
-//! What a sweep found, for people and for scripts.
+//! The result of a sweep, and its text and JSON forms.
 
 use gpuferry_client::{
     Route,
@@ -9,11 +9,17 @@ use serde::Serialize;
 use serde_json::{Value, json, ser::PrettyFormatter};
 
 use super::tournament::median;
-use crate::bench::{GIB, Settings};
+use crate::{
+    bench::{Measured, Settings},
+    print::GIB,
+};
 
 const ROWS_SHOWN: usize = 12;
 
-/// Bytes per second.
+/// One point's samples, for reads and for writes.
+pub type Samples = [Vec<Measured>; 2];
+
+/// A summary of samples, in bytes per second.
 #[derive(Clone, Copy, Serialize)]
 pub struct Speed {
     pub median: f64,
@@ -43,6 +49,11 @@ impl Row {
         self.speeds.iter().flatten().map(|speed| speed.median).sum()
     }
 
+    /// The read and write speed of one directory, of the `count` that were measured together.
+    pub fn per_folder(&self, count: usize) -> [u64; 2] {
+        self.speeds.map(|speed| speed.map_or(0, |it| it.median as u64 / count as u64))
+    }
+
     fn speed_cells(&self) -> String {
         let cell = |it: Speed| format!("{:.2} ({:.2}-{:.2})", it.median / GIB, it.least / GIB, it.most / GIB);
         let [read, write] = self.speeds.map(|speed| speed.map_or("-".into(), cell));
@@ -65,9 +76,9 @@ pub struct Outcome {
     pub rows: Vec<Row>,
     pub pick: usize,
     pub noise: Option<f64>,
-    /// The pick on each GPU route, the better first.
+    /// The chosen settings on each GPU route, the faster first.
     pub routes: Vec<(Route, Row)>,
-    /// Under `--gpu`, for one directory of those that were measured together.
+    /// Set under `--gpu`. Its speeds are per directory.
     pub copy_costs: Option<CopyCosts>,
     pub warnings: Vec<String>,
 }
@@ -86,7 +97,7 @@ impl Outcome {
         self.routes.first().map(|(route, _)| *route)
     }
 
-    /// The block for ds_config.
+    /// The chosen settings as the `aio` section of DeepSpeed's ds_config.
     fn aio(&self) -> Value {
         let settings = self.best().settings;
         let mut aio = json!({
@@ -109,12 +120,10 @@ impl Outcome {
         for (index, row) in self.rows[..shown].iter().enumerate() {
             let Settings { block_size, queue_depth, io_parallel, single_submit, sequential_requests } =
                 row.settings;
-            let mark = if index == self.pick {
-                '*'
-            } else if row.is_tied {
-                '='
-            } else {
-                ' '
+            let mark = match row.is_tied {
+                _ if index == self.pick => '*',
+                true => '=',
+                false => ' ',
             };
             let line = format!(
                 "{:>3}{mark} {:>6} {queue_depth:>5} {io_parallel:>3} {:<6} {:<10} {} {}",
@@ -130,12 +139,11 @@ impl Outcome {
         if shown < self.rows.len() {
             lines.push(format!("     and {} more, which --verbose shows", self.rows.len() - shown));
         }
-        lines.extend(self.noise.map(|noise| {
-            format!(
-                "* the cheapest of those (=) that tie with the fastest; one run's noise is {:.1}%",
-                noise * 100.0
-            )
-        }));
+        if let Some(percent) = self.noise.map(|noise| noise * 100.0) {
+            lines.push(format!(
+                "* the cheapest of those (=) that tie with the fastest; one run's noise is {percent:.1}%"
+            ));
+        }
         if !self.routes.is_empty() {
             lines.push(format!("route   {speeds}"));
             lines.extend(self.routes.iter().map(|(route, row)| format!("{route:<7} {}", row.speed_cells())));
@@ -145,13 +153,13 @@ impl Outcome {
             lines.extend(crate::copy_costs::as_text(costs).iter().map(|line| format!("  {line}")));
         }
 
-        // These two are in ds_nvme_tune's form. A direction that was left out shows as 0.
+        // The last two items match ds_nvme_tune's output. A direction that was left out shows as 0.
         let best = self.routes.first().map_or(self.best(), |(_, row)| row);
         let [read, write] = best.speeds.map(|speed| speed.map_or(0.0, |it| it.median / GIB));
         lines.push(format!("Best performance (GB/sec): read = {read:5.2}, write = {write:5.2}"));
         let mut block =
             serde_json::Serializer::with_formatter(Vec::new(), PrettyFormatter::with_indent(b"   "));
-        json!({"aio": self.aio()}).serialize(&mut block).expect("memory takes any JSON");
+        json!({"aio": self.aio()}).serialize(&mut block).expect("JSON serializes to memory");
         lines.push(String::from_utf8_lossy(&block.into_inner()).into());
         lines.join("\n")
     }

@@ -6,21 +6,21 @@ use clap::{Args, FromArgMatches};
 use gpuferry_os::text::{nearest, printable};
 use serde_json::{Value, json};
 
-use super::Arguments;
+use super::{arguments::Arguments, text::read_text};
 use crate::{
     bench::{self, Plan},
     json::Entries,
     usage::Problems,
 };
 
-const MOST_POINTS: usize = 4096;
-/// Each has buffers and files of its own.
-const MOST_CREWS: usize = 8;
+const MAX_POINTS: usize = 4096;
+/// Each set of workers has its own buffers and files, so their number is capped.
+const MAX_WORKER_SETS: usize = 8;
 
-/// The keys that a log's name has a place for.
+/// The keys that have a fixed place in a log's name.
 const NAMED: [&str; 5] = ["block_size", "queue_depth", "io_parallel", "single_submit", "sequential_requests"];
 
-/// What `tune` sets itself, with the flag of its own that does so.
+/// The flags of `bench` that cannot be swept, each with the flag of `tune` that sets it.
 const RESERVED: [(&str, &str); 8] = [
     ("time_limit", "--loops"),
     ("folder", "--nvme_dir"),
@@ -45,31 +45,23 @@ fn bench_command() -> clap::Command {
 
 fn read(path: Option<&Path>) -> Result<Vec<(String, Value)>, String> {
     let Some(path) = path else {
-        let lists = [
-            json!(["1M", "8M"]),
-            json!([32, 128]),
-            json!([1, 2, 4, 8]),
-            json!([false, true]),
-            json!([true, false]),
-        ];
-        return Ok(NAMED.map(String::from).into_iter().zip(lists).collect());
+        let lists = json!([["1M", "8M"], [32, 128], [1, 2, 4, 8], [false, true], [true, false]]);
+        return Ok(NAMED.iter().enumerate().map(|(at, key)| (key.to_string(), lists[at].clone())).collect());
     };
-    let text = crate::read_text(path).map_err(|error| error.to_string());
-    let entries = text.and_then(|text| {
+    let parse = |text: String| {
         serde_json::from_str(&text).map_err(|error| format!("it is not the JSON expected: {error}"))
-    });
-    entries
-        .map(|Entries(entries)| entries)
-        .map_err(|why| format!("--sweep_config {}: {}", printable(path), printable(&why)))
+    };
+    let entries = read_text(path).and_then(parse).map(|Entries(entries)| entries);
+    entries.map_err(|why| format!("--sweep_config {}: {}", printable(path), printable(&why)))
 }
 
-/// A value, and its word on the command line, if it has one.
+/// One swept value, and the argument that selects it, if it needs one.
 type Choice = (String, Option<String>);
 
-/// One key's flag, and its choices.
+/// The flag of `bench` that a key of the sweep stands for, and its values.
 fn choices(key: &str, values: &Value) -> Result<(String, Vec<Choice>), String> {
     let key = key.trim().trim_start_matches('-').replace('-', "_");
-    // These are ds_config's names, and those of older sweeps.
+    // Also accept the names that ds_config and older sweep files use.
     let (key, inverted) = match key.as_str() {
         "overlap_events" => ("sequential_requests", true),
         "intra_op_parallelism" => ("io_parallel", false),
@@ -80,11 +72,8 @@ fn choices(key: &str, values: &Value) -> Result<(String, Vec<Choice>), String> {
     }
     let command = bench_command();
     let Some(flag) = command.get_arguments().find(|flag| flag.get_long() == Some(key)) else {
-        let known = nearest(key, command.get_arguments().filter_map(clap::Arg::get_long));
-        return Err(format!(
-            "it is no flag of bench; the nearest known key is '{}'",
-            known.unwrap_or_default()
-        ));
+        let known = nearest(key, command.get_arguments().filter_map(clap::Arg::get_long)).unwrap_or_default();
+        return Err(format!("it is not a flag of bench; the nearest known key is '{known}'"));
     };
     let choice = |value: &Value| {
         let text = match value {
@@ -116,8 +105,8 @@ pub fn points(arguments: &Arguments, problems: &mut Problems) -> Vec<Point> {
     {
         let checked = choices(&key, &values).and_then(|(flag, choices)| match () {
             () if seen.contains(&flag) => Err("it is given twice; put its values in one list".into()),
-            () if lines.len() * choices.len() > MOST_POINTS => {
-                Err(format!("it makes more than {MOST_POINTS} combinations; shorten the lists"))
+            () if lines.len() * choices.len() > MAX_POINTS => {
+                Err(format!("it makes more than {MAX_POINTS} combinations; shorten the lists"))
             }
             () => Ok((flag, choices)),
         });
@@ -126,9 +115,8 @@ pub fn points(arguments: &Arguments, problems: &mut Problems) -> Vec<Point> {
         else {
             continue;
         };
-        if [("io_size", &arguments.io_size), ("loops", &arguments.loops)]
-            .iter()
-            .any(|(own, given)| *own == flag && given.is_some())
+        if (flag == "io_size" && arguments.io_size.is_some())
+            || (flag == "loops" && arguments.loops.is_some())
         {
             tracing::warn!("--{flag} has no effect: the sweep has values for it");
         }
@@ -136,10 +124,8 @@ pub fn points(arguments: &Arguments, problems: &mut Problems) -> Vec<Point> {
         let with = |(words, extra): &(Vec<OsString>, Vec<String>), (value, word): &Choice| {
             let tag = is_extra
                 .then(|| format!("{flag}-{value}").replace(|c: char| !c.is_ascii_alphanumeric(), "-"));
-            (
-                words.iter().cloned().chain(word.clone().map(Into::into)).collect(),
-                extra.iter().cloned().chain(tag).collect(),
-            )
+            let words = words.iter().cloned().chain(word.clone().map(Into::into));
+            (words.collect(), extra.iter().cloned().chain(tag).collect())
         };
         lines = lines.iter().flat_map(|line| choices.iter().map(|choice| with(line, choice))).collect();
         seen.push(flag);
@@ -167,13 +153,13 @@ pub fn points(arguments: &Arguments, problems: &mut Problems) -> Vec<Point> {
     let is_first = |&(index, point): &(usize, &Point)| {
         !points[..index].iter().any(|it| it.plan.shares_processes(&point.plan))
     };
-    if points.iter().enumerate().filter(is_first).count() > MOST_CREWS {
-        problems.add(format!("the sweep needs over {MOST_CREWS} sets of buffers and files; sweep fewer sizes, engines and modes"));
+    if points.iter().enumerate().filter(is_first).count() > MAX_WORKER_SETS {
+        problems.add(format!("the sweep needs over {MAX_WORKER_SETS} sets of buffers and files; sweep fewer sizes, engines and modes"));
     }
     points
 }
 
-/// Every process warms up once, ahead of the sweep, and so the samples need not.
+/// The arguments that all points share. Samples need no warm-up, since each worker warms up when it starts.
 fn common_words(arguments: &Arguments) -> Vec<OsString> {
     let mut words = vec![
         format!("--io_size={}", arguments.io_size.as_deref().unwrap_or("400M")).into(),
@@ -187,13 +173,10 @@ fn common_words(arguments: &Arguments) -> Vec<OsString> {
     ];
     words.extend(switches.iter().filter(|switch| switch.0).map(|switch| switch.1.into()));
     for (index, folder) in arguments.nvme_dir.iter().enumerate() {
-        words.push(
-            ["--folder_to_device_mapping=".into(), folder.clone(), format!(":{index}").into()]
-                .into_iter()
-                .collect(),
-        );
+        let parts = ["--folder_to_device_mapping=".into(), folder.clone(), format!(":{index}").into()];
+        words.push(OsString::from_iter(parts));
     }
-    // Its absence has been reported.
+    // A missing --nvme_dir has already been reported. This keeps `bench` from reporting it again.
     words.extend(arguments.nvme_dir.is_empty().then(|| "--folder=/".into()));
     words
 }

@@ -1,28 +1,29 @@
-//! Picks the best of many noisy contenders. It is pure: it is handed speeds, and says whom to measure.
+//! Picks the fastest of many candidates from noisy samples, by eliminating the slow ones in stages. It does
+//! no I/O: the caller measures the candidates that it names.
 //!
-//! Every round measures each remaining contender once, and a speed counts only against its own
-//! round's, so a drive that slows for a while favours nobody.
+//! Every round measures each remaining candidate once. A speed is compared only with others of the same
+//! round, so a drive that slows down for a while favours no candidate.
 
-/// Each stage as its rounds, and how many remain after it.
+/// Each stage's number of rounds, and how many candidates remain after it.
 const STAGES: [(usize, usize); 4] = [(2, 24), (2, 12), (4, 6), (8, 6)];
 
-/// However noisy the drive, a contender this far behind the leader is no tie.
-const WIDEST_TIE: f64 = 0.03;
+/// However noisy the drive, a candidate that is further behind the fastest than this does not tie.
+const MAX_TIE_MARGIN: f64 = 0.03;
 
-/// Contenders go by their index, which is their order of cost: the cheapest first.
-pub struct Race {
-    /// The logarithm of each one's speed, by round.
+/// Candidates are identified by their index, and must be ordered by cost, the cheapest first.
+pub struct Tournament {
+    /// The logarithm of each candidate's speed in each round.
     samples: Vec<Vec<f64>>,
     remaining: Vec<usize>,
-    /// In the order that they left, the worst first.
+    /// The eliminated candidates, the worst first.
     dropped: Vec<usize>,
     rounds: usize,
 }
 
-pub struct Standing {
-    /// Everybody, the fastest first. Whoever stayed in longer is ahead.
+pub struct Ranking {
+    /// All candidates, the fastest first. One that was eliminated later ranks higher.
     pub order: Vec<usize>,
-    /// Those that the noise cannot tell from the fastest. The first is the cheapest, and the pick.
+    /// The candidates that are within the noise of the fastest. The first is the cheapest, and is chosen.
     pub tied: Vec<usize>,
     /// The standard deviation of a sample, as a share of its speed.
     pub noise: f64,
@@ -34,30 +35,30 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     values.get(values.len() / 2).map_or(0.0, |upper| (upper + values[(values.len() - 1) / 2]) / 2.0)
 }
 
-impl Race {
-    pub fn new(contenders: usize) -> Self {
+impl Tournament {
+    pub fn new(candidates: usize) -> Self {
         Self {
-            samples: vec![Vec::new(); contenders],
-            remaining: (0..contenders).collect(),
+            samples: vec![Vec::new(); candidates],
+            remaining: (0..candidates).collect(),
             dropped: Vec::new(),
             rounds: 0,
         }
     }
 
-    /// How many samples the whole race takes.
-    pub fn length(contenders: usize) -> usize {
-        let entering = [contenders].into_iter().chain(STAGES.map(|(_, kept)| kept.min(contenders)));
+    /// How many samples the whole tournament takes.
+    pub fn length(candidates: usize) -> usize {
+        let entering = [candidates].into_iter().chain(STAGES.map(|(_, kept)| kept.min(candidates)));
         STAGES.iter().zip(entering).map(|((rounds, _), count)| rounds * count).sum()
     }
 
-    /// Whom the next round measures; nobody when the race is over.
+    /// The candidates to measure in the next round; none when the tournament is over.
     pub fn next_round(&self) -> Vec<usize> {
         let is_over = self.rounds == STAGES.iter().map(|stage| stage.0).sum::<usize>();
         if is_over { Vec::new() } else { self.remaining.clone() }
     }
 
-    pub fn record(&mut self, contender: usize, speed: f64) {
-        self.samples[contender].push(speed.ln());
+    pub fn record(&mut self, candidate: usize, speed: f64) {
+        self.samples[candidate].push(speed.ln());
     }
 
     pub fn end_round(&mut self) {
@@ -67,8 +68,8 @@ impl Race {
             Some((*end, kept))
         });
         let Some((_, places)) = ends.find(|&(end, _)| end == self.rounds) else { return };
-        // A third of the places go to the cheapest that may yet tie, and the rest to the fastest.
-        let (ranked, tied, _) = self.compare(2.0 * WIDEST_TIE);
+        // A third of the survivors are the cheapest that may still tie, and the rest are the fastest.
+        let (ranked, tied, _) = self.compare(2.0 * MAX_TIE_MARGIN);
         let mut kept: Vec<usize> = tied.into_iter().take(places / 3).collect();
         let (cheap, room) = (kept.clone(), places - kept.len());
         kept.extend(ranked.iter().filter(|it| !cheap.contains(it)).take(room));
@@ -76,34 +77,34 @@ impl Race {
         self.remaining.retain(|it| kept.contains(it));
     }
 
-    pub fn standing(&self) -> Standing {
-        let (mut order, tied, noise) = self.compare(WIDEST_TIE);
+    pub fn ranking(&self) -> Ranking {
+        let (mut order, tied, noise) = self.compare(MAX_TIE_MARGIN);
         order.extend(self.dropped.iter().rev());
-        Standing { order, tied, noise }
+        Ranking { order, tied, noise }
     }
 
-    /// The remaining by speed, those that tie by cost, and the noise.
-    fn compare(&self, widest: f64) -> (Vec<usize>, Vec<usize>, f64) {
+    /// Returns the remaining candidates ordered by speed, those that tie ordered by cost, and the noise.
+    fn compare(&self, max_margin: f64) -> (Vec<usize>, Vec<usize>, f64) {
         let (count, rounds) = (self.remaining.len() as f64, self.rounds as f64);
-        let usual: Vec<f64> = (0..self.rounds)
+        let medians: Vec<f64> = (0..self.rounds)
             .map(|round| median(self.remaining.iter().map(|&it| self.samples[it][round])))
             .collect();
         let (mut scores, mut errors) = (Vec::new(), Vec::new());
-        for &contender in &self.remaining {
+        for &candidate in &self.remaining {
             let mut leads: Vec<f64> =
-                self.samples[contender].iter().zip(&usual).map(|(own, usual)| own - usual).collect();
+                self.samples[candidate].iter().zip(&medians).map(|(own, median)| own - median).collect();
             leads.sort_by(f64::total_cmp);
-            // The mean of the middle half, or the better of two: a stall spoils a sample, and not the score.
+            // Take the mean of the middle half (the better of two), so that one stall does not ruin a score.
             let middle = &leads[leads.len().div_ceil(4)..leads.len() - leads.len() / 4];
             let score = middle.iter().sum::<f64>() / middle.len() as f64;
             errors.extend(leads.iter().map(|lead| (lead - score).abs()));
-            scores.push((contender, score));
+            scores.push((candidate, score));
         }
-        // From the median error, allowing for the means that were taken out.
+        // Estimate the standard deviation from the median absolute error, corrected for degrees of freedom.
         let freedom = ((count - 1.0) * (rounds - 1.0)).max(1.0);
         let noise = 1.4826 * median(errors) * (count * rounds / freedom).sqrt();
         let best = scores.iter().map(|it| it.1).fold(f64::MIN, f64::max);
-        let margin = (2.0 * noise * (2.0 / rounds).sqrt()).min(widest);
+        let margin = (2.0 * noise * (2.0 / rounds).sqrt()).min(max_margin);
         let tied = scores.iter().filter(|it| best - it.1 <= margin).map(|it| it.0).collect();
         scores.sort_by(|a, b| b.1.total_cmp(&a.1));
         (scores.into_iter().map(|it| it.0).collect(), tied, noise)
@@ -116,24 +117,25 @@ mod tests {
 
     use super::*;
 
-    /// Races on a drive whose speed drifts between rounds, with `noise` in each sample and a stall in one of 20.
+    /// Runs a tournament on a drive whose speed drifts between rounds, with `noise` in each sample and a stall in one of 20.
     fn pick(seed: u64, speeds: &[f64], noise: f64) -> usize {
-        let (mut random, mut race, mut samples) = (SmallRng::seed_from_u64(seed), Race::new(speeds.len()), 0);
-        while let round @ [_, ..] = &race.next_round()[..] {
+        let (mut random, mut tournament, mut samples) =
+            (SmallRng::seed_from_u64(seed), Tournament::new(speeds.len()), 0);
+        while let round @ [_, ..] = &tournament.next_round()[..] {
             let drift = random.random_range(0.5..1.5);
-            for &contender in round {
+            for &candidate in round {
                 let stall = if noise > 0.0 && random.random_ratio(1, 20) { 0.5 } else { 1.0 };
-                race.record(
-                    contender,
-                    speeds[contender] * drift * stall * (1.0 + noise * random.random_range(-1.7..1.7)),
+                tournament.record(
+                    candidate,
+                    speeds[candidate] * drift * stall * (1.0 + noise * random.random_range(-1.7..1.7)),
                 );
                 samples += 1;
             }
-            race.end_round();
+            tournament.end_round();
         }
-        let Standing { mut order, tied, .. } = race.standing();
+        let Ranking { mut order, tied, .. } = tournament.ranking();
         order.sort();
-        assert_eq!((samples, order), (Race::length(speeds.len()), Vec::from_iter(0..speeds.len())));
+        assert_eq!((samples, order), (Tournament::length(speeds.len()), Vec::from_iter(0..speeds.len())));
         tied[0]
     }
 
