@@ -4,18 +4,18 @@ import asyncio
 import itertools
 import weakref
 
-from ._native import Bell, Completion, Future
+from ._native import Completion, Future, Notifier
 
 
 class _Waiters:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.bell = Bell()
+        self.notifier = Notifier()
         self.tokens = itertools.count()
         self.sleeping: dict[int, asyncio.Future[None]] = {}
-        loop.add_reader(self.bell.fileno(), self._wake)
+        loop.add_reader(self.notifier.fileno(), self._wake)
 
     def _wake(self) -> None:
-        for token in self.bell.take():
+        for token in self.notifier.take():
             if (sleeper := self.sleeping.get(token)) is not None and not sleeper.done():
                 sleeper.set_result(None)
 
@@ -29,7 +29,7 @@ async def _wait(future: Future, until_reusable: bool) -> None:
         _BY_LOOP[loop] = _Waiters(loop)
     waiters = _BY_LOOP[loop]
     token = next(waiters.tokens)
-    subscription = future._subscribe(waiters.bell, token, until_reusable)
+    subscription = future._subscribe(waiters.notifier, token, until_reusable)
     try:
         while not subscription.poll():
             waiters.sleeping[token] = loop.create_future()

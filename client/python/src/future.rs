@@ -99,14 +99,14 @@ impl Future {
         this.py().import("gpuferry._asyncio")?.call_method1("result", (this,))?.call_method0("__await__")
     }
 
-    fn _subscribe(&self, bell: &Notifier, token: u64, until_reusable: bool) -> PyResult<Subscription> {
+    fn _subscribe(&self, notifier: &Notifier, token: u64, until_reusable: bool) -> PyResult<Subscription> {
         let (pending, control) = self.inner()?.clone();
         let future = if until_reusable {
             async move { control.reusable().await }.boxed()
         } else {
             pending.map(drop).boxed()
         };
-        let waker = Waker::from(Arc::new(TokenWaker(bell.0.clone(), token)));
+        let waker = Waker::from(Arc::new(TokenWaker(notifier.0.clone(), token)));
         Ok(Subscription(Mutex::new(future.fuse().boxed()), waker))
     }
 }
@@ -126,7 +126,7 @@ impl Wake for TokenWaker {
 }
 
 /// An eventfd that becomes readable when a subscription should be polled again.
-#[pyclass(frozen, name = "Bell")]
+#[pyclass(frozen)]
 pub struct Notifier(Arc<WakeQueue>);
 
 #[pymethods]
