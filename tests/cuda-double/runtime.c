@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { INVALID_VALUE = 1, NOT_SUPPORTED = 801, MOST_GPUS = 64, PORTABLE = 1 };
+enum { INVALID_VALUE = 1, NOT_SUPPORTED = 801, MAX_GPUS = 64, PORTABLE = 1 };
 enum { MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, RELAXED = 2 };
 
 typedef int (*Call)(uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t);
@@ -30,7 +30,7 @@ static int call(const char *name, uintptr_t a, uintptr_t b, uintptr_t c, uintptr
 
 /* Like the runtime, this makes the device's primary context current, and keeps it for good. */
 static int enter(void) {
-    static void *contexts[MOST_GPUS];
+    static void *contexts[MAX_GPUS];
     int status = DRIVER(cuInit, 0);
     if (!status && !contexts[device]) status = DRIVER(cuDevicePrimaryCtxRetain, &contexts[device], device);
     return status ? status : DRIVER(cuCtxSetCurrent, contexts[device]);
@@ -50,7 +50,7 @@ int cudaMemGetInfo(size_t *free, size_t *total) { return *free = *total = 16ul <
 
 int cudaSetDevice(int wanted) {
     int handle, status = DRIVER(cuInit, 0) ?: DRIVER(cuDeviceGet, &handle, wanted);
-    if (status || wanted >= MOST_GPUS) return status ?: INVALID_VALUE;
+    if (status || wanted >= MAX_GPUS) return status ?: INVALID_VALUE;
     device = wanted;
     return enter();
 }
