@@ -17,36 +17,24 @@
 //! connection, so its futures work on any executor.
 #![warn(missing_docs)]
 
-pub mod blocking;
-mod buffer;
-mod client;
-mod completion;
-mod connection;
-mod discover;
-mod error;
-mod file;
-mod gpu;
-mod handle;
-mod lanes;
-mod link;
-mod pending;
-mod placement;
-mod private;
-mod registration;
-mod ring;
-mod staging;
-mod submit;
-mod transfer;
+// The layers, from top to bottom. Each imports only those below it.
+mod api;
 
-pub use buffer::{Buffer, Bytes, BytesMut, Device, Slice};
-pub use client::{Client, Watch};
-pub use completion::{Completion, Timing};
-pub use discover::Options;
-pub use error::{Error, Result};
-pub use file::FileRef;
+mod run;
+
+mod request;
+
+mod daemons;
+
+mod wire;
+
+mod model;
+
+pub use api::{Client, Control, Handle, Open, Pending, Watch, blocking};
+pub use daemons::Options;
 pub use gpuferry_gpu::Uuid;
 pub use gpuferry_proto::{self as proto, Copier, Direction, Engine, Priority, Route, WriteMode};
-pub use handle::{Handle, Open};
-pub use pending::{Control, Pending};
-pub use placement::Placement;
-pub use transfer::Transfer;
+pub use model::{
+    Buffer, Bytes, BytesMut, Completion, Device, Error, FileRef, Result, Slice, Timing, Transfer,
+};
+pub use request::Placement;

@@ -1,0 +1,117 @@
+//! A client's link to one daemon, which replaces its connection each time the daemon restarts.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+
+use super::Options;
+use crate::{
+    model::{Error, Result},
+    proto,
+    wire::Connection,
+};
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(50);
+
+pub(crate) trait Connector: Send + Sync {
+    fn connect<'a>(&'a self, socket: &'a Path) -> BoxFuture<'a, Result<Arc<Connection>>>;
+}
+
+/// What all the links of one client share.
+pub(crate) struct ClientConfig {
+    /// Unique among this process's clients.
+    pub id: u64,
+    pub options: Options,
+    pub connector: Arc<dyn Connector>,
+}
+
+pub(crate) struct Link {
+    pub client: Arc<ClientConfig>,
+    /// The daemon's index among the client's daemons.
+    pub index: usize,
+    pub socket: PathBuf,
+    current: Mutex<Arc<Connection>>,
+    /// Locked while reconnecting. It holds the last failure to reconnect, and its time.
+    reconnecting: tokio::sync::Mutex<Option<(Instant, Error)>>,
+}
+
+/// The daemon and the connection that one attempt runs on.
+#[derive(Clone)]
+pub(crate) struct Target {
+    pub link: Arc<Link>,
+    pub connection: Arc<Connection>,
+    /// Why this is not the nearest daemon, if it is not.
+    pub detour: Option<proto::Fallback>,
+}
+
+impl Target {
+    pub fn new(link: &Arc<Link>) -> Self {
+        Self { link: link.clone(), connection: link.current(), detour: None }
+    }
+
+    pub fn options(&self) -> &Options {
+        &self.link.client.options
+    }
+}
+
+impl Link {
+    pub fn new(
+        client: Arc<ClientConfig>,
+        index: usize,
+        socket: PathBuf,
+        connection: Arc<Connection>,
+    ) -> Arc<Self> {
+        Arc::new(Self { client, index, socket, current: connection.into(), reconnecting: None.into() })
+    }
+
+    /// The latest connection, which may have been lost.
+    pub fn current(&self) -> Arc<Connection> {
+        self.current.lock().clone()
+    }
+
+    pub fn serves(&self, folder: &str) -> bool {
+        self.current().daemon().folders.iter().any(|it| it.name == folder)
+    }
+
+    /// Tries once to replace a lost connection. Fails at once if another task is already reconnecting.
+    pub async fn try_reconnect(&self) -> Result<()> {
+        let lost = self.current();
+        let Some(loss) = lost.loss() else { return Ok(()) };
+        let Ok(_alone) = self.reconnecting.try_lock() else { return Err(loss) };
+        // A dead daemon's I/O can be stuck in a drive forever.
+        tokio::time::timeout(Duration::from_secs(1), lost.ended()).await.map_err(|_| loss)?;
+        self.replace(&lost).await
+    }
+
+    /// Waits until a lost connection has been replaced. The timeout counts from when its I/O stopped. After
+    /// that, each call still tries once, so that a daemon that comes back late is found.
+    pub async fn wait_for_restart(&self, lost: &Arc<Connection>) -> Result<()> {
+        let timeout = self.client.options.reconnect;
+        let deadline = lost.ended().await.checked_add(timeout).map(|deadline| deadline.max(Instant::now()));
+        let mut last_failure = self.reconnecting.lock().await;
+        while Arc::ptr_eq(&self.current(), lost) {
+            if let Some((when, error)) = &*last_failure
+                && deadline.is_some_and(|deadline| *when > deadline)
+            {
+                let message = format!("{}, and it was not back within {timeout:?}: {error}", lost.failure());
+                return Err(Error::new(libc::ECONNRESET, message));
+            }
+            if let Err(error) = self.replace(lost).await {
+                tokio::time::sleep(RETRY_INTERVAL).await;
+                *last_failure = Some((Instant::now(), error));
+            }
+        }
+        Ok(())
+    }
+
+    async fn replace(&self, lost: &Connection) -> Result<()> {
+        *self.current.lock() = self.client.connector.connect(&self.socket).await?;
+        tracing::warn!("{}; connected again", lost.failure());
+        Ok(())
+    }
+}

@@ -1,0 +1,165 @@
+//! Describing a transfer.
+
+use std::{any::Any, sync::Arc};
+
+use super::{FileRef, Purpose, Slice};
+use crate::proto::{self, Copier, Direction, Priority, Route, WriteMode};
+
+/// A read or write of one file, to give to [`Client::submit`](crate::Client::submit).
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Transfer {
+    pub(crate) file: FileRef,
+    pub(crate) segments: Vec<(u64, Slice)>,
+    pub(crate) settings: Settings,
+    pub(crate) streams: Vec<usize>,
+    kept: Vec<Arc<dyn Any + Send + Sync>>,
+}
+
+/// A transfer's options: everything except its file and memory.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Settings {
+    pub direction: Direction,
+    pub route: Route,
+    pub copy: Copier,
+    pub mode: WriteMode,
+    pub priority: Priority,
+    pub tuning: proto::Tuning,
+    pub permissions: u32,
+    pub cached: bool,
+}
+
+impl Settings {
+    pub fn writes(&self) -> bool {
+        self.direction == Direction::Write
+    }
+
+    pub fn purpose(&self, as_handle: bool) -> Purpose {
+        Purpose {
+            write: self.writes().then_some(self.mode),
+            as_handle,
+            permissions: self.permissions,
+            cached: self.cached,
+        }
+    }
+}
+
+impl Transfer {
+    /// A read, with no segments yet.
+    pub fn read(file: impl Into<FileRef>) -> Self {
+        Self::new(Direction::Read, file)
+    }
+
+    /// A write in place, with no segments yet.
+    pub fn write(file: impl Into<FileRef>) -> Self {
+        Self::new(Direction::Write, file)
+    }
+
+    /// A read or a write, with no segments yet.
+    pub fn new(direction: Direction, file: impl Into<FileRef>) -> Self {
+        let settings = Settings {
+            direction,
+            route: Route::Auto,
+            copy: Copier::Auto,
+            mode: WriteMode::InPlace,
+            priority: Priority::Normal,
+            tuning: proto::Tuning::default(),
+            permissions: 0o666,
+            cached: false,
+        };
+        Self { file: file.into(), segments: Vec::new(), settings, streams: Vec::new(), kept: Vec::new() }
+    }
+
+    /// The file offset just past its last byte.
+    pub(crate) fn end(&self) -> u64 {
+        let filled = self.segments.iter().filter(|(_, slice)| slice.len > 0);
+        filled.map(|(offset, slice)| offset + slice.len as u64).max().unwrap_or(0)
+    }
+
+    /// Adds a range of the file and its memory: a whole buffer, or a slice of one. Any offset, length
+    /// and address will do. Segments in file order merge best.
+    pub fn segment(self, file_offset: u64, memory: impl Into<Slice>) -> Self {
+        self.segments([(file_offset, memory.into())])
+    }
+
+    /// Adds many segments.
+    pub fn segments(mut self, segments: impl IntoIterator<Item = (u64, Slice)>) -> Self {
+        self.segments.extend(segments);
+        self
+    }
+
+    /// Asks for a route by name. It then runs or fails, and never falls back.
+    pub fn route(mut self, route: Route) -> Self {
+        self.settings.route = route;
+        self
+    }
+
+    /// Says who copies to or from the GPU. [`Copier::Daemon`] never falls back. [`Copier::Auto`] follows the
+    /// route if one was named, then [`Options::copy`](crate::Options::copy), and otherwise picks the cheaper
+    /// copier. Host memory is not affected.
+    pub fn copy(mut self, copier: Copier) -> Self {
+        self.settings.copy = copier;
+        self
+    }
+
+    /// Sets what a finished write guarantees.
+    pub fn mode(mut self, mode: WriteMode) -> Self {
+        self.settings.mode = mode;
+        self
+    }
+
+    /// Sets the priority.
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.settings.priority = priority;
+        self
+    }
+
+    /// Sets the bytes per I/O: a multiple of 4 KiB, up to 64 MiB.
+    pub fn block_size(mut self, bytes: u32) -> Self {
+        self.settings.tuning.block_size = bytes;
+        self
+    }
+
+    /// Sets how many of its I/Os are in flight at once, up to 256.
+    pub fn queue_depth(mut self, depth: u32) -> Self {
+        self.settings.tuning.queue_depth = depth;
+        self
+    }
+
+    /// Sets block size, queue depth, parallelism and the manner of submission at once.
+    pub fn tuning(mut self, tuning: proto::Tuning) -> Self {
+        self.settings.tuning = tuning;
+        self
+    }
+
+    /// Makes a read go through the page cache. That is slower from the drive, but reads a file only
+    /// once for all the processes that want it.
+    pub fn cached(mut self, cached: bool) -> Self {
+        self.settings.cached = cached;
+        self
+    }
+
+    /// Keeps a value alive until the transfer has ended.
+    pub fn keep(mut self, value: impl Any + Send + Sync) -> Self {
+        self.kept.push(Arc::new(value));
+        self
+    }
+
+    /// Sets a new file's permission bits, before the umask. The default is `0o666`.
+    pub fn permissions(mut self, bits: u32) -> Self {
+        self.settings.permissions = bits;
+        self
+    }
+
+    /// Orders the transfer after the work that this CUDA stream holds when it is submitted. Each call adds a
+    /// stream. If no stream is given for a GPU, the transfer waits for all of this process's work there,
+    /// which CUDA does not allow while a graph is being captured.
+    ///
+    /// # Safety
+    /// When the transfer is submitted, `stream` is a live `CUstream` of a GPU that holds its memory,
+    /// or one of CUDA's numbers for a default stream.
+    pub unsafe fn after_stream(mut self, stream: usize) -> Self {
+        self.streams.push(stream);
+        self
+    }
+}

@@ -1,0 +1,169 @@
+//! Decides who copies each GPU buffer of a transfer, and has the daemon import those that it will copy.
+
+use std::{collections::HashMap, sync::Arc};
+
+use gpuferry_gpu::{Sharing, Uuid};
+
+use super::{
+    Request,
+    buffers::{Access, register_current},
+    choice::Work,
+};
+use crate::{
+    daemons::Target,
+    model::{Buffer, Error, GpuMemory, Result, Transfer, cancellable},
+    proto::{self, Availability, Copier, Direction, Route},
+    wire::Connection,
+};
+
+/// PyTorch maps its expandable segments in chunks of this size.
+const USUAL_CHUNK: u64 = 20 << 20;
+
+/// What the daemon says it can copy. One that is too old to answer counts as having measured nothing.
+async fn offer(
+    connection: &Connection,
+    gpu: Uuid,
+    filesystem: u64,
+    direction: Direction,
+) -> Arc<proto::DescribeCopyResponse> {
+    let ask = async {
+        let request =
+            proto::DescribeCopyRequest { gpu: gpu.to_string(), filesystem, direction: direction.into() };
+        Some(connection.calls().ok()?.describe_copy(request).await.ok()?.into_inner())
+    };
+    connection.copy_info.offer((gpu, filesystem, direction), ask).await
+}
+
+/// Whether a large read might go by `gds`, as far as is known.
+pub(crate) async fn gds_is_possible(target: &Target, gpu: Uuid, filesystem: u64) -> bool {
+    let is_refused = |sharing| target.connection.copy_info.refusal(gpu, sharing).is_some();
+    if is_refused(Sharing::Handle)
+        || is_refused(Sharing::Descriptors)
+        || target.options().copy == Copier::Client
+    {
+        return false;
+    }
+    let offer = offer(&target.connection, gpu, filesystem, Direction::Read).await;
+    offer.refusal.is_empty() && offer.gds() != Availability::Unusable
+}
+
+/// Why an import cannot work, if that is known without trying. If the caller named a route that only the
+/// daemon can run, even an allocation that may expose its neighbours is shared.
+fn obstacle(memory: &GpuMemory, route: Route) -> Option<Arc<str>> {
+    if memory.allocation.sharing.is_none() {
+        return Some(gpuferry_gpu::Error::NotExportable.to_string().into());
+    }
+    let would_expose =
+        memory.allocation.may_expose_neighbours() && !matches!(route, Route::Staged | Route::Gds);
+    would_expose.then(|| {
+        "its allocation is no multiple of 2 MiB, so CUDA IPC could expose the memory beside it".into()
+    })
+}
+
+fn work_of(connection: &Arc<Connection>, transfer: &Transfer, buffers: &[(&Buffer, &GpuMemory)]) -> Work {
+    let settings = &transfer.settings;
+    let mut work = Work {
+        is_long_lived: true,
+        is_write: settings.writes(),
+        is_cached: settings.cached,
+        ..Work::default()
+    };
+    let (device, mut end) = (buffers[0].0.device(), None);
+    for (offset, slice) in transfer.segments.iter().filter(|(_, slice)| slice.buffer.device() == device) {
+        work.bytes += slice.len as u64;
+        work.ranges += u64::from(end.replace(offset + slice.len as u64) != Some(*offset));
+    }
+    for (buffer, memory) in buffers {
+        work.is_long_lived &= memory.is_long_lived();
+        work.imports += match memory.allocation.sharing {
+            _ if buffer.registrations().slot(connection).initialized() => 0,
+            Some(Sharing::Descriptors) => (buffer.len() as u64).div_ceil(USUAL_CHUNK),
+            _ => 1,
+        };
+    }
+    work
+}
+
+/// Adds the request's GPU buffers to its access map: registered if the daemon copies them, and staged if the
+/// client does. If `auto` chose the daemon, returns why.
+pub(crate) async fn assign(request: &mut Request<'_>) -> Result<Option<&'static str>> {
+    let Request { target, transfer, buffers, status, filesystem, ref mut access, .. } = *request;
+    let (connection, route) = (&target.connection, transfer.settings.route);
+    let asked = match (transfer.settings.copy, route) {
+        (Copier::Client, Route::Staged | Route::Gds) => {
+            return Err(Error::invalid(format!(
+                "the client's copy cannot take the {route} route, which is the daemon's; leave one of them as auto"
+            )));
+        }
+        (Copier::Auto, Route::Staged | Route::Gds) => Copier::Daemon,
+        (Copier::Auto, Route::Host) => Copier::Client,
+        (Copier::Auto, Route::Auto) => target.options().copy,
+        (copy, _) => copy,
+    };
+    let mut by_gpu = HashMap::<Uuid, Vec<(&Buffer, &GpuMemory)>>::new();
+    for (buffer, memory) in buffers.iter().filter_map(|it| Some((it, it.storage().gpu_memory()?))) {
+        let gpu = memory.allocation.context.gpu().uuid();
+        let why = match asked {
+            Copier::Client => Some("that was asked for".into()),
+            Copier::Daemon => obstacle(memory, route),
+            Copier::Auto => obstacle(memory, route)
+                .or_else(|| connection.copy_info.refusal(gpu, memory.allocation.sharing?)),
+        };
+        match why {
+            Some(why) => access.insert(buffer, Access::Staged(why)),
+            None => by_gpu.entry(gpu).or_default().push((buffer, memory)),
+        }
+    }
+
+    let mut why_daemon = None;
+    for (gpu, buffers) in by_gpu {
+        if asked == Copier::Auto {
+            let choice = choose(connection, transfer, gpu, filesystem, &buffers);
+            match cancellable(&status.cancel, choice).await? {
+                Ok(why) => why_daemon = Some(why),
+                Err(why) => {
+                    buffers.iter().for_each(|(buffer, _)| access.insert(buffer, Access::Staged(why.clone())));
+                    continue;
+                }
+            }
+        }
+        let imports =
+            buffers.iter().map(|(buffer, _)| register_current(connection, buffer, &transfer.segments));
+        for ((buffer, _), imported) in buffers.iter().zip(futures::future::join_all(imports).await) {
+            access.insert(buffer, imported?);
+        }
+    }
+
+    match access.why_staged(buffers, true).filter(|_| asked == Copier::Daemon) {
+        Some(why) => Err(Error::new(
+            libc::EOPNOTSUPP,
+            match route {
+                Route::Auto => format!("the daemon cannot copy, since {why}; set copy to auto or client"),
+                _ => format!("the {route} route cannot run, since {why}; the auto route can"),
+            },
+        )),
+        None => Ok(why_daemon),
+    }
+}
+
+/// `Ok` with the reason if the daemon should copy, and `Err` with the reason if the client should.
+async fn choose(
+    connection: &Arc<Connection>,
+    transfer: &Transfer,
+    gpu: Uuid,
+    filesystem: u64,
+    buffers: &[(&Buffer, &GpuMemory)],
+) -> Result<&'static str, Arc<str>> {
+    let work = work_of(connection, transfer, buffers);
+    let (copier, why) = match work.obvious_choice() {
+        Some(choice) => choice,
+        None => {
+            let offer = offer(connection, gpu, filesystem, transfer.settings.direction).await;
+            if !offer.refusal.is_empty() {
+                return Err(format!("the daemon cannot use the GPU: {}", offer.refusal).into());
+            }
+            work.choose(&offer, connection.copy_info.missed_savings.lock().entry(gpu).or_default())
+        }
+    };
+    if copier == Copier::Daemon { Ok(why) } else { Err(why.into()) }
+}

@@ -1,0 +1,193 @@
+//! Matching this process's paths with the daemon's folders. The match is by filesystem and inode, never by
+//! text, since containers mount things at other paths. Every lookup here blocks, except `containing_cached`.
+
+use std::{
+    ffi::OsStr,
+    fs,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::{Component, Path, PathBuf},
+};
+
+use gpuferry_os::text::printable;
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, Statx, StatxFlags};
+
+use super::local;
+use crate::{
+    model::{Error, Result},
+    proto,
+};
+
+const IDENTITY: StatxFlags = StatxFlags::INO.union(StatxFlags::MNT_ID);
+
+pub fn named<'a>(daemon: &'a proto::Daemon, name: &str) -> Option<&'a proto::Folder> {
+    daemon.folders.iter().find(|folder| folder.name == name)
+}
+
+/// The innermost folder that holds a path, and the path beneath it.
+pub fn containing<'a>(
+    daemon: &'a proto::Daemon,
+    path: &Path,
+    write: bool,
+) -> Option<(&'a proto::Folder, PathBuf)> {
+    if daemon.folders.is_empty() {
+        return None;
+    }
+    let real = local::real_path(path).ok()?;
+    let stat = |path: &Path| rustix::fs::statx(CWD, path, AtFlags::empty(), IDENTITY).ok();
+    let exists = stat(&real).map(|stat| (real.as_path(), Some(stat)));
+    let (folder, root) =
+        innermost(daemon, exists.into_iter().chain(real.ancestors().skip(1).map(|it| (it, stat(it)))))?;
+    // A folder that is mounted read-only here must not become writable through the daemon's mount.
+    if write && rustix::fs::statvfs(root).ok()?.f_flag.contains(StatVfsMountFlags::RDONLY) {
+        return None;
+    }
+    Some((folder, beneath(root, &real)?))
+}
+
+/// [`containing`] for a read, using only the kernel's caches. `None` may just mean that the path is not
+/// cached.
+pub fn containing_cached<'a>(daemon: &'a proto::Daemon, path: &Path) -> Option<(&'a proto::Folder, PathBuf)> {
+    // A filesystem with no block device may contact its server even for a cached lookup. So this looks only
+    // inside folders on block devices, and crosses no mount point inside them.
+    let on_drives = daemon.folders.iter().filter(|folder| rustix::fs::major(folder.filesystem) != 0);
+    let tops = on_drives.map(|folder| Path::new(OsStr::from_bytes(&folder.path)));
+    let top = tops.filter(|top| path.starts_with(top)).max()?;
+    // With no links and no `..`, the path is its own real path.
+    if path.components().any(|part| part == Component::ParentDir) {
+        return None;
+    }
+    let (flags, how) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::CACHED | ResolveFlags::NO_SYMLINKS);
+    let open = |path: &Path| rustix::fs::openat2(CWD, path, flags, Mode::empty(), how).ok();
+    rustix::fs::openat2(open(top)?, beneath(top, path)?, flags, Mode::empty(), how | ResolveFlags::NO_XDEV)
+        .ok()?;
+    let stat = |path: &Path| {
+        rustix::fs::statx(open(path)?, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, IDENTITY).ok()
+    };
+    // The path itself is opened again: `beneath` drops a trailing slash, which a file must refuse.
+    let inside = path.ancestors().take_while(|it| it.starts_with(top));
+    let (folder, root) = innermost(daemon, inside.map(|it| (it, stat(it))))?;
+    Some((folder, beneath(root, path)?))
+}
+
+/// The first of a real path's ancestors that is one of the daemon's folders.
+fn innermost<'a, 'p>(
+    daemon: &'a proto::Daemon,
+    ancestors: impl Iterator<Item = (&'p Path, Option<Statx>)>,
+) -> Option<(&'a proto::Folder, &'p Path)> {
+    let mut mount = None;
+    for (ancestor, stat) in ancestors {
+        let stat = stat?;
+        // Beyond a mount point, the daemon may see another file under the same name.
+        if *mount.get_or_insert(stat.stx_mnt_id) != stat.stx_mnt_id {
+            return None;
+        }
+        let identity = (rustix::fs::makedev(stat.stx_dev_major, stat.stx_dev_minor), stat.stx_ino);
+        if let Some(folder) = daemon.folders.iter().find(|it| (it.filesystem, it.inode) == identity) {
+            return Some((folder, ancestor));
+        }
+    }
+    None
+}
+
+fn beneath(root: &Path, real: &Path) -> Option<PathBuf> {
+    Some(Path::new(if root == real { "." } else { "" }).join(real.strip_prefix(root).ok()?))
+}
+
+/// Where this process sees a path beneath a folder.
+pub fn visible_path(daemon: &proto::Daemon, name: &str, path: &Path) -> Result<PathBuf> {
+    let folder = named(daemon, name).ok_or_else(|| unknown(daemon, name))?;
+    let root = Path::new(OsStr::from_bytes(&folder.path));
+    if !fs::metadata(root).is_ok_and(|seen| (seen.dev(), seen.ino()) == (folder.filesystem, folder.inode)) {
+        return Err(Error::new(
+            libc::ENOENT,
+            format!(
+                "folder {name} is not at {} for this process; give the path where it is mounted",
+                printable(root)
+            ),
+        ));
+    }
+    let joined = root.join(path);
+    let inside = local::real_path(joined.components().as_path()).map_or_else(
+        |_| path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)),
+        |real| real.starts_with(root),
+    );
+    if path.is_absolute() || !inside {
+        return Err(Error::new(
+            libc::EACCES,
+            format!(
+                "{name}:{} leads outside its folder; use a relative path that stays inside",
+                printable(path)
+            ),
+        ));
+    }
+    Ok(joined)
+}
+
+pub fn unknown(daemon: &proto::Daemon, name: &str) -> Error {
+    let known = daemon.folders.iter().map(|folder| folder.name.as_str()).collect::<Vec<_>>().join(", ");
+    let (name, known) = (printable(name), if known.is_empty() { "no folder" } else { &known });
+    Error::new(
+        libc::ENOENT,
+        format!(
+            "unknown folder '{name}': the daemon serves {known}; for a file with a colon in its name, write ./{name}:..."
+        ),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    /// `drive` holds nothing. It makes the root seem on a drive, whatever filesystem the test runs on.
+    fn daemon(root: &Path) -> proto::Daemon {
+        let folder = |name: &str, path: &Path, seen_as: &Path| {
+            let seen = fs::metadata(path).unwrap();
+            proto::Folder {
+                name: name.into(),
+                path: seen_as.as_os_str().as_bytes().into(),
+                filesystem: seen.dev(),
+                inode: seen.ino(),
+                ..Default::default()
+            }
+        };
+        let folders = vec![
+            proto::Folder { filesystem: rustix::fs::makedev(8, 0), inode: 0, ..folder("drive", root, root) },
+            folder("outer", root, root),
+            folder("inner", &root.join("a/b"), Path::new("/mounted/elsewhere")),
+        ];
+        proto::Daemon { folders, ..Default::default() }
+    }
+
+    #[test]
+    fn the_lookup_that_cannot_block_agrees_with_the_full_one_or_gives_no_answer() {
+        let temporary = tempfile::tempdir().unwrap();
+        let root = &temporary.path().canonicalize().unwrap();
+        fs::create_dir_all(root.join("a/b")).unwrap();
+        ["f", "a/f", "a/b/f"].iter().for_each(|name| fs::write(root.join(name), "").unwrap());
+        symlink("a/b/f", root.join("link")).unwrap();
+        symlink("a/b", root.join("way")).unwrap();
+        let daemon = daemon(root);
+        let named = |held: Option<(&proto::Folder, PathBuf)>| {
+            held.map(|(folder, path)| format!("{}:{}", folder.name, path.display()))
+        };
+        for (path, expected, is_plain) in [
+            ("f", Some("outer:f"), true),
+            ("a/./f", Some("outer:a/f"), true),
+            ("a/b/f", Some("inner:f"), true),
+            ("link", Some("inner:f"), false),
+            ("way/f", Some("inner:f"), false),
+            ("a/b/../f", Some("outer:a/f"), false),
+            ("a/b/new", Some("inner:new"), false),
+            ("f/", None, false),
+        ] {
+            let (path, expected) =
+                (std::path::absolute(root.join(path)).unwrap(), expected.map(String::from));
+            assert_eq!(named(containing(&daemon, &path, false)), expected, "{path:?}");
+            // Any mount or rename on the machine can make one cached lookup fail.
+            let at_once = (0..100).find_map(|_| named(containing_cached(&daemon, &path)));
+            assert_eq!(at_once, expected.filter(|_| is_plain), "{path:?}");
+        }
+    }
+}

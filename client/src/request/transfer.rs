@@ -1,0 +1,165 @@
+//! One attempt at a transfer on one connection, and the commands that it sends.
+
+use std::sync::Arc;
+
+use futures::future::join_all;
+use gpuferry_gpu::Uuid;
+
+use super::{
+    buffers::{AccessMap, register},
+    file::Located,
+    handle,
+    placement::handle_on,
+    quota::{Quota, Quotas},
+};
+use crate::{
+    daemons::{Daemons, Target},
+    model::{
+        Buffer, Completion, FileKind, OpenFile, Result, Settings, Status, Transfer, cancellable, log_fallback,
+    },
+    proto::{self, Copier, Opening, file::Source},
+};
+
+pub(crate) struct Request<'a> {
+    pub target: &'a Target,
+    pub transfer: &'a Transfer,
+    /// Each of the transfer's buffers, once.
+    pub buffers: &'a [Buffer],
+    pub status: &'a Arc<Status>,
+    pub file: File,
+    pub filesystem: u64,
+    pub quota: Arc<Quota>,
+    /// Covers the host buffers at first. `copier::assign` adds the GPU buffers.
+    pub access: AccessMap,
+}
+
+/// A file as one daemon knows it.
+pub(crate) enum File {
+    Named(Located),
+    Handle(Arc<OpenFile>),
+}
+
+/// One transfer command: the whole of a request, or one piece of it.
+pub(crate) struct Command {
+    pub settings: Settings,
+    pub segments: Vec<proto::Segment>,
+    /// Whether the daemon's progress events apply to the whole request.
+    pub is_whole: bool,
+    /// The GPU that the client copies these host buffers to or from.
+    pub copied_to: Option<Uuid>,
+}
+
+impl Command {
+    pub fn piece(settings: Settings, segments: Vec<proto::Segment>) -> Self {
+        Self { settings, segments, is_whole: false, copied_to: None }
+    }
+}
+
+impl<'a> Request<'a> {
+    /// Finds the file and registers the host buffers. A handle may move the target to the daemon that has it open.
+    pub async fn resolve(
+        daemons: &Daemons,
+        quotas: &Quotas,
+        target: &'a mut Target,
+        transfer: &'a Transfer,
+        buffers: &'a [Buffer],
+        status: &'a Arc<Status>,
+    ) -> Result<Self> {
+        let (file, filesystem) = match &transfer.file.0 {
+            FileKind::Handle(file) if daemons.count() == 1 => {
+                (File::Handle(file.clone()), file.state.filesystem)
+            }
+            FileKind::Handle(file) => {
+                let on_target =
+                    cancellable(&status.cancel, Box::pin(handle_on(daemons, target, file))).await??;
+                (File::Handle(on_target), file.state.filesystem)
+            }
+            FileKind::Named(name) => {
+                let (file, filesystem) =
+                    Located::new(name, &target.connection, transfer.settings.writes()).await?;
+                (File::Named(file), filesystem)
+            }
+        };
+        let (connection, mut access) = (&target.connection, AccessMap::default());
+        let on_host = || buffers.iter().filter(|buffer| buffer.storage().gpu().is_none());
+        for (buffer, result) in on_host().zip(join_all(on_host().map(|it| register(connection, it))).await) {
+            access.insert(buffer, result?);
+        }
+        let quota = quotas.get(filesystem, transfer.settings.priority, &connection.limits);
+        Ok(Self { target, transfer, buffers, status, file, filesystem, quota, access })
+    }
+
+    /// The request as a single command, if its memory is all registered, on one device, and in few enough segments.
+    pub fn as_one_command(&self) -> Option<Command> {
+        if self.buffers.windows(2).any(|pair| pair[0].device() != pair[1].device()) {
+            return None;
+        }
+        let mut segments = Vec::with_capacity(self.transfer.segments.len());
+        for (file_offset, slice) in &self.transfer.segments {
+            segments.extend(self.access.segments(*file_offset, slice)?);
+        }
+        let fits = segments.len() <= self.target.connection.limits.segments as usize;
+        fits.then_some(Command {
+            settings: self.transfer.settings,
+            segments,
+            is_whole: true,
+            copied_to: None,
+        })
+    }
+
+    /// Waits for credits, sends a command, and waits for its completion. `file` is the request's own, or a
+    /// handle to the same file.
+    pub async fn send(&self, file: &File, command: Command) -> Result<Completion> {
+        let Command { settings, segments, is_whole, copied_to } = command;
+        let (connection, cancel) = (&self.target.connection, &self.status.cancel);
+        let cost_now = || {
+            let is_plain_read = !settings.writes() && !settings.cached;
+            let opening = match file {
+                File::Handle(_) => Opening::Nothing,
+                File::Named(file) if is_plain_read && file.is_in_folder(&connection.daemon()) => {
+                    Opening::FolderRead
+                }
+                File::Named(_) => Opening::Other,
+            };
+            proto::credit_cost(segments.len(), opening)
+        };
+        // Credits are taken before the file is opened, so they bound this process's descriptors too.
+        let _credits = loop {
+            let cost = cost_now();
+            let credits = async {
+                let in_quota = self.quota.credits.acquire_many(cost.min(self.quota.max_credits)).await;
+                connection.credits(settings.priority, cost).await.map(|credits| (in_quota, credits))
+            };
+            let credits = cancellable(cancel, credits).await??;
+            // A reload of the daemon's folders may have changed the cost meanwhile.
+            if cost_now() == cost {
+                break credits;
+            }
+        };
+        let purpose = settings.purpose(false);
+        let (source, permissions) = match file {
+            File::Handle(file) => (Source::Handle(handle::id(self.target, file).await?), None),
+            File::Named(file) => {
+                (Box::pin(file.send(connection, purpose)).await?, purpose.masked_permissions())
+            }
+        };
+        let transfer = proto::Transfer {
+            file: Some(proto::File { source: Some(source) }),
+            direction: settings.direction.into(),
+            segments,
+            device: String::new(),
+            route: settings.route.into(),
+            mode: settings.mode.into(),
+            priority: settings.priority.into(),
+            tuning: Some(settings.tuning),
+            strict: self.target.options().strict,
+            cached: settings.cached,
+            copy: copied_to.map_or(Copier::Auto, |_| Copier::Client).into(),
+            copy_device: copied_to.map(|gpu| gpu.to_string()).unwrap_or_default(),
+            permissions,
+        };
+        let completion = connection.transfer(transfer, is_whole.then(|| self.status.clone()), cancel).await?;
+        completion.fallbacks.iter().for_each(|fallback| log_fallback(&fallback.kind, &fallback.message));
+        Ok(completion)
+    }
+}

@@ -1,0 +1,189 @@
+//! The transport of a connection: the gRPC socket, and the side socket that carries descriptors.
+
+use std::{
+    io,
+    os::fd::{BorrowedFd, OwnedFd},
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    task::Poll,
+    time::Duration,
+};
+
+use futures::future::BoxFuture;
+use gpuferry_os::{
+    fork::keep_from_children,
+    socket::{self, PacketSocket, SocketType},
+    text::printable,
+};
+use hyper_util::rt::TokioIo;
+use prost::Message;
+use rustix::event::{PollFd, PollFlags, poll};
+use tokio::sync::mpsc;
+use tonic::{
+    Streaming,
+    transport::{Channel, Endpoint},
+};
+
+use super::connection::{Connection, SideChannel};
+use crate::{
+    model::{Error, Result},
+    proto::{self, Command, command::Kind, event, ferry_client::FerryClient, side_event},
+};
+
+const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+
+pub(crate) async fn connect(socket: &Path) -> Result<Arc<Connection>> {
+    match tokio::time::timeout(CONNECT_DEADLINE, attach(socket)).await {
+        Ok(Err(error)) if matches!(error.errno(), libc::ENOENT | libc::ECONNREFUSED) => Err(Error::new(
+            error.errno(),
+            format!("{error}; start one there with `gpuferry serve`, or name another socket"),
+        )),
+        Ok(result) => result,
+        Err(_) => Err(Error::new(
+            libc::ETIMEDOUT,
+            format!(
+                "the daemon at {} did not answer within {CONNECT_DEADLINE:?}; see its log",
+                printable(socket)
+            ),
+        )),
+    }
+}
+
+async fn attach(path: &Path) -> Result<Arc<Connection>> {
+    let mut calls = dial(path).await?;
+    let (commands, queued) = mpsc::unbounded_channel();
+    let batch_bytes = Arc::new(AtomicUsize::new(0));
+    let mut responses = calls.attach(batches(queued, batch_bytes.clone())).await?.into_inner();
+    let first = responses.message().await?.and_then(|response| response.events.into_iter().next()?.kind);
+    let Some(event::Kind::Welcome(proto::Welcome { token, daemon: Some(daemon), descriptors_only })) = first
+    else {
+        return Err(Error::new(
+            libc::EPROTO,
+            format!("{} is not a gpuferry daemon's socket", printable(path)),
+        ));
+    };
+    let (side, lifeline) = join_side(&socket::side_path(path), token).await?;
+
+    let label = |name| std::env::var(name).unwrap_or_default();
+    let labels = proto::Labels { job: label("GPUFERRY_JOB"), rank: label("RANK") };
+    let _ = commands.send(Command { id: 0, kind: Some(Kind::Labels(labels)) });
+    // A batch stops growing at this size, so that it fits the daemon's limit even with the largest transfer.
+    batch_bytes.store(daemon.limits.unwrap_or_default().message_bytes as usize / 16, Ordering::Relaxed);
+    let side = Arc::new(side);
+    let connection = Connection::new(daemon, descriptors_only, commands, calls, side.clone());
+    tokio::spawn(receive(connection.clone(), responses, side, lifeline));
+    Ok(connection)
+}
+
+/// The task that delivers the daemon's events, and ends the connection when they stop.
+async fn receive(
+    connection: Arc<Connection>,
+    mut responses: Streaming<proto::AttachResponse>,
+    side: Arc<PacketSocket>,
+    lifeline: OwnedFd,
+) {
+    let failure = loop {
+        match responses.message().await {
+            Ok(Some(response)) => response.events.into_iter().for_each(|event| connection.deliver(event)),
+            Ok(None) => break Error::lost("it closed the stream"),
+            Err(status) => break Error::broken_stream(&status),
+        }
+    };
+    drop(responses);
+    connection.lose(failure);
+    wait_until_io_stops(&side, lifeline).await;
+    connection.end();
+}
+
+/// A killed daemon's reads can still land in our memory after its socket has closed. So this waits until a
+/// live daemon reports that it has drained, or until a dead daemon's lifeline pipe closes.
+async fn wait_until_io_stops(side: &PacketSocket, lifeline: OwnedFd) {
+    loop {
+        match side.receive().await {
+            Ok(Some(packet)) if matches!(side_event(&packet.bytes), Some(side_event::Kind::Drained(_))) => {
+                return;
+            }
+            Ok(Some(_)) => {}
+            // The daemon closed with packets unread. The kernel reports that once, before the packets it
+            // sent.
+            Err(error) if error.kind() == io::ErrorKind::ConnectionReset => {}
+            Ok(None) | Err(_) => break,
+        }
+    }
+    // Poll for the hang-up and do not read: other clients share this pipe, and could write to it or
+    // change its flags.
+    let wait = move || while poll(&mut [PollFd::new(&lifeline, PollFlags::empty())], None) != Ok(1) {};
+    let _ = tokio::task::spawn_blocking(wait).await;
+}
+
+impl SideChannel for PacketSocket {
+    fn pass<'a>(&'a self, id: u64, descriptors: &'a [BorrowedFd<'a>]) -> BoxFuture<'a, io::Result<()>> {
+        let header = proto::Descriptors { token: Vec::new(), id }.encode_to_vec();
+        Box::pin(async move { self.send(&header, descriptors).await })
+    }
+}
+
+/// Opens a gRPC connection with no Attach stream.
+pub(crate) async fn dial(path: &Path) -> Result<FerryClient<Channel>> {
+    let unreachable = |error| Error::os(format!("no daemon answers at {}", printable(path)), error);
+    let stream = socket::connect(path, SocketType::STREAM)
+        .inspect(|socket| keep_from_children(socket))
+        .and_then(|socket| tokio::net::UnixStream::from_std(socket.into()));
+    // The channel must not reconnect by itself, since it might reach a different daemon.
+    let mut stream = Some(stream.map_err(unreachable)?);
+    let connector = tower::service_fn(move |_| {
+        std::future::ready(stream.take().map(TokioIo::new).ok_or("the connection has closed"))
+    });
+    let endpoint = Endpoint::from_static("http://localhost")
+        .initial_connection_window_size(proto::CONNECTION_WINDOW)
+        .initial_stream_window_size(proto::STREAM_WINDOW);
+    let channel = endpoint.connect_with_connector(connector).await;
+    Ok(FerryClient::new(channel.map_err(|error| unreachable(io::Error::other(error)))?))
+}
+
+/// Packs the commands that are queued into as few requests as the daemon's limits allow.
+fn batches(
+    mut queued: mpsc::UnboundedReceiver<Command>,
+    max_bytes: Arc<AtomicUsize>,
+) -> impl futures::Stream<Item = proto::AttachRequest> {
+    futures::stream::poll_fn(move |context| {
+        let Some(first) = std::task::ready!(queued.poll_recv(context)) else { return Poll::Ready(None) };
+        let mut bytes = first.encoded_len();
+        let mut commands = vec![first];
+        while let Some(command) = (bytes < max_bytes.load(Ordering::Relaxed)
+            && commands.len() < proto::MOST_COMMANDS)
+            .then(|| queued.try_recv().ok())
+            .flatten()
+        {
+            bytes += command.encoded_len() + 8;
+            commands.push(command);
+        }
+        Poll::Ready(Some(proto::AttachRequest { commands }))
+    })
+}
+
+fn side_event(bytes: &[u8]) -> Option<side_event::Kind> {
+    proto::SideEvent::decode(bytes).ok()?.kind
+}
+
+/// Returns the side socket and the lifeline: a pipe that closes when a dead daemon's I/O has stopped.
+async fn join_side(path: &Path, token: Vec<u8>) -> Result<(PacketSocket, OwnedFd)> {
+    let join = async {
+        let side = PacketSocket::new(
+            socket::connect(path, SocketType::SEQPACKET).inspect(|it| keep_from_children(it))?,
+        )?;
+        side.send(&proto::Descriptors { token, id: 0 }.encode_to_vec(), &[]).await?;
+        let mut answer = side.receive().await?.ok_or(io::ErrorKind::ConnectionReset)?;
+        match (side_event(&answer.bytes), answer.descriptors.pop()) {
+            (Some(side_event::Kind::Joined(_)), Some(lifeline)) => Ok((side, lifeline)),
+            (Some(side_event::Kind::Refused(why)), _) => Err(io::Error::other(why)),
+            _ => Err(io::Error::other("its answer is incomplete; this process may be out of descriptors")),
+        }
+    };
+    join.await.map_err(|error| {
+        Error::os(format!("cannot join {} (a container needs both sockets)", printable(path)), error)
+    })
+}
