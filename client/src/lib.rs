@@ -17,18 +17,13 @@
 //! connection, so its futures work on any executor.
 #![warn(missing_docs)]
 
-// The layers, from top to bottom. Each imports only those below it.
+// From top to bottom, the layers are: api, run, request, daemons, wire, model.
 mod api;
-
-mod run;
-
-mod request;
-
 mod daemons;
-
-mod wire;
-
 mod model;
+mod request;
+mod run;
+mod wire;
 
 pub use api::{Client, Control, Handle, Open, Pending, Watch, blocking};
 pub use daemons::Options;

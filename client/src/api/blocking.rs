@@ -1,12 +1,10 @@
 //! The client for code that is not `async`.
 
 use super::{Handle, Open, Pending, pending::block_on};
-use crate::{
-    daemons::Options,
-    model::{Buffer, Completion, Device, FileRef, Result, Transfer},
-    proto,
-    request::Placement,
-};
+use crate::daemons::Options;
+use crate::model::{Buffer, Completion, Device, FileRef, Result, Transfer};
+use crate::proto;
+use crate::request::Placement;
 
 /// [`crate::Client`] with methods that block. Each does the same as the method of that name there.
 #[derive(Clone)]
@@ -16,6 +14,16 @@ impl From<super::Client> for Client {
     fn from(client: super::Client) -> Self {
         Self(client)
     }
+}
+
+/// Defines methods that wait for the `async` method of the same name.
+macro_rules! forward {
+    ($($(#[$doc:meta])* fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(&self, $($argument: $type),*) $(-> $output)? {
+            block_on(self.0.$name($($argument),*))
+        }
+    )*};
 }
 
 impl Client {
@@ -34,9 +42,25 @@ impl Client {
         &self.0
     }
 
-    /// Waits for every transfer and ends the connection, even if other clones exist.
-    pub fn disconnect(&self) {
-        block_on(self.0.disconnect());
+    forward! {
+        /// Waits for every transfer and ends the connection, even if other clones exist.
+        fn disconnect();
+        /// Opens a file for many transfers.
+        fn open(open: Open) -> Result<Handle>;
+        /// The daemon that a transfer between this file and memory would go to now.
+        fn place(file: &FileRef, device: Device) -> Result<Placement>;
+        /// Registers a buffer now. Returns whether the daemon can reach it.
+        fn register(buffer: &Buffer) -> Result<bool>;
+        /// Waits until the daemon has unregistered a buffer.
+        fn release(buffer: &Buffer) -> Result<()>;
+        /// The daemon's GPUs, and which routes it can run.
+        fn describe() -> Result<proto::DescribeResponse>;
+        /// The daemon's counters.
+        fn stats() -> Result<proto::StatsResponse>;
+        /// Has the daemon store and use tuned settings for the drive behind a filesystem.
+        fn save_profile(filesystem: u64, profile: proto::Profile) -> Result<proto::SaveProfileResponse>;
+        /// The oldest unfinished work.
+        fn in_flight() -> Result<proto::InFlightResponse>;
     }
 
     /// Starts a transfer without blocking.
@@ -63,16 +87,6 @@ impl Client {
         self.run(Transfer::write(file).segment(offset, &buffer))
     }
 
-    /// Opens a file for many transfers.
-    pub fn open(&self, open: Open) -> Result<Handle> {
-        block_on(self.0.open(open))
-    }
-
-    /// The daemon that a transfer between this file and memory would go to now.
-    pub fn place(&self, file: &FileRef, device: Device) -> Result<Placement> {
-        block_on(self.0.place(file, device))
-    }
-
     /// Makes a handle's finished writes durable, and drops the file from the page cache.
     pub fn flush(&self, handle: &Handle) -> Result<()> {
         block_on(handle.flush())
@@ -86,40 +100,6 @@ impl Client {
     /// Waits for a handle's transfers and closes it. An atomic write is discarded.
     pub fn close(&self, handle: Handle) -> Result<()> {
         block_on(handle.close())
-    }
-
-    /// Registers a buffer now. Returns whether the daemon can reach it.
-    pub fn register(&self, buffer: &Buffer) -> Result<bool> {
-        block_on(self.0.register(buffer))
-    }
-
-    /// Waits until the daemon has unregistered a buffer.
-    pub fn release(&self, buffer: &Buffer) -> Result<()> {
-        block_on(self.0.release(buffer))
-    }
-
-    /// The daemon's GPUs, and which routes it can run.
-    pub fn describe(&self) -> Result<proto::DescribeResponse> {
-        block_on(self.0.describe())
-    }
-
-    /// The daemon's counters.
-    pub fn stats(&self) -> Result<proto::StatsResponse> {
-        block_on(self.0.stats())
-    }
-
-    /// Has the daemon store and use tuned settings for the drive behind a filesystem.
-    pub fn save_profile(
-        &self,
-        filesystem: u64,
-        profile: proto::Profile,
-    ) -> Result<proto::SaveProfileResponse> {
-        block_on(self.0.save_profile(filesystem, profile))
-    }
-
-    /// The oldest unfinished work.
-    pub fn in_flight(&self) -> Result<proto::InFlightResponse> {
-        block_on(self.0.in_flight())
     }
 
     /// Every completion from now on, until the daemon stops.

@@ -11,21 +11,19 @@ use gpuferry_gpu::Context;
 use tonic::{Streaming, transport::Channel};
 
 use super::{Control, Handle, Open, Pending, pending::Runner, thread::ClientThread};
-use crate::{
-    daemons::{Daemons, Destination, Options, Target, retry},
-    model::{Buffer, Completion, Device, Error, FileKind, FileRef, Name, Result, Status, Transfer},
-    proto::{self, ferry_client::FerryClient},
-    request::{
-        Placement,
-        buffers::{self, Access},
-        copier, file, handle, placement,
-    },
-    run::{
-        self,
-        ring::{self, Lookup},
-    },
-    wire,
+use crate::daemons::{Daemons, Destination, Options, Target, retry};
+use crate::model::{Buffer, Completion, Device, Error, FileRef, Name, Result, Status, Transfer};
+use crate::proto::{self, ferry_client::FerryClient};
+use crate::request::{
+    Placement,
+    buffers::{self, Access},
+    copier, file, handle, placement,
 };
+use crate::run::{
+    self,
+    ring::{self, Lookup},
+};
+use crate::wire;
 
 /// A connection to a daemon. Clones share it, and any thread may use it.
 ///
@@ -60,7 +58,7 @@ impl Client {
 
     /// Whether this client started a daemon of its own.
     pub fn is_private(&self) -> bool {
-        self.daemons().private.is_some()
+        self.daemons().first.client.private.is_some()
     }
 
     /// Starts a transfer, without blocking. Transfers submitted close together reach the daemon as
@@ -108,11 +106,8 @@ impl Client {
         let task = self.0.run(|shared| async move {
             let (daemons, open) = (&shared.daemons, &open);
             let gpu = if daemons.count() > 1 { open.device.gpu()? } else { None };
-            let name = open
-                .file
-                .name()
-                .ok_or_else(|| Error::invalid("a handle is open already; use it as it is"))?;
-            let file = &name.clone().into();
+            let is_a_handle = || Error::invalid("a handle is open already; use it as it is");
+            let file = &open.file.name().ok_or_else(is_a_handle)?.clone().into();
             let call =
                 |target| async move { handle::open(&target, file, open.purpose(), open.expected_size).await };
             retry(daemons, placement::destination(daemons, &open.file, gpu).await?, call).await
@@ -166,12 +161,7 @@ impl Client {
         let task = self.0.run(|shared| async move {
             let Some(gpu) = device.gpu()? else { return Ok(false) };
             let target = shared.daemons.for_memory(Some(gpu)).await?;
-            let filesystem = match &file.0 {
-                FileKind::Handle(file) => file.state.filesystem,
-                FileKind::Named(name) => {
-                    file::filesystem(name, &shared.daemons.description_for(name.folder())).await?
-                }
-            };
+            let filesystem = file::filesystem(&file, &shared.daemons.description_for(file.folder())).await?;
             Ok(copier::gds_is_possible(&target, gpu.uuid(), filesystem).await)
         });
         task.await
@@ -224,18 +214,18 @@ impl Client {
     }
 
     async fn save(&self, request: proto::SaveProfileRequest) -> Result<proto::SaveProfileResponse> {
-        let save = async |daemon| {
-            let call = move |target: Target| async move {
+        let task = self.0.run(move |shared| async move {
+            let save = |target: Target| async move {
                 let mut saved = target.connection.calls()?.save_profile(request).await?.into_inner();
                 saved.error.take().map_or(Ok(saved), |error| Err(error.into()))
             };
-            self.0.call(daemon, call).await
-        };
-        let mut saved = save(0).await;
-        for daemon in Vec::from_iter(self.daemons().links().skip(1).map(|link| link.index)) {
-            saved = saved.or(save(daemon).await);
-        }
-        saved
+            let mut saved = retry(&shared.daemons, Destination::Daemon(0), save).await;
+            for index in Vec::from_iter(shared.daemons.links().skip(1).map(|link| link.index)) {
+                saved = saved.or(retry(&shared.daemons, Destination::Daemon(index), save).await);
+            }
+            saved
+        });
+        task.await
     }
 
     /// Every completion of this user from now on; for root and operators, everyone's. It ends with the daemons.
@@ -267,16 +257,12 @@ impl Client {
     }
 
     /// Makes a gRPC call to the first daemon.
-    async fn query<
-        T: Send + 'static,
+    async fn query<T: Send + 'static, F>(&self, call: fn(FerryClient<Channel>) -> F) -> Result<T>
+    where
         F: Future<Output = tonic::Result<tonic::Response<T>>> + Send + 'static,
-    >(
-        &self,
-        call: fn(FerryClient<Channel>) -> F,
-    ) -> Result<T> {
-        self.0
-            .call(0, move |target| async move { Ok(call(target.connection.calls()?).await?.into_inner()) })
-            .await
+    {
+        let call = move |to: Target| async move { Ok(call(to.connection.calls()?).await?.into_inner()) };
+        self.0.run(|shared| async move { retry(&shared.daemons, Destination::Daemon(0), call).await }).await
     }
 
     fn daemons(&self) -> &Daemons {

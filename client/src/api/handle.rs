@@ -3,12 +3,10 @@
 use std::sync::Arc;
 
 use super::thread::ClientThread;
-use crate::{
-    daemons::{Destination, Target, retry},
-    model::{Device, FileKind, FileRef, OpenFile, Purpose, Result},
-    proto::{self, WriteMode, command::Kind},
-    request::handle,
-};
+use crate::daemons::{Destination, Target, retry};
+use crate::model::{Device, FileKind, FileRef, OpenFile, Purpose, Result};
+use crate::proto::{self, WriteMode, command::Kind};
+use crate::request::handle;
 
 /// How to open a file, to give to [`Client::open`](crate::Client::open).
 #[derive(Debug, Clone)]

@@ -9,10 +9,8 @@ use std::{
 use tokio::{sync::oneshot, task::JoinHandle};
 
 use super::thread::ClientThread;
-use crate::{
-    model::{Completion, Error, Result, Status},
-    run::ring::{ReadId, Ring},
-};
+use crate::model::{Completion, Error, Result, Status};
+use crate::run::ring::{ReadId, Ring};
 
 /// Waits for one of this crate's futures. If the caller is a tokio task, its cooperative budget is ignored,
 /// since an exhausted budget would stall the wait forever.

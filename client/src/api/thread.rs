@@ -7,11 +7,9 @@ use parking_lot::RwLock;
 use tokio::{runtime, sync::oneshot, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
-use crate::{
-    daemons::{self, Destination, Options, Target},
-    model::{Error, Result},
-    run::Shared,
-};
+use crate::daemons::{self, Options};
+use crate::model::{Error, Result, error};
+use crate::run::Shared;
 
 /// The size of the pool that opens files, copies staged memory and waits for GPUs.
 const BLOCKING_THREADS: usize = 32;
@@ -49,7 +47,7 @@ impl ClientThread {
             .map_err(failed)?;
         // If this future is dropped, the thread must close instead of waiting for a client that never exists.
         let close_if_dropped = closing.drop_guard();
-        let shared = connected.await.map_err(|_| Error::new(libc::EIO, "the client's thread ended"))??;
+        let shared = connected.await.map_err(|_| error!(EIO, "the client's thread ended"))??;
         close_if_dropped.disarm();
         let (thread, generation) = (Some(thread), Generation::current());
         Ok(Arc::new(Self { shared, runtime: handle, accepts_tasks: true.into(), exited, thread, generation }))
@@ -82,18 +80,6 @@ impl ClientThread {
         task: impl FnOnce(Arc<Shared>) -> F,
     ) -> Result<T> {
         self.spawn(task).ok_or_else(Error::closed)?.await?
-    }
-
-    /// Runs a call on the daemon with this index, and again if that daemon restarts during it.
-    pub async fn call<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
-        &self,
-        daemon: usize,
-        call: impl Fn(Target) -> F + Send + 'static,
-    ) -> Result<T> {
-        self.run(
-            |shared| async move { daemons::retry(&shared.daemons, Destination::Daemon(daemon), call).await },
-        )
-        .await
     }
 }
 

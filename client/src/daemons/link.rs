@@ -1,7 +1,7 @@
 //! A client's link to one daemon, which replaces its connection each time the daemon restarts.
 
 use std::{
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -9,25 +9,24 @@ use std::{
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 
-use super::Options;
-use crate::{
-    model::{Error, Result},
-    proto,
-    wire::Connection,
-};
+use super::{Options, private::PrivateDaemon};
+use crate::model::{Error, Result, error};
+use crate::proto;
+use crate::wire::Connection;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
-pub(crate) trait Connector: Send + Sync {
-    fn connect<'a>(&'a self, socket: &'a Path) -> BoxFuture<'a, Result<Arc<Connection>>>;
-}
+/// Connects to the daemon at a socket.
+pub(crate) type Connector = Box<dyn Fn(PathBuf) -> BoxFuture<'static, Result<Arc<Connection>>> + Send + Sync>;
 
 /// What all the links of one client share.
 pub(crate) struct ClientConfig {
     /// Unique among this process's clients.
     pub id: u64,
     pub options: Options,
-    pub connector: Arc<dyn Connector>,
+    pub connect: Connector,
+    /// The daemon that the client started for itself, if it found no other.
+    pub private: Option<PrivateDaemon>,
 }
 
 pub(crate) struct Link {
@@ -60,13 +59,8 @@ impl Target {
 }
 
 impl Link {
-    pub fn new(
-        client: Arc<ClientConfig>,
-        index: usize,
-        socket: PathBuf,
-        connection: Arc<Connection>,
-    ) -> Arc<Self> {
-        Arc::new(Self { client, index, socket, current: connection.into(), reconnecting: None.into() })
+    pub fn new(client: Arc<ClientConfig>, index: usize, socket: PathBuf, first: Arc<Connection>) -> Self {
+        Self { client, index, socket, current: first.into(), reconnecting: None.into() }
     }
 
     /// The latest connection, which may have been lost.
@@ -98,8 +92,8 @@ impl Link {
             if let Some((when, error)) = &*last_failure
                 && deadline.is_some_and(|deadline| *when > deadline)
             {
-                let message = format!("{}, and it was not back within {timeout:?}: {error}", lost.failure());
-                return Err(Error::new(libc::ECONNRESET, message));
+                let loss = lost.failure();
+                return Err(error!(ECONNRESET, "{loss}, and it was not back within {timeout:?}: {error}"));
             }
             if let Err(error) = self.replace(lost).await {
                 tokio::time::sleep(RETRY_INTERVAL).await;
@@ -110,7 +104,10 @@ impl Link {
     }
 
     async fn replace(&self, lost: &Connection) -> Result<()> {
-        *self.current.lock() = self.client.connector.connect(&self.socket).await?;
+        if let Some(private) = &self.client.private {
+            private.start(&self.client.options.daemon_command).await?;
+        }
+        *self.current.lock() = (self.client.connect)(self.socket.clone()).await?;
         tracing::warn!("{}; connected again", lost.failure());
         Ok(())
     }

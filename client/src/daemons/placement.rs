@@ -19,11 +19,9 @@ use super::{
     link::{ClientConfig, Connector, Link, Target},
     private::PrivateDaemon,
 };
-use crate::{
-    model::{Error, Result, fall_back},
-    proto,
-    wire::Connection,
-};
+use crate::model::{Error, Result, fall_back};
+use crate::proto;
+use crate::wire::Connection;
 
 /// A daemon that did not answer is not tried again for this long.
 const BACKOFF: Duration = Duration::from_secs(1);
@@ -32,12 +30,12 @@ const BACKOFF: Duration = Duration::from_secs(1);
 pub(crate) struct Daemons {
     /// The daemon that the client found when it connected. Its index is 0.
     pub first: Arc<Link>,
-    pub private: Option<Arc<PrivateDaemon>>,
     candidates: Vec<Arc<Candidate>>,
     rankings: Mutex<HashMap<Near, Arc<[usize]>>>,
 }
 
 /// A daemon that the client connects to on first use.
+#[derive(Default)]
 struct Candidate {
     socket: PathBuf,
     link: OnceLock<Arc<Link>>,
@@ -46,7 +44,7 @@ struct Candidate {
     failed: Mutex<Option<(Instant, Error)>>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(PartialEq, Eq, Hash)]
 enum Near {
     Gpu(Uuid),
     Filesystem(u64),
@@ -65,26 +63,28 @@ pub(crate) fn gpu_node(gpu: Gpu) -> Option<u32> {
 }
 
 impl Daemons {
+    /// `first` is a connection to the first of the sockets.
     pub(super) fn new(
         options: Options,
-        connector: Arc<dyn Connector>,
-        (socket, connection): (PathBuf, Arc<Connection>),
-        others: Vec<PathBuf>,
+        connect: Connector,
+        private: Option<PrivateDaemon>,
+        sockets: Vec<PathBuf>,
+        first: Arc<Connection>,
     ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let client = ClientConfig { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), options, connector };
-        let first = Link::new(client.into(), 0, socket.clone(), connection);
-        let new =
-            |socket, link| Arc::new(Candidate { socket, link, connecting: ().into(), failed: None.into() });
-        let mut candidates = vec![new(socket, OnceLock::from(first.clone()))];
-        candidates.extend(others.into_iter().map(|socket| new(socket, OnceLock::new())));
-        Self { first, private: None, candidates, rankings: Mutex::default() }
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let client = Arc::new(ClientConfig { id, options, connect, private });
+        let candidate = |socket| Arc::new(Candidate { socket, ..Default::default() });
+        let candidates = Vec::from_iter(sockets.into_iter().map(candidate));
+        let first = Arc::new(Link::new(client, 0, candidates[0].socket.clone(), first));
+        candidates[0].link.get_or_init(|| first.clone());
+        Self { first, candidates, rankings: Mutex::default() }
     }
 
     /// Closes every connection, and then stops a private daemon.
     pub async fn close(&self) {
         futures::future::join_all(self.links().map(async |link| link.current().close().await)).await;
-        if let Some(private) = &self.private {
+        if let Some(private) = &self.first.client.private {
             private.stop().await;
         }
     }
@@ -179,11 +179,11 @@ impl Daemons {
 
     /// Falls back to a daemon that is not the nearest. Strict mode refuses.
     pub fn detour(&self, index: usize, why: &str) -> Result<Target> {
-        let (link, kind) = (self.link(index), "remote_daemon");
-        let message =
-            format!("using the daemon at {} and not the nearest, since {why}", printable(&link.socket));
-        fall_back(link.client.options.strict, kind, &message)?;
-        Ok(Target { detour: Some(proto::Fallback { kind: kind.into(), message }), ..Target::new(link) })
+        let mut target = Target::new(self.link(index));
+        let socket = printable(&target.link.socket);
+        let message = format!("using the daemon at {socket} and not the nearest, since {why}");
+        target.detour = Some(fall_back(target.options().strict, "remote_daemon", message)?);
+        Ok(target)
     }
 
     /// Once a daemon has failed to answer, it is tried again only in the background.
@@ -213,10 +213,9 @@ impl Candidate {
         }
         let result = match self.link.get() {
             Some(link) => link.try_reconnect().await.map(|()| link.clone()),
-            None => client.connector.connect(&self.socket).await.map(|connection| {
-                self.link
-                    .get_or_init(|| Link::new(client.clone(), index, self.socket.clone(), connection))
-                    .clone()
+            None => (client.connect)(self.socket.clone()).await.map(|first| {
+                let link = Link::new(client.clone(), index, self.socket.clone(), first);
+                self.link.get_or_init(|| link.into()).clone()
             }),
         };
         *self.failed.lock() = result.as_ref().err().map(|error| (Instant::now(), error.clone()));

@@ -8,10 +8,8 @@ use std::{
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
-    sync::Arc,
 };
 
-use futures::future::BoxFuture;
 use gpuferry_os::{
     socket::{abstract_name, address, kernel_identifies_peers, side_path},
     text::printable,
@@ -19,53 +17,38 @@ use gpuferry_os::{
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
-use super::link::Connector;
-use crate::{
-    model::{Error, Result},
-    wire::{self, Connection},
-};
+use crate::model::{Error, Result, error};
 
 pub(crate) struct PrivateDaemon {
-    /// The program and its first arguments.
-    command: Vec<OsString>,
+    pub socket: PathBuf,
     process: Mutex<Option<Process>>,
 }
 
 impl PrivateDaemon {
-    pub fn new(command: &[OsString]) -> Self {
-        Self { command: command.into(), process: None.into() }
-    }
-
     /// Picks an abstract socket, so that even a killed daemon leaves no file. Anyone can connect to one, so
     /// if the kernel cannot identify peers, this picks a file that only this user may open.
-    pub fn new_socket() -> PathBuf {
+    pub fn new() -> Self {
         let name = format!("gpuferry-{:032x}", rand::random::<u128>());
-        if kernel_identifies_peers().unwrap_or(false) {
-            return format!("@{name}").into();
-        }
         let is_usable = |path: &PathBuf| path.is_absolute() && address(&side_path(path)).is_ok();
-        Some(env::temp_dir().join(&name)).filter(is_usable).unwrap_or_else(|| Path::new("/tmp").join(name))
+        let socket = match kernel_identifies_peers() {
+            Ok(true) => format!("@{name}").into(),
+            _ => Some(env::temp_dir().join(&name)).filter(is_usable).unwrap_or(Path::new("/tmp").join(name)),
+        };
+        Self { socket, process: None.into() }
+    }
+
+    /// Starts a process in place of any earlier one, and waits until it listens.
+    pub async fn start(&self, command: &[OsString]) -> Result<()> {
+        self.stop().await;
+        let (command, socket) = (command.to_vec(), self.socket.clone());
+        *self.process.lock() = Some(spawn_blocking(move || Process::start(&command, socket)).await??);
+        Ok(())
     }
 
     /// Waits on a pool thread, since the client's thread must keep serving the socket meanwhile.
     pub async fn stop(&self) {
         let process = self.process.lock().take();
         let _ = spawn_blocking(move || drop(process)).await;
-    }
-}
-
-impl Connector for PrivateDaemon {
-    /// Starts a new process, in place of any earlier one, and connects to it.
-    fn connect<'a>(&'a self, socket: &'a Path) -> BoxFuture<'a, Result<Arc<Connection>>> {
-        let (old, command, path) = (self.process.lock().take(), self.command.clone(), socket.into());
-        let restart = move || {
-            drop(old);
-            Process::start(&command, path)
-        };
-        Box::pin(async move {
-            *self.process.lock() = Some(spawn_blocking(restart).await??);
-            wire::connect(socket).await
-        })
     }
 }
 
@@ -76,7 +59,6 @@ struct Process {
 }
 
 impl Process {
-    /// Starts the daemon and waits until it listens.
     fn start(command: &[OsString], socket: PathBuf) -> Result<Self> {
         let (program, arguments) = command
             .split_first()
@@ -92,22 +74,17 @@ impl Process {
             .process_group(0)
             .spawn()
             .map_err(|error| {
-                let remedy = "put gpuferry on PATH or name it in GPUFERRY_BIN";
-                Error::os(
-                    format!("cannot start {} as a private daemon ({remedy})", printable(&program)),
-                    error,
-                )
+                let (program, remedy) =
+                    (printable(&program), "put gpuferry on PATH or name it in GPUFERRY_BIN");
+                Error::os(format!("cannot start {program} as a private daemon ({remedy})"), error)
             })?;
         child.stdin.iter().for_each(gpuferry_os::fork::keep_from_children);
         let mut daemon = Self { child, socket };
         let ready = daemon.child.stdout.take().and_then(|stdout| BufReader::new(stdout).lines().next()?.ok());
-        match ready {
-            Some(_) => Ok(daemon),
-            None => Err(Error::new(
-                libc::ECHILD,
-                "the private daemon did not start; its message is on standard error",
-            )),
-        }
+        ready.ok_or_else(|| {
+            error!(ECHILD, "the private daemon did not start; its message is on standard error")
+        })?;
+        Ok(daemon)
     }
 }
 

@@ -5,7 +5,6 @@ use std::{
     collections::{HashMap, HashSet},
     io,
     os::fd::BorrowedFd,
-    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -19,16 +18,16 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Daemons, Destination, Options, Target, link::Connector, retry, retry::MAX_ATTEMPTS};
-use crate::{
-    model::{
-        Buffer, Completion, Device, Error, FileKind, FileRef, OpenFile, Purpose, Result, Status, Transfer,
-    },
-    proto::{self, command::Kind, event, ferry_client::FerryClient, file::Source, register_buffer::Memory},
-    request::{buffers, handle},
-    run::{self, Shared, ring},
-    wire::{Connection, SideChannel},
+use super::{Daemons, Destination, Options, Target, retry, retry::MAX_ATTEMPTS};
+use crate::model::{
+    Buffer, Completion, Device, Error, FileKind, FileRef, OpenFile, Purpose, Result, Status, Transfer,
 };
+use crate::proto::{
+    self, command::Kind, event, ferry_client::FerryClient, file::Source, register_buffer::Memory,
+};
+use crate::request::{buffers, handle};
+use crate::run::{self, Shared, ring};
+use crate::wire::{Connection, SideChannel};
 
 const SEEDS: u64 = 400;
 const STEPS: usize = 300;
@@ -82,36 +81,34 @@ struct Host {
     refuse_next: Mutex<bool>,
 }
 
-impl Connector for Host {
-    fn connect<'a>(&'a self, _: &'a Path) -> BoxFuture<'a, Result<Arc<Connection>>> {
-        Box::pin(async {
-            yield_now().await;
-            if std::mem::take(&mut *self.refuse_next.lock()) {
-                return Err(Error::new(libc::ECONNREFUSED, "not back yet"));
-            }
-            let limits = proto::Limits { credits: 32, segments: 16, ..Default::default() };
-            let daemon = proto::Daemon { limits: Some(limits), ..Default::default() };
-            let no_calls = tower::service_fn(|_| {
-                std::future::ready(Err::<hyper_util::rt::TokioIo<tokio::io::DuplexStream>, _>("no calls"))
-            });
-            let calls = tonic::transport::Endpoint::from_static("http://localhost")
-                .connect_with_connector_lazy(no_calls);
-            let ((sender, commands), passed) = (mpsc::unbounded_channel(), Arc::<Passed>::default());
-            let connection = Connection::new(daemon, false, sender, FerryClient::new(calls), passed.clone());
-            let (unanswered, cancelled, held) = Default::default();
-            let stream =
-                Stream { connection: connection.clone(), commands, passed, unanswered, cancelled, held };
-            self.streams.lock().push(stream);
-            Ok(connection)
-        })
+impl Host {
+    async fn connect(self: Arc<Self>) -> Result<Arc<Connection>> {
+        yield_now().await;
+        if std::mem::take(&mut *self.refuse_next.lock()) {
+            return Err(Error::new(libc::ECONNREFUSED, "not back yet"));
+        }
+        let limits = proto::Limits { credits: 32, segments: 16, ..Default::default() };
+        let daemon = proto::Daemon { limits: Some(limits), ..Default::default() };
+        let no_calls = tower::service_fn(|_| {
+            std::future::ready(Err::<hyper_util::rt::TokioIo<tokio::io::DuplexStream>, _>("no calls"))
+        });
+        let calls =
+            tonic::transport::Endpoint::from_static("http://localhost").connect_with_connector_lazy(no_calls);
+        let ((sender, commands), passed) = (mpsc::unbounded_channel(), Arc::<Passed>::default());
+        let connection = Connection::new(daemon, false, sender, FerryClient::new(calls), passed.clone());
+        let (unanswered, cancelled, held) = Default::default();
+        let stream = Stream { connection: connection.clone(), commands, passed, unanswered, cancelled, held };
+        self.streams.lock().push(stream);
+        Ok(connection)
     }
 }
 
 async fn client_of(host: &Arc<Host>, daemons: usize) -> Arc<Shared> {
     let options = Options { strict: false, reconnect: Duration::from_secs(60), ..Options::at("0") };
-    let first = ("0".into(), host.connect(Path::new("0")).await.unwrap());
-    let others = (1..daemons).map(|index| index.to_string().into()).collect();
-    let daemons = Daemons::new(options, host.clone(), first, others);
+    let (host, first) = (host.clone(), host.clone().connect().await.unwrap());
+    let connect = Box::new(move |_| Box::pin(host.clone().connect()) as _);
+    let sockets = (0..daemons).map(|index| index.to_string().into()).collect();
+    let daemons = Daemons::new(options, connect, None, sockets, first);
     // A search for a folder that no daemon serves connects to all of them.
     assert!(!daemons.any_serves("none").await);
     Arc::new(Shared::new(daemons, CancellationToken::new()))

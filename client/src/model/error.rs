@@ -19,6 +19,14 @@ pub struct Error {
     completion: Option<Box<Completion>>,
 }
 
+/// An [`Error`] from the name of an errno and a format string.
+macro_rules! error {
+    ($errno:ident, $($message:tt)*) => {
+        $crate::model::Error::new(libc::$errno, format!($($message)*))
+    };
+}
+pub(crate) use error;
+
 impl Error {
     pub(crate) fn new(errno: i32, message: impl Into<String>) -> Self {
         Self { errno, message: message.into(), file_size: None, is_daemon_lost: false, completion: None }
@@ -38,6 +46,10 @@ impl Error {
 
     pub(crate) fn no_path() -> Self {
         Self::invalid("an open file has no path")
+    }
+
+    pub(crate) fn route_cannot_run(route: proto::Route, why: &str) -> Self {
+        Self::new(libc::EOPNOTSUPP, format!("the {route} route cannot run, since {why}; the auto route can"))
     }
 
     pub(crate) fn closed() -> Self {

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use parking_lot::Mutex;
 
-use super::{Error, Result};
+use super::{Result, error};
+use crate::proto;
 
 /// Logs each kind of fallback once per process.
 pub(crate) fn log_fallback(kind: &str, message: &str) {
@@ -18,10 +19,10 @@ pub(crate) fn log_fallback(kind: &str, message: &str) {
 }
 
 /// Logs a fallback of the client's own, or refuses it in strict mode.
-pub(crate) fn fall_back(strict: bool, kind: &str, message: &str) -> Result<()> {
+pub(crate) fn fall_back(strict: bool, kind: &str, message: String) -> Result<proto::Fallback> {
     if strict {
-        return Err(Error::new(libc::EOPNOTSUPP, format!("strict mode forbids this fallback: {message}")));
+        return Err(error!(EOPNOTSUPP, "strict mode forbids this fallback: {message}"));
     }
-    log_fallback(kind, message);
-    Ok(())
+    log_fallback(kind, &message);
+    Ok(proto::Fallback { kind: kind.into(), message })
 }

@@ -11,12 +11,11 @@ mod status;
 mod transfer;
 
 pub use buffer::*;
-pub use completion::{Completion, Timing};
-pub use error::{Error, Result};
+pub use completion::*;
+pub use error::*;
 pub(crate) use fallback::{fall_back, log_fallback};
 pub use file::*;
 pub(crate) use gpu_queue::GpuQueue;
 pub(crate) use lease::{Lease, Release, Resource};
 pub(crate) use status::{Status, cancellable};
-pub(crate) use transfer::Settings;
-pub use transfer::Transfer;
+pub use transfer::*;

@@ -3,11 +3,9 @@
 use std::{collections::HashMap, os::fd::AsFd, sync::Arc};
 
 use super::import::{Unregistered, add_part, import};
-use crate::{
-    model::{Buffer, Location, Registration, Result, Slice, Storage},
-    proto::{self, register_buffer::Memory},
-    wire::Connection,
-};
+use crate::model::{Buffer, Location, Registration, Result, Slice, Storage};
+use crate::proto::{self, register_buffer::Memory};
+use crate::wire::Connection;
 
 /// How a buffer's bytes reach a daemon.
 pub(crate) enum Access {

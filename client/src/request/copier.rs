@@ -9,41 +9,33 @@ use super::{
     buffers::{Access, register_current},
     choice::Work,
 };
-use crate::{
-    daemons::Target,
-    model::{Buffer, Error, GpuMemory, Result, Transfer, cancellable},
-    proto::{self, Availability, Copier, Direction, Route},
-    wire::Connection,
-};
+use crate::daemons::Target;
+use crate::model::{Buffer, Error, GpuMemory, Result, Transfer, cancellable, error};
+use crate::proto::{self, Availability, Copier, Direction, Route};
+use crate::wire::{Connection, OfferKey};
 
 /// PyTorch maps its expandable segments in chunks of this size.
 const USUAL_CHUNK: u64 = 20 << 20;
 
 /// What the daemon says it can copy. One that is too old to answer counts as having measured nothing.
-async fn offer(
-    connection: &Connection,
-    gpu: Uuid,
-    filesystem: u64,
-    direction: Direction,
-) -> Arc<proto::DescribeCopyResponse> {
+async fn offer(connection: &Connection, key: OfferKey) -> Arc<proto::DescribeCopyResponse> {
     let ask = async {
-        let request =
-            proto::DescribeCopyRequest { gpu: gpu.to_string(), filesystem, direction: direction.into() };
+        let (gpu, filesystem, direction) = (key.0.to_string(), key.1, key.2.into());
+        let request = proto::DescribeCopyRequest { gpu, filesystem, direction };
         Some(connection.calls().ok()?.describe_copy(request).await.ok()?.into_inner())
     };
-    connection.copy_info.offer((gpu, filesystem, direction), ask).await
+    connection.copy_info.offer(key, ask).await
 }
 
 /// Whether a large read might go by `gds`, as far as is known.
 pub(crate) async fn gds_is_possible(target: &Target, gpu: Uuid, filesystem: u64) -> bool {
-    let is_refused = |sharing| target.connection.copy_info.refusal(gpu, sharing).is_some();
-    if is_refused(Sharing::Handle)
-        || is_refused(Sharing::Descriptors)
+    let is_refused = |&sharing| target.connection.copy_info.refusal(gpu, sharing).is_some();
+    if [Sharing::Handle, Sharing::Descriptors].iter().any(is_refused)
         || target.options().copy == Copier::Client
     {
         return false;
     }
-    let offer = offer(&target.connection, gpu, filesystem, Direction::Read).await;
+    let offer = offer(&target.connection, (gpu, filesystem, Direction::Read)).await;
     offer.refusal.is_empty() && offer.gds() != Availability::Unusable
 }
 
@@ -118,7 +110,8 @@ pub(crate) async fn assign(request: &mut Request<'_>) -> Result<Option<&'static 
     let mut why_daemon = None;
     for (gpu, buffers) in by_gpu {
         if asked == Copier::Auto {
-            let choice = choose(connection, transfer, gpu, filesystem, &buffers);
+            let work = work_of(connection, transfer, &buffers);
+            let choice = choose(connection, work, (gpu, filesystem, transfer.settings.direction));
             match cancellable(&status.cancel, choice).await? {
                 Ok(why) => why_daemon = Some(why),
                 Err(why) => {
@@ -135,34 +128,24 @@ pub(crate) async fn assign(request: &mut Request<'_>) -> Result<Option<&'static 
     }
 
     match access.why_staged(buffers, true).filter(|_| asked == Copier::Daemon) {
-        Some(why) => Err(Error::new(
-            libc::EOPNOTSUPP,
-            match route {
-                Route::Auto => format!("the daemon cannot copy, since {why}; set copy to auto or client"),
-                _ => format!("the {route} route cannot run, since {why}; the auto route can"),
-            },
-        )),
         None => Ok(why_daemon),
+        Some(why) if route != Route::Auto => Err(Error::route_cannot_run(route, why)),
+        Some(why) => {
+            Err(error!(EOPNOTSUPP, "the daemon cannot copy, since {why}; set copy to auto or client"))
+        }
     }
 }
 
 /// `Ok` with the reason if the daemon should copy, and `Err` with the reason if the client should.
-async fn choose(
-    connection: &Arc<Connection>,
-    transfer: &Transfer,
-    gpu: Uuid,
-    filesystem: u64,
-    buffers: &[(&Buffer, &GpuMemory)],
-) -> Result<&'static str, Arc<str>> {
-    let work = work_of(connection, transfer, buffers);
+async fn choose(connection: &Connection, work: Work, key: OfferKey) -> Result<&'static str, Arc<str>> {
     let (copier, why) = match work.obvious_choice() {
         Some(choice) => choice,
         None => {
-            let offer = offer(connection, gpu, filesystem, transfer.settings.direction).await;
+            let offer = offer(connection, key).await;
             if !offer.refusal.is_empty() {
                 return Err(format!("the daemon cannot use the GPU: {}", offer.refusal).into());
             }
-            work.choose(&offer, connection.copy_info.missed_savings.lock().entry(gpu).or_default())
+            work.choose(&offer, connection.copy_info.missed_savings.lock().entry(key.0).or_default())
         }
     };
     if copier == Copier::Daemon { Ok(why) } else { Err(why.into()) }

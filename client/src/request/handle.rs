@@ -3,12 +3,10 @@
 use std::sync::Arc;
 
 use super::file::Located;
-use crate::{
-    daemons::Target,
-    model::{Error, Lease, OpenFile, Purpose, Resource, Result},
-    proto::{self, Direction, WriteMode, command::Kind},
-    wire::Connection,
-};
+use crate::daemons::Target;
+use crate::model::{Error, Lease, OpenFile, Purpose, Resource, Result, error};
+use crate::proto::{self, Direction, WriteMode, command::Kind};
+use crate::wire::Connection;
 
 pub(crate) async fn open(
     target: &Target,
@@ -55,7 +53,7 @@ fn identity(state: proto::FileState) -> impl PartialEq {
 
 /// The same file, opened on another daemon. Writes must stay with the daemon that will commit them.
 pub(super) async fn open_on_other_daemon(target: &Target, file: &OpenFile) -> Result<Arc<OpenFile>> {
-    let refused = |why| Error::new(libc::ESTALE, format!("{} {why}", file.name));
+    let refused = |why| error!(ESTALE, "{} {why}", file.name);
     if file.purpose.write.is_some() {
         return Err(refused("was opened to write without naming this device"));
     }
@@ -77,16 +75,13 @@ pub(super) async fn open_on_other_daemon(target: &Target, file: &OpenFile) -> Re
 /// The handle's id on a connection. After a restart this reopens the file, and checks that it is the same.
 pub(crate) async fn id(target: &Target, file: &OpenFile) -> Result<u64> {
     if file.client != target.link.client.id {
-        return Err(Error::new(
-            libc::EBADF,
-            "the handle belongs to another client; open the file with this one",
-        ));
+        return Err(error!(EBADF, "the handle belongs to another client; open the file with this one"));
     }
-    let stale = |why| Error::new(libc::ESTALE, format!("the daemon restarted, and {} {why}", file.name));
+    let stale = |why| error!(ESTALE, "the daemon restarted, and {} {why}", file.name);
     let mut current = file.lease.lock().await;
     match &*current {
         Some(lease) if lease.is_on(&target.connection) => return Ok(lease.id),
-        None => return Err(Error::new(libc::EBADF, format!("{} has been closed; open it again", file.name))),
+        None => return Err(error!(EBADF, "{} has been closed; open it again", file.name)),
         Some(_) if file.purpose.write == Some(WriteMode::Atomic) => {
             return Err(stale("lost its unfinished atomic write; write it again"));
         }

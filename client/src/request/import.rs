@@ -6,11 +6,9 @@ use gpuferry_gpu::{Chunk, DeviceRange, Sharing};
 use gpuferry_os::socket::MAX_DESCRIPTORS;
 use tokio::task::spawn_blocking;
 
-use crate::{
-    model::{Error, GpuMemory, Registration, Result, Storage},
-    proto::{self, command::Kind, register_buffer::Memory},
-    wire::Connection,
-};
+use crate::model::{Error, GpuMemory, Registration, Result, Storage};
+use crate::proto::{self, command::Kind, register_buffer::Memory};
+use crate::wire::Connection;
 
 /// Why a buffer was not registered.
 pub(super) enum Unregistered {
@@ -32,14 +30,8 @@ enum Failure {
     Daemon(Error),
 }
 
-impl From<gpuferry_gpu::Error> for Failure {
-    fn from(error: gpuferry_gpu::Error) -> Self {
-        Self::Export(error.into())
-    }
-}
-
-impl From<tokio::task::JoinError> for Failure {
-    fn from(error: tokio::task::JoinError) -> Self {
+impl<E: Into<Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
         Self::Export(error.into())
     }
 }
@@ -68,11 +60,8 @@ pub(super) async fn import(
         Sharing::Handle => by_handle(connection, storage, range).await,
         Sharing::Descriptors => by_descriptors(connection, storage, range).await,
     };
-    let failure = match result {
-        Ok(registration) => {
-            connection.copy_info.note_import(gpu, sharing);
-            return Ok(registration);
-        }
+    let failure = match result.inspect(|_| connection.copy_info.note_import(gpu, sharing)) {
+        Ok(registration) => return Ok(registration),
         Err(failure) => failure,
     };
     let (Failure::Export(error) | Failure::Daemon(error)) = &failure;
@@ -125,17 +114,12 @@ async fn by_descriptors(
         let length = end.min(base + sizes.iter().sum::<u64>()) - start;
         let memory =
             proto::GpuChunks { uuid: uuid.clone(), descriptors, sizes, offset: start - base, length };
-        add_part(connection, &mut registration, Memory::GpuChunks(memory), length).await.map_err(
-            |error| {
-                // An older daemon does not know this kind of memory, and refuses the command as empty.
-                let is_unknown = error.errno() == libc::EINVAL;
-                Failure::Daemon(if is_unknown {
-                    Error::new(libc::EOPNOTSUPP, error.to_string())
-                } else {
-                    error
-                })
-            },
-        )?;
+        let added = add_part(connection, &mut registration, Memory::GpuChunks(memory), length).await;
+        added.map_err(|error| match error.errno() {
+            // An older daemon does not know this kind of memory, and refuses the command as empty.
+            libc::EINVAL => Failure::Daemon(Error::new(libc::EOPNOTSUPP, error.to_string())),
+            _ => Failure::Daemon(error),
+        })?;
         start += length;
     }
     Ok(registration)

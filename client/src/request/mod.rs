@@ -11,4 +11,4 @@ pub(crate) mod quota;
 mod transfer;
 
 pub use placement::Placement;
-pub(crate) use transfer::{Command, File, Request};
+pub(crate) use transfer::{File, Request, Scope};

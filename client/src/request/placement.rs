@@ -6,10 +6,8 @@ use gpuferry_gpu::Gpu;
 use gpuferry_os::topology::Topology;
 
 use super::{file::filesystem, handle};
-use crate::{
-    daemons::{Daemons, Destination, Target, gpu_node},
-    model::{FileKind, FileRef, OpenFile, Result},
-};
+use crate::daemons::{Daemons, Destination, Target, gpu_node};
+use crate::model::{FileRef, OpenFile, Result};
 
 /// The daemon for some file and memory, and the NUMA nodes of all three.
 #[derive(Debug, Clone)]
@@ -32,53 +30,49 @@ pub(crate) async fn destination<'a>(
     file: &'a FileRef,
     gpu: Option<Gpu>,
 ) -> Result<Destination<'a>> {
-    let (filesystem, folder) = match &file.0 {
-        _ if daemons.count() == 1 => return Ok(Destination::Daemon(0)),
-        FileKind::Handle(file) if gpu.is_none() && file.purpose.write.is_some() => {
-            return Ok(Destination::Daemon(file.daemon));
-        }
-        FileKind::Handle(file) => (file.state.filesystem, None),
-        FileKind::Named(name) => {
-            let folder = match name.folder() {
-                Some(folder) if daemons.any_serves(folder).await => Some(folder),
-                _ => None,
-            };
-            (
-                if gpu.is_some() { 0 } else { filesystem(name, &daemons.description_for(folder)).await? },
-                folder,
-            )
-        }
+    if daemons.count() == 1 {
+        return Ok(Destination::Daemon(0));
+    }
+    if let Some(file) = file.handle().filter(|file| gpu.is_none() && file.purpose.write.is_some()) {
+        return Ok(Destination::Daemon(file.daemon));
+    }
+    let folder = match file.folder() {
+        Some(folder) if daemons.any_serves(folder).await => Some(folder),
+        _ => None,
     };
+    let filesystem =
+        if gpu.is_some() { 0 } else { filesystem(file, &daemons.description_for(folder)).await? };
     Ok(Destination::Nearest { ranking: daemons.rank(gpu, filesystem), folder })
 }
 
-/// Returns the handle to use on the target, which opens the file there if another daemon has it open. If
-/// that fails, the target is changed to that other daemon.
-pub(super) async fn handle_on(
+pub(super) fn is_open_on(daemons: &Daemons, target: &Target, file: &OpenFile) -> bool {
+    Arc::ptr_eq(&target.link, daemons.link(file.daemon))
+}
+
+/// Opens a handle's file on the target too. If that fails, moves the target to the handle's own daemon.
+pub(super) async fn reopen_on(
     daemons: &Daemons,
     target: &mut Target,
-    file: &Arc<OpenFile>,
-) -> Result<Arc<OpenFile>> {
-    if !Arc::ptr_eq(&target.link, daemons.link(file.daemon)) {
-        match handle::open_on_other_daemon(target, file).await {
-            Ok(other) => return Ok(other),
-            Err(why) => *target = daemons.detour(file.daemon, &why.to_string())?,
-        }
+    file: &OpenFile,
+) -> Result<Option<Arc<OpenFile>>> {
+    let reopened = handle::open_on_other_daemon(target, file).await;
+    if let Err(why) = &reopened {
+        *target = daemons.detour(file.daemon, &why.to_string())?;
     }
-    Ok(file.clone())
+    Ok(reopened.ok())
 }
 
 /// Where a transfer would go now.
 pub(crate) async fn describe(daemons: &Daemons, file: &FileRef, gpu: Option<Gpu>) -> Result<Placement> {
     let mut target = daemons.choose(&destination(daemons, file, gpu).await?).await?;
-    let filesystem = match &file.0 {
-        FileKind::Handle(file) => handle_on(daemons, &mut target, file).await?.state.filesystem,
-        FileKind::Named(name) => filesystem(name, &target.connection.daemon()).await?,
-    };
+    if let Some(file) = file.handle().filter(|file| !is_open_on(daemons, &target, file)) {
+        reopen_on(daemons, &mut target, file).await?;
+    }
+    let daemon = target.connection.daemon();
     Ok(Placement {
         socket: target.link.socket.clone(),
-        daemon_node: target.connection.daemon().numa_node,
-        drive_nodes: Topology::of_host().drive_nodes(filesystem),
+        daemon_node: daemon.numa_node,
+        drive_nodes: Topology::of_host().drive_nodes(filesystem(file, &daemon).await?),
         gpu_node: gpu.and_then(gpu_node),
         reason: target.detour.map(|it| it.message).unwrap_or_default(),
     })

@@ -9,16 +9,14 @@ use super::{
     buffers::{AccessMap, register},
     file::Located,
     handle,
-    placement::handle_on,
+    placement::{is_open_on, reopen_on},
     quota::{Quota, Quotas},
 };
-use crate::{
-    daemons::{Daemons, Target},
-    model::{
-        Buffer, Completion, FileKind, OpenFile, Result, Settings, Status, Transfer, cancellable, log_fallback,
-    },
-    proto::{self, Copier, Opening, file::Source},
+use crate::daemons::{Daemons, Target};
+use crate::model::{
+    Buffer, Completion, FileKind, OpenFile, Result, Settings, Status, Transfer, cancellable, log_fallback,
 };
+use crate::proto::{self, Copier, Opening, Segment, file::Source};
 
 pub(crate) struct Request<'a> {
     pub target: &'a Target,
@@ -39,24 +37,17 @@ pub(crate) enum File {
     Handle(Arc<OpenFile>),
 }
 
-/// One transfer command: the whole of a request, or one piece of it.
-pub(crate) struct Command {
-    pub settings: Settings,
-    pub segments: Vec<proto::Segment>,
-    /// Whether the daemon's progress events apply to the whole request.
-    pub is_whole: bool,
-    /// The GPU that the client copies these host buffers to or from.
-    pub copied_to: Option<Uuid>,
-}
-
-impl Command {
-    pub fn piece(settings: Settings, segments: Vec<proto::Segment>) -> Self {
-        Self { settings, segments, is_whole: false, copied_to: None }
-    }
+/// How much of a request one command carries.
+#[derive(Clone, Copy)]
+pub(crate) enum Scope {
+    /// All of it, so the daemon's progress events are the request's progress.
+    Whole,
+    /// One piece of it. If the client copies that piece to or from a GPU, this is the GPU.
+    Piece(Option<Uuid>),
 }
 
 impl<'a> Request<'a> {
-    /// Finds the file and registers the host buffers. A handle may move the target to the daemon that has it open.
+    /// Registers the host buffers and finds the file. This moves the target if a handle cannot follow it.
     pub async fn resolve(
         daemons: &Daemons,
         quotas: &Quotas,
@@ -65,32 +56,28 @@ impl<'a> Request<'a> {
         buffers: &'a [Buffer],
         status: &'a Arc<Status>,
     ) -> Result<Self> {
-        let (file, filesystem) = match &transfer.file.0 {
-            FileKind::Handle(file) if daemons.count() == 1 => {
-                (File::Handle(file.clone()), file.state.filesystem)
-            }
-            FileKind::Handle(file) => {
-                let on_target =
-                    cancellable(&status.cancel, Box::pin(handle_on(daemons, target, file))).await??;
-                (File::Handle(on_target), file.state.filesystem)
-            }
-            FileKind::Named(name) => {
-                let (file, filesystem) =
-                    Located::new(name, &target.connection, transfer.settings.writes()).await?;
-                (File::Named(file), filesystem)
-            }
+        let reopened = match transfer.file.handle().filter(|file| !is_open_on(daemons, target, file)) {
+            Some(file) => cancellable(&status.cancel, Box::pin(reopen_on(daemons, target, file))).await??,
+            None => None,
         };
         let (connection, mut access) = (&target.connection, AccessMap::default());
         let on_host = || buffers.iter().filter(|buffer| buffer.storage().gpu().is_none());
         for (buffer, result) in on_host().zip(join_all(on_host().map(|it| register(connection, it))).await) {
             access.insert(buffer, result?);
         }
+        let (file, filesystem) = match &transfer.file.0 {
+            FileKind::Handle(file) => (File::Handle(reopened.unwrap_or(file.clone())), file.state.filesystem),
+            FileKind::Named(name) => {
+                let (file, filesystem) = Located::new(name, connection, transfer.settings.writes()).await?;
+                (File::Named(file), filesystem)
+            }
+        };
         let quota = quotas.get(filesystem, transfer.settings.priority, &connection.limits);
         Ok(Self { target, transfer, buffers, status, file, filesystem, quota, access })
     }
 
-    /// The request as a single command, if its memory is all registered, on one device, and in few enough segments.
-    pub fn as_one_command(&self) -> Option<Command> {
+    /// The request's segments, if one command can carry them: all registered, on one device, and few enough.
+    pub fn whole_segments(&self) -> Option<Vec<Segment>> {
         if self.buffers.windows(2).any(|pair| pair[0].device() != pair[1].device()) {
             return None;
         }
@@ -98,19 +85,18 @@ impl<'a> Request<'a> {
         for (file_offset, slice) in &self.transfer.segments {
             segments.extend(self.access.segments(*file_offset, slice)?);
         }
-        let fits = segments.len() <= self.target.connection.limits.segments as usize;
-        fits.then_some(Command {
-            settings: self.transfer.settings,
-            segments,
-            is_whole: true,
-            copied_to: None,
-        })
+        (segments.len() <= self.target.connection.limits.segments as usize).then_some(segments)
     }
 
     /// Waits for credits, sends a command, and waits for its completion. `file` is the request's own, or a
     /// handle to the same file.
-    pub async fn send(&self, file: &File, command: Command) -> Result<Completion> {
-        let Command { settings, segments, is_whole, copied_to } = command;
+    pub async fn send(
+        &self,
+        file: &File,
+        settings: Settings,
+        segments: Vec<Segment>,
+        scope: Scope,
+    ) -> Result<Completion> {
         let (connection, cancel) = (&self.target.connection, &self.status.cancel);
         let cost_now = || {
             let is_plain_read = !settings.writes() && !settings.cached;
@@ -143,6 +129,10 @@ impl<'a> Request<'a> {
                 (Box::pin(file.send(connection, purpose)).await?, purpose.masked_permissions())
             }
         };
+        let (progress, copied_to) = match scope {
+            Scope::Whole => (Some(self.status.clone()), None),
+            Scope::Piece(gpu) => (None, gpu),
+        };
         let transfer = proto::Transfer {
             file: Some(proto::File { source: Some(source) }),
             direction: settings.direction.into(),
@@ -158,7 +148,7 @@ impl<'a> Request<'a> {
             copy_device: copied_to.map(|gpu| gpu.to_string()).unwrap_or_default(),
             permissions,
         };
-        let completion = connection.transfer(transfer, is_whole.then(|| self.status.clone()), cancel).await?;
+        let completion = connection.transfer(transfer, progress, cancel).await?;
         completion.fallbacks.iter().for_each(|fallback| log_fallback(&fallback.kind, &fallback.message));
         Ok(completion)
     }

@@ -6,12 +6,10 @@ use gpuferry_gpu::Context;
 use tokio_util::task::TaskTracker;
 
 use super::{Shared, ordering::PriorWork, staging};
-use crate::{
-    daemons::{Attempts, Destination, Target},
-    model::{Buffer, Completion, Error, Result, Status, Transfer, Use, cancellable},
-    proto::{Copier, WriteMode},
-    request::{Request, copier, placement},
-};
+use crate::daemons::{Attempts, Destination, Target};
+use crate::model::{Buffer, Completion, Error, Result, Status, Transfer, Use, cancellable, error};
+use crate::proto::{Copier, WriteMode};
+use crate::request::{Request, Scope, copier, placement};
 
 /// Claims the transfer's memory now, on the caller's thread. The returned future does the rest.
 pub(crate) fn start(
@@ -29,9 +27,8 @@ pub(crate) fn start(
             Ok((buffers, prior_work)) => run(&shared, &transfer, &buffers, &prior_work, &status).await,
             Err(error) => Err(error),
         };
-        if let (Some(handle), Err(error), true) =
-            (transfer.file.handle(), &result, transfer.settings.writes())
-        {
+        let failed_write = result.as_ref().err().filter(|_| transfer.settings.writes());
+        if let Some((handle, error)) = transfer.file.handle().zip(failed_write) {
             handle.write_error.get_or_init(|| error.clone());
         }
         // A caller that sees the end may rely on the transfer holding no reference to the memory's owner.
@@ -53,10 +50,7 @@ fn prepare(shared: &Shared, transfer: &Transfer, status: &Status) -> Result<(Vec
     for (file_offset, slice) in &transfer.segments {
         slice.check()?;
         if file_offset.saturating_add(slice.len as u64) > i64::MAX as u64 {
-            return Err(Error::new(
-                libc::EFBIG,
-                format!("file offset {file_offset} is larger than any file can be"),
-            ));
+            return Err(error!(EFBIG, "file offset {file_offset} is larger than any file can be"));
         }
     }
     let runs = transfer.segments.chunk_by(|a, b| a.1.buffer.identity() == b.1.buffer.identity());
@@ -91,12 +85,10 @@ async fn run(
 ) -> Result<Completion> {
     let Shared { daemons, quotas, .. } = shared;
     let gpu = buffers.iter().find_map(|buffer| buffer.storage().gpu()).map(Context::gpu);
+    let find_destination = || Box::pin(placement::destination(daemons, &transfer.file, gpu));
     let destination = match daemons.count() {
         1 => Destination::Daemon(0),
-        _ => {
-            cancellable(&status.cancel, Box::pin(placement::destination(daemons, &transfer.file, gpu)))
-                .await??
-        }
+        _ => cancellable(&status.cancel, find_destination()).await??,
     };
     let mut attempts = Attempts::new(daemons, destination, &status.cancel);
     loop {
@@ -115,11 +107,8 @@ async fn run(
         };
         attempts.retry_after(target, &error)?;
         if !status.reclaim_memory() {
-            let message = format!(
-                "{error}; the write to {} may be incomplete and its buffer had been given back, so write it again",
-                transfer.file
-            );
-            return Err(Error::new(libc::ECONNRESET, message));
+            let (file, remedy) = (&transfer.file, "its buffer had been given back, so write it again");
+            return Err(error!(ECONNRESET, "{error}; the write to {file} may be incomplete and {remedy}"));
         }
     }
 }
@@ -157,11 +146,11 @@ async fn execute_on_gpus(
 
 /// Sends the request as one command if the daemon can take it whole, and otherwise stages it in pieces.
 async fn execute(shared: &Shared, request: &Request<'_>, prior_work: &PriorWork) -> Result<Completion> {
-    let Some(command) = request.as_one_command() else {
+    let Some(segments) = request.whole_segments() else {
         return Box::pin(staging::run(request, &shared.pools, &shared.gpus, prior_work)).await;
     };
     prior_work.wait(&request.status.cancel).await?;
-    request.send(&request.file, command).await
+    request.send(&request.file, request.transfer.settings, segments, Scope::Whole).await
 }
 
 /// Adds why the transfer did not run on the nearest daemon, if it did not.

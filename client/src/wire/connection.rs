@@ -21,10 +21,8 @@ use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
 
 use super::copy_info::CopyInfo;
-use crate::{
-    model::{Completion, Error, Lease, Release, Resource, Result, Status},
-    proto::{self, Command, Priority, command::Kind, event, ferry_client::FerryClient},
-};
+use crate::model::{Completion, Error, Lease, Release, Resource, Result, Status, error};
+use crate::proto::{self, Command, Priority, command::Kind, event, ferry_client::FerryClient};
 
 /// Carries the descriptors that gRPC cannot.
 pub(crate) trait SideChannel: Send + Sync {
@@ -120,7 +118,7 @@ impl Connection {
 
     /// The error for a command that will get no answer.
     pub fn failure(&self) -> Error {
-        self.loss().unwrap_or_else(|| Error::new(libc::ECONNRESET, "the client is closed"))
+        self.loss().unwrap_or_else(|| error!(ECONNRESET, "the client is closed"))
     }
 
     /// The gRPC client for the calls other than Attach.

@@ -18,7 +18,7 @@ const OFFER_LIFETIME: Duration = Duration::from_secs(5);
 const TEMPORARY_REFUSAL: Duration = Duration::from_secs(10);
 
 /// A GPU, a filesystem's `st_dev`, and a direction.
-type OfferKey = (Uuid, u64, Direction);
+pub(crate) type OfferKey = (Uuid, u64, Direction);
 
 /// Locked while the daemon is asked, so that a batch of transfers with the same key asks once.
 type CachedOffer = Arc<tokio::sync::Mutex<Option<(Instant, Arc<DescribeCopyResponse>)>>>;

@@ -7,4 +7,5 @@ mod socket;
 pub(crate) use connection::Connection;
 #[cfg(test)]
 pub(crate) use connection::SideChannel;
+pub(crate) use copy_info::OfferKey;
 pub(crate) use socket::{connect, dial};

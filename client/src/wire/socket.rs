@@ -3,7 +3,7 @@
 use std::{
     io,
     os::fd::{BorrowedFd, OwnedFd},
-    path::Path,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -28,28 +28,24 @@ use tonic::{
 };
 
 use super::connection::{Connection, SideChannel};
-use crate::{
-    model::{Error, Result},
-    proto::{self, Command, command::Kind, event, ferry_client::FerryClient, side_event},
-};
+use crate::model::{Error, Result, error};
+use crate::proto::{self, Command, command::Kind, event, ferry_client::FerryClient, side_event};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 
-pub(crate) async fn connect(socket: &Path) -> Result<Arc<Connection>> {
-    match tokio::time::timeout(CONNECT_DEADLINE, attach(socket)).await {
-        Ok(Err(error)) if matches!(error.errno(), libc::ENOENT | libc::ECONNREFUSED) => Err(Error::new(
-            error.errno(),
-            format!("{error}; start one there with `gpuferry serve`, or name another socket"),
-        )),
-        Ok(result) => result,
-        Err(_) => Err(Error::new(
-            libc::ETIMEDOUT,
-            format!(
-                "the daemon at {} did not answer within {CONNECT_DEADLINE:?}; see its log",
-                printable(socket)
-            ),
-        )),
-    }
+pub(crate) async fn connect(socket: PathBuf) -> Result<Arc<Connection>> {
+    let Ok(result) = tokio::time::timeout(CONNECT_DEADLINE, attach(&socket)).await else {
+        let socket = printable(&socket);
+        return Err(error!(
+            ETIMEDOUT,
+            "the daemon at {socket} did not answer within {CONNECT_DEADLINE:?}; see its log"
+        ));
+    };
+    let remedy = "start one there with `gpuferry serve`, or name another socket";
+    result.map_err(|error| match error.errno() {
+        errno @ (libc::ENOENT | libc::ECONNREFUSED) => Error::new(errno, format!("{error}; {remedy}")),
+        _ => error,
+    })
 }
 
 async fn attach(path: &Path) -> Result<Arc<Connection>> {
@@ -60,10 +56,7 @@ async fn attach(path: &Path) -> Result<Arc<Connection>> {
     let first = responses.message().await?.and_then(|response| response.events.into_iter().next()?.kind);
     let Some(event::Kind::Welcome(proto::Welcome { token, daemon: Some(daemon), descriptors_only })) = first
     else {
-        return Err(Error::new(
-            libc::EPROTO,
-            format!("{} is not a gpuferry daemon's socket", printable(path)),
-        ));
+        return Err(error!(EPROTO, "{} is not a gpuferry daemon's socket", printable(path)));
     };
     let (side, lifeline) = join_side(&socket::side_path(path), token).await?;
 
@@ -107,14 +100,12 @@ async fn wait_until_io_stops(side: &PacketSocket, lifeline: OwnedFd) {
                 return;
             }
             Ok(Some(_)) => {}
-            // The daemon closed with packets unread. The kernel reports that once, before the packets it
-            // sent.
+            // The daemon closed with packets unread. That is reported once, ahead of the packets it sent.
             Err(error) if error.kind() == io::ErrorKind::ConnectionReset => {}
             Ok(None) | Err(_) => break,
         }
     }
-    // Poll for the hang-up and do not read: other clients share this pipe, and could write to it or
-    // change its flags.
+    // Only poll for the hang-up: other clients share this pipe, and could change what a read returns.
     let wait = move || while poll(&mut [PollFd::new(&lifeline, PollFlags::empty())], None) != Ok(1) {};
     let _ = tokio::task::spawn_blocking(wait).await;
 }
@@ -153,11 +144,8 @@ fn batches(
         let Some(first) = std::task::ready!(queued.poll_recv(context)) else { return Poll::Ready(None) };
         let mut bytes = first.encoded_len();
         let mut commands = vec![first];
-        while let Some(command) = (bytes < max_bytes.load(Ordering::Relaxed)
-            && commands.len() < proto::MOST_COMMANDS)
-            .then(|| queued.try_recv().ok())
-            .flatten()
-        {
+        while bytes < max_bytes.load(Ordering::Relaxed) && commands.len() < proto::MOST_COMMANDS {
+            let Ok(command) = queued.try_recv() else { break };
             bytes += command.encoded_len() + 8;
             commands.push(command);
         }
@@ -172,9 +160,9 @@ fn side_event(bytes: &[u8]) -> Option<side_event::Kind> {
 /// Returns the side socket and the lifeline: a pipe that closes when a dead daemon's I/O has stopped.
 async fn join_side(path: &Path, token: Vec<u8>) -> Result<(PacketSocket, OwnedFd)> {
     let join = async {
-        let side = PacketSocket::new(
-            socket::connect(path, SocketType::SEQPACKET).inspect(|it| keep_from_children(it))?,
-        )?;
+        let side = socket::connect(path, SocketType::SEQPACKET)?;
+        keep_from_children(&side);
+        let side = PacketSocket::new(side)?;
         side.send(&proto::Descriptors { token, id: 0 }.encode_to_vec(), &[]).await?;
         let mut answer = side.receive().await?.ok_or(io::ErrorKind::ConnectionReset)?;
         match (side_event(&answer.bytes), answer.descriptors.pop()) {

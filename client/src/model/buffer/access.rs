@@ -9,7 +9,7 @@ use std::{
 use gpuferry_gpu::Context;
 
 use super::Buffer;
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, error};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Use {
@@ -44,9 +44,9 @@ impl Buffer {
         let mut claims = self.0.claims.lock();
         match conflicts.iter().find(|&&other| claims[other as usize] > 0) {
             Some(Use::Reading | Use::Writing) => {
-                Err(Error::new(libc::EBUSY, "the buffer is borrowed; drop its guard first"))
+                Err(error!(EBUSY, "the buffer is borrowed; drop its guard first"))
             }
-            Some(_) => Err(Error::new(libc::EBUSY, "a transfer is using the buffer; wait for it first")),
+            Some(_) => Err(error!(EBUSY, "a transfer is using the buffer; wait for it first")),
             None => {
                 claims[usage as usize] += 1;
                 Ok(Claim(self.clone(), usage))

@@ -14,10 +14,8 @@ use tokio_util::{
 };
 
 use super::Storage;
-use crate::{
-    model::{Lease, Release, Resource},
-    proto,
-};
+use crate::model::{Lease, Release, Resource};
+use crate::proto;
 
 /// A buffer that one daemon holds. Dropping this unregisters it.
 pub(crate) struct Registration {

@@ -56,6 +56,11 @@ impl FileRef {
         if let FileKind::Named(name) = &self.0 { Some(name) } else { None }
     }
 
+    /// The folder that it names, or would name if the daemon serves one of that name.
+    pub(crate) fn folder(&self) -> Option<&str> {
+        self.name()?.folder()
+    }
+
     pub(crate) fn handle(&self) -> Option<&Arc<OpenFile>> {
         if let FileKind::Handle(handle) = &self.0 { Some(handle) } else { None }
     }

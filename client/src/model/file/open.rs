@@ -10,10 +10,8 @@ use tokio::sync::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::Name;
-use crate::{
-    model::{Error, Lease, Result},
-    proto::{self, WriteMode},
-};
+use crate::model::{Error, Lease, Result};
+use crate::proto::{self, WriteMode};
 
 /// What a file is opened for.
 #[derive(Clone, Copy)]

@@ -12,10 +12,8 @@ use gpuferry_os::text::printable;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, Statx, StatxFlags};
 
 use super::local;
-use crate::{
-    model::{Error, Result},
-    proto,
-};
+use crate::model::{Error, Result, error};
+use crate::proto;
 
 const IDENTITY: StatxFlags = StatxFlags::INO.union(StatxFlags::MNT_ID);
 
@@ -98,12 +96,10 @@ pub fn visible_path(daemon: &proto::Daemon, name: &str, path: &Path) -> Result<P
     let folder = named(daemon, name).ok_or_else(|| unknown(daemon, name))?;
     let root = Path::new(OsStr::from_bytes(&folder.path));
     if !fs::metadata(root).is_ok_and(|seen| (seen.dev(), seen.ino()) == (folder.filesystem, folder.inode)) {
-        return Err(Error::new(
-            libc::ENOENT,
-            format!(
-                "folder {name} is not at {} for this process; give the path where it is mounted",
-                printable(root)
-            ),
+        return Err(error!(
+            ENOENT,
+            "folder {name} is not at {} for this process; give the path where it is mounted",
+            printable(root)
         ));
     }
     let joined = root.join(path);
@@ -112,12 +108,10 @@ pub fn visible_path(daemon: &proto::Daemon, name: &str, path: &Path) -> Result<P
         |real| real.starts_with(root),
     );
     if path.is_absolute() || !inside {
-        return Err(Error::new(
-            libc::EACCES,
-            format!(
-                "{name}:{} leads outside its folder; use a relative path that stays inside",
-                printable(path)
-            ),
+        return Err(error!(
+            EACCES,
+            "{name}:{} leads outside its folder; use a relative path that stays inside",
+            printable(path)
         ));
     }
     Ok(joined)
@@ -126,11 +120,9 @@ pub fn visible_path(daemon: &proto::Daemon, name: &str, path: &Path) -> Result<P
 pub fn unknown(daemon: &proto::Daemon, name: &str) -> Error {
     let known = daemon.folders.iter().map(|folder| folder.name.as_str()).collect::<Vec<_>>().join(", ");
     let (name, known) = (printable(name), if known.is_empty() { "no folder" } else { &known });
-    Error::new(
-        libc::ENOENT,
-        format!(
-            "unknown folder '{name}': the daemon serves {known}; for a file with a colon in its name, write ./{name}:..."
-        ),
+    error!(
+        ENOENT,
+        "unknown folder '{name}': the daemon serves {known}; for a file with a colon in its name, write ./{name}:..."
     )
 }
 

@@ -18,10 +18,8 @@ use rustix::{
     io::Errno,
 };
 
-use crate::{
-    model::{Error, LocalPath, Purpose, Result},
-    proto::WriteMode,
-};
+use crate::model::{Error, LocalPath, Name, Purpose, Result};
+use crate::proto::WriteMode;
 
 /// A path without symbolic links. Its last component need not exist.
 pub fn real_path(path: &Path) -> io::Result<PathBuf> {
@@ -44,13 +42,20 @@ pub fn real_path(path: &Path) -> io::Result<PathBuf> {
     Err(Errno::LOOP.into())
 }
 
-/// The `st_dev` of the path or of its nearest existing ancestor, or 0.
-pub fn filesystem(local: &LocalPath) -> u64 {
-    local.absolute.ancestors().find_map(|path| rustix::fs::stat(path).ok()).map_or(0, |stat| stat.st_dev)
+/// The `st_dev` of a descriptor, or of a path or its nearest existing ancestor. It is 0 if unknown.
+pub fn filesystem(name: &Name) -> u64 {
+    let stat = match name {
+        Name::Descriptor(file) => rustix::fs::fstat(file).ok(),
+        Name::Local(local) => local.absolute.ancestors().find_map(|path| rustix::fs::stat(path).ok()),
+        Name::Ambiguous(_) | Name::InFolder(..) => None,
+    };
+    stat.map_or(0, |stat| stat.st_dev)
 }
 
-/// Returns the descriptors that the daemon needs, and the path to use for them in messages.
-pub fn open(local: &LocalPath, purpose: Purpose) -> Result<(Vec<OwnedFd>, PathBuf)> {
+/// The descriptors that the daemon needs, and the path to use for them in messages.
+pub type Opened = (Vec<OwnedFd>, PathBuf);
+
+pub fn open(local: &LocalPath, purpose: Purpose) -> Result<Opened> {
     let open = || {
         if purpose.write == Some(WriteMode::Atomic) {
             let real = real_path(&local.absolute)?;
@@ -77,7 +82,7 @@ pub fn open(local: &LocalPath, purpose: Purpose) -> Result<(Vec<OwnedFd>, PathBu
 }
 
 /// Reopens the caller's descriptor, direct and buffered as needed, so that its own flags stay unchanged.
-pub fn reopen_both(file: &OwnedFd, purpose: Purpose) -> Result<(Vec<OwnedFd>, PathBuf)> {
+pub fn reopen_both(file: &OwnedFd, purpose: Purpose) -> Result<Opened> {
     let name =
         fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap_or("a passed descriptor".into());
     let open = || {

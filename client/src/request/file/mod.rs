@@ -8,10 +8,7 @@ mod local;
 use std::{
     ffi::OsString,
     fs,
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::ffi::OsStrExt,
-    },
+    os::{fd::AsFd, unix::ffi::OsStrExt},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -20,11 +17,9 @@ use futures::future::Either;
 use gpuferry_os::text::printable;
 use tokio::task::spawn_blocking;
 
-use crate::{
-    model::{Device, Error, LocalPath, Name, Purpose, Result},
-    proto::{self, file::Source},
-    wire::Connection,
-};
+use crate::model::{Device, Error, FileKind, FileRef, LocalPath, Name, Purpose, Result, error};
+use crate::proto::{self, file::Source};
+use crate::wire::Connection;
 
 /// Decides whether ambiguous text names a folder. This blocks if the text before a colon is not a folder's
 /// name: unless such a path exists, it is far more likely a typo than a new file, and is refused.
@@ -77,28 +72,25 @@ pub(crate) fn local_path(name: &Name, daemon: &proto::Daemon) -> Result<PathBuf>
 }
 
 /// The `st_dev` of the filesystem that holds a file or would hold it once created, or 0 if that is unknown.
-pub(crate) async fn filesystem(name: &Name, daemon: &Arc<proto::Daemon>) -> Result<u64> {
-    Ok(match disambiguate_async(name, daemon).await? {
+pub(crate) async fn filesystem(file: &FileRef, daemon: &Arc<proto::Daemon>) -> Result<u64> {
+    match &file.0 {
+        FileKind::Handle(file) => Ok(file.state.filesystem),
+        FileKind::Named(name) => filesystem_of(&disambiguate_async(name, daemon).await?, daemon).await,
+    }
+}
+
+async fn filesystem_of(name: &Name, daemon: &proto::Daemon) -> Result<u64> {
+    Ok(match name.clone() {
         Name::InFolder(folder, _) => folders::named(daemon, &folder).map_or(0, |folder| folder.filesystem),
-        Name::Descriptor(file) => {
-            spawn_blocking(move || rustix::fs::fstat(&file).map_or(0, |it| it.st_dev)).await?
-        }
-        Name::Ambiguous(local) | Name::Local(local) => {
-            spawn_blocking(move || local::filesystem(&local)).await?
-        }
+        name => spawn_blocking(move || local::filesystem(&name)).await?,
     })
 }
 
 /// A name, and for a local path the daemon's folder that holds it, if that has been looked up.
 pub(crate) struct Located {
     pub name: Name,
-    in_folder: Option<InFolder>,
-}
-
-struct InFolder {
-    /// The lookup is valid only for this description: a reload may give the folder's name to another directory.
-    daemon: Arc<proto::Daemon>,
-    path: proto::FolderPath,
+    /// Valid only for this description of the daemon: a reload may give the folder's name to another directory.
+    in_folder: Option<(Arc<proto::Daemon>, proto::FolderPath)>,
 }
 
 impl From<Name> for Located {
@@ -112,36 +104,26 @@ impl Located {
     /// are done in one switch, or in none if the kernel has the path cached.
     pub async fn new(name: &Name, connection: &Connection, write: bool) -> Result<(Self, u64)> {
         let daemon = connection.daemon();
-        let local = match disambiguate_async(name, &daemon).await? {
-            Name::Local(local) if !connection.descriptors_only => local,
-            name => return filesystem(&name, &daemon).await.map(|filesystem| (name.into(), filesystem)),
+        let name = disambiguate_async(name, &daemon).await?;
+        let path = match &name {
+            Name::Local(local) if !connection.descriptors_only => &local.absolute,
+            _ => return filesystem_of(&name, &daemon).await.map(|filesystem| (name.into(), filesystem)),
         };
-        if !write && let Some(found) = folders::containing_cached(&daemon, &local.absolute) {
-            let filesystem = found.0.filesystem;
-            return Ok((Self::local(local, &daemon, Some(found)), filesystem));
+        if !write && let Some((folder, path)) = folders::containing_cached(&daemon, path) {
+            let in_folder = Some((daemon.clone(), folder_path(&folder.name, &path)));
+            return Ok((Self { name, in_folder }, folder.filesystem));
         }
+        let path = path.clone();
         let look_up = move || {
-            let found = folders::containing(&daemon, &local.absolute, write);
-            let filesystem = local::filesystem(&local);
-            (Self::local(local, &daemon, found), filesystem)
+            let (found, filesystem) = (folders::containing(&daemon, &path, write), local::filesystem(&name));
+            let in_folder = found.map(|(folder, path)| (daemon.clone(), folder_path(&folder.name, &path)));
+            (Self { name, in_folder }, filesystem)
         };
         Ok(spawn_blocking(look_up).await?)
     }
 
-    fn local(
-        local: LocalPath,
-        daemon: &Arc<proto::Daemon>,
-        found: Option<(&proto::Folder, PathBuf)>,
-    ) -> Self {
-        let in_folder = found.map(|(folder, path)| InFolder {
-            daemon: daemon.clone(),
-            path: folder_path(&folder.name, &path),
-        });
-        Self { name: Name::Local(local), in_folder }
-    }
-
     fn path_in_folder(&self, daemon: &Arc<proto::Daemon>) -> Option<&proto::FolderPath> {
-        self.in_folder.as_ref().filter(|found| Arc::ptr_eq(&found.daemon, daemon)).map(|found| &found.path)
+        self.in_folder.as_ref().filter(|(known, _)| Arc::ptr_eq(known, daemon)).map(|(_, path)| path)
     }
 
     /// Whether `send` is certain to name the file by its folder, and so to pass no descriptors.
@@ -156,45 +138,44 @@ impl Located {
         if let Some(path) = self.path_in_folder(&daemon) {
             return Ok(Source::Path(path.clone()));
         }
-        let local = match disambiguate_async(&self.name, &daemon).await? {
-            Name::InFolder(folder, path) => return Ok(Source::Path(folder_path(&folder, &path))),
-            Name::Descriptor(file) => {
-                return pass(connection, spawn_blocking(move || local::reopen_both(&file, purpose)).await??)
-                    .await;
-            }
-            Name::Ambiguous(local) | Name::Local(local) => local,
-        };
         let may_use_folder = !connection.descriptors_only;
-        let find_or_open = move || match folders::containing(
-            &daemon,
-            &local.absolute,
-            purpose.write.is_some(),
-        )
-        .filter(|_| may_use_folder)
-        {
-            Some((folder, path)) => Ok(Either::Left(folder_path(&folder.name, &path))),
-            None if daemon.accepts_descriptors => local::open(&local, purpose).map(Either::Right),
-            None => Err(Error::new(
-                libc::EACCES,
-                format!(
-                    "{} is in none of the daemon's folders, and it serves no other files; `gpuferry status` lists them",
-                    printable(&local.given)
-                ),
-            )),
+        let found = match disambiguate_async(&self.name, &daemon).await? {
+            Name::InFolder(folder, path) => Either::Left(folder_path(&folder, &path)),
+            Name::Descriptor(file) => {
+                Either::Right(spawn_blocking(move || local::reopen_both(&file, purpose)).await??)
+            }
+            Name::Ambiguous(local) | Name::Local(local) => {
+                spawn_blocking(move || find_or_open(&local, &daemon, may_use_folder, purpose)).await??
+            }
         };
-        match spawn_blocking(find_or_open).await?? {
-            Either::Left(path) => Ok(Source::Path(path)),
-            Either::Right(opened) => pass(connection, opened).await,
-        }
+        let (descriptors, path) = match found {
+            Either::Left(path) => return Ok(Source::Path(path)),
+            Either::Right(opened) => opened,
+        };
+        let descriptors = connection.pass(&Vec::from_iter(descriptors.iter().map(AsFd::as_fd))).await?;
+        Ok(Source::Passed(proto::PassedFile { descriptors, path: path.as_os_str().as_bytes().into() }))
+    }
+}
+
+/// Finds a local path in one of the daemon's folders, or else opens it here. This blocks.
+fn find_or_open(
+    local: &LocalPath,
+    daemon: &proto::Daemon,
+    may_use_folder: bool,
+    purpose: Purpose,
+) -> Result<Either<proto::FolderPath, local::Opened>> {
+    match folders::containing(daemon, &local.absolute, purpose.write.is_some()).filter(|_| may_use_folder) {
+        Some((folder, path)) => Ok(Either::Left(folder_path(&folder.name, &path))),
+        None if daemon.accepts_descriptors => local::open(local, purpose).map(Either::Right),
+        None => Err(error!(
+            EACCES,
+            "{} is in none of the daemon's folders, and it serves no other files; `gpuferry status` lists them",
+            printable(&local.given)
+        )),
     }
 }
 
 fn folder_path(folder: &str, path: &Path) -> proto::FolderPath {
     let path = path.as_os_str().as_bytes();
     proto::FolderPath { folder: folder.into(), path: if path.is_empty() { b"." } else { path }.into() }
-}
-
-async fn pass(connection: &Connection, (descriptors, path): (Vec<OwnedFd>, PathBuf)) -> Result<Source> {
-    let descriptors = connection.pass(&Vec::from_iter(descriptors.iter().map(AsFd::as_fd))).await?;
-    Ok(Source::Passed(proto::PassedFile { descriptors, path: path.as_os_str().as_bytes().into() }))
 }

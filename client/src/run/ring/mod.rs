@@ -14,10 +14,8 @@ pub(crate) use reads::{ReadId, Ring};
 use table::Table;
 use task::RingTask;
 
-use crate::{
-    model::{Location, Slice, Transfer},
-    proto::{Route, ring::READ_BYTES},
-};
+use crate::model::{Location, Slice, Transfer};
+use crate::proto::{Route, ring::READ_BYTES};
 
 pub(crate) enum Lookup {
     Found(Arc<Ring>),
@@ -34,21 +32,18 @@ pub(crate) fn find(transfer: &Transfer, client: u64) -> Lookup {
     };
     let (mut table, priority) = (Table::of(handle), transfer.settings.priority);
     let key = (client, buffer.identity(), priority);
-    if let Some(ring) = table.get(key) {
-        return Lookup::Found(ring);
+    if let Some((_, ring)) = table.rings.iter().find(|(known, _)| *known == key) {
+        return Lookup::Found(ring.clone());
     }
-    // The token is taken before `closing` is checked, so a concurrent close either waits for the ring or stops it.
-    let in_use =
-        table.count_miss(key).then(|| handle.users.token()).filter(|_| !handle.closing.is_cancelled());
-    let Some((in_use, Ok(ring))) = in_use.map(|token| (token, Ring::new())) else { return Lookup::None };
-    table.insert(key, ring.clone());
-    Lookup::Opening(RingTask {
-        ring,
-        handle: handle.clone(),
-        buffer: buffer.clone(),
-        priority,
-        _in_use: in_use,
-    })
+    // Taken before `closing` is read, so that a concurrent close either waits for the ring or prevents it.
+    let in_use = handle.users.token();
+    if !table.count_miss(key) || handle.closing.is_cancelled() {
+        return Lookup::None;
+    }
+    let Ok(ring) = Ring::new() else { return Lookup::None };
+    table.rings.push((key, ring.clone()));
+    let (handle, buffer) = (handle.clone(), buffer.clone());
+    Lookup::Opening(RingTask { ring, handle, buffer, priority, _in_use: in_use })
 }
 
 fn suits_a_ring(Transfer { settings, .. }: &Transfer, slice: &Slice) -> bool {

@@ -13,14 +13,12 @@ use slab::Slab;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 
-use crate::{
-    model::{Buffer, Completion, Device, Result, Status, Transfer, Use},
-    proto::{
-        self, Engine, Route,
-        ring::{Page, SLOTS, SPIN},
-    },
-    wire::Connection,
+use crate::model::{Buffer, Completion, Device, Result, Status, Transfer, Use};
+use crate::proto::{
+    self, Engine, Route,
+    ring::{Page, SLOTS, SPIN},
 };
+use crate::wire::Connection;
 
 /// A drive answers a deep queue in bursts, so a waiter spins this much longer for each read in flight.
 const SPIN_PER_READ: Duration = Duration::from_micros(15);
@@ -152,14 +150,8 @@ impl Ring {
         let in_use = [handle.users.token(), slice.buffer.registrations().transfers.token()];
         let item = [state.reads.vacant_key() as u64, *file_offset, slice.offset as u64, slice.len as u64];
         let ((result, receiver), number) = (oneshot::channel(), state.written);
-        let tag = state.reads.insert(Read {
-            number,
-            transfer,
-            status: status.clone(),
-            result,
-            in_use,
-            waiter: None,
-        });
+        let read = Read { number, transfer, status: status.clone(), result, in_use, waiter: None };
+        let tag = state.reads.insert(read);
         self.page().reads.put(number, item);
         (state.written, state.last_activity) = (number + 1, Instant::now());
         drop(state);

@@ -19,13 +19,13 @@ const BACKOFF: Duration = Duration::from_secs(2);
 const MAX_RINGS: usize = 8;
 
 /// What the reads of one ring have in common: the client's id, the buffer's identity, and the priority.
-type Key = (u64, usize, Priority);
+pub(super) type Key = (u64, usize, Priority);
 
 #[derive(Default)]
 pub(super) struct Table {
-    rings: Vec<(Key, Arc<Ring>)>,
+    pub rings: Vec<(Key, Arc<Ring>)>,
     /// The latest run of reads that found no ring: their key, their count, and the time of the last.
-    misses: Option<(Key, u32, Instant)>,
+    pub misses: Option<(Key, u32, Instant)>,
     /// When a ring last failed to help.
     pub failed: Option<Instant>,
 }
@@ -34,10 +34,6 @@ impl Table {
     pub fn of(handle: &OpenFile) -> MutexGuard<'_, Self> {
         let slot = handle.rings.get_or_init(|| Box::new(Mutex::<Self>::default()));
         slot.downcast_ref::<Mutex<Self>>().expect("only this function fills the slot").lock()
-    }
-
-    pub fn get(&self, key: Key) -> Option<Arc<Ring>> {
-        self.rings.iter().find(|(known, _)| *known == key).map(|(_, ring)| ring.clone())
     }
 
     /// Counts a read that found no ring, and returns whether to open one.
@@ -49,14 +45,5 @@ impl Table {
         count >= READS_TO_OPEN
             && self.failed.is_none_or(|when| now - when >= BACKOFF)
             && self.rings.len() < MAX_RINGS
-    }
-
-    pub fn insert(&mut self, key: Key, ring: Arc<Ring>) {
-        self.rings.push((key, ring));
-    }
-
-    pub fn remove(&mut self, ring: &Arc<Ring>) {
-        self.rings.retain(|(_, known)| !Arc::ptr_eq(known, ring));
-        self.misses = None;
     }
 }

@@ -12,16 +12,14 @@ use super::{
     reads::{Phase, Read, Ring},
     table::{IDLE_TIMEOUT, Table},
 };
-use crate::{
-    daemons::Target,
-    model::{Buffer, Error, OpenFile, Result},
-    proto::{self, Priority},
-    request::{
-        buffers::{Access, register},
-        handle,
-    },
-    run::{Shared, transfer},
+use crate::daemons::Target;
+use crate::model::{Buffer, Error, OpenFile, Result};
+use crate::proto::{self, Priority};
+use crate::request::{
+    buffers::{Access, register},
+    handle,
 };
+use crate::run::{Shared, transfer};
 
 /// A read that nobody waits for ends within this time of its result.
 const TICK: Duration = Duration::from_millis(5);
@@ -117,7 +115,9 @@ impl RingTask {
 
 impl Drop for RingTask {
     fn drop(&mut self) {
-        Table::of(&self.handle).remove(&self.ring);
+        let mut table = Table::of(&self.handle);
+        table.rings.retain(|(_, ring)| !Arc::ptr_eq(ring, &self.ring));
+        table.misses = None;
     }
 }
 

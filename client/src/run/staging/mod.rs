@@ -14,20 +14,19 @@ use std::{
 };
 
 use futures::StreamExt;
+use gpuferry_gpu::Context;
 use parking_lot::Mutex;
 use pieces::{Part, Piece};
 use pool::Pool;
 
 use super::ordering::{Gpus, PriorWork};
-use crate::{
-    model::{Completion, Device, Error, Result, Settings, cancellable, fall_back},
-    proto::{self, Copier, Route, WriteMode},
-    request::{
-        Command, File, Request,
-        buffers::{AccessMap, register},
-        handle,
-        quota::{PINNED_BYTES, PINNED_QUOTA},
-    },
+use crate::model::{Completion, Device, Error, Result, Settings, cancellable, fall_back};
+use crate::proto::{self, Copier, Route, WriteMode};
+use crate::request::{
+    File, Request, Scope,
+    buffers::{AccessMap, register},
+    handle,
+    quota::{PINNED_BYTES, PINNED_QUOTA},
 };
 
 const HOST_PIECES_IN_FLIGHT: usize = 4;
@@ -50,16 +49,10 @@ fn explain(Request { target, transfer, buffers, access, .. }: &Request) -> Resul
     let (mut total, route) = (Completion::default(), transfer.settings.route);
     if let Some(why) = access.why_staged(buffers, false) {
         if matches!(route, Route::Staged | Route::Gds) {
-            return Err(Error::new(
-                libc::EOPNOTSUPP,
-                format!("the {route} route cannot run, since {why}; the auto route can"),
-            ));
+            return Err(Error::route_cannot_run(route, why));
         }
         total.reason = format!("staged by the client, since {why}");
-        fall_back(target.options().strict, "client_staging", &total.reason)?;
-        total
-            .fallbacks
-            .push(proto::Fallback { kind: "client_staging".into(), message: total.reason.clone() });
+        total.fallbacks.push(fall_back(target.options().strict, "client_staging", total.reason.clone())?);
     }
     if let Some(why) = access.why_staged(buffers, true) {
         total.add_reason(&format!("staged by the client, since {why}"));
@@ -78,8 +71,7 @@ pub(super) async fn run(
     let mut total = explain(request)?;
     let mut pieces = pieces::cut(&transfer.segments, access, target.connection.limits.segments as usize);
     let is_for_gpu = |piece: &Piece| matches!(piece, Piece::Staged(parts) if copy::gpu_of(parts).is_some());
-    // A staged read touches the caller's memory only when it copies, so its I/O can start before the GPU is
-    // done.
+    // A staged read touches the caller's memory only when it copies, so its I/O need not wait for the GPU.
     let _early = if !transfer.settings.writes() && pieces.iter().all(is_for_gpu) && !pieces.is_empty() {
         prior_work.or_permit(&status.cancel, quota.early_reads.acquire()).await?
     } else {
@@ -104,12 +96,11 @@ pub(super) async fn run(
         storage: Mutex::default(),
         copies: Mutex::default(),
     };
+    if pieces.is_empty() {
+        pieces.push(Piece::Direct(Device::Host, Vec::new()));
+    }
     let result = match pieces.len() {
-        0 | 1 => {
-            pipeline
-                .run_all([pieces.pop().unwrap_or(Piece::Direct(Device::Host, Vec::new()))], &mut total)
-                .await
-        }
+        1 => pipeline.run_all(pieces, &mut total).await,
         _ => pipeline.run_on_handle(pieces, &mut total).await,
     };
 
@@ -121,8 +112,7 @@ pub(super) async fn run(
     total.timing.copy = covered(&mut copies);
     total.timing.total = started.elapsed();
     let Err(error) = result else { return Ok(total) };
-    // The daemon's message gives only the range of the piece that failed, so restate it for the whole
-    // transfer.
+    // The daemon's message covers only the piece that failed, so restate it for the whole transfer.
     let restated =
         error.file_size().map(|size| proto::Error::past_end(&transfer.file, transfer.end(), size).into());
     Err(restated.unwrap_or(error).with_completion(total))
@@ -200,7 +190,7 @@ impl Pipeline<'_> {
         let ended = match file {
             File::Named(_) => handle::close(target, &handle, syncs).await,
             File::Handle(_) if syncs => {
-                self.request.send(file, Command::piece(transfer.settings, Vec::new())).await.map(drop)
+                self.request.send(file, transfer.settings, Vec::new(), Scope::Piece(None)).await.map(drop)
             }
             File::Handle(_) => Ok(()),
         };
@@ -234,7 +224,7 @@ impl Pipeline<'_> {
     async fn run_piece(&self, piece: Piece) -> Result<Completion> {
         let result = match piece {
             Piece::Direct(_, segments) => {
-                self.send(Command::piece(self.settings, segments)).await.inspect(|_| self.piece_left_memory())
+                self.send(segments, None).await.inspect(|_| self.piece_is_done_with_memory())
             }
             Piece::Staged(parts) => self.run_staged(parts.into()).await,
         };
@@ -261,9 +251,7 @@ impl Pipeline<'_> {
         let in_buffer = |part: &Part| {
             access.segments(part.file_offset, &buffer.slice(loan.offset + part.at, part.slice.len))
         };
-        let mut command =
-            Command::piece(self.settings, parts.iter().filter_map(in_buffer).flatten().collect());
-        command.copied_to = gpu.map(|context| context.gpu().uuid());
+        let segments = parts.iter().filter_map(in_buffer).flatten().collect();
         let copy = async |bytes| {
             let (staging, offset, parts) = (loan.staging.clone(), loan.offset, parts.clone());
             let (queue, into_memory) = (gpu.map(|context| self.gpus.queue(context)), !self.settings.writes());
@@ -274,13 +262,8 @@ impl Pipeline<'_> {
             let started = Instant::now();
             // SAFETY: `cut` keeps the parts inside the loan, which is this piece's alone until the copy has ended.
             let copy = move || unsafe {
-                copy::run(
-                    &parts,
-                    staging.buffer.address() + offset as u64,
-                    queue.as_deref(),
-                    into_memory,
-                    bytes,
-                )
+                let start = staging.buffer.address() + offset as u64;
+                copy::run(&parts, start, queue.as_deref(), into_memory, bytes)
             };
             let result = tokio::task::spawn_blocking(copy).await?;
             self.copies.lock().push((started, Instant::now()));
@@ -289,9 +272,9 @@ impl Pipeline<'_> {
 
         if self.settings.writes() {
             copy(u64::MAX).await?;
-            self.piece_left_memory();
+            self.piece_is_done_with_memory();
         }
-        let result = self.send(command).await;
+        let result = self.send(segments, gpu).await;
         let bytes = result.as_ref().map_or_else(Error::bytes_done, |completion| completion.bytes);
         if !self.settings.writes() && bytes > 0 {
             copy(bytes).await?;
@@ -299,8 +282,10 @@ impl Pipeline<'_> {
         result.map(|completion| Completion { bytes_bounced: completion.bytes, ..completion })
     }
 
-    async fn send(&self, command: Command) -> Result<Completion> {
-        let result = self.request.send(self.own_handle.as_ref().unwrap_or(&self.request.file), command).await;
+    async fn send(&self, segments: Vec<proto::Segment>, gpu: Option<&Context>) -> Result<Completion> {
+        let file = self.own_handle.as_ref().unwrap_or(&self.request.file);
+        let scope = Scope::Piece(gpu.map(|context| context.gpu().uuid()));
+        let result = self.request.send(file, self.settings, segments, scope).await;
         if let Some(Completion { timing, .. }) = result.as_ref().map_or_else(Error::completion, Some) {
             let end = Instant::now() - timing.sync;
             self.storage.lock().push((end - timing.storage, end));
@@ -308,7 +293,7 @@ impl Pipeline<'_> {
         result
     }
 
-    fn piece_left_memory(&self) {
+    fn piece_is_done_with_memory(&self) {
         if self.settings.writes() && self.needing_memory.fetch_sub(1, Ordering::Relaxed) == 1 {
             self.request.status.advance(0, true);
         }

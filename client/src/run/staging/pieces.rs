@@ -1,10 +1,8 @@
 //! Cutting a transfer into pieces that the daemon can take.
 
-use crate::{
-    model::{Device, Slice},
-    proto,
-    request::{buffers::AccessMap, quota::PINNED_BYTES},
-};
+use crate::model::{Device, Slice};
+use crate::proto;
+use crate::request::{buffers::AccessMap, quota::PINNED_BYTES};
 
 /// The size of a staging buffer for host memory, and the smallest piece size.
 pub const STAGING_BYTES: usize = 4 << 20;
