@@ -25,8 +25,7 @@ impl Open {
         Self { file: file.into(), device: Device::Host, write: None, expected_size: 0, permissions: 0o666 }
     }
 
-    /// Opens it for writing, and for reading too if that is allowed. The mode takes effect at
-    /// [`Handle::commit`].
+    /// Opens it for writing, and for reading too if allowed. The mode takes effect at [`Handle::commit`].
     pub fn write(file: impl Into<FileRef>, mode: WriteMode) -> Self {
         Self { write: Some(mode), ..Self::read(file) }
     }

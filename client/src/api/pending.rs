@@ -12,8 +12,8 @@ use super::thread::ClientThread;
 use crate::model::{Completion, Error, Result, Status};
 use crate::run::ring::{ReadId, Ring};
 
-/// Waits for one of this crate's futures. If the caller is a tokio task, its cooperative budget is ignored,
-/// since an exhausted budget would stall the wait forever.
+/// Waits for one of this crate's futures. It ignores tokio's cooperative budget, since a calling task that
+/// has used up its budget would wait forever.
 pub(super) fn block_on<T>(future: impl Future<Output = T>) -> T {
     futures::executor::block_on(tokio::task::unconstrained(future))
 }

@@ -45,7 +45,7 @@ impl Error {
     }
 
     pub(crate) fn no_path() -> Self {
-        Self::invalid("an open file has no path")
+        Self::invalid("an open file has no path; give a path instead of a handle or a descriptor")
     }
 
     pub(crate) fn route_cannot_run(route: proto::Route, why: &str) -> Self {

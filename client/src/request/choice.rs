@@ -48,10 +48,10 @@ impl Work {
         (rate > 0).then(|| speed.latency_ns as f64 / 1e9 + self.bytes as f64 / rate as f64)
     }
 
-    /// `forgone` is the seconds that a CUDA context in the daemon would have saved so far. The daemon gets
-    /// one once that reaches a context's cost, so a short job never pays for it and a long job pays at most
+    /// `savings` is the seconds that a CUDA context in the daemon would have saved so far. One is
+    /// created once that reaches its cost, so a short job never pays for it and a long job pays at most
     /// twice.
-    pub fn choose(&self, offer: &DescribeCopyResponse, forgone: &mut f64) -> Choice {
+    pub fn choose(&self, offer: &DescribeCopyResponse, savings: &mut f64) -> Choice {
         let can_use_gds = offer.gds() != Availability::Unusable
             && !self.is_cached
             && self.bytes / self.ranges.max(1) >= GDS_RANGE;
@@ -73,8 +73,8 @@ impl Work {
             return (Copier::Client, "the drive's profile has that as faster");
         }
         if !offer.has_context && !self.is_long_lived {
-            *forgone += gain;
-            if *forgone < Some(costs.context_ns).filter(|&it| it > 0).unwrap_or(USUAL_CONTEXT_NS) as f64 / 1e9
+            *savings += gain;
+            if *savings < Some(costs.context_ns).filter(|&it| it > 0).unwrap_or(USUAL_CONTEXT_NS) as f64 / 1e9
             {
                 return (Copier::Client, "a context in the daemon would not yet pay for itself");
             }
@@ -138,8 +138,8 @@ mod tests {
 
     #[test]
     fn a_context_is_made_once_it_would_have_paid_for_itself() {
-        let (offer, mut forgone) = (measured(false), 0.0);
-        let first_by_daemon = (1..20).find(|_| LARGE.choose(&offer, &mut forgone).0 == Copier::Daemon);
+        let (offer, mut savings) = (measured(false), 0.0);
+        let first_by_daemon = (1..20).find(|_| LARGE.choose(&offer, &mut savings).0 == Copier::Daemon);
         assert_eq!(first_by_daemon, Some(6));
     }
 }

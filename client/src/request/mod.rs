@@ -1,4 +1,4 @@
-//! A transfer resolved against one daemon: its file as that daemon knows it, and its buffers registered there.
+//! A transfer resolved against one daemon: its file as that daemon knows it, and its registered buffers.
 
 pub(crate) mod buffers;
 mod choice;

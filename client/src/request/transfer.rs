@@ -47,7 +47,8 @@ pub(crate) enum Scope {
 }
 
 impl<'a> Request<'a> {
-    /// Registers the host buffers and finds the file. This moves the target if a handle cannot follow it.
+    /// Registers the host buffers and finds the file. If the file is a handle that cannot be opened on the
+    /// target, the target becomes the handle's own daemon.
     pub async fn resolve(
         daemons: &Daemons,
         quotas: &Quotas,

@@ -42,8 +42,7 @@ pub fn containing<'a>(
     Some((folder, beneath(root, &real)?))
 }
 
-/// [`containing`] for a read, using only the kernel's caches. `None` may just mean that the path is not
-/// cached.
+/// [`containing`] for a read, from the kernel's caches alone. `None` may just mean a cache miss.
 pub fn containing_cached<'a>(daemon: &'a proto::Daemon, path: &Path) -> Option<(&'a proto::Folder, PathBuf)> {
     // A filesystem with no block device may contact its server even for a cached lookup. So this looks only
     // inside folders on block devices, and crosses no mount point inside them.
@@ -132,7 +131,7 @@ mod tests {
 
     use super::*;
 
-    /// `drive` holds nothing. It makes the root seem on a drive, whatever filesystem the test runs on.
+    /// The folder `drive` matches nothing. It only makes the root look as if it were on a block device.
     fn daemon(root: &Path) -> proto::Daemon {
         let folder = |name: &str, path: &Path, seen_as: &Path| {
             let seen = fs::metadata(path).unwrap();

@@ -89,7 +89,7 @@ async fn filesystem_of(name: &Name, daemon: &proto::Daemon) -> Result<u64> {
 /// A name, and for a local path the daemon's folder that holds it, if that has been looked up.
 pub(crate) struct Located {
     pub name: Name,
-    /// Valid only for this description of the daemon: a reload may give the folder's name to another directory.
+    /// Valid only for this description, since a reload may give the folder's name to another directory.
     in_folder: Option<(Arc<proto::Daemon>, proto::FolderPath)>,
 }
 
@@ -100,8 +100,8 @@ impl From<Name> for Located {
 }
 
 impl Located {
-    /// Also returns the filesystem. A switch to a pool thread costs more than the lookups themselves, so both
-    /// are done in one switch, or in none if the kernel has the path cached.
+    /// Locates a file and returns its filesystem too. Switching to a pool thread costs more than the lookups
+    /// themselves, so both share one switch, or need none if the kernel has the path cached.
     pub async fn new(name: &Name, connection: &Connection, write: bool) -> Result<(Self, u64)> {
         let daemon = connection.daemon();
         let name = disambiguate_async(name, &daemon).await?;

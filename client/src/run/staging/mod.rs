@@ -260,7 +260,7 @@ impl Pipeline<'_> {
             // A read's copy is never cancelled, since the bytes that it reports as done must be delivered.
             let _permit = if into_memory { permit.await } else { cancellable(cancel, permit).await? };
             let started = Instant::now();
-            // SAFETY: `cut` keeps the parts inside the loan, which is this piece's alone until the copy has ended.
+            // SAFETY: `cut` keeps the parts inside the loan, which this piece owns until the copy has ended.
             let copy = move || unsafe {
                 let start = staging.buffer.address() + offset as u64;
                 copy::run(&parts, start, queue.as_deref(), into_memory, bytes)
