@@ -25,7 +25,7 @@ pub(crate) struct Attempts<'a> {
 /// What must happen before the next attempt.
 enum Step {
     Start,
-    /// Wait until this daemon's I/O has stopped, so that two attempts never touch the memory at once.
+    /// Wait until this connection has ended, or a daemon that is still stopping would be chosen again.
     FailOver(Target),
     WaitForRestart(Target),
 }

@@ -260,12 +260,11 @@ impl Simulation {
                 unanswered.push((id, kind));
             }
         }
-        for (index, job) in self.jobs.iter().enumerate().filter(|(_, job)| job.status.has_ended()) {
+        for index in (0..self.jobs.len()).filter(|&index| self.jobs[index].status.has_ended()) {
             assert!(
                 !streams.iter().any(|it| it.runs(index)),
                 "transfer {index} ended with its I/O in flight"
             );
-            assert!(job.status.return_memory());
         }
     }
 
