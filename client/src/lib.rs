@@ -17,36 +17,19 @@
 //! connection, so its futures work on any executor.
 #![warn(missing_docs)]
 
-pub mod blocking;
-mod buffer;
-mod client;
-mod completion;
-mod connection;
-mod discover;
-mod error;
-mod file;
-mod gpu;
-mod handle;
-mod lanes;
-mod link;
-mod pending;
-mod placement;
-mod private;
-mod registration;
-mod ring;
-mod staging;
-mod submit;
-mod transfer;
+// From top to bottom, the layers are: api, run, request, daemons, wire, model.
+mod api;
+mod daemons;
+mod model;
+mod request;
+mod run;
+mod wire;
 
-pub use buffer::{Buffer, Bytes, BytesMut, Device, Slice};
-pub use client::{Client, Watch};
-pub use completion::{Completion, Timing};
-pub use discover::Options;
-pub use error::{Error, Result};
-pub use file::FileRef;
+pub use api::{Client, Control, Handle, Open, Pending, Watch, blocking};
+pub use daemons::Options;
 pub use gpuferry_gpu::Uuid;
 pub use gpuferry_proto::{self as proto, Copier, Direction, Engine, Priority, Route, WriteMode};
-pub use handle::{Handle, Open};
-pub use pending::{Control, Pending};
-pub use placement::Placement;
-pub use transfer::Transfer;
+pub use model::{
+    Buffer, Bytes, BytesMut, Completion, Device, Error, FileRef, Result, Slice, Timing, Transfer,
+};
+pub use request::Placement;

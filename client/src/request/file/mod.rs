@@ -1,0 +1,181 @@
+//! Making a file's name known to a daemon: as a folder and a path, or by passing descriptors.
+//!
+//! The `async` functions run on the client's thread, so they leave every lookup that can block to a pool.
+
+mod folders;
+mod local;
+
+use std::{
+    ffi::OsString,
+    fs,
+    os::{fd::AsFd, unix::ffi::OsStrExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use futures::future::Either;
+use gpuferry_os::text::printable;
+use tokio::task::spawn_blocking;
+
+use crate::model::{Device, Error, FileKind, FileRef, LocalPath, Name, Purpose, Result, error};
+use crate::proto::{self, file::Source};
+use crate::wire::Connection;
+
+/// Decides whether ambiguous text names a folder. This blocks if the text before a colon is not a folder's
+/// name: unless such a path exists, it is far more likely a typo than a new file, and is refused.
+fn disambiguate(name: &Name, daemon: &proto::Daemon) -> Result<Name> {
+    let Name::Ambiguous(local) = name else { return Ok(name.clone()) };
+    let Some((folder, path)) = local.split() else { return Ok(Name::Local(local.clone())) };
+    if folders::named(daemon, folder).is_some() {
+        return Ok(Name::InFolder(folder.into(), path.into()));
+    }
+    let mut with_the_colon = local.absolute.ancestors().take(path.components().count().max(1));
+    let exists = with_the_colon.any(|it| fs::symlink_metadata(it).is_ok());
+    exists.then(|| Name::Local(local.clone())).ok_or_else(|| folders::unknown(daemon, folder))
+}
+
+/// [`disambiguate`], on a pool thread if it would block.
+async fn disambiguate_async(name: &Name, daemon: &Arc<proto::Daemon>) -> Result<Name> {
+    if name.folder().is_none_or(|folder| folders::named(daemon, folder).is_some()) {
+        return disambiguate(name, daemon);
+    }
+    let (name, daemon) = (name.clone(), daemon.clone());
+    spawn_blocking(move || disambiguate(&name, &daemon)).await?
+}
+
+/// The last component of a file's path. This can block.
+pub(crate) fn file_name(name: &Name, daemon: &proto::Daemon) -> Option<OsString> {
+    match disambiguate(name, daemon).ok()? {
+        Name::Ambiguous(local) | Name::Local(local) => local.given.file_name().map(Into::into),
+        Name::InFolder(_, path) => path.file_name().map(Into::into),
+        Name::Descriptor(_) => None,
+    }
+}
+
+/// The default device of the folder that holds a file. This blocks.
+pub(crate) fn default_device(name: &Name, daemon: &proto::Daemon) -> Result<Option<Device>> {
+    let folder = match disambiguate(name, daemon)? {
+        Name::InFolder(folder, _) => folders::named(daemon, &folder),
+        Name::Local(local) => folders::containing(daemon, &local.absolute, false).map(|(folder, _)| folder),
+        _ => None,
+    };
+    Ok(folder.and_then(|folder| folder.default_device.parse().ok()))
+}
+
+/// The path at which this process sees a file. This blocks.
+pub(crate) fn local_path(name: &Name, daemon: &proto::Daemon) -> Result<PathBuf> {
+    match disambiguate(name, daemon)? {
+        Name::InFolder(folder, path) => folders::visible_path(daemon, &folder, &path),
+        Name::Ambiguous(local) | Name::Local(local) => Ok(local.given),
+        Name::Descriptor(_) => Err(Error::no_path()),
+    }
+}
+
+/// The `st_dev` of the filesystem that holds a file or would hold it once created, or 0 if that is unknown.
+pub(crate) async fn filesystem(file: &FileRef, daemon: &Arc<proto::Daemon>) -> Result<u64> {
+    match &file.0 {
+        FileKind::Handle(file) => Ok(file.state.filesystem),
+        FileKind::Named(name) => filesystem_of(&disambiguate_async(name, daemon).await?, daemon).await,
+    }
+}
+
+async fn filesystem_of(name: &Name, daemon: &proto::Daemon) -> Result<u64> {
+    Ok(match name.clone() {
+        Name::InFolder(folder, _) => folders::named(daemon, &folder).map_or(0, |folder| folder.filesystem),
+        name => spawn_blocking(move || local::filesystem(&name)).await?,
+    })
+}
+
+/// A name, and for a local path the daemon's folder that holds it, if that has been looked up.
+pub(crate) struct Located {
+    pub name: Name,
+    /// Valid only for this description, since a reload may give the folder's name to another directory.
+    in_folder: Option<(Arc<proto::Daemon>, proto::FolderPath)>,
+}
+
+impl From<Name> for Located {
+    fn from(name: Name) -> Self {
+        Self { name, in_folder: None }
+    }
+}
+
+impl Located {
+    /// Locates a file and returns its filesystem too. Switching to a pool thread costs more than the lookups
+    /// themselves, so both share one switch, or need none if the kernel has the path cached.
+    pub async fn new(name: &Name, connection: &Connection, write: bool) -> Result<(Self, u64)> {
+        let daemon = connection.daemon();
+        let name = disambiguate_async(name, &daemon).await?;
+        let path = match &name {
+            Name::Local(local) if !connection.descriptors_only => &local.absolute,
+            _ => return filesystem_of(&name, &daemon).await.map(|filesystem| (name.into(), filesystem)),
+        };
+        if !write && let Some((folder, path)) = folders::containing_cached(&daemon, path) {
+            let in_folder = Some((daemon.clone(), folder_path(&folder.name, &path)));
+            return Ok((Self { name, in_folder }, folder.filesystem));
+        }
+        let path = path.clone();
+        let look_up = move || {
+            let (found, filesystem) = (folders::containing(&daemon, &path, write), local::filesystem(&name));
+            let in_folder = found.map(|(folder, path)| (daemon.clone(), folder_path(&folder.name, &path)));
+            (Self { name, in_folder }, filesystem)
+        };
+        Ok(spawn_blocking(look_up).await?)
+    }
+
+    fn path_in_folder(&self, daemon: &Arc<proto::Daemon>) -> Option<&proto::FolderPath> {
+        self.in_folder.as_ref().filter(|(known, _)| Arc::ptr_eq(known, daemon)).map(|(_, path)| path)
+    }
+
+    /// Whether `send` is certain to name the file by its folder, and so to pass no descriptors.
+    pub fn is_in_folder(&self, daemon: &Arc<proto::Daemon>) -> bool {
+        matches!(self.name, Name::InFolder(..)) || self.path_in_folder(daemon).is_some()
+    }
+
+    /// The file as a command names it. This may pass descriptors, so the caller must send exactly one command
+    /// with the result, before awaiting anything else.
+    pub async fn send(&self, connection: &Connection, purpose: Purpose) -> Result<Source> {
+        let daemon = connection.daemon();
+        if let Some(path) = self.path_in_folder(&daemon) {
+            return Ok(Source::Path(path.clone()));
+        }
+        let may_use_folder = !connection.descriptors_only;
+        let found = match disambiguate_async(&self.name, &daemon).await? {
+            Name::InFolder(folder, path) => Either::Left(folder_path(&folder, &path)),
+            Name::Descriptor(file) => {
+                Either::Right(spawn_blocking(move || local::reopen_both(&file, purpose)).await??)
+            }
+            Name::Ambiguous(local) | Name::Local(local) => {
+                spawn_blocking(move || find_or_open(&local, &daemon, may_use_folder, purpose)).await??
+            }
+        };
+        let (descriptors, path) = match found {
+            Either::Left(path) => return Ok(Source::Path(path)),
+            Either::Right(opened) => opened,
+        };
+        let descriptors = connection.pass(&Vec::from_iter(descriptors.iter().map(AsFd::as_fd))).await?;
+        Ok(Source::Passed(proto::PassedFile { descriptors, path: path.as_os_str().as_bytes().into() }))
+    }
+}
+
+/// Finds a local path in one of the daemon's folders, or else opens it here. This blocks.
+fn find_or_open(
+    local: &LocalPath,
+    daemon: &proto::Daemon,
+    may_use_folder: bool,
+    purpose: Purpose,
+) -> Result<Either<proto::FolderPath, local::Opened>> {
+    match folders::containing(daemon, &local.absolute, purpose.write.is_some()).filter(|_| may_use_folder) {
+        Some((folder, path)) => Ok(Either::Left(folder_path(&folder.name, &path))),
+        None if daemon.accepts_descriptors => local::open(local, purpose).map(Either::Right),
+        None => Err(error!(
+            EACCES,
+            "{} is in none of the daemon's folders, and it serves no other files; `gpuferry status` lists them",
+            printable(&local.given)
+        )),
+    }
+}
+
+fn folder_path(folder: &str, path: &Path) -> proto::FolderPath {
+    let path = path.as_os_str().as_bytes();
+    proto::FolderPath { folder: folder.into(), path: if path.is_empty() { b"." } else { path }.into() }
+}

@@ -1,0 +1,156 @@
+//! One attempt at a transfer on one connection, and the commands that it sends.
+
+use std::sync::Arc;
+
+use futures::future::join_all;
+use gpuferry_gpu::Uuid;
+
+use super::{
+    buffers::{AccessMap, register},
+    file::Located,
+    handle,
+    placement::{is_open_on, reopen_on},
+    quota::{Quota, Quotas},
+};
+use crate::daemons::{Daemons, Target};
+use crate::model::{
+    Buffer, Completion, FileKind, OpenFile, Result, Settings, Status, Transfer, cancellable, log_fallback,
+};
+use crate::proto::{self, Copier, Opening, Segment, file::Source};
+
+pub(crate) struct Request<'a> {
+    pub target: &'a Target,
+    pub transfer: &'a Transfer,
+    /// Each of the transfer's buffers, once.
+    pub buffers: &'a [Buffer],
+    pub status: &'a Arc<Status>,
+    pub file: File,
+    pub filesystem: u64,
+    pub quota: Arc<Quota>,
+    /// Covers the host buffers at first. `copier::assign` adds the GPU buffers.
+    pub access: AccessMap,
+}
+
+/// A file as one daemon knows it.
+pub(crate) enum File {
+    Named(Located),
+    Handle(Arc<OpenFile>),
+}
+
+/// How much of a request one command carries.
+#[derive(Clone, Copy)]
+pub(crate) enum Scope {
+    /// All of it, so the daemon's progress events are the request's progress.
+    Whole,
+    /// One piece of it. If the client copies that piece to or from a GPU, this is the GPU.
+    Piece(Option<Uuid>),
+}
+
+impl<'a> Request<'a> {
+    /// Registers the host buffers and finds the file. If the file is a handle that cannot be opened on the
+    /// target, the target becomes the handle's own daemon.
+    pub async fn resolve(
+        daemons: &Daemons,
+        quotas: &Quotas,
+        target: &'a mut Target,
+        transfer: &'a Transfer,
+        buffers: &'a [Buffer],
+        status: &'a Arc<Status>,
+    ) -> Result<Self> {
+        let reopened = match transfer.file.handle().filter(|file| !is_open_on(daemons, target, file)) {
+            Some(file) => cancellable(&status.cancel, Box::pin(reopen_on(daemons, target, file))).await??,
+            None => None,
+        };
+        let (connection, mut access) = (&target.connection, AccessMap::default());
+        let on_host = || buffers.iter().filter(|buffer| buffer.storage().gpu().is_none());
+        for (buffer, result) in on_host().zip(join_all(on_host().map(|it| register(connection, it))).await) {
+            access.insert(buffer, result?);
+        }
+        let (file, filesystem) = match &transfer.file.0 {
+            FileKind::Handle(file) => (File::Handle(reopened.unwrap_or(file.clone())), file.state.filesystem),
+            FileKind::Named(name) => {
+                let (file, filesystem) = Located::new(name, connection, transfer.settings.writes()).await?;
+                (File::Named(file), filesystem)
+            }
+        };
+        let quota = quotas.get(filesystem, transfer.settings.priority, &connection.limits);
+        Ok(Self { target, transfer, buffers, status, file, filesystem, quota, access })
+    }
+
+    /// The request's segments, if one command can carry them: all registered, on one device, and few enough.
+    pub fn whole_segments(&self) -> Option<Vec<Segment>> {
+        if self.buffers.windows(2).any(|pair| pair[0].device() != pair[1].device()) {
+            return None;
+        }
+        let mut segments = Vec::with_capacity(self.transfer.segments.len());
+        for (file_offset, slice) in &self.transfer.segments {
+            segments.extend(self.access.segments(*file_offset, slice)?);
+        }
+        (segments.len() <= self.target.connection.limits.segments as usize).then_some(segments)
+    }
+
+    /// Waits for credits, sends a command, and waits for its completion. `file` is the request's own, or a
+    /// handle to the same file.
+    pub async fn send(
+        &self,
+        file: &File,
+        settings: Settings,
+        segments: Vec<Segment>,
+        scope: Scope,
+    ) -> Result<Completion> {
+        let (connection, cancel) = (&self.target.connection, &self.status.cancel);
+        let cost_now = || {
+            let is_plain_read = !settings.writes() && !settings.cached;
+            let opening = match file {
+                File::Handle(_) => Opening::Nothing,
+                File::Named(file) if is_plain_read && file.is_in_folder(&connection.daemon()) => {
+                    Opening::FolderRead
+                }
+                File::Named(_) => Opening::Other,
+            };
+            proto::credit_cost(segments.len(), opening)
+        };
+        // Credits are taken before the file is opened, so they bound this process's descriptors too.
+        let _credits = loop {
+            let cost = cost_now();
+            let credits = async {
+                let in_quota = self.quota.credits.acquire_many(cost.min(self.quota.max_credits)).await;
+                connection.credits(settings.priority, cost).await.map(|credits| (in_quota, credits))
+            };
+            let credits = cancellable(cancel, credits).await??;
+            // A reload of the daemon's folders may have changed the cost meanwhile.
+            if cost_now() == cost {
+                break credits;
+            }
+        };
+        let purpose = settings.purpose(false);
+        let (source, permissions) = match file {
+            File::Handle(file) => (Source::Handle(handle::id(self.target, file).await?), None),
+            File::Named(file) => {
+                (Box::pin(file.send(connection, purpose)).await?, purpose.masked_permissions())
+            }
+        };
+        let (progress, copied_to) = match scope {
+            Scope::Whole => (Some(self.status.clone()), None),
+            Scope::Piece(gpu) => (None, gpu),
+        };
+        let transfer = proto::Transfer {
+            file: Some(proto::File { source: Some(source) }),
+            direction: settings.direction.into(),
+            segments,
+            device: String::new(),
+            route: settings.route.into(),
+            mode: settings.mode.into(),
+            priority: settings.priority.into(),
+            tuning: Some(settings.tuning),
+            strict: self.target.options().strict,
+            cached: settings.cached,
+            copy: copied_to.map_or(Copier::Auto, |_| Copier::Client).into(),
+            copy_device: copied_to.map(|gpu| gpu.to_string()).unwrap_or_default(),
+            permissions,
+        };
+        let completion = connection.transfer(transfer, progress, cancel).await?;
+        completion.fallbacks.iter().for_each(|fallback| log_fallback(&fallback.kind, &fallback.message));
+        Ok(completion)
+    }
+}
