@@ -14,7 +14,7 @@ use gpuferry_proto::{Completion, Direction, StatsResponse, Traffic, WatchRequest
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 
-use crate::metrics::Metrics;
+use super::metrics::Metrics;
 
 /// How far a watcher may fall behind before it misses events.
 const WATCH_BACKLOG: usize = 4096;
@@ -25,7 +25,7 @@ pub struct Events {
     pub in_flight: AtomicU64,
     /// Those, and the commands on handles.
     pub unfinished: AtomicU64,
-    /// Rung when `unfinished` leaves zero.
+    /// Notified when `unfinished` leaves zero.
     pub has_work: Notify,
     pub metrics: Option<Metrics>,
     traffic: Mutex<BTreeMap<(i32, Direction), Traffic>>,

@@ -1,11 +1,11 @@
 //! Prometheus metrics. No label holds a user's text, and each has few values.
 
-mod http;
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::atomic::AtomicU64,
+};
 
-use std::{collections::HashSet, sync::atomic::AtomicU64};
-
-use gpuferry_proto::{Completion, Direction, DriveStats};
-pub use http::{listen, serve};
+use gpuferry_proto::{Completion, Direction, DriveStats, Priority, Stage};
 use parking_lot::Mutex;
 use prometheus_client::{
     encoding::text::{encode_eof, encode_registry},
@@ -18,13 +18,19 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::{server::Daemon, session::Query};
-
 /// Every container brings mounts of its own. Past this many, drives share the label "others".
-const MOST_DRIVES: usize = 64;
+const MAX_DRIVES: usize = 64;
 
 type Labels = Vec<(&'static str, &'static str)>;
 type Level = Family<Labels, Gauge<f64, AtomicU64>>;
+
+/// A summary of unfinished work.
+#[derive(Default)]
+pub struct Backlog {
+    /// By drive, stage and priority.
+    pub counts: BTreeMap<(String, Stage, Priority), u64>,
+    pub longest_idle_ns: u64,
+}
 
 pub struct Metrics {
     registry: Registry,
@@ -79,7 +85,7 @@ impl Metrics {
         let known = &mut self.words.lock()[list];
         match known.get(text) {
             Some(word) => word,
-            None if known.len() >= MOST_DRIVES => "others",
+            None if known.len() >= MAX_DRIVES => "others",
             None => {
                 let word: &str =
                     text.replace(|c: char| !c.is_ascii_graphic() || "\"\\".contains(c), "_").leak();
@@ -138,8 +144,12 @@ impl Metrics {
     }
 
     /// The counters, and the levels of this moment.
-    pub async fn render(&self, daemon: &Daemon) -> Result<String, std::fmt::Error> {
-        let report = daemon.roster.ask(Query { uid: None, most: 0, newly_idle: None }).await;
+    pub fn render(
+        &self,
+        clients: u64,
+        backlog: &Backlog,
+        drives: &[DriveStats],
+    ) -> Result<String, std::fmt::Error> {
         let mut now = Registry::with_prefix("gpuferry");
         let mut level = |name, help, values: &mut dyn Iterator<Item = (Labels, f64)>| {
             let family = Level::default();
@@ -147,18 +157,17 @@ impl Metrics {
             now.register(name, help, family);
         };
         let one = |value: f64| std::iter::once((Labels::new(), value));
-        level("clients", "Streams attached", &mut one(daemon.events.stats().clients as f64));
+        level("clients", "Streams attached", &mut one(clients as f64));
         level(
             "longest_stall_seconds",
             "The longest that unfinished work has made no progress",
-            &mut one(report.longest_idle_ns as f64 / 1e9),
+            &mut one(backlog.longest_idle_ns as f64 / 1e9),
         );
-        let mut unfinished = report.counts.iter().map(|((drive, stage, priority), &count)| {
+        let mut unfinished = backlog.counts.iter().map(|((drive, stage, priority), &count)| {
             (vec![self.drive(drive), ("stage", stage.name()), ("priority", priority.name())], count as f64)
         });
         level("unfinished", "Transfers, opens and commits that have not ended", &mut unfinished);
 
-        let drives: Vec<DriveStats> = daemon.drives.all().iter().map(|drive| drive.stats()).collect();
         let of_drives = |value: fn(&DriveStats) -> u64| {
             drives.iter().map(move |it| (vec![self.drive(&it.name)], value(it) as f64))
         };
@@ -174,7 +183,7 @@ impl Metrics {
         level("pool_used_bytes", "Bounce memory in use", &mut of_pools(|it| it.bytes_used));
 
         // A rate needs a sample from before the first failure.
-        for drive in &drives {
+        for drive in drives {
             CAUSES.iter().for_each(|(cause, _)| {
                 drop(self.errors.get_or_create(&vec![self.drive(&drive.name), ("cause", cause)]))
             });

@@ -2,8 +2,8 @@
 
 use std::{
     collections::HashMap,
-    env, fs, io,
-    io::Write,
+    env, fs,
+    io::{self, Write},
     os::unix::fs::{DirBuilderExt, PermissionsExt},
     path::{Path, PathBuf},
     time::SystemTime,
@@ -14,7 +14,7 @@ use gpuferry_proto::{CopyCosts, CopySpeed, Error, Profile, Route, Tuned, Tuning}
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::{Result, invalid};
+use super::error::{Result, invalid};
 
 /// Format 2 adds the section `copy`. A file without that is written as format 1, which every release reads.
 const FORMAT: u32 = 2;

@@ -12,23 +12,23 @@ use std::{
 use crossbeam_queue::ArrayQueue;
 use rustix::{io::Errno, thread::futex};
 
-use crate::workers::IDLE_EXIT;
+use super::workers::IDLE_EXIT;
 
-/// A queue of fixed size, whose takers sleep on a futex.
-pub struct Handoff<T> {
+/// A queue of fixed size, whose consumers sleep on a futex.
+pub struct BoundedQueue<T> {
     queue: ArrayQueue<T>,
     /// Changes with each item.
     signal: AtomicU32,
     sleepers: AtomicU32,
 }
 
-impl<T> Handoff<T> {
+impl<T> BoundedQueue<T> {
     pub fn new(capacity: usize) -> Self {
         Self { queue: ArrayQueue::new(capacity), signal: 0.into(), sleepers: 0.into() }
     }
 
     /// Waits while it is full.
-    pub fn give(&self, mut item: T) {
+    pub fn push(&self, mut item: T) {
         while let Err(refused) = self.queue.push(item) {
             item = refused;
             thread::sleep(Duration::from_micros(100));
@@ -39,13 +39,13 @@ impl<T> Handoff<T> {
         }
     }
 
-    pub fn try_take(&self) -> Option<T> {
+    pub fn try_pop(&self) -> Option<T> {
         self.queue.pop()
     }
 
-    /// `None` once nothing has come for `patience`.
-    pub fn take(&self, patience: Option<Duration>) -> Option<T> {
-        let timeout = patience.and_then(|time| time.try_into().ok());
+    /// `None` once nothing has come for `idle_timeout`.
+    pub fn pop(&self, idle_timeout: Option<Duration>) -> Option<T> {
+        let timeout = idle_timeout.and_then(|time| time.try_into().ok());
         loop {
             let seen = self.signal.load(SeqCst);
             if let Some(item) = self.queue.pop() {
@@ -62,26 +62,26 @@ impl<T> Handoff<T> {
 }
 
 /// Threads that each do one kind of blocking call. They start on demand and end when idle.
-pub struct Crew<T>(Arc<Shared<T>>);
+pub struct CallPool<T>(Arc<Shared<T>>);
 
 struct Shared<T> {
-    jobs: Handoff<T>,
+    jobs: BoundedQueue<T>,
     work: fn(T),
     name: &'static str,
-    most_threads: usize,
+    max_threads: usize,
     threads: AtomicUsize,
     unfinished: AtomicUsize,
 }
 
-impl<T: Send + 'static> Crew<T> {
-    pub fn new(name: &'static str, most_threads: usize, capacity: usize, work: fn(T)) -> Self {
-        let jobs = Handoff::new(capacity);
-        Self(Arc::new(Shared { jobs, work, name, most_threads, threads: 0.into(), unfinished: 0.into() }))
+impl<T: Send + 'static> CallPool<T> {
+    pub fn new(name: &'static str, max_threads: usize, capacity: usize, work: fn(T)) -> Self {
+        let jobs = BoundedQueue::new(capacity);
+        Self(Arc::new(Shared { jobs, work, name, max_threads, threads: 0.into(), unfinished: 0.into() }))
     }
 
-    pub fn give(&self, job: T) {
-        let wanted = (self.0.unfinished.fetch_add(1, SeqCst) + 1).min(self.0.most_threads);
-        self.0.jobs.give(job);
+    pub fn push(&self, job: T) {
+        let wanted = (self.0.unfinished.fetch_add(1, SeqCst) + 1).min(self.0.max_threads);
+        self.0.jobs.push(job);
         fence(SeqCst);
         if self
             .0
@@ -100,9 +100,9 @@ impl<T: Send + 'static> Crew<T> {
 }
 
 impl<T> Shared<T> {
-    fn serve(&self, patience: Duration) {
+    fn serve(&self, idle_timeout: Duration) {
         loop {
-            while let Some(job) = self.jobs.take(Some(patience)) {
+            while let Some(job) = self.jobs.pop(Some(idle_timeout)) {
                 (self.work)(job);
                 self.unfinished.fetch_sub(1, SeqCst);
             }
@@ -119,11 +119,11 @@ impl<T> Shared<T> {
 
 #[test]
 fn every_job_is_done_once_through_a_small_queue() {
-    let crew = Crew::new("test", 4, 2, |(number, done): (u32, std::sync::mpsc::Sender<u32>)| {
+    let pool = CallPool::new("test", 4, 2, |(number, done): (u32, std::sync::mpsc::Sender<u32>)| {
         done.send(number).unwrap()
     });
     let (done, results) = std::sync::mpsc::channel();
-    (0..5000).for_each(|number| crew.give((number, done.clone())));
+    (0..5000).for_each(|number| pool.push((number, done.clone())));
     drop(done);
     let mut numbers = Vec::from_iter(results);
     numbers.sort();

@@ -24,7 +24,7 @@ pub struct Workers(Arc<Pool>);
 
 struct Pool {
     name: &'static str,
-    most_threads: usize,
+    max_threads: usize,
     state: Mutex<State>,
     work: Condvar,
 }
@@ -41,8 +41,8 @@ struct State {
 }
 
 impl Workers {
-    pub fn new(name: &'static str, most_threads: usize) -> Self {
-        Self(Arc::new(Pool { name, most_threads, state: Mutex::default(), work: Condvar::new() }))
+    pub fn new(name: &'static str, max_threads: usize) -> Self {
+        Self(Arc::new(Pool { name, max_threads, state: Mutex::default(), work: Condvar::new() }))
     }
 
     pub fn spawn(&self, job: impl FnOnce() + Send + 'static) {
@@ -74,9 +74,7 @@ impl Pool {
     /// one before, since a burst of short jobs is usually over before a second has woken.
     /// False if a thread was needed and could not be started.
     fn call_thread(self: &Arc<Self>, mut state: MutexGuard<'_, State>) -> bool {
-        if state.is_called
-            || state.queue.is_empty()
-            || (state.idle == 0 && state.threads >= self.most_threads)
+        if state.is_called || state.queue.is_empty() || (state.idle == 0 && state.threads >= self.max_threads)
         {
             return true;
         }
@@ -98,7 +96,7 @@ impl Pool {
         has_started
     }
 
-    fn serve(self: &Arc<Self>, patience: Duration) {
+    fn serve(self: &Arc<Self>, idle_timeout: Duration) {
         let mut state = self.state.lock();
         loop {
             state.is_called = false;
@@ -111,7 +109,7 @@ impl Pool {
                 state = self.state.lock();
             }
             state.idle += 1;
-            let timed_out = self.work.wait_for(&mut state, patience).timed_out();
+            let timed_out = self.work.wait_for(&mut state, idle_timeout).timed_out();
             state.idle -= 1;
             if timed_out && state.queue.is_empty() {
                 state.is_called = false;

@@ -6,22 +6,63 @@
 use std::{
     fs,
     os::unix::fs::{FileExt, OpenOptionsExt},
+    sync::Arc,
 };
 
 use gpuferry_gpu::{CopyKind, Pinned, Stream, cufile};
 use gpuferry_os::mapping::Mapping;
-use gpuferry_proto::Error;
+use gpuferry_proto::{Error, Route};
 
+use super::file::PlacedFile;
 use crate::{
-    Result,
-    files::OpenFile,
-    gpu_error,
-    gpus::OpenGpu,
-    plan::{Extent, SLOT},
+    base::{Result, gpu_error},
+    policy::{Extent, SLOT},
+    resource::{GdsUse, Gpu, OpenFile, OpenGpu},
 };
 
 /// Every page size and direct I/O alignment divides this.
 const PAGE: u64 = 64 << 10;
+
+/// Registers a file with cuFile. With a `trial`, the filesystem must also have passed a trial. This blocks.
+pub fn register(
+    asked: Route,
+    gpu: &Gpu,
+    PlacedFile { file, drive }: &PlacedFile,
+    write: bool,
+    trial: Option<&[Extent]>,
+) -> Result<Arc<cufile::File>> {
+    let cufile = gpu.cufile()?;
+    let used = GdsUse { gpu: gpu.context.gpu().uuid(), filesystem: file.state.filesystem, write };
+    let verdict = gpu.gds.of_use(used);
+    // cuFile's own errors are EIO. Others, such as a user's full quota, say nothing of the filesystem.
+    let failed = |error: &Error| {
+        if error.errno == libc::EIO {
+            gpu.gds.record(used, Err(error.clone()));
+        }
+    };
+    if let (Some(Err(error)), Route::Auto) = (&verdict, asked) {
+        return Err(error.clone());
+    }
+    if file.alignment.is_none() {
+        return Err(Error::new(libc::EOPNOTSUPP, "it needs a filesystem with O_DIRECT"));
+    }
+    // One file's failure says little of a filesystem that has passed.
+    let registered = file.cufile(&cufile).inspect_err(|error| {
+        if verdict.is_none() {
+            failed(error)
+        }
+    })?;
+    if let (None, Some(extents)) = (verdict, trial) {
+        let result = run(gpu, file, &registered, extents, write).map_err(|error| {
+            tracing::warn!(drive = %drive.name, "GPUDirect Storage has failed its trial: {error}");
+            Error::new(error.errno, format!("it failed a trial on this filesystem: {error}"))
+        });
+        if result.inspect_err(failed)? {
+            gpu.gds.record(used, Ok(()));
+        }
+    }
+    Ok(registered)
+}
 
 /// A whole page of the transfer. It is never the last of its extent, since a write must not give the
 /// file its full length before everything else has succeeded.
@@ -35,7 +76,7 @@ fn page_of(extents: &[Extent]) -> Option<Extent> {
 
 /// Returns whether it proved anything: the transfer or the file may have no whole page. The caller keeps
 /// the extents' memory imported. This blocks.
-pub fn run(
+fn run(
     gpu: &OpenGpu,
     file: &OpenFile,
     registered: &cufile::File,

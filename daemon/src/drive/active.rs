@@ -1,12 +1,12 @@
-//! The books of one transfer while its drive works on it.
+//! The state of one transfer while its drive works on it.
 
 use std::time::{Duration, Instant};
 
 use gpuferry_proto::{Error, Progress, Stage};
 
-use super::parts::Parts;
+use super::mailbox::OnDone;
 use crate::{
-    plan::{Chunk, Rules},
+    policy::{Chunk, Parts, Rules},
     transfer::{Failure, Outcome, Transfer},
 };
 
@@ -34,11 +34,16 @@ impl Stopwatch {
     }
 }
 
+/// Where a transfer came from, and so where its outcome goes.
+pub enum Origin {
+    Submitted(OnDone),
+    Ring { key: usize, tag: u64 },
+}
+
 pub struct Active {
     pub transfer: Box<Transfer>,
     pub arrival: u64,
-    /// The ring that it came from, and its tag there.
-    pub in_ring: Option<(usize, u64)>,
+    origin: Origin,
     /// How the engine knows the credentials to issue its I/O with.
     pub personality: Option<u16>,
     pub storage: Stopwatch,
@@ -53,18 +58,13 @@ pub struct Active {
 }
 
 impl Active {
-    pub fn new(
-        mut transfer: Box<Transfer>,
-        arrival: u64,
-        in_ring: Option<(usize, u64)>,
-        personality: Option<u16>,
-    ) -> Self {
+    pub fn new(mut transfer: Box<Transfer>, arrival: u64, origin: Origin, personality: Option<u16>) -> Self {
         Self {
             outcome: Outcome { bytes: transfer.len, ..Outcome::default() },
             parts: Parts::new(&mut transfer.extents, transfer.tuning.parallelism, transfer.window),
             transfer,
             arrival,
-            in_ring,
+            origin,
             personality,
             storage: Stopwatch::default(),
             copy: Stopwatch::default(),
@@ -85,9 +85,9 @@ impl Active {
     }
 
     /// The next chunk, of at most this size, unless it must wait for one of this transfer's own.
-    pub fn next_chunk(&self, most_bytes: u64, drive_window: u64) -> Option<Chunk> {
+    pub fn next_chunk(&self, max_bytes: u64, drive_window: u64) -> Option<Chunk> {
         let transfer = &self.transfer;
-        let rules = Rules { block: transfer.rules.block.min(most_bytes), ..transfer.rules };
+        let rules = Rules { block: transfer.rules.block.min(max_bytes), ..transfer.rules };
         // A file must not reach its full length while another chunk can still fail.
         let must_wait = |chunk: &Chunk| {
             transfer.grows_file
@@ -155,7 +155,11 @@ impl Active {
         }
     }
 
-    pub fn into_outcome(self) -> (Box<Transfer>, Outcome) {
-        (self.transfer, Outcome { storage: self.storage.total, copy: self.copy.total, ..self.outcome })
+    pub fn into_outcome(self) -> (Origin, Box<Transfer>, Outcome) {
+        (
+            self.origin,
+            self.transfer,
+            Outcome { storage: self.storage.total, copy: self.copy.total, ..self.outcome },
+        )
     }
 }

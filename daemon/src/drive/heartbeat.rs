@@ -9,23 +9,23 @@ use std::{
     },
 };
 
-use super::{Mailbox, Message};
+use super::mailbox::{Command, Mailbox};
 
-pub struct Pulse {
+pub struct Heartbeat {
     /// The thread's directory under /proc.
     task: PathBuf,
     is_asked: Arc<AtomicBool>,
 }
 
-impl Pulse {
+impl Heartbeat {
     pub fn of_this_thread() -> Self {
         let task = format!("/proc/self/task/{}", rustix::thread::gettid().as_raw_nonzero());
         Self { task: task.into(), is_asked: Arc::default() }
     }
 
-    pub fn ask(&self, mailbox: &Mailbox) {
+    pub fn ping(&self, mailbox: &Mailbox) {
         if !self.is_asked.swap(true, Ordering::Relaxed) {
-            mailbox.post(Message::Ping(self.is_asked.clone()));
+            mailbox.send(Command::Ping(self.is_asked.clone()));
         }
     }
 
@@ -42,9 +42,9 @@ impl Pulse {
 
 #[test]
 fn only_uninterruptible_sleep_is_taken_for_a_drives() {
-    let (sender, pulse) = std::sync::mpsc::channel();
+    let (sender, heartbeat) = std::sync::mpsc::channel();
     let thread = std::thread::spawn(move || {
-        sender.send(Pulse::of_this_thread()).unwrap();
+        sender.send(Heartbeat::of_this_thread()).unwrap();
         std::thread::park();
         // A thread waits for its vfork child as it would for a drive.
         // SAFETY: the child has its own copy of the memory, and makes only calls that are safe after a fork.
@@ -55,10 +55,10 @@ fn only_uninterruptible_sleep_is_taken_for_a_drives() {
             }
         }
     });
-    let pulse = pulse.recv().unwrap();
-    while pulse.waits_for_drive() {}
+    let heartbeat = heartbeat.recv().unwrap();
+    while heartbeat.waits_for_drive() {}
     thread.thread().unpark();
-    while !pulse.waits_for_drive() {
+    while !heartbeat.waits_for_drive() {
         assert!(!thread.is_finished());
     }
     thread.join().unwrap();

@@ -1,54 +1,30 @@
-//! How other threads reach an I/O thread.
+//! The commands that other threads send to an I/O thread.
 
-use std::{
-    io,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering, fence},
-        mpsc,
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+    mpsc,
 };
 
-use crossbeam_queue::ArrayQueue;
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
-
-use super::{
-    Binding,
-    pool::{Arena, PoolKey},
+use super::{pool::PoolKey, ring::Binding};
+use crate::{
+    base::{Result, Wakeup},
+    engine::Arena,
+    transfer::{Outcome, Transfer},
 };
-use crate::{Result, scheduler::MOST_IN_FLIGHT, transfer::Transfer};
 
-pub enum Message {
-    Start(Box<Transfer>),
-    Ring(Box<Binding>),
+/// Takes a transfer back from its drive, when no chunk of it is in flight any more.
+pub type OnDone = Box<dyn FnOnce(Box<Transfer>, Outcome) + Send>;
+
+pub enum Command {
+    Start(Box<Transfer>, OnDone),
+    StartRing(Box<Binding>),
     /// A ring has new reads.
-    Look,
+    PollRings,
     /// Some transfer's cancel flag has been set.
-    Cancelled,
-    /// A chunk's `pread` or `pwrite` has returned a count or an errno.
-    Stored {
-        tag: usize,
-        result: Result<u64, i32>,
-    },
-    /// A chunk's cuFile I/O has ended: at what was needed, at the end of the file, or at an error.
-    StoredByCufile {
-        tag: usize,
-        moved: u64,
-        result: Result<()>,
-    },
-    /// A chunk's GPU copies have ended. The list comes back to be used again.
-    Copied {
-        tag: usize,
-        result: Result<()>,
-        copies: Vec<(u64, u64, u64)>,
-    },
+    CheckCancelled,
     /// More bounce memory is ready.
-    Grown {
-        pool: PoolKey,
-        arena: Result<Arc<Arena>>,
-    },
+    AddArena(PoolKey, Result<Arc<Arena>>),
     /// No transfer will use the buffer with this serial number again.
     ForgetBuffer(u64),
     /// No transfer will use the GPU with this serial number again.
@@ -60,86 +36,47 @@ pub enum Message {
     Stop,
 }
 
-/// A lock-free queue, with a bell that is rung only when the thread sleeps.
+/// A lock-free queue of commands, which wakes the I/O thread if it sleeps.
 #[derive(Clone)]
 pub struct Mailbox(Arc<Shared>);
 
 struct Shared {
-    queue: mpsc::Sender<Message>,
-    /// For news of chunks, which must not allocate. Each chunk in flight has at most one here.
-    results: ArrayQueue<Message>,
-    bell: OwnedFd,
-    /// Stands for any number of `Look`.
-    must_look: AtomicBool,
-    sleeping: AtomicBool,
+    queue: mpsc::Sender<Command>,
+    /// Stands for any number of `PollRings`, so that a client cannot fill the queue with them.
+    must_poll: AtomicBool,
+    wakeup: Arc<Wakeup>,
 }
 
 /// The I/O thread's end.
-pub struct Inbox(mpsc::Receiver<Message>, Mailbox);
+pub struct Inbox(mpsc::Receiver<Command>, Arc<Shared>);
 
 impl Inbox {
-    pub fn take(&self) -> Option<Message> {
-        let shared = &self.1.0;
-        let must_look =
-            || shared.must_look.load(Ordering::SeqCst) && shared.must_look.swap(false, Ordering::SeqCst);
-        shared
-            .results
-            .pop()
-            .or_else(|| self.0.try_recv().ok())
-            .or_else(|| must_look().then_some(Message::Look))
+    pub fn take(&self) -> Option<Command> {
+        let flag = &self.1.must_poll;
+        let must_poll = || flag.load(Ordering::SeqCst) && flag.swap(false, Ordering::SeqCst);
+        self.0.try_recv().ok().or_else(|| must_poll().then_some(Command::PollRings))
     }
 }
 
 impl Mailbox {
-    pub fn new() -> io::Result<(Self, Inbox)> {
+    pub fn new(wakeup: Arc<Wakeup>) -> (Self, Inbox) {
         let (queue, inbox) = mpsc::channel();
-        let bell = eventfd(0, EventfdFlags::CLOEXEC)?;
-        let results = ArrayQueue::new(MOST_IN_FLIGHT);
-        let mailbox =
-            Self(Arc::new(Shared { queue, results, bell, must_look: false.into(), sleeping: false.into() }));
-        Ok((mailbox.clone(), Inbox(inbox, mailbox)))
+        let shared = Arc::new(Shared { queue, must_poll: false.into(), wakeup });
+        (Self(shared.clone()), Inbox(inbox, shared))
     }
 
-    pub fn post(&self, message: Message) {
-        self.post_all([message]);
-    }
-
-    pub fn post_all(&self, messages: impl IntoIterator<Item = Message>) {
-        for message in messages {
-            let other = match message {
-                Message::Stored { .. } | Message::StoredByCufile { .. } | Message::Copied { .. } => {
-                    self.0.results.push(message).err()
-                }
-                Message::Look => {
-                    self.0.must_look.store(true, Ordering::SeqCst);
-                    None
-                }
-                _ => Some(message),
-            };
-            // Sending fails only after `Stop`, when nothing is left that the thread should hear of.
-            other.into_iter().for_each(|message| drop(self.0.queue.send(message)));
+    pub fn send(&self, command: Command) {
+        match command {
+            Command::PollRings => self.0.must_poll.store(true, Ordering::SeqCst),
+            // Sending fails only after `Stop`, when the thread has nothing left to do.
+            _ => drop(self.0.queue.send(command)),
         }
-        fence(Ordering::SeqCst);
-        if self.0.sleeping.swap(false, Ordering::SeqCst) {
-            let _ = rustix::io::write(&self.0.bell, &1u64.to_ne_bytes());
-        }
+        self.0.wakeup.wake();
     }
 
-    /// Before sleeping, the thread sets this and then looks at its inbox once more.
-    pub(super) fn set_sleeping(&self, sleeping: bool) {
-        self.0.sleeping.store(sleeping, Ordering::SeqCst);
-        fence(Ordering::SeqCst);
-    }
-
-    /// An eventfd that becomes readable when there is mail for a sleeping thread.
-    pub fn bell(&self) -> BorrowedFd<'_> {
-        self.0.bell.as_fd()
-    }
-
-    pub fn wait_for_bell(&self, timeout: Option<Duration>) {
-        let timeout = timeout.and_then(|time| time.try_into().ok());
-        if poll(&mut [PollFd::new(&self.0.bell, PollFlags::IN)], timeout.as_ref()) == Ok(1) {
-            let _ = rustix::io::read(&self.0.bell, &mut [0; 8]);
-        }
+    /// A callback that sends a command. It may outlive the drive, so it does not keep the eventfd open.
+    pub fn sender_of(&self, command: Command) -> impl FnOnce() + Send + use<> {
+        let shared = Arc::downgrade(&self.0);
+        move || shared.upgrade().map_or((), |shared| Self(shared).send(command))
     }
 }

@@ -3,14 +3,13 @@
 
 mod active;
 mod counters;
-mod cufile;
+mod heartbeat;
 mod mailbox;
-mod parts;
 mod peers;
 mod pool;
-mod pulse;
 mod registry;
 mod ring;
+mod ring_handle;
 mod thread;
 
 use std::{
@@ -24,27 +23,26 @@ use std::{
 use counters::Counters;
 use gpuferry_os::disk;
 use gpuferry_proto::{DriveStats, Error};
-pub use mailbox::{Mailbox, Message};
+use heartbeat::Heartbeat;
+use mailbox::{Command, Mailbox, OnDone};
 use parking_lot::Mutex;
-pub use parts::Window;
 pub use peers::Membership;
-use pulse::Pulse;
-pub use ring::{Binding, Shared as SharedRing};
+pub use ring::SharedRing;
+pub use ring_handle::RingHandle;
+use thread::IoThread;
 
 use crate::{
-    Config, EngineChoice, Result,
-    config::QueueTimes,
-    engine::{self, Selection},
-    profiles::{DriveProfile, Profiles},
-    workers::Workers,
+    base::{Config, DriveProfile, EngineChoice, Profiles, QueueTimes, Result, Workers},
+    engine::{self, ResultQueue, Selection},
+    transfer::Transfer,
 };
 
 /// Past this many, further drives share one thread.
-const MOST_DRIVES: usize = 64;
+const MAX_DRIVES: usize = 64;
 /// Past this many, unused drives make way for a new one: every container brings mounts of its own.
 const KEPT_DRIVES: usize = 16;
 /// Whoever holds the profiles' lock for longer than this is reloading them already, or is stuck.
-const PROFILE_PATIENCE: Duration = Duration::from_millis(50);
+const PROFILE_LOCK_TIMEOUT: Duration = Duration::from_millis(50);
 
 /// A whole disk, an array, or a mount that has no block device.
 pub struct Drive {
@@ -54,8 +52,8 @@ pub struct Drive {
     filesystem: u64,
     pub profile: Mutex<DriveProfile>,
     counters: Arc<Counters>,
-    pub mailbox: Mailbox,
-    pub pulse: Pulse,
+    mailbox: Mailbox,
+    pub heartbeat: Heartbeat,
     pub engine: Selection,
     /// For opening and closing.
     pub opens: Workers,
@@ -64,6 +62,16 @@ pub struct Drive {
 }
 
 impl Drive {
+    /// Moves a transfer's bytes. `on_done` is then called on the I/O thread, so it must not block.
+    pub fn submit(&self, transfer: Box<Transfer>, on_done: OnDone) {
+        self.mailbox.send(Command::Start(transfer, on_done));
+    }
+
+    /// Asks the I/O thread for a sign of life, which `heartbeat` shows.
+    pub fn ping(&self) {
+        self.heartbeat.ping(&self.mailbox);
+    }
+
     pub fn stats(&self) -> DriveStats {
         self.counters.stats(&self.name)
     }
@@ -94,7 +102,7 @@ impl Started {
         self.by_filesystem.clear();
         self.by_name
             .extract_if(|_, drive| Arc::strong_count(drive) == 1)
-            .for_each(|(_, drive)| drive.mailbox.post(Message::Stop));
+            .for_each(|(_, drive)| drive.mailbox.send(Command::Stop));
         self.threads.retain(|thread| !thread.is_finished());
     }
 }
@@ -113,8 +121,8 @@ impl Drives {
 
     /// The engine that a drive would get.
     pub fn probe(&self) -> Result<Selection, String> {
-        let (mailbox, _) = Mailbox::new().map_err(|error| error.to_string())?;
-        engine::start(self.choice, &mailbox, self.lifeline.as_fd()).map(|(_, selection)| selection)
+        let results = ResultQueue::new().map_err(|error| error.to_string())?;
+        engine::start(self.choice, &results, self.lifeline.as_fd()).map(|(_, selection)| selection)
     }
 
     /// The drive behind a file with this `st_dev`. The first call for a mount can block on it.
@@ -133,7 +141,7 @@ impl Drives {
         if started.by_name.len() >= KEPT_DRIVES && !started.by_name.contains_key(&name) {
             started.retire_unused();
         }
-        if started.by_name.len() >= MOST_DRIVES && !started.by_name.contains_key(&name) {
+        if started.by_name.len() >= MAX_DRIVES && !started.by_name.contains_key(&name) {
             name = "others".into();
         }
         let drive = match started.by_name.get(&name) {
@@ -146,7 +154,7 @@ impl Drives {
                 started.by_name.entry(name).or_insert(drive).clone()
             }
         };
-        if started.by_filesystem.len() < 64 * MOST_DRIVES {
+        if started.by_filesystem.len() < 64 * MAX_DRIVES {
             started.by_filesystem.insert(filesystem, drive.clone());
         }
         Ok(drive)
@@ -159,7 +167,8 @@ impl Drives {
         queue_time: Duration,
     ) -> Result<(Arc<Drive>, std::thread::JoinHandle<()>)> {
         let failed = |error| Error::os(format!("cannot start the I/O thread of drive {name}"), error);
-        let (mailbox, inbox) = Mailbox::new().map_err(failed)?;
+        let results = ResultQueue::new().map_err(failed)?;
+        let (mailbox, inbox) = Mailbox::new(results.wakeup.clone());
         let (choice, lifeline, own_mailbox) = (self.choice, self.lifeline.clone(), mailbox.clone());
         let (report, started) = mpsc::channel();
         let counters = Arc::<Counters>::default();
@@ -170,21 +179,21 @@ impl Drives {
             membership.page(&name).inspect_err(alone).ok()
         });
         // A ring belongs to the thread that makes it.
-        let run = move || match engine::start(choice, &own_mailbox, lifeline.as_fd()) {
+        let run = move || match engine::start(choice, &results, lifeline.as_fd()) {
             Ok((engine, selection)) => {
-                let _ = report.send(Ok((selection, Pulse::of_this_thread())));
-                thread::IoThread::new(engine, own_mailbox, own_counters, queue_time, peers).run(inbox);
+                let _ = report.send(Ok((selection, Heartbeat::of_this_thread())));
+                IoThread::new(engine, results, own_mailbox, own_counters, queue_time, peers).run(inbox);
             }
             Err(why) => drop(report.send(Err(why))),
         };
         let thread = std::thread::Builder::new().name(format!("io-{name}")).spawn(run).map_err(failed)?;
         let engine = started.recv().map_err(|error| error.to_string()).flatten();
-        let (engine, pulse) = engine.map_err(|why| Error::new(libc::EOPNOTSUPP, why))?;
+        let (engine, heartbeat) = engine.map_err(|why| Error::new(libc::EOPNOTSUPP, why))?;
         tracing::debug!(drive = %name, engine = %engine.engine, "started an I/O thread");
         let (opens, syncs) = (Workers::new("ferry-open", 8), Workers::new("ferry-sync", 16));
         let (name, profile) = (name.into(), Mutex::default());
         Ok((
-            Arc::new(Drive { name, filesystem, profile, counters, mailbox, pulse, engine, opens, syncs }),
+            Arc::new(Drive { name, filesystem, profile, counters, mailbox, heartbeat, engine, opens, syncs }),
             thread,
         ))
     }
@@ -199,7 +208,7 @@ impl Drives {
     /// Takes up what another daemon or an operator has done to the profiles. Returns each drive in use,
     /// and then each other that has a profile, by the name of its file. This blocks.
     pub fn reload_profiles(&self) -> Vec<(String, DriveProfile)> {
-        let profiles = self.profiles.try_lock_for(PROFILE_PATIENCE);
+        let profiles = self.profiles.try_lock_for(PROFILE_LOCK_TIMEOUT);
         let (mut found, mut others) =
             (Vec::new(), Vec::from_iter(profiles.iter().flat_map(|it| it.stored())));
         for drive in self.all() {
@@ -224,7 +233,7 @@ impl Drives {
     pub fn profile_of(&self, filesystem: u64) -> DriveProfile {
         let drive = self.started.lock().by_filesystem.get(&filesystem).cloned();
         let stored =
-            || Some(self.profiles.try_lock_for(PROFILE_PATIENCE)?.load(&disk::lasting_name(filesystem)));
+            || Some(self.profiles.try_lock_for(PROFILE_LOCK_TIMEOUT)?.load(&disk::lasting_name(filesystem)));
         drive.map(|drive| *drive.profile.lock()).or_else(stored).unwrap_or_default()
     }
 
@@ -240,13 +249,23 @@ impl Drives {
         Ok((drive.name.to_string(), path))
     }
 
-    pub fn broadcast(&self, message: impl Fn() -> Message) {
-        self.started.lock().by_name.values().for_each(|drive| drive.mailbox.post(message()));
+    /// Makes every drive look for transfers whose trackers have been cancelled.
+    pub fn notify_cancelled(&self) {
+        self.broadcast(|| Command::CheckCancelled);
+    }
+
+    /// Drops what the drives keep for a stream that has no transfer left, and will have none.
+    pub fn forget_stream(&self, number: u64) {
+        self.broadcast(|| Command::ForgetStream(number));
+    }
+
+    fn broadcast(&self, command: impl Fn() -> Command) {
+        self.started.lock().by_name.values().for_each(|drive| drive.mailbox.send(command()));
     }
 
     /// Ends the I/O threads, which must have no transfer left.
     pub fn stop(&self) {
-        self.broadcast(|| Message::Stop);
+        self.broadcast(|| Command::Stop);
         let threads = std::mem::take(&mut self.started.lock().threads);
         threads.into_iter().for_each(|thread| drop(thread.join()));
     }

@@ -14,7 +14,7 @@ use std::{
 
 use gpuferry_os::mapping::Mapping;
 
-use crate::scheduler::{Demand, LIFETIME, Scheduler};
+use crate::policy::{Demand, LIFETIME, Scheduler};
 
 /// Daemons of another layout use other files.
 const LAYOUT: &str = "v1";
@@ -102,7 +102,7 @@ fn rows(page: &Mapping) -> &[Row; ROWS] {
 impl Peers {
     pub fn publish(&self, scheduler: &mut Scheduler) {
         let row = &rows(&self.page)[self.row];
-        scheduler.tell(|demand| {
+        scheduler.take_demands(|demand| {
             let is_its = |entry: &&Entry| {
                 entry.job.load(Relaxed) == demand.job && entry.state.load(Relaxed) as u8 == demand.rank
             };
@@ -147,7 +147,7 @@ impl Peers {
                 (daemon, demand)
             })
         });
-        scheduler.hear(demands, now);
+        scheduler.set_peer_demands(demands, now);
     }
 }
 

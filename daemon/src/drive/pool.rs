@@ -3,23 +3,13 @@
 
 use std::sync::Arc;
 
-use gpuferry_gpu::{Pinned, cufile};
-use gpuferry_os::mapping::Mapping;
-use gpuferry_proto::Error;
-
-use super::{Mailbox, Message, cufile::CufileCall};
 use crate::{
-    Result,
-    engine::Engine,
-    gpu_error,
-    gpus::Gpu,
-    handoff::Crew,
-    plan::SLOT,
-    scheduler::MOST_IN_FLIGHT,
-    workers::{Deferred, Workers},
+    base::{CallPool, Result, Workers},
+    engine::{ARENA, Arena, CufileCall, Engine, Memory},
+    policy::{MAX_IN_FLIGHT, SLOT},
+    resource::Gpu,
 };
 
-const ARENA: u64 = 8 << 20;
 /// cuFile's calls block, so each chunk of a large window needs a thread. They start on demand.
 const CUFILE_THREADS: usize = 64;
 const ROWS_PER_ARENA: usize = (ARENA / SLOT) as usize;
@@ -32,37 +22,6 @@ pub enum PoolKey {
     Host,
     Pinned(u64),
     Device(u64),
-}
-
-pub type Arena = Deferred<Memory>;
-
-pub enum Memory {
-    /// Unpinned before it is unmapped: the fields drop in this order.
-    Host {
-        _pinned: Option<Pinned>,
-        mapping: Mapping,
-    },
-    Device(cufile::Arena),
-}
-
-impl Memory {
-    fn new(key: PoolKey, gpu: Option<&Gpu>) -> Result<Self> {
-        if let (PoolKey::Device(_), Some(gpu)) = (key, gpu) {
-            let arena = cufile::Arena::new(&gpu.cufile()?, ARENA as usize).map_err(gpu_error)?;
-            arena
-                .unregistered
-                .iter()
-                .for_each(|error| tracing::warn!("cuFile will add a copy of its own: {error}"));
-            return Ok(Self::Device(arena));
-        }
-        let mapping = Mapping::anonymous(ARENA as usize)
-            .map_err(|error| Error::os("cannot allocate a bounce buffer", error))?;
-        // SAFETY: the mapping is dropped after the pin, and a slot in use keeps its pool.
-        let pinned = gpu.map(|gpu| unsafe { Pinned::new(&gpu.context, mapping.as_ptr(), mapping.size()) });
-        let pinned =
-            pinned.and_then(|it| it.inspect_err(|error| tracing::warn!("copies will be slow: {error}")).ok());
-        Ok(Self::Host { _pinned: pinned, mapping })
-    }
 }
 
 /// Bounce memory in use by one chunk.
@@ -86,7 +45,7 @@ pub struct Pool {
     /// Transfers to wake when memory comes free.
     pub waiters: Vec<usize>,
     /// For I/O on a pool of device memory.
-    cufile_calls: Option<Crew<CufileCall>>,
+    cufile_calls: Option<CallPool<CufileCall>>,
 }
 
 impl Pool {
@@ -121,31 +80,32 @@ impl Pool {
 
     pub fn call_cufile(&mut self, call: CufileCall) {
         self.cufile_calls
-            .get_or_insert_with(|| Crew::new("ferry-cufile", CUFILE_THREADS, MOST_IN_FLIGHT, CufileCall::run))
-            .give(call);
+            .get_or_insert_with(|| {
+                CallPool::new("ferry-cufile", CUFILE_THREADS, MAX_IN_FLIGHT, CufileCall::run)
+            })
+            .push(call);
     }
 
     pub fn arena_of(&self, slot: Slot) -> Arc<Arena> {
         self.arenas[slot.row / ROWS_PER_ARENA].0.clone()
     }
 
-    /// Asks for another arena, if the pool may have one. It arrives by mail.
+    /// Asks for another arena, if the pool may have one. Another thread passes it to `deliver`.
     pub fn grow(
         &mut self,
         drive_window: u64,
         gpu: Option<Arc<Gpu>>,
         host_workers: &Workers,
-        mailbox: &Mailbox,
+        deliver: impl FnOnce(Result<Arc<Arena>>) + Send + 'static,
     ) {
         if self.growing || self.stunted || self.arenas.len() as u64 * ARENA >= 2 * drive_window {
             return;
         }
         self.growing = true;
         let workers = gpu.as_ref().map_or(host_workers, |gpu| &gpu.workers).clone();
-        let (key, mailbox) = (self.key, mailbox.clone());
+        let on_device = matches!(self.key, PoolKey::Device(_));
         workers.clone().spawn(move || {
-            let arena = Memory::new(key, gpu.as_deref()).map(|memory| Arc::new(workers.defer(memory)));
-            mailbox.post(Message::Grown { pool: key, arena });
+            deliver(Memory::new(gpu.as_deref(), on_device).map(|memory| Arc::new(workers.defer(memory))));
         });
     }
 

@@ -2,10 +2,10 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use super::Mailbox;
+use super::mailbox::{Command, Mailbox};
 use crate::{
-    buffers::{Backing, Buffer},
     engine::Engine,
+    resource::{Backing, Buffer},
 };
 
 /// io_uring registers at most this much at once.
@@ -25,7 +25,8 @@ impl Registry {
     /// Registers a buffer unless that has been tried. Returns why its I/O goes unregistered, if it does.
     pub fn admit(&mut self, buffer: &Buffer, engine: &mut dyn Engine, mailbox: &Mailbox) -> Option<&str> {
         let entry = self.0.entry(buffer.serial).or_insert_with(|| {
-            let mut entry = Entry { pieces: Vec::new(), failure: None, _mapped: buffer.lend_to(mailbox) };
+            buffer.on_release.add(mailbox.sender_of(Command::ForgetBuffer(buffer.serial)));
+            let mut entry = Entry { pieces: Vec::new(), failure: None, _mapped: buffer.backing.clone() };
             for start in (0..buffer.len).step_by(PIECE as usize) {
                 // SAFETY: the entry keeps the memory mapped until `forget` has unregistered it.
                 match unsafe { engine.register(buffer.address + start, PIECE.min(buffer.len - start)) } {

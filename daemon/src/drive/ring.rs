@@ -1,5 +1,5 @@
 //! A ring on its drive's I/O thread. Each read in it becomes an ordinary transfer, which starts and ends
-//! on this thread; the session hears of the completions later, many at a time.
+//! on this thread; the session is sent the completions later, many at a time.
 
 use std::{
     sync::{
@@ -15,12 +15,10 @@ use gpuferry_proto::{
 };
 
 use crate::{
-    buffers::Buffer,
-    files::File,
-    plan::{Extent, LARGEST_OFFSET},
-    route::{Lane, Notes},
-    scheduler::Owner,
-    transfer::{Request, Ticket, Transfer},
+    engine::Selection,
+    policy::{Extent, LARGEST_OFFSET, Notes, Owner},
+    resource::{Buffer, File},
+    transfer::{DataPath, Request, Ticket, Transfer, cancelled},
 };
 
 /// Completions wait for the session until there are this many, or the oldest is this old, or the ring rests.
@@ -31,7 +29,7 @@ const BATCH_TIME: Duration = Duration::from_millis(10);
 const DEEP: u64 = 16;
 
 /// What a ring's session and its I/O thread share.
-pub struct Shared {
+pub struct SharedRing {
     page: Arc<Buffer>,
     /// No more reads are taken, and the ring ends when those taken have.
     pub is_closing: AtomicBool,
@@ -39,7 +37,7 @@ pub struct Shared {
     pub is_waking: AtomicBool,
 }
 
-impl Shared {
+impl SharedRing {
     /// `None` unless the buffer can be a ring's page.
     pub fn new(page: Arc<Buffer>) -> Option<Arc<Self>> {
         let suits = page.gpu.is_none() && page.len >= size_of::<Page>() as u64;
@@ -54,11 +52,12 @@ impl Shared {
 
 /// What a ring reads from and into.
 pub struct Binding {
-    pub shared: Arc<Shared>,
+    pub shared: Arc<SharedRing>,
     pub buffer: Arc<Buffer>,
     pub file: Arc<File>,
     pub owner: Owner,
     pub ticket: Ticket,
+    pub engine: Selection,
 }
 
 pub struct Ring {
@@ -66,14 +65,21 @@ pub struct Ring {
     /// Our own counts: those on the page are the client's to spoil.
     taken: u64,
     answered: u64,
-    last_news: Duration,
-    untold: Vec<Completion>,
-    untold_since: Duration,
+    last_activity: Duration,
+    unreported: Vec<Completion>,
+    unreported_since: Duration,
 }
 
 impl Ring {
     pub fn new(binding: Binding, now: Duration) -> Self {
-        Self { binding, taken: 0, answered: 0, last_news: now, untold: Vec::new(), untold_since: now }
+        Self {
+            binding,
+            taken: 0,
+            answered: 0,
+            last_activity: now,
+            unreported: Vec::new(),
+            unreported_since: now,
+        }
     }
 
     fn is_closing(&self) -> bool {
@@ -101,9 +107,9 @@ impl Ring {
         if !self.has_reads() {
             return None;
         }
-        let Binding { shared, buffer, file, owner, ticket } = &self.binding;
+        let Binding { shared, buffer, file, owner, ticket, engine } = &self.binding;
         let [tag, file_offset, buffer_offset, len] = shared.page().reads.get(self.taken);
-        (self.taken, self.last_news) = (self.taken + 1, now);
+        (self.taken, self.last_activity) = (self.taken + 1, now);
         let fits = (1..READ_BYTES).contains(&len)
             && buffer_offset.saturating_add(len) <= buffer.len
             && file_offset.saturating_add(len) <= LARGEST_OFFSET;
@@ -126,10 +132,10 @@ impl Ring {
             cached: false,
             owner: *owner,
         };
-        Some((
-            tag,
-            fits.then(|| request().into_transfer(Lane::Host, Notes::default(), file.clone(), ticket.child())),
-        ))
+        let transfer = || {
+            Transfer::new(request(), DataPath::Host, Notes::default(), file.clone(), ticket.child(), engine)
+        };
+        Some((tag, fits.then(transfer)))
     }
 
     /// Without a completion, the client sends the read again as a transfer, and so learns what is wrong.
@@ -148,11 +154,11 @@ impl Ring {
             ]
         });
         self.binding.shared.page().results.put(self.answered, result);
-        (self.answered, self.last_news) = (self.answered + 1, now);
-        if self.untold.is_empty() {
-            self.untold_since = now;
+        (self.answered, self.last_activity) = (self.answered + 1, now);
+        if self.unreported.is_empty() {
+            self.unreported_since = now;
         }
-        self.untold.extend(completion);
+        self.unreported.extend(completion);
         if self.binding.shared.page().results.must_wake()
             && !self.binding.shared.is_waking.swap(true, Ordering::SeqCst)
         {
@@ -162,12 +168,12 @@ impl Ring {
 
     /// Whether the thread must keep looking. If not, the client will wake it.
     pub fn is_busy(&mut self, now: Duration) -> bool {
-        let rests = now.saturating_sub(self.last_news) >= SPIN;
-        if self.untold.len() >= BATCH
-            || now.saturating_sub(self.untold_since) >= BATCH_TIME
+        let rests = now.saturating_sub(self.last_activity) >= SPIN;
+        if self.unreported.len() >= BATCH
+            || now.saturating_sub(self.unreported_since) >= BATCH_TIME
             || (rests && self.taken == self.answered)
         {
-            self.tell_session();
+            self.report();
         }
         if self.taken - self.answered >= DEEP {
             return self.has_reads();
@@ -178,9 +184,9 @@ impl Ring {
         !rests || self.has_reads()
     }
 
-    fn tell_session(&mut self) {
-        if !self.untold.is_empty() {
-            self.binding.ticket.ring_completed(std::mem::take(&mut self.untold));
+    fn report(&mut self) {
+        if !self.unreported.is_empty() {
+            self.binding.ticket.ring_completed(std::mem::take(&mut self.unreported));
         }
     }
 
@@ -189,9 +195,9 @@ impl Ring {
     }
 
     pub fn end(mut self) {
-        self.tell_session();
+        self.report();
         let Binding { ticket, shared, buffer, file, .. } = self.binding;
         drop((shared, buffer, file));
-        ticket.refuse(crate::transfer::cancelled());
+        ticket.refuse(cancelled());
     }
 }

@@ -1,16 +1,20 @@
-//! A thread with one stream, which runs a GPU's copies in one direction.
+//! GPU copies. Each GPU has a thread for each direction, with a stream of its own.
 
-use std::{collections::VecDeque, sync::Arc, thread};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    thread,
+};
 
 use gpuferry_gpu::{Context, CopyKind, Event, Stream};
 use gpuferry_proto::Error;
+use parking_lot::Mutex;
 
+use super::results::{ChunkResult, ResultQueue};
 use crate::{
-    Result,
-    drive::{Mailbox, Message},
-    gpu_error,
-    handoff::Handoff,
-    scheduler::MOST_IN_FLIGHT,
+    base::{BoundedQueue, Result, gpu_error},
+    policy::MAX_IN_FLIGHT,
+    resource::{Gpu, OpenGpu},
 };
 
 /// Orders that are waiting go to the driver together, until they add up to this many bytes.
@@ -24,7 +28,7 @@ pub struct CopyOrder {
     pub kind: CopyKind,
     pub copies: Vec<(u64, u64, u64)>,
     pub tag: usize,
-    pub mailbox: Mailbox,
+    pub results: ResultQueue,
 }
 
 impl CopyOrder {
@@ -32,25 +36,64 @@ impl CopyOrder {
         self.copies.iter().map(|&(_, _, len)| len).sum()
     }
 
-    fn answer(self, result: Result<()>) {
-        self.mailbox.post(Message::Copied { tag: self.tag, result, copies: self.copies });
+    fn answer(self, status: Result<()>) {
+        self.results.push(ChunkResult { tag: self.tag, bytes: 0, status, copies: self.copies });
     }
 }
 
+/// A copy thread's queue. `None` ends the thread.
+type Orders = BoundedQueue<Option<CopyOrder>>;
+
+/// The queues of the two copy threads of each open GPU, by its serial number.
+#[derive(Default)]
+pub struct Copiers(Mutex<HashMap<u64, [Arc<Orders>; 2]>>);
+
+impl Copiers {
+    /// Starts the threads of a GPU that is being opened. They end when it is released. This blocks.
+    pub fn start(self: &Arc<Self>, gpu: &OpenGpu) -> Result<()> {
+        let threads = [CopyThread::start(&gpu.context)?, CopyThread::start(&gpu.context)?];
+        let (all, serial) = (self.clone(), gpu.serial);
+        all.0.lock().insert(serial, threads.each_ref().map(|thread| thread.orders.clone()));
+        gpu.on_release.add(move || {
+            all.0.lock().remove(&serial);
+            drop(threads);
+        });
+        Ok(())
+    }
+
+    /// The copier for a transfer's direction.
+    pub fn of(&self, gpu: Arc<Gpu>, write: bool) -> Copier {
+        Copier { orders: self.0.lock()[&gpu.serial][usize::from(write)].clone(), gpu }
+    }
+}
+
+/// Submits copies in one direction to a GPU, which it keeps open.
 pub struct Copier {
-    /// `None` ends the thread.
-    orders: Arc<Handoff<Option<CopyOrder>>>,
-    thread: Option<thread::JoinHandle<()>>,
+    pub gpu: Arc<Gpu>,
+    orders: Arc<Orders>,
 }
 
 impl Copier {
-    pub fn start(context: &Context) -> Result<Self> {
+    /// # Safety
+    /// The memory of every copy stays valid and otherwise untouched until the result arrives.
+    pub unsafe fn submit(&self, order: CopyOrder) {
+        self.orders.push(Some(order));
+    }
+}
+
+struct CopyThread {
+    orders: Arc<Orders>,
+    thread: Option<thread::JoinHandle<()>>,
+}
+
+impl CopyThread {
+    fn start(context: &Context) -> Result<Self> {
         let _entered = context.enter().map_err(gpu_error)?;
         let stream = Stream::new(context).map_err(gpu_error)?;
         let events = (0..BATCHES_QUEUED).map(|_| Event::new(context).map_err(gpu_error));
         let spare_events = events.collect::<Result<_>>()?;
         // Room for all that sixteen drives can have in flight.
-        let orders = Arc::new(Handoff::new(16 * MOST_IN_FLIGHT));
+        let orders = Arc::new(BoundedQueue::new(16 * MAX_IN_FLIGHT));
         let (context, inbox) = (context.clone(), orders.clone());
         let run = move || {
             // Entering once saves four driver calls for each operation, which otherwise enters by itself.
@@ -64,17 +107,11 @@ impl Copier {
             thread: Some(thread.map_err(|error| Error::os("cannot start a copy thread", error))?),
         })
     }
-
-    /// # Safety
-    /// The memory of every copy stays valid and otherwise untouched until `Copied` arrives.
-    pub unsafe fn order(&self, order: CopyOrder) {
-        self.orders.give(Some(order));
-    }
 }
 
-impl Drop for Copier {
+impl Drop for CopyThread {
     fn drop(&mut self) {
-        self.orders.give(None);
+        self.orders.push(None);
         self.thread.take().map(thread::JoinHandle::join);
     }
 }
@@ -93,13 +130,13 @@ struct Queue {
 
 impl Queue {
     /// Queues what has arrived, and then waits for the oldest batch, so that the stream stays busy.
-    fn run(mut self, inbox: &Handoff<Option<CopyOrder>>) {
+    fn run(mut self, inbox: &Orders) {
         loop {
             if self.orders.is_empty() {
-                let Some(Some(order)) = inbox.take(None) else { return };
+                let Some(Some(order)) = inbox.pop(None) else { return };
                 self.orders.push_back(order);
             }
-            self.orders.extend(std::iter::from_fn(|| inbox.try_take().flatten()));
+            self.orders.extend(std::iter::from_fn(|| inbox.try_pop().flatten()));
             match self.spare_events.pop_if(|_| self.queued < self.orders.len()) {
                 Some(event) => self.queue_batch(event),
                 None => self.finish_oldest_batch(),
@@ -116,7 +153,7 @@ impl Queue {
         };
         let batch = self.queued..self.queued + self.orders.range(self.queued..).take_while(joins).count();
         let copies = self.orders.range(batch.clone()).flat_map(|order| order.copies.iter().copied());
-        // SAFETY: the caller of `order` keeps the memory until the answer, which follows a wait.
+        // SAFETY: the caller of `submit` keeps the memory until the answer, which follows a wait.
         match unsafe { self.stream.copy(kind, copies) }.and_then(|()| self.stream.record(&event)) {
             Ok(()) => {
                 self.queued = batch.end;

@@ -5,10 +5,14 @@ use std::sync::Arc;
 use gpuferry_gpu::cufile;
 
 use super::{
-    Mailbox, Message,
-    pool::{Arena, Memory},
+    arena::{Arena, Memory},
+    results::{ChunkResult, ResultQueue},
 };
-use crate::{Result, gpu_error, identity::Caller, plan::Chunk};
+use crate::{
+    base::{Result, gpu_error},
+    policy::Chunk,
+    resource::Caller,
+};
 
 pub struct CufileCall {
     pub file: Arc<cufile::File>,
@@ -19,21 +23,21 @@ pub struct CufileCall {
     pub address: u64,
     pub chunk: Chunk,
     pub tag: usize,
-    pub mailbox: Mailbox,
+    pub results: ResultQueue,
 }
 
 impl CufileCall {
-    /// Blocks until the chunk has what it needs, the file ends, or a call fails. It answers by mail,
-    /// and lets go of the file first, which must be closable once its transfer has ended.
+    /// Blocks until the chunk has what it needs, the file ends, or a call fails. It lets go of the file
+    /// before it answers, since the file must be closable once its transfer has ended.
     pub fn run(self) {
         let mut moved = 0;
-        let result = self.go_on(&mut moved);
-        let (tag, mailbox) = (self.tag, self.mailbox.clone());
+        let status = self.move_bytes(&mut moved);
+        let (tag, results) = (self.tag, self.results.clone());
         drop(self);
-        mailbox.post(Message::StoredByCufile { tag, moved, result });
+        results.push(ChunkResult { tag, bytes: moved, status, copies: Vec::new() });
     }
 
-    fn go_on(&self, moved: &mut u64) -> Result<()> {
+    fn move_bytes(&self, moved: &mut u64) -> Result<()> {
         let Memory::Device(arena) = &**self.arena else {
             unreachable!("the slot is from a pool of device memory")
         };

@@ -2,27 +2,25 @@
 
 use std::{collections::VecDeque, io, sync::Arc};
 
-use super::{Engine, Io, Wait};
-use crate::{
-    drive::{Mailbox, Message},
-    handoff::Crew,
-    identity::Caller,
-    scheduler::MOST_IN_FLIGHT,
+use super::{
+    file_io::{Engine, Io, Wait},
+    results::{ChunkResult, ResultQueue},
 };
+use crate::{base::CallPool, policy::MAX_IN_FLIGHT, resource::Caller};
 
 pub struct Threads {
-    crew: Crew<(Io, Arc<Caller>, Mailbox)>,
-    mailbox: Mailbox,
+    pool: CallPool<(Io, Arc<Caller>, ResultQueue)>,
+    results: ResultQueue,
 }
 
 impl Threads {
-    pub fn new(mailbox: Mailbox) -> Self {
-        let work = |(io, caller, mailbox): (Io, Arc<Caller>, Mailbox)| {
-            // SAFETY: the caller of `push` keeps the descriptor and memory until the mail below arrives.
+    pub fn new(results: ResultQueue) -> Self {
+        let work = |(io, caller, results): (Io, Arc<Caller>, ResultQueue)| {
+            // SAFETY: the caller of `push` keeps the descriptor and memory until the result below arrives.
             let result = unsafe { call(io, &caller) };
-            mailbox.post(Message::Stored { tag: io.tag, result });
+            results.push(ChunkResult::of_call(io.tag, result));
         };
-        Self { crew: Crew::new("ferry-pread", 32, MOST_IN_FLIGHT, work), mailbox }
+        Self { pool: CallPool::new("ferry-pread", 32, MAX_IN_FLIGHT, work), results }
     }
 }
 
@@ -44,14 +42,14 @@ unsafe fn call(io: Io, caller: &Caller) -> Result<u64, i32> {
 
 impl Engine for Threads {
     unsafe fn push(&mut self, io: Io, caller: &Arc<Caller>) {
-        self.crew.give((io, caller.clone(), self.mailbox.clone()));
+        self.pool.push((io, caller.clone(), self.results.clone()));
     }
 
-    fn turn(&mut self, wait: Wait, _results: &mut VecDeque<(usize, Result<u64, i32>)>) {
+    fn turn(&mut self, wait: Wait, _results: &mut VecDeque<ChunkResult>) {
         match wait {
             Wait::No => {}
-            Wait::AtMost(time) => self.mailbox.wait_for_bell(Some(time)),
-            Wait::Forever => self.mailbox.wait_for_bell(None),
+            Wait::AtMost(time) => self.results.wakeup.wait(Some(time)),
+            Wait::Forever => self.results.wakeup.wait(None),
         }
     }
 }

@@ -14,26 +14,33 @@ use io_uring::{
     types::{Fd, SubmitArgs, Timespec},
 };
 
-use super::{Engine, Io, Wait};
-use crate::{drive::Mailbox, identity::Caller, scheduler::MOST_CHUNKS};
+use super::{
+    file_io::{Engine, Io, Wait},
+    results::ChunkResult,
+};
+use crate::{
+    base::{Result, Wakeup},
+    policy::MAX_CHUNKS,
+    resource::Caller,
+};
 
-/// Room for every chunk in flight and the read of the bell.
-const ENTRIES: u32 = 4 * MOST_CHUNKS;
+/// Room for every chunk in flight and the read of the eventfd.
+const ENTRIES: u32 = 4 * MAX_CHUNKS;
 const REGISTRATIONS: u16 = 16384;
-const BELL: u64 = u64::MAX;
+const WAKEUP: u64 = u64::MAX;
 
 pub struct Uring {
     ring: IoUring,
-    mailbox: Mailbox,
-    /// Where the bell's count lands. Leaked, since the kernel tears a ring down after it is closed.
-    bell_count: *mut u64,
+    wakeup: Arc<Wakeup>,
+    /// Where the eventfd's count lands. Leaked, since the kernel tears a ring down after it is closed.
+    wakeup_count: *mut u64,
     listening: bool,
     in_flight: usize,
     free_registrations: Vec<u16>,
 }
 
 impl Uring {
-    pub fn new(mailbox: Mailbox, lifeline: BorrowedFd<'_>) -> io::Result<Self> {
+    pub fn new(wakeup: Arc<Wakeup>, lifeline: BorrowedFd<'_>) -> io::Result<Self> {
         // With these flags (Linux 6.1) completions are handled in one batch, without interrupting us.
         let tuned =
             IoUring::builder().setup_single_issuer().setup_defer_taskrun().setup_submit_all().build(ENTRIES);
@@ -55,8 +62,8 @@ impl Uring {
         }
         let has_table = ring.submitter().register_buffers_sparse(REGISTRATIONS.into()).is_ok();
         let free_registrations = (0..REGISTRATIONS).rev().filter(|_| has_table).collect();
-        let bell_count = Box::into_raw(Box::new(0));
-        Ok(Self { ring, mailbox, bell_count, listening: false, in_flight: 0, free_registrations })
+        let wakeup_count = Box::into_raw(Box::new(0));
+        Ok(Self { ring, wakeup, wakeup_count, listening: false, in_flight: 0, free_registrations })
     }
 
     /// # Safety
@@ -101,12 +108,13 @@ impl Engine for Uring {
         }
     }
 
-    fn turn(&mut self, wait: Wait, results: &mut VecDeque<(usize, Result<u64, i32>)>) {
+    fn turn(&mut self, wait: Wait, results: &mut VecDeque<ChunkResult>) {
         if !self.listening && wait != Wait::No {
             self.listening = true;
-            let read = opcode::Read::new(Fd(self.mailbox.bell().as_raw_fd()), self.bell_count.cast(), 8);
+            let read =
+                opcode::Read::new(Fd(self.wakeup.descriptor().as_raw_fd()), self.wakeup_count.cast(), 8);
             // SAFETY: the count is never freed.
-            unsafe { self.queue(read.build().user_data(BELL)) };
+            unsafe { self.queue(read.build().user_data(WAKEUP)) };
         }
         match self.enter(wait).map_err(|error| error.raw_os_error()) {
             Ok(_) | Err(Some(libc::EINTR | libc::ETIME)) => {}
@@ -115,12 +123,12 @@ impl Engine for Uring {
             Err(errno) => panic!("io_uring_enter failed with errno {errno:?}"),
         }
         for completion in self.ring.completion() {
-            if completion.user_data() == BELL {
+            if completion.user_data() == WAKEUP {
                 self.listening = false;
             } else {
                 self.in_flight -= 1;
                 let result = u64::try_from(completion.result()).map_err(|_| -completion.result());
-                results.push_back((completion.user_data() as usize, result));
+                results.push_back(ChunkResult::of_call(completion.user_data() as usize, result));
             }
         }
     }
@@ -134,7 +142,7 @@ impl Engine for Uring {
         Ok(self.free_registrations.pop())
     }
 
-    fn learn_caller(&mut self, caller: &Caller) -> crate::Result<Option<u16>> {
+    fn learn_caller(&mut self, caller: &Caller) -> Result<Option<u16>> {
         let _as_caller = caller.assume()?;
         let personality = self.ring.submitter().register_personality();
         personality

@@ -1,7 +1,7 @@
 //! Which chunk of a transfer comes next. A transfer is one part, or several that advance side by
 //! side, each with a window of its own.
 
-use crate::plan::{Chunk, Cursor, Extent, Rules, split};
+use super::plan::{Chunk, Cursor, Extent, Rules, split};
 
 /// How much of one part may be in flight.
 #[derive(Debug, Clone, Copy)]
@@ -92,7 +92,7 @@ impl Parts {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::Alignment;
+    use crate::policy::plan::Alignment;
 
     const MIB: u64 = 1 << 20;
     const RULES: Rules = Rules {

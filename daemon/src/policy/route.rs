@@ -1,42 +1,11 @@
 //! Choosing how a transfer's bytes travel, and saying why.
 
-use std::sync::Arc;
+use std::fmt::Display;
 
-use gpuferry_gpu::cufile;
 use gpuferry_proto::{Error, Fallback, GDS_RANGE, Route};
 
-use crate::{
-    Result,
-    files::OpenFile,
-    gds_trial,
-    gpus::{GdsUse, Gpu},
-    invalid,
-    plan::Extent,
-};
-
-/// A route, with what it needs to run.
-pub enum Lane {
-    Host,
-    Staged(Arc<Gpu>),
-    Gds(Arc<Gpu>, Arc<cufile::File>),
-}
-
-impl Lane {
-    pub fn gpu(&self) -> Option<&Arc<Gpu>> {
-        match self {
-            Self::Host => None,
-            Self::Staged(gpu) | Self::Gds(gpu, _) => Some(gpu),
-        }
-    }
-
-    pub fn route(&self) -> Route {
-        match self {
-            Self::Host => Route::Host,
-            Self::Staged(_) => Route::Staged,
-            Self::Gds(..) => Route::Gds,
-        }
-    }
-}
+use super::plan::Extent;
+use crate::base::{Result, invalid};
 
 /// What a completion says about how its transfer ran.
 #[derive(Default)]
@@ -74,70 +43,36 @@ pub fn average_range(extents: &[Extent]) -> u64 {
     extents.iter().map(|extent| extent.len).sum::<u64>() / ranges.max(1)
 }
 
-/// Whether a transfer to or from a GPU should try cuFile.
-pub fn wants_gds(asked: Route, extents: &[Extent]) -> bool {
-    asked == Route::Gds || (asked == Route::Auto && average_range(extents) >= GDS_RANGE)
-}
-
-/// The lane of a transfer that does not want cuFile.
-pub fn without_gds(asked: Route, gpu: Option<Arc<Gpu>>, notes: &mut Notes) -> Lane {
-    if gpu.is_some() && asked == Route::Auto {
-        notes.reasons.push(format!("ranges under {} KiB are staged", GDS_RANGE >> 10));
-    }
-    gpu.map_or(Lane::Host, Lane::Staged)
-}
-
-/// Registers a file with cuFile. With a `trial`, the filesystem must also have passed a trial. This blocks.
-fn register(
+/// Chooses a transfer's route. `tuned` is the one in the drive's profile. A choice of `Gds` stands only once
+/// the file has been registered with cuFile; see [`confirm_gds`].
+pub fn choose(
     asked: Route,
-    gpu: &Gpu,
-    file: &OpenFile,
-    write: bool,
-    trial: Option<&[Extent]>,
-) -> Result<Arc<cufile::File>> {
-    let cufile = gpu.cufile()?;
-    let used = GdsUse { gpu: gpu.context.gpu().uuid(), filesystem: file.state.filesystem, write };
-    let verdict = gpu.gds.of_use(used);
-    // cuFile's own errors are EIO. Others, such as a user's full quota, say nothing of the filesystem.
-    let failed = |error: &Error| {
-        if error.errno == libc::EIO {
-            gpu.gds.record(used, Err(error.clone()));
-        }
-    };
-    if let (Some(Err(error)), Route::Auto) = (&verdict, asked) {
-        return Err(error.clone());
-    }
-    if file.alignment.is_none() {
-        return Err(Error::new(libc::EOPNOTSUPP, "it needs a filesystem with O_DIRECT"));
-    }
-    // One file's failure says little of a filesystem that has passed.
-    let registered = file.cufile(&cufile).inspect_err(|error| {
-        if verdict.is_none() {
-            failed(error)
-        }
-    })?;
-    if let (None, Some(extents)) = (verdict, trial) {
-        let result = gds_trial::run(gpu, file, &registered, extents, write).map_err(|error| {
-            tracing::warn!(drive = %file.drive.name, "GPUDirect Storage has failed its trial: {error}");
-            Error::new(error.errno, format!("it failed a trial on this filesystem: {error}"))
-        });
-        if result.inspect_err(failed)? {
-            gpu.gds.record(used, Ok(()));
-        }
-    }
-    Ok(registered)
-}
-
-/// The lane of a transfer that wants cuFile. `trial` is its extents, if they may serve for one. This blocks.
-pub fn with_gds(
-    asked: Route,
-    gpu: Arc<Gpu>,
-    file: &OpenFile,
-    trial: Option<&[Extent]>,
-    write: bool,
+    tuned: Route,
+    on_gpu: bool,
+    cached: bool,
+    extents: &[Extent],
     notes: &mut Notes,
-) -> Result<Lane> {
-    let registered = register(asked, &gpu, file, write, trial);
+) -> Route {
+    let ordinary = if on_gpu { Route::Staged } else { Route::Host };
+    let reason = match asked {
+        _ if cached => "read through the page cache, as asked".into(),
+        Route::Gds if on_gpu => return Route::Gds,
+        _ if !on_gpu || asked != Route::Auto => return ordinary,
+        _ if tuned == Route::Staged => "the drive's tuned profile found the staged route faster".into(),
+        _ if average_range(extents) >= GDS_RANGE => return Route::Gds,
+        _ => format!("ranges under {} KiB are staged", GDS_RANGE >> 10),
+    };
+    notes.reasons.push(reason);
+    ordinary
+}
+
+/// Decides what follows from registering a file with cuFile. `None` means that the transfer is staged.
+pub fn confirm_gds<T>(
+    asked: Route,
+    registered: Result<T>,
+    file: &dyn Display,
+    notes: &mut Notes,
+) -> Result<Option<T>> {
     match registered {
         Ok(registered) => {
             if asked == Route::Auto {
@@ -145,15 +80,15 @@ pub fn with_gds(
                     .reasons
                     .push("the ranges are large, and GPUDirect Storage is real for this file".into());
             }
-            Ok(Lane::Gds(gpu, registered))
+            Ok(Some(registered))
         }
         Err(why) if asked == Route::Auto => {
             notes.fall_back("no_gds", format!("staged, since GPUDirect Storage is not available: {why}"));
-            Ok(Lane::Staged(gpu))
+            Ok(None)
         }
         Err(why) => Err(Error::new(
             libc::EOPNOTSUPP,
-            format!("the gds route cannot serve {}: {why}; the auto and staged routes can", file.label),
+            format!("the gds route cannot serve {file}: {why}; the auto and staged routes can"),
         )),
     }
 }

@@ -12,16 +12,13 @@ use std::{
 use gpuferry_gpu::{Export, Import, ImportedChunks, Sharing, Uuid};
 use gpuferry_os::{mapping::Mapping, text::printable};
 use gpuferry_proto::{Error, GpuChunks, GpuMemory};
-use parking_lot::Mutex;
 use rustix::fs::SealFlags;
 
-use crate::{
-    Result,
-    drive::{Mailbox, Message},
+use super::{
     gpus::{Gpu, Gpus},
-    invalid,
-    workers::{Deferred, Workers},
+    release::OnRelease,
 };
+use crate::base::{Deferred, Result, Workers, invalid};
 
 /// Keeps a buffer's memory mapped or imported.
 pub type Backing = Deferred<Box<dyn Any + Send + Sync>>;
@@ -31,10 +28,10 @@ pub struct Buffer {
     /// In the daemon's address space; a device address if `gpu` is set.
     pub address: u64,
     pub len: u64,
-    backing: Arc<Backing>,
+    /// Whoever keeps a clone of `backing` lets go of it from here. These callbacks must not block.
+    pub on_release: OnRelease,
+    pub backing: Arc<Backing>,
     pub gpu: Option<Arc<Gpu>>,
-    /// The drives that hold the backing too.
-    borrowers: Mutex<Vec<Mailbox>>,
 }
 
 pub fn parse_uuid(text: &str) -> Result<Uuid> {
@@ -117,18 +114,6 @@ impl Buffer {
     fn new(address: u64, len: u64, gpu: Option<Arc<Gpu>>, backing: Backing) -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
-        Self { serial, address, len, backing: Arc::new(backing), gpu, borrowers: Mutex::default() }
-    }
-
-    /// Lets a drive keep the memory mapped. It is told to let go when the buffer is dropped.
-    pub fn lend_to(&self, drive: &Mailbox) -> Arc<Backing> {
-        self.borrowers.lock().push(drive.clone());
-        self.backing.clone()
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        self.borrowers.get_mut().iter().for_each(|drive| drive.post(Message::ForgetBuffer(self.serial)));
+        Self { serial, address, len, backing: Arc::new(backing), gpu, on_release: OnRelease::default() }
     }
 }

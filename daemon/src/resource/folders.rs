@@ -1,14 +1,9 @@
-//! The served directories.
+//! A served directory.
 
 use std::{
-    collections::BTreeMap,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::ffi::OsStrExt,
-    },
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
     path::PathBuf,
-    sync::Arc,
 };
 
 use gpuferry_os::text::printable;
@@ -16,50 +11,15 @@ use gpuferry_proto::{self as proto, Error};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
 
 use crate::{
-    FolderConfig, Result, StartError,
-    config::Device,
-    drive::{Drive, Drives},
-    scheduler::RateLimit,
+    base::{Device, FolderConfig, Result, gpu_error},
+    policy::RateLimit,
 };
 
 pub struct Folder {
     pub root: OwnedFd,
     pub path: PathBuf,
-    pub drive: Arc<Drive>,
     pub description: proto::Folder,
     pub limit: Option<RateLimit>,
-}
-
-pub struct Folders(BTreeMap<String, Arc<Folder>>);
-
-impl Folders {
-    pub fn open(configs: &BTreeMap<String, FolderConfig>, drives: &Drives) -> Result<Self, StartError> {
-        configs
-            .iter()
-            .try_fold(Self(BTreeMap::new()), |folders, (name, config)| folders.with(name, config, drives))
-    }
-
-    /// These folders, and one more that is opened now and replaces any of its name.
-    pub fn with(&self, name: &str, config: &FolderConfig, drives: &Drives) -> Result<Self, StartError> {
-        let folder = Folder::open(name, config, drives)
-            .map_err(|error| StartError::Host(format!("cannot serve folder {name}: {error}")))?;
-        Ok(Self(self.0.clone().into_iter().chain([(name.into(), folder.into())]).collect()))
-    }
-
-    pub fn get(&self, name: &str) -> Result<&Arc<Folder>> {
-        self.0.get(name).ok_or_else(|| {
-            let known = self.0.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
-            let known = if known.is_empty() { "none; add one with serve --folder" } else { &known };
-            Error::new(
-                libc::ENOENT,
-                format!("unknown folder '{:.64}': the daemon serves {known}", printable(name).to_string()),
-            )
-        })
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &Arc<Folder>> {
-        self.0.values()
-    }
 }
 
 impl Folder {
@@ -71,7 +31,8 @@ impl Folder {
         (identity != (self.description.filesystem, self.description.inode)).then_some(now.stx_mnt_id)
     }
 
-    fn open(name: &str, config: &FolderConfig, drives: &Drives) -> Result<Self> {
+    /// Leaves the name of the drive in its description empty. This blocks.
+    pub fn open(name: &str, config: &FolderConfig) -> Result<Self> {
         let failed = |error: std::io::Error| {
             Error::os(format!("{} must be a directory", printable(&config.path)), error)
         };
@@ -79,7 +40,6 @@ impl Folder {
         let root = rustix::fs::open(&path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
         let root = root.map_err(|error| failed(error.into()))?;
         let stat = rustix::fs::fstat(&root).map_err(|error| failed(error.into()))?;
-        let drive = drives.of(stat.st_dev, root.as_fd())?;
         let description = proto::Folder {
             name: name.into(),
             path: path.as_os_str().as_bytes().into(),
@@ -89,15 +49,15 @@ impl Folder {
                 .device
                 .map(device_name)
                 .transpose()
-                .map_err(crate::gpu_error)?
+                .map_err(gpu_error)?
                 .unwrap_or_default(),
-            drive: drive.name.to_string(),
+            drive: String::new(),
             read_only: config.read_only,
             bytes_per_second: config.bytes_per_second.map_or(0, |size| size.0),
         };
         let folder = BuildHasherDefault::<DefaultHasher>::new().hash_one(name);
         let limit = config.bytes_per_second.map(|size| RateLimit { folder, bytes_per_second: size.0 });
-        Ok(Self { root, path, drive, description, limit })
+        Ok(Self { root, path, description, limit })
     }
 }
 

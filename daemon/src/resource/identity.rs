@@ -24,7 +24,7 @@ use rustix::{
     },
 };
 
-use crate::Result;
+use crate::base::Result;
 
 #[derive(Debug, Clone, PartialEq)]
 struct Credentials {

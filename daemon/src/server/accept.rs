@@ -1,15 +1,19 @@
-//! Accepting gRPC connections: who is calling, and whether there is room for them.
+//! Accepting connections: who is calling, and whether there is room for them.
 
 use std::{
+    convert::Infallible,
     io,
+    os::fd::OwnedFd,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
 
+use gpuferry_os::socket::{self, PacketSocket};
+use rustix::net::SocketFlags;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
+    io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
     net::{UnixListener, UnixStream},
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
     time::{Sleep, sleep},
@@ -17,13 +21,14 @@ use tokio::{
 use tonic::{Status, transport::server::Connected};
 
 use crate::{
-    identity::{self, Caller},
-    limits::{Charge, Ledger, Resource},
+    resource::{Caller, Charge, Ledger, Resource, identity},
+    session::SideSockets,
 };
 
 /// A refused connection stays this long, to be told why. Past so many of those, more are just closed.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
-const MOST_REFUSALS: usize = 64;
+const MAX_REFUSALS: usize = 64;
+const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 
 /// Comes with each request: its caller, or the answer for a connection that was refused.
 pub type Admission = Result<Arc<Caller>, Status>;
@@ -46,7 +51,7 @@ pub async fn accept(
     own_user_only: bool,
     to: &mpsc::Sender<io::Result<Connection>>,
 ) {
-    let refusals = Arc::new(Semaphore::new(MOST_REFUSALS));
+    let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
     loop {
         let (caller, stream) =
             match listener.accept().await.and_then(|(stream, _)| Ok((Caller::of(&stream)?, stream))) {
@@ -78,8 +83,35 @@ pub async fn accept(
     }
 }
 
+/// Accepts connections on the side socket. Returns only if it cannot start.
+pub async fn accept_side(
+    listener: OwnedFd,
+    ledger: &Arc<Ledger>,
+    sockets: &Arc<SideSockets>,
+) -> io::Result<Infallible> {
+    let listener = socket::watch(listener)?;
+    loop {
+        let accept = |listener: &OwnedFd| {
+            Ok(rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?)
+        };
+        match listener.async_io(Interest::READABLE, accept).await.and_then(PacketSocket::new) {
+            Ok(connection) => {
+                let charge = identity::peer_of(&connection)
+                    .ok()
+                    .and_then(|peer| ledger.charge(peer.uid, Resource::Streams, 1).ok());
+                let (Some(charge), sockets) = (charge, sockets.clone()) else { continue };
+                tokio::spawn(async move {
+                    let _ = tokio::time::timeout(HANDSHAKE_DEADLINE, sockets.handshake(connection)).await;
+                    drop(charge);
+                });
+            }
+            Err(error) => pause_after_failure(&error).await,
+        }
+    }
+}
+
 /// Out of descriptors, an accept fails at once for as long as that lasts.
-pub async fn pause_after_failure(error: &io::Error) {
+async fn pause_after_failure(error: &io::Error) {
     tracing::warn!("cannot accept a connection: {error}");
     sleep(Duration::from_millis(200)).await;
 }

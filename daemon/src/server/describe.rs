@@ -4,7 +4,7 @@
 use gpuferry_gpu::cufile;
 use gpuferry_proto::{self as proto, Availability, Direction, Route, RouteState};
 
-use crate::{gpus::GdsUse, server::Daemon};
+use crate::{base::DriveProfile, resource::GdsUse, session::SessionContext};
 
 type State = (Availability, String);
 
@@ -12,8 +12,8 @@ fn unusable(why: &dyn ToString) -> State {
     (Availability::Unusable, why.to_string())
 }
 
-fn gds_on_host(daemon: &Daemon) -> State {
-    match (daemon.gpus.gds.of_host(), cufile::installed_version()) {
+fn gds_on_host(context: &SessionContext) -> State {
+    match (context.gpus.gds.of_host(), cufile::installed_version()) {
         (Some(Err(error)), _) => unusable(&error),
         (_, Err(error)) => unusable(&error),
         (Some(Ok(())), Ok(version)) => {
@@ -26,18 +26,18 @@ fn gds_on_host(daemon: &Daemon) -> State {
     }
 }
 
-pub fn daemon(daemon: &Daemon) -> proto::DescribeResponse {
+pub fn daemon(context: &SessionContext) -> proto::DescribeResponse {
     let state = |route: Route, (availability, reason): State| RouteState {
         route: route.into(),
         availability: availability.into(),
         reason,
     };
     let found = gpuferry_gpu::Gpu::all();
-    let (staged, gds) = match (&found, daemon.gpus.check_allowed()) {
+    let (staged, gds) = match (&found, context.gpus.check_allowed()) {
         (_, Err(error)) => (unusable(&error), unusable(&error)),
         (Err(error), _) => (unusable(error), unusable(error)),
         (Ok(gpus), _) => {
-            ((Availability::Usable, format!("CUDA has {} GPU(s)", gpus.len())), gds_on_host(daemon))
+            ((Availability::Usable, format!("CUDA has {} GPU(s)", gpus.len())), gds_on_host(context))
         }
     };
     let libraries = found.is_ok().then(|| proto::GpuLibraries {
@@ -51,30 +51,30 @@ pub fn daemon(daemon: &Daemon) -> proto::DescribeResponse {
         name: gpu.name().unwrap_or_default(),
         index: in_smi_order.iter().position(|uuid| *uuid == Some(gpu.uuid())).map(|index| index as u32),
     };
-    let host = (Availability::Usable, format!("by the {} engine", daemon.description.engine()));
-    let drive = |(name, stored): (String, crate::profiles::DriveProfile)| proto::Drive {
+    let host = (Availability::Usable, format!("by the {} engine", context.description.engine()));
+    let drive = |(name, stored): (String, DriveProfile)| proto::Drive {
         name,
         profile: Some(stored.tuned),
         copy_costs: stored.copy_costs,
     };
     proto::DescribeResponse {
-        drives: daemon.drives.reload_profiles().into_iter().map(drive).collect(),
-        daemon: Some(daemon.describe()),
+        drives: context.dispatcher.drives.reload_profiles().into_iter().map(drive).collect(),
+        daemon: Some(context.describe()),
         gpus: found.into_iter().flatten().map(gpu).collect(),
         routes: vec![state(Route::Host, host), state(Route::Staged, staged), state(Route::Gds, gds)],
         libraries,
     }
 }
 
-pub fn copy(daemon: &Daemon, request: &proto::DescribeCopyRequest) -> proto::DescribeCopyResponse {
+pub fn copy(context: &SessionContext, request: &proto::DescribeCopyRequest) -> proto::DescribeCopyResponse {
     let uuid = request.gpu.parse().map_err(|_| "a GPU goes by its UUID".to_owned());
-    let gpu = match uuid.and_then(|uuid| daemon.gpus.find(uuid).map_err(|error| error.message)) {
+    let gpu = match uuid.and_then(|uuid| context.gpus.find(uuid).map_err(|error| error.message)) {
         Ok(gpu) => gpu.uuid(),
         Err(refusal) => return proto::DescribeCopyResponse { refusal, ..Default::default() },
     };
-    let profile = daemon.drives.profile_of(request.filesystem);
+    let profile = context.dispatcher.drives.profile_of(request.filesystem);
     let used = GdsUse { gpu, filesystem: request.filesystem, write: request.direction() == Direction::Write };
-    let gds = match (gds_on_host(daemon).0, daemon.gpus.gds.of_use(used)) {
+    let gds = match (gds_on_host(context).0, context.gpus.gds.of_use(used)) {
         _ if profile.tuned.gpu.is_some_and(|tuned| tuned.route() == Route::Staged) => Availability::Unusable,
         (Availability::Unusable, _) | (_, Some(Err(_))) => Availability::Unusable,
         (_, Some(Ok(()))) => Availability::Usable,
@@ -82,7 +82,7 @@ pub fn copy(daemon: &Daemon, request: &proto::DescribeCopyRequest) -> proto::Des
     };
     proto::DescribeCopyResponse {
         refusal: String::new(),
-        has_context: daemon.gpus.is_open(gpu),
+        has_context: context.gpus.is_open(gpu),
         gds: gds.into(),
         costs: profile.copy_costs,
     }

@@ -9,10 +9,21 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use tokio::{net::TcpListener, sync::Semaphore};
 
-use crate::{StartError, server::Daemon};
+use crate::{
+    base::{Events, StartError},
+    drive::Drives,
+    session::{Query, SessionRegistry},
+};
 
-const MOST_CONNECTIONS: usize = 16;
-const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_CONNECTIONS: usize = 16;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Where the numbers come from.
+pub struct Sources {
+    pub events: Arc<Events>,
+    pub sessions: Arc<SessionRegistry>,
+    pub drives: Arc<Drives>,
+}
 
 /// A port alone means the loopback address, and `:PORT` every address.
 pub fn listen(address: &str) -> Result<net::TcpListener, StartError> {
@@ -33,31 +44,35 @@ pub fn listen(address: &str) -> Result<net::TcpListener, StartError> {
     })
 }
 
-pub async fn serve(listener: TcpListener, daemon: Arc<Daemon>) {
-    let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+pub async fn serve(listener: TcpListener, sources: Arc<Sources>) {
+    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(place) = room.clone().acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let daemon = daemon.clone();
+        let sources = sources.clone();
         tokio::spawn(async move {
-            let service = service_fn(|request| answer(request, &daemon));
+            let service = service_fn(|request| answer(request, &sources));
             let connection =
                 http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
-            drop((tokio::time::timeout(PATIENCE, connection).await, place));
+            drop((tokio::time::timeout(CONNECTION_TIMEOUT, connection).await, place));
         });
     }
 }
 
-async fn answer(request: Request<Incoming>, daemon: &Daemon) -> Result<Response<String>, Infallible> {
-    let metrics = daemon.events.metrics.as_ref().filter(|_| request.uri().path() == "/metrics");
+async fn answer(request: Request<Incoming>, sources: &Sources) -> Result<Response<String>, Infallible> {
+    let Sources { events, sessions, drives } = sources;
+    let metrics = events.metrics.as_ref().filter(|_| request.uri().path() == "/metrics");
     let Some(metrics) = metrics else {
         let mut response = Response::new("The metrics are at /metrics.\n".into());
         *response.status_mut() = StatusCode::NOT_FOUND;
         return Ok(response);
     };
-    let text = metrics.render(daemon).await.expect("a string takes any text");
+    let report = sessions.report(Query { uid: None, limit: 0, newly_idle: None }).await;
+    let drives = Vec::from_iter(drives.all().iter().map(|drive| drive.stats()));
+    let text =
+        metrics.render(events.stats().clients, &report.backlog, &drives).expect("a string takes any text");
     let mut response = Response::new(as_classic_text(&text));
     response.headers_mut().insert(
         header::CONTENT_TYPE,

@@ -19,7 +19,10 @@ use gpuferry_os::{
 };
 use rustix::fs::Mode;
 
-use crate::{Config, StartError, identity};
+use crate::{
+    base::{Config, StartError},
+    resource::identity,
+};
 
 const CANNOT_IDENTIFY: &str =
     "this kernel cannot say who is calling (it has no SO_PEERGROUPS, as under gVisor)";

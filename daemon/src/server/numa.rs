@@ -5,7 +5,7 @@ use std::{fs, io};
 use gpuferry_os::topology::{Topology, parse_list};
 use rustix::thread::sched_setaffinity;
 
-use crate::StartError;
+use crate::base::StartError;
 
 /// Binds the calling thread, and so every thread that it starts afterwards, to a node's CPUs and memory,
 /// within its cpuset. For a node that has no memory to give, it takes the nearest that has.

@@ -7,16 +7,18 @@ use std::{
 };
 
 use gpuferry_os::text::printable;
+use sd_notify::NotifyState;
 use tokio::{
     io::{Interest, unix::AsyncFd},
     signal::unix::Signal,
 };
 
+use super::systemd;
 use crate::{
-    Config, StartError, files,
-    folders::{Folder, Folders},
-    server::Daemon,
-    systemd::{self, NotifyState},
+    base::{Config, StartError},
+    dispatch::{Dispatcher, Folders},
+    resource::{Folder, files},
+    session::SessionRegistry,
 };
 
 const MOUNTS: &str = "/proc/self/mountinfo";
@@ -26,14 +28,22 @@ pub type Reread = Arc<dyn Fn() -> Result<Config, StartError> + Send + Sync>;
 
 /// Reloads on SIGHUP, and moves a folder onto a drive that is mounted over it later: writes must not land
 /// beneath a mount. For the same reason, a folder does not follow its path when a mount is taken away.
-pub async fn follow(mut hangups: Signal, daemon: Arc<Daemon>, first: Config, reread: Reread) {
+pub async fn follow(
+    mut hangups: Signal,
+    dispatcher: Arc<Dispatcher>,
+    sessions: Arc<SessionRegistry>,
+    first: Config,
+    reread: Reread,
+) {
     // SAFETY: the `AsyncFd` owns the file, so it stays open for as long as it is registered.
     let watch = |file| unsafe { AsyncFd::register_with_interest(file, Interest::PRIORITY) }.ok();
     let mounts = File::open(MOUNTS).ok().and_then(watch);
     let remounted =
         async || mounts.as_ref()?.ready(Interest::PRIORITY).await.ok().map(|mut it| it.clear_ready());
-    let (mut state, mut is_asked) =
-        (State { daemon, reread, current: first.clone(), first, mounts: HashSet::new() }, false);
+    let (mut state, mut is_asked) = (
+        State { dispatcher, sessions, reread, current: first.clone(), first, mounts: HashSet::new() },
+        false,
+    );
     loop {
         let work = move || {
             if is_asked {
@@ -53,7 +63,8 @@ pub async fn follow(mut hangups: Signal, daemon: Arc<Daemon>, first: Config, rer
 }
 
 struct State {
-    daemon: Arc<Daemon>,
+    dispatcher: Arc<Dispatcher>,
+    sessions: Arc<SessionRegistry>,
     reread: Reread,
     first: Config,
     current: Config,
@@ -69,12 +80,12 @@ impl State {
             .filter_map(|line| line.split(' ').next()?.parse().ok())
             .collect();
         let earlier = std::mem::replace(&mut self.mounts, ids);
-        let folders = self.daemon.folders();
+        let folders = self.dispatcher.folders();
         for folder in
             folders.iter().filter(|it| it.mount_in_its_place().is_some_and(|id| !earlier.contains(&id)))
         {
             let name = &folder.description.name;
-            match self.daemon.folders().with(name, &self.current.folders[name], &self.daemon.drives) {
+            match self.dispatcher.folders().with(name, &self.current.folders[name], &self.dispatcher.drives) {
                 Ok(folders) => self.install(folders),
                 Err(error) => tracing::error!("{error}"),
             }
@@ -84,7 +95,7 @@ impl State {
     fn reload(&mut self) {
         systemd::notify(&[NotifyState::Reloading]);
         match (self.reread)()
-            .and_then(|config| Ok((Folders::open(&config.folders, &self.daemon.drives)?, config)))
+            .and_then(|config| Ok((Folders::open(&config.folders, &self.dispatcher.drives)?, config)))
         {
             Ok((folders, config)) => {
                 self.install(folders);
@@ -105,13 +116,13 @@ impl State {
 
     /// Files that are open stay so, also in a folder that has gone.
     fn install(&self, new: Folders) {
-        let old = self.daemon.folders();
+        let old = self.dispatcher.folders();
         new.iter()
             .filter(|folder| old.iter().all(|it| it.description != folder.description))
             .for_each(announce);
-        *self.daemon.folders.write() = new.into();
-        self.daemon.drives.reload_profiles();
-        self.daemon.roster.announce_change();
+        self.dispatcher.set_folders(new);
+        self.dispatcher.drives.reload_profiles();
+        self.sessions.announce_change();
         tracing::info!("reloaded");
     }
 }
@@ -119,7 +130,7 @@ impl State {
 /// Logs a folder that is served from now on, and starts sweeping it.
 pub fn announce(folder: &Arc<Folder>) {
     let (name, path) = (&folder.description.name, folder.path.clone());
-    tracing::info!(folder = %name, path = %printable(&path), drive = %folder.drive.name, "serving");
+    tracing::info!(folder = %name, path = %printable(&path), drive = %folder.description.drive, "serving");
     let sweep =
         std::thread::Builder::new().name("ferry-sweep".into()).spawn(move || files::sweep_tree(&path));
     if let Err(error) = sweep {

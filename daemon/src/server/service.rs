@@ -5,16 +5,14 @@ use std::{os::unix::ffi::OsStringExt, pin::Pin, sync::Arc};
 use gpuferry_proto::{self as proto, ferry_server::Ferry};
 use tokio::sync::mpsc;
 use tokio_stream::{Stream, StreamExt, wrappers::ReceiverStream};
+use tokio_util::task::TaskTracker;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::{accept::Admission, describe};
 use crate::{
-    accept::Admission,
-    describe,
-    identity::Caller,
-    limits::{Charge, Resource},
-    profiles::DriveProfile,
-    server::Daemon,
-    session::{Query, Session},
+    base::DriveProfile,
+    resource::{Caller, Charge, Resource},
+    session::{Query, Session, SessionContext},
 };
 
 fn authorise<T>(request: &Request<T>) -> Admission {
@@ -25,11 +23,16 @@ fn authorise<T>(request: &Request<T>) -> Admission {
         .unwrap_or_else(|| Err(Status::unauthenticated("the connection has no peer credentials")))
 }
 
-pub struct Service(pub Arc<Daemon>);
+pub struct Service {
+    pub context: Arc<SessionContext>,
+    pub operator_group: Option<u32>,
+    /// The sessions' tasks.
+    pub tasks: TaskTracker,
+}
 
 impl Service {
     fn is_operator(&self, caller: &Caller) -> bool {
-        caller.peer.uid == 0 || self.0.operator_group.is_some_and(|group| caller.is_in_group(group))
+        caller.peer.uid == 0 || self.operator_group.is_some_and(|group| caller.is_in_group(group))
     }
 
     /// The one user whose work a caller may see, or `None` for all.
@@ -39,15 +42,15 @@ impl Service {
 
     async fn blocking<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Daemon) -> T + Send + 'static,
+        work: impl FnOnce(&SessionContext) -> T + Send + 'static,
     ) -> Reply<T> {
-        let daemon = self.0.clone();
-        let result = tokio::task::spawn_blocking(move || work(&daemon)).await;
+        let context = self.context.clone();
+        let result = tokio::task::spawn_blocking(move || work(&context)).await;
         result.map(Response::new).map_err(|error| Status::internal(error.to_string()))
     }
 
     fn charge_stream(&self, caller: &Caller) -> Result<Charge, Status> {
-        self.0
+        self.context
             .ledger
             .charge(caller.peer.uid, Resource::Streams, 1)
             .map_err(|error| Status::resource_exhausted(error.message))
@@ -72,27 +75,27 @@ impl Ferry for Service {
         request: Request<proto::DescribeCopyRequest>,
     ) -> Reply<proto::DescribeCopyResponse> {
         authorise(&request)?;
-        self.blocking(move |daemon| describe::copy(daemon, request.get_ref())).await
+        self.blocking(move |context| describe::copy(context, request.get_ref())).await
     }
 
     async fn attach(&self, request: Request<Streaming<proto::AttachRequest>>) -> Reply<Self::AttachStream> {
         let caller = authorise(&request)?;
-        if self.0.draining.is_cancelled() {
+        if self.context.draining.is_cancelled() {
             return Err(Status::unavailable("the daemon is stopping"));
         }
         let (sender, responses) = mpsc::channel(1);
         let charge = self.charge_stream(&caller)?;
-        let drives = self.0.drives.clone();
+        let drives = self.context.dispatcher.drives.clone();
         tokio::task::spawn_blocking(move || drives.reload_profiles());
-        let session = Session::run(self.0.clone(), caller, request.into_inner(), sender);
-        self.0.sessions.spawn(async move { (session.await, drop(charge)) });
+        let session = Session::run(self.context.clone(), caller, request.into_inner(), sender);
+        self.tasks.spawn(async move { (session.await, drop(charge)) });
         Ok(Response::new(Box::pin(ReceiverStream::new(responses))))
     }
 
     async fn watch(&self, request: Request<proto::WatchRequest>) -> Reply<Self::WatchStream> {
         let caller = authorise(&request)?;
         let charge = self.charge_stream(&caller)?;
-        let events = self.0.events.watch(self.visible_to(&caller), request.into_inner());
+        let events = self.context.events.watch(self.visible_to(&caller), request.into_inner());
         Ok(Response::new(Box::pin(events.map(move |event| {
             let _held_by_the_stream = &charge;
             Ok(event)
@@ -101,20 +104,21 @@ impl Ferry for Service {
 
     async fn in_flight(&self, request: Request<proto::InFlightRequest>) -> Reply<proto::InFlightResponse> {
         // With the longest paths, this many fit gRPC's usual limit on a message.
-        const MOST: u32 = 512;
+        const MAX_LISTED: u32 = 512;
         let uid = self.visible_to(&*authorise(&request)?);
-        let most = Some(request.into_inner().most).filter(|most| (1..MOST).contains(most)).unwrap_or(MOST);
-        let report = self.0.roster.ask(Query { uid, most: most as usize, newly_idle: None }).await;
+        let asked = request.into_inner().most;
+        let limit = if (1..MAX_LISTED).contains(&asked) { asked } else { MAX_LISTED } as usize;
+        let report = self.context.sessions.report(Query { uid, limit, newly_idle: None }).await;
         Ok(Response::new(proto::InFlightResponse {
-            count: report.counts.values().sum(),
+            count: report.backlog.counts.values().sum(),
             oldest: report.oldest,
         }))
     }
 
     async fn stats(&self, request: Request<proto::StatsRequest>) -> Reply<proto::StatsResponse> {
         authorise(&request)?;
-        let drives = self.0.drives.all().into_iter().map(|drive| drive.stats());
-        Ok(Response::new(proto::StatsResponse { drives: drives.collect(), ..self.0.events.stats() }))
+        let drives = self.context.dispatcher.drives.all().into_iter().map(|drive| drive.stats());
+        Ok(Response::new(proto::StatsResponse { drives: drives.collect(), ..self.context.events.stats() }))
     }
 
     async fn save_profile(
@@ -128,8 +132,9 @@ impl Ferry for Service {
             ));
         }
         let proto::SaveProfileRequest { filesystem, profile, copy_costs } = request.into_inner();
-        self.blocking(move |daemon| {
-            match daemon
+        self.blocking(move |context| {
+            match context
+                .dispatcher
                 .drives
                 .save_profile(filesystem, DriveProfile { tuned: profile.unwrap_or_default(), copy_costs })
             {

@@ -14,8 +14,8 @@ use std::{
 
 use gpuferry_os::{launcher::Launcher, text::printable};
 use gpuferry_proto::{self as proto, ferry_server::FerryServer};
-use parking_lot::RwLock;
 use rustix::thread::{CapabilitySet, capabilities};
+use sd_notify::NotifyState;
 use tokio::{
     net::UnixListener,
     signal::unix::{SignalKind, signal},
@@ -25,22 +25,21 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{
-    Config, StartError, accept,
-    drive::{Drives, Membership},
-    events::Events,
-    folders::Folders,
-    gpus::{self, Gpus},
-    identity,
-    limits::Ledger,
+use super::{
+    accept, http,
     listen::{self, Access, Sockets},
-    metrics::{self, Metrics},
     numa, reload,
     service::Service,
-    session::{Roster, log_stalls},
-    side::Desk,
-    systemd::{self, NotifyState},
-    workers,
+    stalls::log_stalls,
+    systemd,
+};
+use crate::{
+    base::{Config, Events, FATAL_GPU_ERROR, GPU_FAILED, Metrics, StartError, workers},
+    dispatch::{Dispatcher, Folders},
+    drive::{Drives, Membership},
+    engine::Copiers,
+    resource::{Gpus, Ledger, identity},
+    session::{SessionContext, SessionRegistry, SideSockets},
 };
 
 /// Once work in flight has been cancelled, each step of cleaning up gets this long: a drive may be stuck.
@@ -63,38 +62,6 @@ pub struct Launch {
 }
 
 type OnReady = Box<dyn FnOnce(&Path)>;
-
-/// What every connection shares.
-pub struct Daemon {
-    /// Without the folders, which can change.
-    pub description: proto::Daemon,
-    pub folders: RwLock<Arc<Folders>>,
-    pub drives: Arc<Drives>,
-    pub gpus: Gpus,
-    pub events: Events,
-    pub roster: Roster,
-    pub desk: Arc<Desk>,
-    pub ledger: Arc<Ledger>,
-    pub operator_group: Option<u32>,
-    /// Whether it serves only its own user.
-    is_private: bool,
-    pub sessions: TaskTracker,
-    /// No new work is taken.
-    pub draining: CancellationToken,
-    /// Work in flight is cancelled too.
-    pub stopped: CancellationToken,
-}
-
-impl Daemon {
-    pub fn folders(&self) -> Arc<Folders> {
-        self.folders.read().clone()
-    }
-
-    pub fn describe(&self) -> proto::Daemon {
-        let folders = self.folders().iter().map(|folder| folder.description.clone()).collect();
-        proto::Daemon { folders, ..self.description.clone() }
-    }
-}
 
 fn host(error: impl Into<io::Error>) -> StartError {
     StartError::Host(format!("cannot start: {}", error.into()))
@@ -151,9 +118,14 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     if !acts_as_callers && identity::identifies_callers() {
         tracing::info!("without CAP_SETUID and CAP_SETGID, paths are opened only for this daemon's own user");
     }
-    let scrapes = config.metrics_address().as_deref().map(metrics::listen).transpose()?;
+    let scrapes = config.metrics_address().as_deref().map(http::listen).transpose()?;
     let folders = Folders::open(&config.folders, &drives)?;
-    let daemon = Arc::new(Daemon {
+    let copiers = Arc::<Copiers>::default();
+    let dispatcher = Arc::new(Dispatcher::new(drives.clone(), folders, copiers.clone()));
+    let gpus = Arc::new(Gpus::new(config.gpu_context, move |gpu| copiers.start(gpu)));
+    let events = Arc::new(Events::new(scrapes.as_ref().map(|_| Metrics::new())));
+    let sessions = Arc::<SessionRegistry>::default();
+    let context = Arc::new(SessionContext {
         description: proto::Daemon {
             version: launch.version.clone(),
             pid: std::process::id(),
@@ -168,19 +140,17 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
             has_peer_directory,
             gpu_context: config.gpu_context.into(),
         },
-        folders: Arc::new(folders).into(),
-        gpus: Gpus::new(config.gpu_context, drives.clone()),
-        drives,
-        events: Events::new(scrapes.as_ref().map(|_| Metrics::new())),
-        roster: Roster::default(),
-        desk: Arc::new(Desk::new(lifeline_read)),
-        sessions: TaskTracker::new(),
+        dispatcher: dispatcher.clone(),
+        gpus: gpus.clone(),
+        events: events.clone(),
         ledger: Arc::new(Ledger::new(&config.limits)),
-        operator_group: config.operator_group.map(|group| group.0),
-        is_private,
+        sessions: sessions.clone(),
+        side_sockets: Arc::new(SideSockets::new(lifeline_read)),
         draining: CancellationToken::new(),
         stopped: CancellationToken::new(),
     });
+    let operator_group = config.operator_group.map(|group| group.0);
+    let service = Service { context, operator_group, tasks: TaskTracker::new() };
 
     let threads = std::thread::available_parallelism().map_or(1, |cpus| (cpus.get() / 4).clamp(1, 4));
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
@@ -197,11 +167,12 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
         let stop = stop_request(launch.parent, Duration::from_secs(config.drain_seconds.into())).map_err(host)?;
         if let Some(listener) = scrapes {
             tracing::info!(address = %listener.local_addr().map_err(host)?, "serving metrics");
-            tokio::spawn(metrics::serve(tokio::net::TcpListener::from_std(listener).map_err(host)?, daemon.clone()));
+            let sources = http::Sources { events: events.clone(), sessions: sessions.clone(), drives: drives.clone() };
+            tokio::spawn(http::serve(tokio::net::TcpListener::from_std(listener).map_err(host)?, sources.into()));
         }
         if let Some(reread) = launch.reread {
             let hangups = signal(SignalKind::hangup()).map_err(host)?;
-            tokio::spawn(reload::follow(hangups, daemon.clone(), config.clone(), reread));
+            tokio::spawn(reload::follow(hangups, dispatcher.clone(), sessions.clone(), config.clone(), reread));
         }
         let (sockets, path) = match passed.is_empty() {
             true => (listen::listen(&config.socket_path(), Access::of(config)?)?, config.socket_path()),
@@ -212,28 +183,28 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
             }
             false => listen::adopt(passed)?,
         };
-        daemon.folders().iter().for_each(reload::announce);
+        dispatcher.folders().iter().for_each(reload::announce);
         if config.gpu_context == proto::GpuContext::Start {
-            tokio::spawn(open_gpus(daemon.clone()));
+            tokio::spawn(open_gpus(gpus.clone(), config.numa_node));
         }
-        tokio::spawn(log_stalls(daemon.clone(), Duration::from_secs(config.stall_seconds.get().into())));
+        tokio::spawn(log_stalls(events, sessions, Duration::from_secs(config.stall_seconds.get().into())));
         tracing::info!(socket = %printable(&path), engine = %engine.engine, version = %launch.version, "listening");
         launch.on_ready.into_iter().for_each(|ready| ready(&path));
         // A private daemon has only inherited its job's link to systemd.
         if !is_private {
             systemd::notify(&[NotifyState::Ready]);
-            tokio::spawn(systemd::feed_watchdog(daemon.drives.clone()));
+            tokio::spawn(systemd::feed_watchdog(drives.clone()));
         }
-        run(&daemon, sockets, stop).await.map_err(host)
+        run(service, is_private, sockets, stop).await.map_err(host)
     })?;
     runtime.shutdown_timeout(Duration::from_secs(1));
     if !drained {
         return Err(StartError::Host("stopped with transfers stuck on a drive or a GPU".into()));
     }
-    daemon.gpus.stop();
-    daemon.drives.stop();
+    gpus.stop();
+    drives.stop();
     workers::wait_until_idle(Instant::now() + CLEANUP_DEADLINE);
-    if let Some(error) = gpus::BROKEN.get() {
+    if let Some(error) = FATAL_GPU_ERROR.get() {
         return Err(StartError::Host(format!(
             "CUDA cannot recover from this until the daemon is started again: {error}"
         )));
@@ -243,10 +214,10 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
 }
 
 /// Opens this node's GPUs ahead of their first use, as soon as they are ready.
-async fn open_gpus(daemon: Arc<Daemon>) {
+async fn open_gpus(gpus: Arc<Gpus>, node: Option<u32>) {
     for attempt in 0u64.. {
-        let own = daemon.clone();
-        match tokio::task::spawn_blocking(move || own.gpus.keep_open(own.description.numa_node)).await {
+        let gpus = gpus.clone();
+        match tokio::task::spawn_blocking(move || gpus.keep_open(node)).await {
             Ok(Err(error @ gpuferry_gpu::Error::NotReady)) if attempt == 0 => tracing::warn!("{error}"),
             Ok(Err(gpuferry_gpu::Error::NotReady)) => {}
             Ok(Err(error)) => return tracing::warn!("cannot open the GPUs before their first use: {error}"),
@@ -272,7 +243,7 @@ fn stop_request(parent: Option<OwnedFd>, drain: Duration) -> io::Result<impl Fut
         tokio::select! {
             _ = terminate.recv() => drain,
             _ = interrupt.recv() => drain,
-            () = gpus::HAS_BROKEN.notified() => Duration::ZERO,
+            () = GPU_FAILED.notified() => Duration::ZERO,
             Some(_) = async { parent.as_ref()?.readable().await.ok().map(drop) } => Duration::ZERO,
         }
     })
@@ -280,10 +251,12 @@ fn stop_request(parent: Option<OwnedFd>, drain: Duration) -> io::Result<impl Fut
 
 /// Serves until told to stop. Returns whether every client's work ended.
 async fn run(
-    daemon: &Arc<Daemon>,
+    service: Service,
+    is_private: bool,
     sockets: Sockets,
     stop: impl Future<Output = Duration>,
 ) -> io::Result<bool> {
+    let (context, tasks) = (service.context.clone(), service.tasks.clone());
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_serving::<FerryServer<Service>>().await;
     let reflection = || {
@@ -291,8 +264,8 @@ async fn run(
             .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let ferry = FerryServer::new(Service(daemon.clone()))
-        .max_decoding_message_size(daemon.description.limits.unwrap_or_default().message_bytes as usize);
+    let ferry = FerryServer::new(service)
+        .max_decoding_message_size(context.description.limits.unwrap_or_default().message_bytes as usize);
     let (accepted, connections) = mpsc::channel(1);
     let server = tokio::spawn(
         tonic::transport::Server::builder()
@@ -305,29 +278,29 @@ async fn run(
             .add_service(reflection().build_v1alpha().map_err(io::Error::other)?)
             .serve_with_incoming_shutdown(
                 ReceiverStream::new(connections),
-                daemon.stopped.clone().cancelled_owned(),
+                context.stopped.clone().cancelled_owned(),
             ),
     );
     let listener = UnixListener::from_std(sockets.grpc.into())?;
-    let patience = tokio::select! {
-        patience = stop => patience,
-        () = accept::accept(&listener, &daemon.ledger, daemon.is_private, &accepted) => unreachable!("accepting never ends"),
-        result = daemon.desk.clone().serve(sockets.side, daemon.ledger.clone()) => match result? {},
+    let drain_time = tokio::select! {
+        drain_time = stop => drain_time,
+        () = accept::accept(&listener, &context.ledger, is_private, &accepted) => unreachable!("accepting never ends"),
+        result = accept::accept_side(sockets.side, &context.ledger, &context.side_sockets) => match result? {},
     };
 
     tracing::info!("stopping");
-    if !daemon.is_private {
+    if !is_private {
         systemd::notify(&[NotifyState::Stopping]);
     }
     // From here a new daemon can take the socket.
     drop((sockets.files, listener));
     health.set_not_serving::<FerryServer<Service>>().await;
-    daemon.draining.cancel();
-    daemon.sessions.close();
-    let _ = timeout(patience, daemon.sessions.wait()).await;
-    daemon.stopped.cancel();
-    let drained = timeout(CLEANUP_DEADLINE, daemon.sessions.wait()).await.is_ok();
-    daemon.events.close();
+    context.draining.cancel();
+    tasks.close();
+    let _ = timeout(drain_time, tasks.wait()).await;
+    context.stopped.cancel();
+    let drained = timeout(CLEANUP_DEADLINE, tasks.wait()).await.is_ok();
+    context.events.close();
     // Time for the last completions to reach their clients.
     let _ = timeout(Duration::from_millis(500), server).await;
     Ok(drained)

@@ -32,13 +32,13 @@ pub async fn feed_watchdog(drives: Arc<Drives>) {
     let period = (deadline / 4).max(Duration::from_millis(10));
     loop {
         // A drive that was held meanwhile would never count as unused.
-        let ask = |drive: Arc<Drive>| (drive.pulse.ask(&drive.mailbox), Arc::downgrade(&drive)).1;
+        let ask = |drive: Arc<Drive>| (drive.ping(), Arc::downgrade(&drive)).1;
         let asked = Vec::from_iter(drives.all().into_iter().map(ask));
         tokio::time::sleep(period).await;
         match asked
             .iter()
             .filter_map(Weak::upgrade)
-            .find(|drive| !drive.pulse.has_answered() && !drive.pulse.waits_for_drive())
+            .find(|drive| !drive.heartbeat.has_answered() && !drive.heartbeat.waits_for_drive())
         {
             None => notify(&[NotifyState::Watchdog]),
             Some(drive) => tracing::error!(drive = %drive.name, "its I/O thread does not answer"),

@@ -6,41 +6,23 @@ use gpuferry_proto::{
     self as proto, Direction, Error, Reply, WriteMode, event, file, register_buffer::Memory,
 };
 
-use super::{Answer, Answers, Session, known, report::Work};
+use super::{
+    messages::{Message, Sender},
+    state::{Handle, Pending, Session, Work, known},
+};
 use crate::{
-    Result,
-    buffers::Buffer,
+    base::{Deferred, Result, invalid},
+    dispatch::{Location, PlacedFile},
     drive::Drive,
-    files::{self, File, Label, Purpose, Source},
-    invalid,
-    limits::{Charge, Resource},
-    workers::{Deferred, Workers},
+    resource::{Buffer, Charge, Label, Purpose, Resource, Source},
 };
 
-pub struct Handle {
-    pub file: Arc<File>,
-    mode: WriteMode,
-    /// Transfers and flushes that have not ended.
-    pub in_use: usize,
-    /// The first write that failed, which bars a commit.
-    pub failed: Option<Error>,
-    _charges: [Charge; 2],
-}
-
-/// What an unfinished command is.
-pub enum Pending {
-    Register,
-    Open(WriteMode, [Charge; 2]),
-    Flush { handle: u64 },
-    Other,
-}
-
 /// Tells the session, by being dropped, that a buffer's memory has been let go.
-struct ReleaseNotice(u64, Answers);
+struct ReleaseNotice(u64, Arc<Sender>);
 
 impl Drop for ReleaseNotice {
     fn drop(&mut self) {
-        self.1.send(Answer::Released(self.0));
+        self.1.send(Message::Released(self.0));
     }
 }
 
@@ -63,7 +45,7 @@ impl Session {
 
     pub(super) fn reply(&mut self, id: u64, result: Result<Reply>) {
         if self.file_work.remove(&id).is_some() {
-            self.daemon.events.work_ended();
+            self.context.events.work_ended();
         }
         if let Some(Pending::Flush { handle }) = self.pending.remove(&id) {
             self.handles.entry(handle).and_modify(|handle| handle.in_use -= 1);
@@ -83,11 +65,11 @@ impl Session {
             work.tracker.enter(proto::Stage::Sync);
         }
         self.file_work.insert(id, work);
-        self.daemon.events.work_began();
+        self.context.events.work_began();
     }
 
     pub(super) fn charge(&self, resource: Resource, amount: u64) -> Result<Charge> {
-        self.daemon.ledger.charge(self.caller.peer.uid, resource, amount)
+        self.context.ledger.charge(self.caller.peer.uid, resource, amount)
     }
 
     /// A file may have a direct and a buffered descriptor, and for writing a lock's and a directory's too.
@@ -109,22 +91,20 @@ impl Session {
         // The descriptors stay open while the command waits for a thread.
         let passed =
             self.charge(Resource::Descriptors, descriptors.as_ref().map_or(0, |it| it.len() as u64))?;
-        let (daemon, workers, answers) = (self.daemon.clone(), self.workers.clone(), self.answers());
+        let (gpus, workers, sender) = (self.context.gpus.clone(), self.workers.clone(), self.sender());
         let job = self.caller.job;
         self.workers.spawn(move || {
-            let notice = (charges, ReleaseNotice(id, answers.clone()));
+            let notice = (charges, ReleaseNotice(id, sender.clone()));
             let mut descriptors = descriptors.map(Deferred::into_inner).unwrap_or_default();
             let buffer = match memory {
                 Memory::Host(host) => (descriptors.pop())
                     .ok_or_else(|| invalid("the packet for a host buffer carried no memfd"))
                     .and_then(|memfd| Buffer::host(memfd, host.length, &workers, notice)),
-                Memory::Gpu(memory) => Buffer::gpu(&memory, &daemon.gpus, job, notice),
-                Memory::GpuChunks(memory) => {
-                    Buffer::gpu_chunks(&memory, descriptors, &daemon.gpus, job, notice)
-                }
+                Memory::Gpu(memory) => Buffer::gpu(&memory, &gpus, job, notice),
+                Memory::GpuChunks(memory) => Buffer::gpu_chunks(&memory, descriptors, &gpus, job, notice),
             };
             drop(passed);
-            answers.send(Answer::Registered(id, buffer));
+            sender.send(Message::Registered(id, buffer));
         });
         Ok(Pending::Register)
     }
@@ -152,16 +132,16 @@ impl Session {
     }
 
     /// Where a file that is not a handle comes from, and the pool that opens it.
-    pub(super) fn locate(&mut self, source: Option<file::Source>) -> Result<(Source, Arc<Label>, Workers)> {
-        let folders = self.daemon.folders();
+    pub(super) fn locate(&mut self, source: Option<file::Source>) -> Result<Location> {
+        let folders = self.context.dispatcher.folders();
         let (source, label, workers) = match source {
             Some(file::Source::Path(proto::FolderPath { folder: name, path })) => {
-                let folder = folders.get(&name)?;
-                (Source::Folder(folder.clone()), Label { folder: name, path }, &folder.drive.opens)
+                let placed = folders.get(&name)?;
+                (Source::Folder(placed.folder.clone()), Label { folder: name, path }, &placed.drive.opens)
             }
             Some(file::Source::Passed(proto::PassedFile { descriptors, path })) => {
                 let descriptors = self.side.claim(descriptors)?;
-                if !self.daemon.description.accepts_descriptors {
+                if !self.context.description.accepts_descriptors {
                     return Err(Error::new(
                         libc::EACCES,
                         "this daemon serves only files in its folders; `gpuferry status` lists them",
@@ -174,11 +154,11 @@ impl Session {
         if label.path.len() >= libc::PATH_MAX as usize {
             return Err(Error::new(libc::ENAMETOOLONG, "a path holds at most 4095 bytes"));
         }
-        Ok((source, Arc::new(label), workers.clone()))
+        Ok(Location { source, label: Arc::new(label), workers: workers.clone() })
     }
 
     pub(super) fn open(&mut self, id: u64, open: proto::Open) -> Result<Pending> {
-        let (source, label, workers) = self.locate(open.file.and_then(|file| file.source))?;
+        let Location { source, label, workers } = self.locate(open.file.and_then(|file| file.source))?;
         self.check_running()?;
 
         let mode = known(open.mode, "write mode")?;
@@ -192,18 +172,18 @@ impl Session {
             cached: true,
         };
         self.track(id, &label, write.is_some(), None);
-        let (daemon, answers, caller) = (self.daemon.clone(), self.answers(), self.caller.clone());
-        workers.spawn(move || {
-            answers.send(Answer::Opened(id, files::open(source, label, purpose, caller, &daemon.drives)))
-        });
+        let (dispatcher, sender, caller) =
+            (self.context.dispatcher.clone(), self.sender(), self.caller.clone());
+        workers
+            .spawn(move || sender.send(Message::Opened(id, dispatcher.open(source, label, purpose, caller))));
         Ok(Pending::Open(write.unwrap_or(WriteMode::InPlace), charges))
     }
 
-    pub(super) fn opened(&mut self, id: u64, file: Result<Arc<File>>) {
+    pub(super) fn opened(&mut self, id: u64, placed: Result<PlacedFile>) {
         let Some(Pending::Open(mode, _charges)) = self.pending.remove(&id) else { return };
-        let result = file.map(|file| {
-            let reply = Reply { error: None, file: Some(file.state) };
-            self.handles.insert(id, Handle { file, mode, in_use: 0, failed: None, _charges });
+        let result = placed.map(|placed| {
+            let reply = Reply { error: None, file: Some(placed.file.state) };
+            self.handles.insert(id, Handle { placed, mode, in_use: 0, failed: None, _charges });
             reply
         });
         self.reply(id, result);
@@ -220,16 +200,12 @@ impl Session {
         {
             return Err(Error::new(libc::EBUSY, "the handle has four flushes under way; wait for one"));
         }
-        let answers = self.answers();
+        let sender = self.sender();
         let open = self.handles.get_mut(&handle).ok_or_else(|| unknown("handle", handle))?;
         open.in_use += 1;
-        let file = open.file.clone();
-        self.track(id, &file.label, true, Some(&file.drive));
-        file.drive.syncs.clone().spawn(move || {
-            let result = file.flush();
-            drop(file);
-            answers.send(Answer::Done(id, result));
-        });
+        let placed = open.placed.clone();
+        self.track(id, &placed.file.label, true, Some(&placed.drive));
+        placed.flush(move |result| sender.send(Message::Done(id, result)));
         Ok(Pending::Flush { handle })
     }
 
@@ -240,22 +216,12 @@ impl Session {
                 "the handle has transfers in flight; wait for them before closing it",
             ));
         }
-        let Handle { file, mode, failed, .. } =
+        let Handle { placed, mode, failed, .. } =
             self.handles.remove(&close.handle).ok_or_else(|| unknown("handle", close.handle))?;
-        let syncs = close.commit && mode != WriteMode::InPlace;
-        let (drive, answers) = (file.drive.clone(), self.answers());
-        self.track(id, &file.label, file.writable, Some(&drive));
-        (if syncs { &drive.syncs } else { &drive.opens }).spawn(move || {
-            let result = match failed.filter(|_| close.commit) {
-                Some(Error { errno, message, .. }) => Err(Error::new(
-                    errno,
-                    format!("{} is not committed, since a write failed: {message}", file.label),
-                )),
-                None if syncs => file.commit(),
-                None => Ok(()),
-            };
-            file.drop_here();
-            answers.send(Answer::Done(id, result));
+        let sender = self.sender();
+        self.track(id, &placed.file.label, placed.file.writable, Some(&placed.drive));
+        placed.close(close.commit.then_some(mode), failed, move |result| {
+            sender.send(Message::Done(id, result))
         });
         Ok(Pending::Other)
     }

@@ -2,37 +2,30 @@
 
 use std::{
     collections::HashMap,
-    convert::Infallible,
     io,
     os::fd::{AsFd, OwnedFd},
     sync::Arc,
-    time::Duration,
 };
 
-use gpuferry_os::socket::{self, Packet, PacketSocket, Peer};
+use gpuferry_os::socket::{Packet, PacketSocket, Peer};
 use gpuferry_proto::{Descriptors, Error, SideEvent, side_event::Kind};
 use parking_lot::Mutex;
 use prost::Message;
-use rustix::net::SocketFlags;
-use tokio::{io::Interest, sync::oneshot};
+use tokio::sync::oneshot;
 
 use crate::{
-    Result,
-    identity::peer_of,
-    invalid,
-    limits::{Ledger, Resource},
-    workers::{Deferred, Workers},
+    base::{Deferred, Result, Workers, invalid},
+    resource::peer_of,
 };
 
-const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 /// Descriptors read ahead of their commands, with a packet counting as at least three. Past this they
 /// wait in the socket, which blocks the sender.
-const MOST_UNCLAIMED: usize = 768;
+const MAX_UNCLAIMED: usize = 768;
 
 pub type Token = [u8; 32];
 
 /// Matches connections on the side socket with the streams that wait for them.
-pub struct Desk {
+pub struct SideSockets {
     waiting: Mutex<HashMap<Token, (Peer, oneshot::Sender<PacketSocket>)>>,
     /// The read end of the pipe that tells clients when a dead daemon's I/O has stopped.
     lifeline: OwnedFd,
@@ -42,17 +35,17 @@ fn packet(kind: Kind) -> Vec<u8> {
     SideEvent { kind: Some(kind) }.encode_to_vec()
 }
 
-impl Desk {
+impl SideSockets {
     pub fn new(lifeline: OwnedFd) -> Self {
         Self { waiting: Mutex::default(), lifeline }
     }
 
-    pub fn expect(self: &Arc<Self>, caller: Peer, workers: Workers) -> Side {
+    pub fn register(self: &Arc<Self>, caller: Peer, workers: Workers) -> Side {
         let token = rand::random();
         let (sender, arrival) = oneshot::channel();
         self.waiting.lock().insert(token, (caller, sender));
         Side {
-            desk: self.clone(),
+            sockets: self.clone(),
             token,
             arrival: Some(arrival),
             socket: None,
@@ -62,29 +55,8 @@ impl Desk {
         }
     }
 
-    pub async fn serve(self: Arc<Self>, listener: OwnedFd, ledger: Arc<Ledger>) -> io::Result<Infallible> {
-        let listener = socket::watch(listener)?;
-        loop {
-            let accept = |listener: &OwnedFd| {
-                Ok(rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?)
-            };
-            match listener.async_io(Interest::READABLE, accept).await.and_then(PacketSocket::new) {
-                Ok(connection) => {
-                    let charge = peer_of(&connection)
-                        .ok()
-                        .and_then(|peer| ledger.charge(peer.uid, Resource::Streams, 1).ok());
-                    let (Some(charge), desk) = (charge, self.clone()) else { continue };
-                    tokio::spawn(async move {
-                        let _ = tokio::time::timeout(HANDSHAKE_DEADLINE, desk.greet(connection)).await;
-                        drop(charge);
-                    });
-                }
-                Err(error) => crate::accept::pause_after_failure(&error).await,
-            }
-        }
-    }
-
-    async fn greet(&self, connection: PacketSocket) -> io::Result<()> {
+    /// Reads a new connection's token, and hands the connection to the stream that the token belongs to.
+    pub async fn handshake(&self, connection: PacketSocket) -> io::Result<()> {
         let Some(first) = connection.receive_bytes().await? else { return Ok(()) };
         let peer = peer_of(&connection)?;
         let token: Token =
@@ -108,7 +80,7 @@ impl Desk {
 
 /// One stream's end of the side socket.
 pub struct Side {
-    desk: Arc<Desk>,
+    sockets: Arc<SideSockets>,
     pub token: Token,
     arrival: Option<oneshot::Receiver<PacketSocket>>,
     socket: Option<PacketSocket>,
@@ -127,7 +99,7 @@ impl Side {
             self.socket = arrival.await.ok();
             self.arrival = None;
         } else if let Some(socket) =
-            self.socket.as_ref().filter(|_| self.open && self.unclaimed_count() < MOST_UNCLAIMED)
+            self.socket.as_ref().filter(|_| self.open && self.unclaimed_count() < MAX_UNCLAIMED)
         {
             let received = socket.receive().await;
             self.keep(received);
@@ -159,13 +131,13 @@ impl Side {
     /// socket, and no round trip is needed.
     pub fn claim(&mut self, id: u64) -> Result<Deferred<Vec<OwnedFd>>> {
         if let Some(arrival) = &mut self.arrival {
-            let _greeting_is_over = self.desk.waiting.lock();
+            let _handshake_is_over = self.sockets.waiting.lock();
             self.socket = arrival.try_recv().ok();
             self.arrival.take_if(|_| self.socket.is_some());
         }
         while self.open
             && !self.unclaimed.contains_key(&id)
-            && self.unclaimed_count() <= MOST_UNCLAIMED
+            && self.unclaimed_count() <= MAX_UNCLAIMED
             && self.socket.as_ref().map(PacketSocket::try_receive).is_some_and(|received| self.keep(received))
         {
         }
@@ -182,7 +154,7 @@ impl Side {
     }
 
     /// Tells the client that none of its memory is touched any more.
-    pub fn say_drained(&self) {
+    pub fn send_drained(&self) {
         if let Some(socket) = &self.socket {
             let _ = socket.try_send(&packet(Kind::Drained(true)), &[]);
         }
@@ -191,6 +163,6 @@ impl Side {
 
 impl Drop for Side {
     fn drop(&mut self) {
-        self.desk.waiting.lock().remove(&self.token);
+        self.sockets.waiting.lock().remove(&self.token);
     }
 }

@@ -1,128 +1,45 @@
 //! A session's transfers: checking them, charging their credits, and passing on their completions.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, atomic::Ordering},
-};
+use std::sync::atomic::Ordering;
 
 use gpuferry_gpu::Uuid;
 use gpuferry_os::text::printable;
 use gpuferry_proto::{
-    self as proto, Completion, Copier, Direction, Error, Opening, Priority, WatchResponse, WriteMode, event,
-    file,
+    self as proto, Completion, Copier, Direction, Error, Opening, Priority, WriteMode, event, file,
 };
 
 use super::{
-    Session, known,
-    report::Work,
     resources::{permissions, unknown},
-    stopping,
+    state::{InFlight, Session, Work, known, stopping},
 };
 use crate::{
-    Result,
-    buffers::parse_uuid,
-    files::{self, Label, Purpose, Source},
-    identity::Caller,
-    invalid,
-    limits::{Charge, Resource},
-    plan::{Extent, LARGEST_OFFSET},
-    route,
-    scheduler::Owner,
-    server::Daemon,
-    transfer::{Request, Ticket, cancelled},
-    workers::Workers,
+    base::{Result, invalid},
+    dispatch::{Location, Opens, PlacedFile},
+    policy::{Extent, LARGEST_OFFSET, Owner, route},
+    resource::{Buffer, Purpose, Resource, Source, parse_uuid},
+    transfer::{Request, Ticket},
 };
-
-/// What the session keeps of a transfer until it completes.
-#[derive(Default)]
-pub struct InFlight {
-    pub work: Work,
-    credits: u32,
-    /// For a file that is opened for it.
-    descriptors: Option<Charge>,
-    handle: Option<u64>,
-}
-
-impl InFlight {
-    pub fn cancel(&self) {
-        self.work.tracker.cancel();
-    }
-}
-
-/// The files that one batch needs opened, each with the transfers that wait for it.
-#[derive(Default)]
-pub struct Opens {
-    opens: Vec<Open>,
-    by_path: HashMap<(String, Vec<u8>, Purpose), usize>,
-}
-
-struct Open {
-    source: Source,
-    label: Arc<Label>,
-    purpose: Purpose,
-    workers: Workers,
-    waiting: Vec<(Request, Ticket)>,
-}
-
-impl Opens {
-    fn waiting_for(
-        &mut self,
-        (source, label, workers): (Source, Arc<Label>, Workers),
-        purpose: Purpose,
-    ) -> &mut Vec<(Request, Ticket)> {
-        let mut index = self.opens.len();
-        if matches!(source, Source::Folder(_)) && purpose.write != Some(WriteMode::Atomic) {
-            index = *self.by_path.entry((label.folder.clone(), label.path.clone(), purpose)).or_insert(index);
-        }
-        if index == self.opens.len() {
-            self.opens.push(Open { source, label, purpose, workers, waiting: Vec::new() });
-        }
-        &mut self.opens[index].waiting
-    }
-
-    pub fn start(self, daemon: &Arc<Daemon>, caller: &Arc<Caller>) {
-        for Open { source, label, purpose, workers, waiting } in self.opens {
-            let (daemon, caller) = (daemon.clone(), caller.clone());
-            let is_urgent = waiting.iter().any(|(request, _)| request.owner.priority == Priority::Urgent);
-            workers.queue(is_urgent, move || {
-                let wanted = waiting.iter().any(|(_, ticket)| !ticket.is_cancelled());
-                let file = if wanted {
-                    files::open(source, label, purpose, caller, &daemon.drives)
-                } else {
-                    Err(cancelled())
-                };
-                // The last transfer takes this share too, so that its end closes the file.
-                for (file, (request, ticket)) in std::iter::repeat_n(file, waiting.len()).zip(waiting) {
-                    match file {
-                        Ok(file) => request.start(file, ticket),
-                        Err(error) => ticket.refuse(error),
-                    }
-                }
-            });
-        }
-    }
-}
 
 /// Where a checked transfer's file is.
 enum Target {
-    Open(Arc<files::File>),
-    Unopened((Source, Arc<Label>, Workers)),
+    Open(PlacedFile),
+    Unopened(Location),
 }
 
 impl Session {
     pub(super) fn transfer(&mut self, id: u64, mut transfer: proto::Transfer, opens: &mut Opens) {
         let work = Work { direction: transfer.direction(), priority: transfer.priority(), ..Work::default() };
         let mut record = InFlight { work, ..InFlight::default() };
-        let ticket = Ticket::new(id, self.answers(), record.work.tracker.clone());
+        let ticket = Ticket::new(id, self.sender(), record.work.tracker.clone());
         let checked = self
             .target(&mut transfer, &mut record)
             .and_then(|target| Ok((target, self.check(&transfer, &mut record)?)));
         self.transfers.insert(id, record);
-        self.daemon.events.in_flight.fetch_add(1, Ordering::Relaxed);
-        self.daemon.events.work_began();
+        self.context.events.in_flight.fetch_add(1, Ordering::Relaxed);
+        self.context.events.work_began();
         match checked {
-            Ok((Target::Open(file), request)) => request.start(file, ticket),
-            Ok((Target::Unopened(place), request)) => {
+            Ok((Target::Open(file), request)) => self.context.dispatcher.start(request, file, ticket),
+            Ok((Target::Unopened(location), request)) => {
                 let replaces = request.write == Some(WriteMode::Atomic);
                 // Holes stay holes: space is allocated ahead only for as many bytes as are written.
                 let expected_size =
@@ -134,7 +51,7 @@ impl Session {
                     expected_size,
                     cached: request.cached,
                 };
-                opens.waiting_for(place, purpose).push((request, ticket));
+                opens.add(location, purpose, request, ticket);
             }
             Err(error) => ticket.refuse(error),
         }
@@ -144,18 +61,18 @@ impl Session {
         let id = match transfer.file.take().and_then(|file| file.source) {
             Some(file::Source::Handle(id)) => id,
             source => {
-                let place = self.locate(source)?;
-                record.work.label = Some(place.1.clone());
+                let location = self.locate(source)?;
+                record.work.label = Some(location.label.clone());
                 let writes = record.work.direction == Direction::Write;
-                record.descriptors = Some(match place.0 {
+                record.descriptors = Some(match location.source {
                     Source::Folder(_) if !writes && !transfer.cached => self.charge(Resource::Descriptors, 1),
                     _ => self.charge_descriptors(writes),
                 }?);
-                return Ok(Target::Unopened(place));
+                return Ok(Target::Unopened(location));
             }
         };
         let handle = self.handles.get_mut(&id).ok_or_else(|| unknown("handle", id))?;
-        let (file, writes) = (&handle.file, record.work.direction == Direction::Write);
+        let (file, writes) = (&handle.placed.file, record.work.direction == Direction::Write);
         handle.in_use += 1;
         record.handle = Some(id);
         record.work.label = Some(file.label.clone());
@@ -170,14 +87,14 @@ impl Session {
                 "a write to a handle cannot be atomic by itself; open the handle as atomic, and commit it",
             ));
         }
-        Ok(Target::Open(file.clone()))
+        Ok(Target::Open(handle.placed.clone()))
     }
 
     fn check(&mut self, transfer: &proto::Transfer, record: &mut InFlight) -> Result<Request> {
         self.check_running()?;
         let write = known::<Direction>(transfer.direction, "direction")? == Direction::Write;
         let priority: Priority = known(transfer.priority, "priority")?;
-        let limits = self.daemon.description.limits.unwrap_or_default();
+        let limits = self.context.description.limits.unwrap_or_default();
         let tuning = transfer.tuning.unwrap_or_default();
         tuning.check().map_err(invalid)?;
         if transfer.segments.len() > limits.segments as usize {
@@ -214,7 +131,7 @@ impl Session {
         };
         self.add_segments(&transfer.segments, &mut request)?;
         if let Some(first) = request.buffers.first() {
-            let serial = |buffer: &crate::buffers::Buffer| buffer.gpu.as_ref().map(|gpu| gpu.serial);
+            let serial = |buffer: &Buffer| buffer.gpu.as_ref().map(|gpu| gpu.serial);
             if request.buffers.iter().any(|buffer| serial(buffer) != serial(first)) {
                 return Err(invalid(
                     "a transfer's buffers must all be in host memory or all on one GPU; split it",
@@ -277,12 +194,12 @@ impl Session {
         if let Some(error) = completion
             .error
             .as_mut()
-            .filter(|error| error.errno == libc::ECANCELED && self.daemon.stopped.is_cancelled())
+            .filter(|error| error.errno == libc::ECANCELED && self.context.stopped.is_cancelled())
         {
             *error = stopping();
         }
         let Some(record) = self.transfers.remove(&id) else { return self.ring_ended(id, completion) };
-        self.daemon.events.work_ended();
+        self.context.events.work_ended();
         self.credits_used[record.work.priority as usize] -= record.credits;
         if let Some(handle) = record.handle.and_then(|handle| self.handles.get_mut(&handle)) {
             handle.in_use -= 1;
@@ -293,33 +210,9 @@ impl Session {
         if let Some(error) = &completion.error {
             tracing::debug!(pid = self.caller.peer.pid, errno = error.errno, "a transfer failed: {error}");
         }
-        self.daemon.events.in_flight.fetch_sub(1, Ordering::Relaxed);
+        self.context.events.in_flight.fetch_sub(1, Ordering::Relaxed);
         self.record(&record.work, &completion);
         self.emit(id, event::Kind::Completion(completion));
-    }
-
-    /// Counts a completion, and shows it to watchers.
-    pub(super) fn record(&self, work: &Work, completion: &Completion) {
-        self.daemon.events.record(
-            self.caller.peer.uid,
-            work.tracker.drive(),
-            work.direction,
-            completion,
-            || {
-                let label = work.label.clone().unwrap_or_default();
-                WatchResponse {
-                    folder: label.folder.clone(),
-                    path: label.path.clone(),
-                    device: work.device().into(),
-                    job: self.job_name().into(),
-                    direction: work.direction.into(),
-                    priority: work.priority.into(),
-                    pid: self.caller.peer.pid,
-                    labels: Some(self.labels.clone()),
-                    ..WatchResponse::default()
-                }
-            },
-        );
     }
 }
 

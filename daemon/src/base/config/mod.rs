@@ -1,20 +1,24 @@
 //! The daemon's settings, from a TOML file or flags.
 
+mod limits;
+mod values;
+
 use std::{
     collections::BTreeMap,
     ffi::OsStr,
     fmt, fs,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
-    str::FromStr,
 };
 
-use gpuferry_gpu::Uuid;
 use gpuferry_os::text::{nearest, printable};
 use gpuferry_proto::GpuContext;
+pub use limits::{Limits, descriptor_limit};
 use serde::Deserialize;
+pub use values::{Device, EngineChoice};
+use values::{Group, Size, SocketMode};
 
-use crate::{StartError, limits::Limits};
+use super::error::StartError;
 
 /// What the daemon serves, and how.
 #[derive(Debug, Clone, Deserialize)]
@@ -51,7 +55,7 @@ pub struct Config {
 /// How much of a drive's time one party may have queued while others want the drive.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(deny_unknown_fields, default)]
-pub(crate) struct QueueTimes {
+pub struct QueueTimes {
     pub queue_time_us: u32,
     /// For network and FUSE mounts, where even an idle one takes milliseconds.
     pub network_queue_time_us: u32,
@@ -63,21 +67,6 @@ impl Default for QueueTimes {
     }
 }
 
-/// Bytes, as a number or as text such as `"1.5G"`.
-#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub(crate) struct Size(pub u64);
-
-/// A group, by name or number.
-#[derive(Debug, Clone, Copy, Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub(crate) struct Group(pub u32);
-
-/// Permission bits as octal text. A number is refused, since 660 would be decimal.
-#[derive(Debug, Clone, Copy, Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub(crate) struct SocketMode(pub u32);
-
 fn by_name<'a, D: serde::Deserializer<'a>>(from: D) -> Result<GpuContext, D::Error> {
     parse_gpu_context(&String::deserialize(from)?).map_err(serde::de::Error::custom)
 }
@@ -85,44 +74,6 @@ fn by_name<'a, D: serde::Deserializer<'a>>(from: D) -> Result<GpuContext, D::Err
 /// Reads the `gpu_context` setting, in any letter case and with any separator between its words.
 pub fn parse_gpu_context(text: &str) -> Result<GpuContext, String> {
     text.trim().to_ascii_lowercase().replace(['-', ' '], "_").parse()
-}
-
-/// A string's text, or any other value as it is written.
-fn text_of(value: &toml::Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), Into::into)
-}
-
-impl TryFrom<toml::Value> for Size {
-    type Error = String;
-
-    fn try_from(value: toml::Value) -> Result<Self, String> {
-        Some(gpuferry_os::size::parse(&text_of(&value))?)
-            .filter(|&bytes| bytes > 0)
-            .map(Self)
-            .ok_or("0 would allow nothing; leave it out instead".into())
-    }
-}
-
-impl TryFrom<toml::Value> for Group {
-    type Error = String;
-
-    fn try_from(value: toml::Value) -> Result<Self, String> {
-        let name = text_of(&value);
-        let by_name = || Some(nix::unistd::Group::from_name(&name).ok()??.gid.as_raw());
-        let gid = name.parse().ok().filter(|&gid| gid != u32::MAX).or_else(by_name);
-        gid.map(Self).ok_or("there is no such group; create it, or give its number".into())
-    }
-}
-
-impl TryFrom<toml::Value> for SocketMode {
-    type Error = &'static str;
-
-    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
-        let bits = value.as_str().and_then(|text| u32::from_str_radix(text, 8).ok());
-        bits.filter(|&bits| bits <= 0o777)
-            .map(Self)
-            .ok_or("expected octal digits in quotes, such as \"0660\"")
-    }
 }
 
 impl Default for Config {
@@ -160,28 +111,6 @@ pub struct FolderConfig {
     #[serde(default)]
     pub(crate) read_only: bool,
     pub(crate) bytes_per_second: Option<Size>,
-}
-
-/// A device as an operator names it.
-#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub(crate) enum Device {
-    Host,
-    /// The number that `nvidia-smi` shows.
-    Index(u32),
-    Uuid(Uuid),
-}
-
-/// Which engine to use.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
-pub enum EngineChoice {
-    /// io_uring, or threads where that is blocked.
-    Auto,
-    /// io_uring or nothing.
-    IoUring,
-    /// `pread` and `pwrite` on threads.
-    Threads,
 }
 
 impl Config {
@@ -268,47 +197,6 @@ impl FolderConfig {
             name,
             Self { path: OsStr::from_bytes(path).into(), device, read_only: false, bytes_per_second: None },
         ))
-    }
-}
-
-impl FromStr for Device {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.parse() {
-            Ok(index) => Ok(Self::Index(index)),
-            Err(_) if text.eq_ignore_ascii_case(gpuferry_proto::HOST) => Ok(Self::Host),
-            Err(_) => text.parse().map(Self::Uuid),
-        }
-    }
-}
-
-impl TryFrom<toml::Value> for Device {
-    type Error = String;
-
-    fn try_from(value: toml::Value) -> Result<Self, String> {
-        text_of(&value).parse()
-    }
-}
-
-impl FromStr for EngineChoice {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text {
-            "auto" => Ok(Self::Auto),
-            "io_uring" | "io-uring" => Ok(Self::IoUring),
-            "threads" => Ok(Self::Threads),
-            _ => Err("expected one of auto, io_uring, threads".into()),
-        }
-    }
-}
-
-impl TryFrom<String> for EngineChoice {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
     }
 }
 

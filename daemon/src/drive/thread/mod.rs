@@ -13,23 +13,19 @@ use gpuferry_proto::Error;
 use slab::Slab;
 
 use super::{
-    Mailbox, Message,
-    active::Active,
+    active::{Active, Origin},
     counters::Counters,
-    mailbox::Inbox,
+    mailbox::{Command, Inbox, Mailbox},
     peers::Peers,
     pool::{Pool, PoolKey, Slot},
     registry::Registry,
     ring::Ring,
 };
 use crate::{
-    Result,
-    engine::{Engine, Wait},
-    plan::Chunk,
-    route::Lane,
-    scheduler::{Next, Scheduler},
-    transfer::{Failure, Transfer, cancelled},
-    workers::Workers,
+    base::{Result, Workers},
+    engine::{Engine, ResultQueue, Wait},
+    policy::{Chunk, Next, Scheduler},
+    transfer::{DataPath, Failure, Outcome, Transfer, cancelled},
 };
 
 /// The host pool is freed after this long without work.
@@ -43,7 +39,7 @@ const MISSES_PER_TURN: u32 = 16;
 const RESULTS_PER_RING: usize = 4;
 
 /// Each costs every turn a look. Further ones are ended at once, and their clients send transfers.
-const MOST_RINGS: usize = 128;
+const MAX_RINGS: usize = 128;
 
 const YIELD_INTERVAL: Duration = Duration::from_micros(20);
 
@@ -52,6 +48,8 @@ struct Flight {
     transfer: usize,
     chunk: Chunk,
     slot: Option<Slot>,
+    /// Whether its next result ends a GPU copy, and not file I/O.
+    is_copying: bool,
     /// Bytes of its I/O done so far.
     moved: u64,
     failure: Option<Failure>,
@@ -59,6 +57,7 @@ struct Flight {
 
 pub struct IoThread {
     engine: Box<dyn Engine>,
+    results: ResultQueue,
     mailbox: Mailbox,
     counters: Arc<Counters>,
     scheduler: Scheduler,
@@ -86,6 +85,7 @@ pub struct IoThread {
 impl IoThread {
     pub fn new(
         engine: Box<dyn Engine>,
+        results: ResultQueue,
         mailbox: Mailbox,
         counters: Arc<Counters>,
         queue_time: Duration,
@@ -93,6 +93,7 @@ impl IoThread {
     ) -> Self {
         Self {
             engine,
+            results,
             mailbox,
             counters,
             scheduler: Scheduler::new(queue_time),
@@ -118,7 +119,7 @@ impl IoThread {
     pub fn run(mut self, inbox: Inbox) {
         let mut results = VecDeque::new();
         while !(self.stopping && self.transfers.is_empty()) {
-            std::iter::from_fn(|| inbox.take()).for_each(|message| self.receive(message));
+            while self.receive(&inbox) {}
             self.take_from_rings();
             self.stop_cancelled();
             self.copy_on_host();
@@ -129,15 +130,14 @@ impl IoThread {
             let mut wait =
                 if self.tend_rings() || !results.is_empty() { Wait::No } else { self.how_long_to_wait() };
             if wait != Wait::No {
-                self.mailbox.set_sleeping(true);
-                if let Some(message) = inbox.take() {
-                    self.receive(message);
+                self.results.wakeup.set_sleeping(true);
+                if self.receive(&inbox) {
                     wait = Wait::No;
                 }
             }
             let idle_since = (wait != Wait::No && self.transfers.is_empty()).then_some(self.now);
             self.engine.turn(wait, &mut results);
-            self.mailbox.set_sleeping(false);
+            self.results.wakeup.set_sleeping(false);
             self.now = host_time();
             self.peers.iter_mut().for_each(|peers| peers.read(&mut self.scheduler, self.now));
             // A thread that only watches rings must not keep their clients from its CPU.
@@ -150,7 +150,7 @@ impl IoThread {
                 std::thread::yield_now();
             }
             let count = if self.rings.is_empty() { usize::MAX } else { RESULTS_PER_RING * self.rings.len() };
-            results.drain(..count.min(results.len())).for_each(|(tag, result)| self.stored(tag, result));
+            results.drain(..count.min(results.len())).for_each(|result| self.handle_result(result));
             if idle_since.is_some_and(|since| self.now - since >= POOL_IDLE) {
                 self.close_pool(PoolKey::Host);
             }
@@ -167,23 +167,25 @@ impl IoThread {
         }
     }
 
-    fn receive(&mut self, message: Message) {
-        match message {
-            Message::Start(transfer) => self.admit(transfer, None),
-            Message::Ring(binding) if self.rings.len() == MOST_RINGS => Ring::new(*binding, self.now).end(),
-            Message::Ring(binding) => drop(self.rings.insert(Ring::new(*binding, self.now))),
-            Message::Look => {}
-            Message::Cancelled => self.has_cancels = true,
-            Message::Stored { tag, result } => self.stored(tag, result),
-            Message::StoredByCufile { tag, moved, result } => {
-                self.flights[tag].moved = moved;
-                self.storage_ended(tag, result);
+    /// Handles one result or command from another thread. Returns whether there was one.
+    fn receive(&mut self, inbox: &Inbox) -> bool {
+        match self.results.pop() {
+            Some(result) => self.handle_result(result),
+            None => return inbox.take().map(|command| self.handle_command(command)).is_some(),
+        }
+        true
+    }
+
+    fn handle_command(&mut self, command: Command) {
+        match command {
+            Command::Start(transfer, on_done) => self.admit(transfer, Origin::Submitted(on_done)),
+            Command::StartRing(binding) if self.rings.len() == MAX_RINGS => {
+                Ring::new(*binding, self.now).end()
             }
-            Message::Copied { tag, result, copies } => {
-                self.spare_lists.push(copies);
-                self.copy_ended(tag, result);
-            }
-            Message::Grown { pool: key, arena } => {
+            Command::StartRing(binding) => drop(self.rings.insert(Ring::new(*binding, self.now))),
+            Command::PollRings => {}
+            Command::CheckCancelled => self.has_cancels = true,
+            Command::AddArena(key, arena) => {
                 let Some(pool) = self.pools.get_mut(&key) else { return };
                 if let Err(error) = pool.grown(arena, &mut *self.engine) {
                     std::mem::take(&mut pool.waiters)
@@ -192,15 +194,15 @@ impl IoThread {
                 }
                 self.wake_waiters(key);
             }
-            Message::ForgetBuffer(serial) => self.registry.forget(serial, &mut *self.engine),
-            Message::ForgetGpu(gpu) => {
+            Command::ForgetBuffer(serial) => self.registry.forget(serial, &mut *self.engine),
+            Command::ForgetGpu(gpu) => {
                 [PoolKey::Pinned(gpu), PoolKey::Device(gpu)].into_iter().for_each(|key| self.close_pool(key))
             }
-            Message::ForgetStream(stream) => {
+            Command::ForgetStream(stream) => {
                 self.personalities.remove(&stream).into_iter().for_each(|it| self.engine.forget_caller(it))
             }
-            Message::Ping(is_asked) => is_asked.store(false, Ordering::Relaxed),
-            Message::Stop => self.stopping = true,
+            Command::Ping(is_asked) => is_asked.store(false, Ordering::Relaxed),
+            Command::Stop => self.stopping = true,
         }
     }
 
@@ -209,7 +211,7 @@ impl IoThread {
             while let Some((tag, transfer)) = self.rings.get_mut(key).and_then(|ring| ring.take(self.now)) {
                 self.counters.took_from_ring();
                 match transfer {
-                    Some(transfer) => self.admit(transfer, Some((key, tag))),
+                    Some(transfer) => self.admit(transfer, Origin::Ring { key, tag }),
                     None => self.rings[key].refuse(tag, self.now),
                 }
             }
@@ -224,7 +226,7 @@ impl IoThread {
         self.rings.iter_mut().fold(false, |is_busy, (_, ring)| ring.is_busy(self.now) | is_busy)
     }
 
-    fn admit(&mut self, mut transfer: Box<Transfer>, in_ring: Option<(usize, u64)>) {
+    fn admit(&mut self, mut transfer: Box<Transfer>, origin: Origin) {
         for buffer in transfer.buffers.iter().filter(|buffer| buffer.gpu.is_none()) {
             // The client's copy uses bounce buffers, and an unregistered one of the daemon's is no fallback either.
             let failure = self.registry.admit(buffer, &mut *self.engine, &self.mailbox);
@@ -234,13 +236,18 @@ impl IoThread {
         }
         let personality = match transfer.may_start().and_then(|()| self.personality(&transfer)) {
             Ok(personality) => personality,
-            Err(error) => match in_ring {
-                Some((ring, tag)) => return self.rings[ring].refuse(tag, self.now),
-                None => return transfer.refuse(error),
+            Err(error) => match origin {
+                Origin::Ring { key, tag } => return self.rings[key].refuse(tag, self.now),
+                Origin::Submitted(on_done) => {
+                    return on_done(
+                        transfer,
+                        Outcome { failure: Some(Failure::Error(error)), ..Outcome::default() },
+                    );
+                }
             },
         };
         self.arrivals += 1;
-        let key = self.transfers.insert(Active::new(transfer, self.arrivals, in_ring, personality));
+        let key = self.transfers.insert(Active::new(transfer, self.arrivals, origin, personality));
         self.review(key);
     }
 
@@ -261,10 +268,11 @@ impl IoThread {
         }
         self.scheduler.withdraw(&active.transfer.owner, active.arrival, self.now);
         if active.is_over() {
-            match (active.in_ring, self.transfers.remove(key).into_outcome()) {
-                (None, (transfer, outcome)) => transfer.conclude(outcome),
-                (Some((ring, tag)), (transfer, outcome)) => {
-                    self.rings[ring].answer(tag, transfer.conclude_in_ring(outcome), self.now)
+            match self.transfers.remove(key).into_outcome() {
+                (Origin::Submitted(on_done), transfer, outcome) => on_done(transfer, outcome),
+                (Origin::Ring { key, tag }, transfer, outcome) => {
+                    let completion = || transfer.into_completion(&outcome, None, drop).1;
+                    self.rings[key].answer(tag, outcome.failure.is_none().then(completion), self.now)
                 }
             }
         }
@@ -314,26 +322,29 @@ impl IoThread {
     fn issue_chunks(&mut self) {
         let mut misses = 0;
         while misses < MISSES_PER_TURN {
-            let (key, most_bytes) = match self.scheduler.next(self.now) {
-                Next::Chunk { key, most_bytes } => (key, most_bytes),
+            let (key, max_bytes) = match self.scheduler.next(self.now) {
+                Next::Chunk { key, max_bytes } => (key, max_bytes),
                 Next::Wait(alarm) => return self.alarm = alarm,
             };
             let active = &mut self.transfers[key];
-            let Some(chunk) = active.next_chunk(most_bytes, self.scheduler.window()) else {
+            let Some(chunk) = active.next_chunk(max_bytes, self.scheduler.window()) else {
                 self.scheduler.withdraw(&active.transfer.owner, active.arrival, self.now);
                 continue;
             };
             let mut slot = None;
-            if let Some(pool) = pool_for(&active.transfer, &chunk) {
-                let pool = self.pools.entry(pool).or_insert_with(|| Pool::new(pool));
+            if let Some(kind) = pool_for(&active.transfer, &chunk) {
+                let gpu = active.transfer.data_path.copier().map(|copier| &copier.gpu);
+                let pool = self.pools.entry(kind).or_insert_with(|| {
+                    if let Some(gpu) = gpu {
+                        gpu.on_release.add(self.mailbox.sender_of(Command::ForgetGpu(gpu.serial)));
+                    }
+                    Pool::new(kind)
+                });
                 slot = pool.take(chunk.len);
                 if slot.is_none() {
-                    pool.grow(
-                        self.scheduler.window(),
-                        active.transfer.lane.gpu().cloned(),
-                        &self.allocator,
-                        &self.mailbox,
-                    );
+                    let mailbox = self.mailbox.clone();
+                    let deliver = move |arena| mailbox.send(Command::AddArena(kind, arena));
+                    pool.grow(self.scheduler.window(), gpu.cloned(), &self.allocator, deliver);
                     pool.waiters.push(key);
                     self.scheduler.withdraw(&active.transfer.owner, active.arrival, self.now);
                     misses += 1;
@@ -347,7 +358,14 @@ impl IoThread {
                 self.scheduler.withdraw(&active.transfer.owner, active.arrival, self.now);
             }
             let copy_first = active.transfer.rules.write && slot.is_some();
-            let tag = self.flights.insert(Flight { transfer: key, chunk, slot, moved: 0, failure: None });
+            let tag = self.flights.insert(Flight {
+                transfer: key,
+                chunk,
+                slot,
+                is_copying: false,
+                moved: 0,
+                failure: None,
+            });
             match slot {
                 Some(slot) if copy_first => self.begin_copy(tag, slot),
                 _ => self.begin_storage(tag),
@@ -361,9 +379,9 @@ impl IoThread {
 /// The pool that a chunk's slot comes from, unless it is in place. cuFile takes only direct I/O, so
 /// the partial pages of a `gds` write are staged.
 fn pool_for(transfer: &Transfer, chunk: &Chunk) -> Option<PoolKey> {
-    chunk.in_place.is_none().then(|| match &transfer.lane {
-        Lane::Host => PoolKey::Host,
-        Lane::Gds(gpu, _) if chunk.direct => PoolKey::Device(gpu.serial),
-        Lane::Gds(gpu, _) | Lane::Staged(gpu) => PoolKey::Pinned(gpu.serial),
+    chunk.in_place.is_none().then(|| match &transfer.data_path {
+        DataPath::Host => PoolKey::Host,
+        DataPath::Gds(copier, _) if chunk.direct => PoolKey::Device(copier.gpu.serial),
+        DataPath::Gds(copier, _) | DataPath::Staged(copier) => PoolKey::Pinned(copier.gpu.serial),
     })
 }

@@ -8,17 +8,15 @@ use std::ptr;
 use gpuferry_gpu::CopyKind;
 use gpuferry_proto::Error;
 
-use super::{Active, Flight, IoThread};
+use super::{Flight, IoThread};
 use crate::{
-    Result,
+    base::Result,
     drive::{
-        cufile::CufileCall,
+        active::Active,
         pool::{PoolKey, Slot},
     },
-    engine::Io,
-    gpus::CopyOrder,
-    route::Lane,
-    transfer::{Failure, Transfer},
+    engine::{ChunkResult, CopyOrder, CufileCall, Io},
+    transfer::{DataPath, Failure, Transfer},
 };
 
 /// Host copies pause after this many bytes, to keep the drive's queue fed.
@@ -30,8 +28,8 @@ impl IoThread {
         let active = &mut self.transfers[transfer];
         active.storage.enter();
         active.show_stage();
-        let (Lane::Gds(_, file), Some(slot @ Slot { pool: PoolKey::Device(_), .. })) =
-            (&active.transfer.lane, slot)
+        let (DataPath::Gds(_, file), Some(slot @ Slot { pool: PoolKey::Device(_), .. })) =
+            (&active.transfer.data_path, slot)
         else {
             return self.submit(tag);
         };
@@ -44,7 +42,7 @@ impl IoThread {
             address: slot.address,
             chunk,
             tag,
-            mailbox: self.mailbox.clone(),
+            results: self.results.clone(),
         };
         pool.call_cufile(call);
     }
@@ -77,19 +75,26 @@ impl IoThread {
         unsafe { self.engine.push(io, &transfer.file.caller) };
     }
 
-    pub(super) fn stored(&mut self, tag: usize, result: Result<u64, i32>) {
+    pub(super) fn handle_result(&mut self, ChunkResult { tag, bytes, status, copies }: ChunkResult) {
         let flight = &mut self.flights[tag];
         let transfer = &self.transfers[flight.transfer].transfer;
-        match result {
-            Err(libc::EINTR | libc::EAGAIN) if !transfer.ticket.is_cancelled() => self.submit(tag),
-            Err(errno) => self.storage_ended(
-                tag,
-                Err(Error::new(errno, std::io::Error::from_raw_os_error(errno).to_string())),
-            ),
-            Ok(count) => {
-                flight.moved += count;
+        flight.moved += bytes;
+        match status {
+            _ if flight.is_copying => {
+                self.spare_lists.push(copies);
+                self.copy_ended(tag, status)
+            }
+            // The cuFile engine continues a short call by itself.
+            _ if matches!(flight.slot, Some(Slot { pool: PoolKey::Device(_), .. })) => {
+                self.storage_ended(tag, status)
+            }
+            Err(Error { errno: libc::EINTR | libc::EAGAIN, .. }) if !transfer.ticket.is_cancelled() => {
+                self.submit(tag)
+            }
+            Err(_) => self.storage_ended(tag, status),
+            Ok(()) => {
                 // A direct read stops off its alignment only at the end of the file.
-                let at_end = count == 0 || (!transfer.rules.write && !transfer.is_aligned(flight.moved));
+                let at_end = bytes == 0 || (!transfer.rules.write && !transfer.is_aligned(flight.moved));
                 if flight.moved >= flight.chunk.needed || at_end {
                     self.storage_ended(tag, Ok(()))
                 } else {
@@ -99,7 +104,7 @@ impl IoThread {
         }
     }
 
-    pub(super) fn storage_ended(&mut self, tag: usize, result: Result<()>) {
+    fn storage_ended(&mut self, tag: usize, result: Result<()>) {
         let flight = &mut self.flights[tag];
         let active = &mut self.transfers[flight.transfer];
         active.storage.leave();
@@ -119,12 +124,13 @@ impl IoThread {
     }
 
     pub(super) fn begin_copy(&mut self, tag: usize, slot: Slot) {
-        let flight = &self.flights[tag];
+        let flight = &mut self.flights[tag];
+        flight.is_copying = true;
         let active = &mut self.transfers[flight.transfer];
         active.copy.enter();
         active.show_stage();
         let transfer = &active.transfer;
-        let Some(gpu) = transfer.lane.gpu() else { return self.host_copies.push_back(tag) };
+        let Some(copier) = transfer.data_path.copier() else { return self.host_copies.push_back(tag) };
         let kind = match (slot.pool, transfer.rules.write) {
             (PoolKey::Device(_), _) => CopyKind::DeviceToDevice,
             (_, true) => CopyKind::DeviceToHost,
@@ -133,9 +139,9 @@ impl IoThread {
         let mut copies = self.spare_lists.pop().unwrap_or_default();
         copies.clear();
         copies.extend(copies_of(flight, transfer));
-        let order = CopyOrder { kind, copies, tag, mailbox: self.mailbox.clone() };
-        // SAFETY: the flight, and with it the buffers and the slot, stays until `Copied` arrives.
-        unsafe { gpu.copier(transfer.rules.write).order(order) };
+        let order = CopyOrder { kind, copies, tag, results: self.results.clone() };
+        // SAFETY: the flight, and with it the buffers and the slot, stays until the result arrives.
+        unsafe { copier.submit(order) };
     }
 
     pub(super) fn copy_on_host(&mut self) {
@@ -152,9 +158,10 @@ impl IoThread {
         }
     }
 
-    pub(super) fn copy_ended(&mut self, tag: usize, result: Result<()>) {
+    fn copy_ended(&mut self, tag: usize, result: Result<()>) {
         let flight = &mut self.flights[tag];
         let active = &mut self.transfers[flight.transfer];
+        flight.is_copying = false;
         active.copy.leave();
         match result {
             Ok(()) if active.transfer.rules.write => {
@@ -168,7 +175,7 @@ impl IoThread {
     }
 
     fn land(&mut self, tag: usize) {
-        let Flight { transfer: key, chunk, slot, moved, failure } = self.flights.remove(tag);
+        let Flight { transfer: key, chunk, slot, moved, failure, .. } = self.flights.remove(tag);
         let active = &mut self.transfers[key];
         let done = match failure {
             None => chunk.payload,

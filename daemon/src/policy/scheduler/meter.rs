@@ -5,10 +5,10 @@ use std::time::Duration;
 use super::shares::{Scale, footprint};
 
 /// The short queue stays within these, however slow or fast the drive seems.
-const LEAST_SHORT: u64 = 2 << 20;
-const MOST_SHORT: u64 = 64 << 20;
+const MIN_SHORT: u64 = 2 << 20;
+const MAX_SHORT: u64 = 64 << 20;
 
-const LEAST_WINDOW: u64 = 32 << 20;
+const MIN_WINDOW: u64 = 32 << 20;
 
 /// The busy time that makes one sample.
 const SAMPLE: Duration = Duration::from_millis(20);
@@ -26,7 +26,7 @@ impl Meter {
     pub fn new(queue_time: Duration) -> Self {
         Self {
             queue_time,
-            short: LEAST_SHORT,
+            short: MIN_SHORT,
             chunks: 0,
             last_event: Duration::ZERO,
             busy: Duration::ZERO,
@@ -40,7 +40,7 @@ impl Meter {
 
     /// What the drive moves in eight queue times. That covers a chunk's I/O and its copy.
     pub fn window(&self) -> u64 {
-        (8 * self.short).clamp(LEAST_WINDOW, self.scale().deep())
+        (8 * self.short).clamp(MIN_WINDOW, self.scale().deep())
     }
 
     pub fn issued(&mut self, now: Duration) {
@@ -55,7 +55,7 @@ impl Meter {
         self.moved += footprint(bytes);
         if self.busy >= SAMPLE {
             let sample = (self.moved as f64 * self.queue_time.div_duration_f64(self.busy)) as u64;
-            self.short = ((3 * self.short + sample.min(2 * MOST_SHORT)) / 4).clamp(LEAST_SHORT, MOST_SHORT);
+            self.short = ((3 * self.short + sample.min(2 * MAX_SHORT)) / 4).clamp(MIN_SHORT, MAX_SHORT);
             (self.busy, self.moved) = (Duration::ZERO, 0);
         }
     }
@@ -90,7 +90,7 @@ fn settled_window(bytes_per_second: f64, latency: Duration) -> u64 {
 #[test]
 fn the_window_grows_until_it_feeds_an_array() {
     let latency = Duration::from_millis(3);
-    assert_eq!(settled_window(2e9, latency), LEAST_WINDOW);
+    assert_eq!(settled_window(2e9, latency), MIN_WINDOW);
     assert!((50 << 20..60 << 20).contains(&settled_window(7e9, latency)));
     // At this latency, the least window would hold eight such drives to 11 GB/s.
     assert!(settled_window(56e9, latency) as f64 / latency.as_secs_f64() >= 56e9);

@@ -16,44 +16,27 @@ use std::{collections::BTreeMap, time::Duration};
 use gpuferry_proto::Priority;
 use meter::Meter;
 pub use rates::RateLimit;
-use rates::{Queue, Rates};
+use rates::{MAX_WAIT, Queue, Rates};
+pub use shares::Demand;
 use shares::{Load, MEMORY, Scale, Shares};
 
 /// The most chunks that each priority has in flight on a drive.
-pub const MOST_CHUNKS: u32 = 256;
+pub const MAX_CHUNKS: u32 = 256;
 
 /// The same over all priorities.
-pub const MOST_IN_FLIGHT: usize = 3 * MOST_CHUNKS as usize;
+pub const MAX_IN_FLIGHT: usize = 3 * MAX_CHUNKS as usize;
 
 /// A priority holds lower ones back for this long after its last chunk: urgent, normal, bulk.
 const PRESENCE: [Duration; 3] = [Duration::from_secs(1), Duration::from_millis(100), Duration::ZERO];
 
-/// A priority that has waited this long is asked first.
-const PATIENCE: Duration = Duration::from_millis(250);
-
 /// Chunks are never cut below this, and only to multiples of half of it.
-const LEAST_CHUNK: u64 = 128 << 10;
+const MIN_CHUNK: u64 = 128 << 10;
 
 /// So many connections with work waiting keep a drive busy with one chunk each.
 const CROWD: usize = 6;
 
 /// What another daemon has said counts for this long after its last chunk.
 pub const LIFETIME: Duration = Duration::from_secs(1);
-
-/// What one job wants of the drive at one priority, through one daemon.
-#[derive(Debug, Clone, Copy)]
-pub struct Demand {
-    /// Urgent, normal or bulk, from 0.
-    pub rank: u8,
-    pub job: u64,
-    /// Bytes since it was last told or heard.
-    pub issued: u64,
-    pub is_waiting: bool,
-    pub is_in_flight: bool,
-    pub last_chunk: Duration,
-    /// When it last had enough queued to want a share of the bandwidth.
-    pub last_heavy: Duration,
-}
 
 /// Whose work a transfer is.
 #[derive(Debug, Clone, Copy)]
@@ -68,7 +51,7 @@ pub struct Owner {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Next {
     /// Issue a chunk of this transfer, of at most this size.
-    Chunk { key: usize, most_bytes: u64 },
+    Chunk { key: usize, max_bytes: u64 },
     /// Nothing until a chunk finishes, a transfer becomes ready, or this time.
     Wait(Option<Duration>),
 }
@@ -151,7 +134,7 @@ impl Scheduler {
         let scale = self.meter.scale();
         let class = &mut self.classes[owner.rank()];
         let job = class.jobs.member(owner.job, scale, now);
-        job.load.untold.get_or_insert(0);
+        job.load.unpublished.get_or_insert(0);
         let connection = job.inner.member(owner.connection, scale, now);
         let queues = &mut connection.inner;
         let index = queues.iter().position(|queue| queue.limit == owner.limit).unwrap_or_else(|| {
@@ -165,14 +148,19 @@ impl Scheduler {
     }
 
     /// Lists this daemon's own demands, for the others.
-    pub fn tell(&mut self, mut each: impl FnMut(Demand)) {
+    pub fn take_demands(&mut self, mut each: impl FnMut(Demand)) {
         for (rank, class) in (0..).zip(&mut self.classes) {
-            class.jobs.members.iter_mut().filter_map(|job| job.load.tell(rank, job.id)).for_each(&mut each);
+            class
+                .jobs
+                .members
+                .iter_mut()
+                .filter_map(|job| job.load.take_demand(rank, job.id))
+                .for_each(&mut each);
         }
     }
 
     /// Replaces all that is known of the other daemons, which are numbered from 0 to 63.
-    pub fn hear(&mut self, demands: impl Iterator<Item = (usize, Demand)>, now: Duration) {
+    pub fn set_peer_demands(&mut self, demands: impl Iterator<Item = (usize, Demand)>, now: Duration) {
         for class in &mut self.classes {
             let loads = class.jobs.members.iter_mut().map(|job| &mut job.load);
             loads.chain([&mut class.load]).for_each(|load| load.elsewhere = Default::default());
@@ -180,13 +168,13 @@ impl Scheduler {
         let scale = self.meter.scale();
         for (daemon, mut demand) in demands.filter(|(_, it)| it.last_chunk.abs_diff(now) < LIFETIME) {
             let Some(class) = self.classes.get_mut(usize::from(demand.rank)) else { continue };
-            // What a job did before it was heard of is not held against it.
+            // What a job did before it was seen is not held against it.
             let is_known = class.jobs.members.iter().any(|job| job.id == demand.job);
             demand.issued = demand.issued.min(if is_known { scale.deep() } else { scale.short });
             self.meter.moved_elsewhere(demand.issued);
-            class.load.hear(daemon, &demand, scale, now);
+            class.load.add_peer_demand(daemon, &demand, scale, now);
             if demand.is_waiting || demand.is_in_flight || now.saturating_sub(demand.last_chunk) < MEMORY {
-                class.jobs.member(demand.job, scale, now).load.hear(daemon, &demand, scale, now);
+                class.jobs.member(demand.job, scale, now).load.add_peer_demand(daemon, &demand, scale, now);
             }
         }
     }
@@ -196,16 +184,16 @@ impl Scheduler {
             class.jobs.forget_idle(now, |connections| connections.forget_idle(now, |_| {}));
         });
         let mut order = [0, 1, 2];
-        order.sort_by_key(|&rank| now.saturating_sub(self.classes[rank].last_issued) < PATIENCE || rank == 0);
-        if let Some((key, most_bytes)) = order.into_iter().find_map(|rank| self.next_of(rank, now)) {
-            return Next::Chunk { key, most_bytes };
+        order.sort_by_key(|&rank| now.saturating_sub(self.classes[rank].last_issued) < MAX_WAIT || rank == 0);
+        if let Some((key, max_bytes)) = order.into_iter().find_map(|rank| self.next_of(rank, now)) {
+            return Next::Chunk { key, max_bytes };
         }
         Next::Wait(self.rates.next_allowance(now))
     }
 
     fn next_of(&self, rank: usize, now: Duration) -> Option<(usize, u64)> {
         let (class, scale) = (&self.classes[rank], self.meter.scale());
-        if class.load.ready == 0 || class.load.chunks >= MOST_CHUNKS {
+        if class.load.ready == 0 || class.load.chunks >= MAX_CHUNKS {
             return None;
         }
         let whole_cap = self.cap_below_others(rank, scale, now);
@@ -217,7 +205,7 @@ impl Scheduler {
         class.jobs.pick(cap, scale, now, |connections, cap| {
             connections.pick(cap, scale, now, |queues, cap| {
                 let heads = queues.iter().filter_map(|queue| {
-                    Some((self.rates.turn(queue, now)?, queue.ready.first_key_value()?, queue.most_bytes()))
+                    Some((self.rates.turn(queue, now)?, queue.ready.first_key_value()?, queue.max_bytes()))
                 });
                 let (_, (_, &key), by_rate) = heads.min()?;
                 let by_cap = match cap {
@@ -227,7 +215,7 @@ impl Scheduler {
                     // Two chunks to a cap keep it busy while one is being replaced.
                     _ => cap / 2,
                 };
-                Some((key, by_cap.min(by_rate).max(LEAST_CHUNK) / (LEAST_CHUNK / 2) * (LEAST_CHUNK / 2)))
+                Some((key, by_cap.min(by_rate).max(MIN_CHUNK) / (MIN_CHUNK / 2) * (MIN_CHUNK / 2)))
             })
         })
     }

@@ -8,7 +8,8 @@ use std::{
     time::Duration,
 };
 
-use super::PATIENCE;
+/// A priority that has waited this long is asked first, and a queue is next for its folder's allowance.
+pub const MAX_WAIT: Duration = Duration::from_millis(250);
 
 /// How much unused allowance a folder saves up, and the most that one chunk spends.
 const BURST: Duration = Duration::from_millis(50);
@@ -37,7 +38,7 @@ impl Queue {
         Self { limit, ..Self::default() }
     }
 
-    pub fn most_bytes(&self) -> u64 {
+    pub fn max_bytes(&self) -> u64 {
         self.limit.map_or(u64::MAX, |limit| (limit.bytes_per_second as f64 * BURST.as_secs_f64()) as u64)
     }
 }
@@ -86,7 +87,7 @@ impl Rates {
         let Some(allowance) = queue.limit.and_then(|limit| self.folders.get(&limit.folder)) else {
             return Some(Turn::Allowed);
         };
-        match allowance.line.first().filter(|(since, _)| now.saturating_sub(*since) >= PATIENCE) {
+        match allowance.line.first().filter(|(since, _)| now.saturating_sub(*since) >= MAX_WAIT) {
             _ if allowance.paid_until > now => None,
             Some(&first) if allowance.chunks.is_multiple_of(8) => {
                 (queue.ticket == Some(first)).then_some(Turn::Overdue)

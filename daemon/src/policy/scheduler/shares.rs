@@ -6,8 +6,6 @@
 
 use std::time::Duration;
 
-use super::Demand;
-
 /// A member that has been idle for this long leaves its group, and its credit or debt goes with it.
 pub const MEMORY: Duration = Duration::from_millis(100);
 
@@ -45,6 +43,21 @@ impl Scale {
     }
 }
 
+/// What one job wants of the drive at one priority, through one daemon.
+#[derive(Debug, Clone, Copy)]
+pub struct Demand {
+    /// Urgent, normal or bulk, from 0.
+    pub rank: u8,
+    pub job: u64,
+    /// Bytes since it was last published or read.
+    pub issued: u64,
+    pub is_waiting: bool,
+    pub is_in_flight: bool,
+    pub last_chunk: Duration,
+    /// When it last had enough queued to want a share of the bandwidth.
+    pub last_heavy: Duration,
+}
+
 /// What a priority, a job or a connection has waiting and in flight.
 #[derive(Debug, Default)]
 pub struct Load {
@@ -57,7 +70,7 @@ pub struct Load {
     last_chunk: Option<Duration>,
     last_heavy: Option<Duration>,
     /// Bytes issued that other daemons have not been told of; `None` if it has had no work here.
-    pub untold: Option<u64>,
+    pub unpublished: Option<u64>,
     pub elsewhere: Elsewhere,
 }
 
@@ -81,7 +94,7 @@ impl Load {
         self.chunks += 1;
         self.queued += footprint(bytes);
         self.served += bytes;
-        self.untold = self.untold.map(|untold| untold.wrapping_add(bytes));
+        self.unpublished = self.unpublished.map(|unpublished| unpublished.wrapping_add(bytes));
         self.last_chunk = Some(now);
         if self.queued >= scale.least() {
             self.last_heavy = Some(now);
@@ -111,11 +124,11 @@ impl Load {
     }
 
     /// What to tell other daemons, if it has had work here.
-    pub fn tell(&mut self, rank: u8, job: u64) -> Option<Demand> {
+    pub fn take_demand(&mut self, rank: u8, job: u64) -> Option<Demand> {
         Some(Demand {
             rank,
             job,
-            issued: std::mem::take(self.untold.as_mut()?),
+            issued: std::mem::take(self.unpublished.as_mut()?),
             is_waiting: self.ready > 0,
             is_in_flight: self.chunks > 0,
             last_chunk: self.last_chunk?,
@@ -123,7 +136,7 @@ impl Load {
         })
     }
 
-    pub fn hear(&mut self, daemon: usize, demand: &Demand, scale: Scale, now: Duration) {
+    pub fn add_peer_demand(&mut self, daemon: usize, demand: &Demand, scale: Scale, now: Duration) {
         let as_there = Self {
             chunks: demand.is_in_flight.into(),
             last_chunk: Some(demand.last_chunk),

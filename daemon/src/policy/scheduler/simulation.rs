@@ -6,7 +6,7 @@ use gpuferry_proto::Priority::{self, Bulk, Normal, Urgent};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use slab::Slab;
 
-use super::{MOST_CHUNKS, Next, Owner, RateLimit, Scheduler};
+use super::{MAX_CHUNKS, Next, Owner, Scheduler, rates::RateLimit};
 use crate::drive::Membership;
 
 const MIB: u64 = 1 << 20;
@@ -126,8 +126,8 @@ fn simulate_with_death(seed: u64, bytes_per_second: f64, clients: &[Client], dea
             Event::Submit(_) | Event::Wake(_) => {}
         }
         loop {
-            let (key, most_bytes) = match scheduler.next(now) {
-                Next::Chunk { key, most_bytes } => (key, most_bytes),
+            let (key, max_bytes) = match scheduler.next(now) {
+                Next::Chunk { key, max_bytes } => (key, max_bytes),
                 Next::Wait(until) => {
                     events.extend(
                         until.filter(|_| until != *alarm).map(|time| Reverse((time, Event::Wake(daemon)))),
@@ -139,14 +139,14 @@ fn simulate_with_death(seed: u64, bytes_per_second: f64, clients: &[Client], dea
             };
             let transfer = &mut transfers[key];
             let (owner, bytes) =
-                (clients[transfer.client].owner, transfer.unissued.min(most_bytes).min(2 * MIB));
+                (clients[transfer.client].owner, transfer.unissued.min(max_bytes).min(2 * MIB));
             scheduler.issued(&owner, bytes, now);
             transfer.unissued -= bytes;
             if transfer.unissued == 0 {
                 scheduler.withdraw(&owner, transfer.arrival, now);
             }
             *in_flight += 1;
-            assert!(bytes > 0 && *in_flight <= 3 * MOST_CHUNKS, "seed {seed}");
+            assert!(bytes > 0 && *in_flight <= 3 * MAX_CHUNKS, "seed {seed}");
             let work = Duration::from_secs_f64(
                 bytes.max(16 << 10) as f64 / bytes_per_second * random.random_range(0.9..1.1),
             );

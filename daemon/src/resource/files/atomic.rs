@@ -5,7 +5,7 @@
 
 use std::{
     io,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::Arc,
 };
 
@@ -15,8 +15,8 @@ use rustix::{
     io::Errno,
 };
 
-use super::{sweep, sync_directory};
-use crate::identity::Caller;
+use super::sweep;
+use crate::resource::identity::Caller;
 
 const ACL: &str = "system.posix_acl_access";
 
@@ -141,4 +141,16 @@ fn create_locked(directory: &OwnedFd) -> io::Result<(String, OwnedFd)> {
         }
     }
     Err(Errno::AGAIN.into())
+}
+
+/// Makes the names in a directory durable. `file` is any file in it.
+pub fn sync_directory(directory: BorrowedFd<'_>, file: BorrowedFd<'_>) -> rustix::io::Result<()> {
+    match fs::openat(directory, ".", OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) {
+        // Some network filesystems have no such call: their names are durable once they are made.
+        Ok(readable) => {
+            fs::fsync(readable).or_else(|error| if error == Errno::INVAL { Ok(()) } else { Err(error) })
+        }
+        Err(Errno::ACCESS) => fs::syncfs(file),
+        Err(error) => Err(error),
+    }
 }

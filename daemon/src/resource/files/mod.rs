@@ -15,7 +15,7 @@ use std::{
     },
 };
 
-use atomic::Replacement;
+use atomic::{Replacement, sync_directory};
 use gpuferry_gpu::cufile::{self, CuFile};
 use gpuferry_os::text::Printable;
 use gpuferry_proto::{Error, FileState};
@@ -23,9 +23,10 @@ pub use open::{Purpose, Source, open};
 use parking_lot::Mutex;
 pub use sweep::sweep_tree;
 
+use super::identity::Caller;
 use crate::{
-    Result, drive::Drive, gpu_error, identity::Caller, plan::Alignment, scheduler::RateLimit,
-    workers::Deferred,
+    base::{Deferred, Result, gpu_error},
+    policy::{Alignment, RateLimit},
 };
 
 /// A file as its client named it.
@@ -45,14 +46,13 @@ impl fmt::Display for Label {
     }
 }
 
-/// An open file, closed on its drive's pool since closing can block.
+/// An open file, closed on a thread pool since closing can block.
 pub type File = Deferred<OpenFile>;
 
 pub struct OpenFile {
     pub label: Arc<Label>,
     /// Whoever opened it, and as whom everything is done to it.
     pub caller: Arc<Caller>,
-    pub drive: Arc<Drive>,
     /// That of the folder that it was named in.
     pub limit: Option<RateLimit>,
     pub state: FileState,
@@ -78,6 +78,12 @@ struct Durability {
     replacement: Option<Replacement>,
     /// After a failed fsync the kernel drops the pages, and a second one would succeed.
     failed: Option<Error>,
+}
+
+impl AsFd for OpenFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.main.as_fd()
+    }
 }
 
 impl OpenFile {
@@ -181,25 +187,5 @@ impl OpenFile {
 
     fn error(&self, verb: &str, cause: impl Into<std::io::Error>) -> Error {
         Error::os(format!("cannot {verb} {}", self.label), cause)
-    }
-}
-
-/// Makes the names in a directory durable. `file` is any file in it.
-fn sync_directory(directory: BorrowedFd<'_>, file: BorrowedFd<'_>) -> rustix::io::Result<()> {
-    use rustix::{
-        fs::{Mode, OFlags},
-        io::Errno,
-    };
-    match rustix::fs::openat(
-        directory,
-        ".",
-        OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC,
-        Mode::empty(),
-    ) {
-        // Some network filesystems have no such call: their names are durable once they are made.
-        Ok(readable) => rustix::fs::fsync(readable)
-            .or_else(|error| if error == Errno::INVAL { Ok(()) } else { Err(error) }),
-        Err(Errno::ACCESS) => rustix::fs::syncfs(file),
-        Err(error) => Err(error),
     }
 }

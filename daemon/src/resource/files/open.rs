@@ -13,8 +13,12 @@ use rustix::{
     io::Errno,
 };
 
-use super::{Durability, File, Label, OpenFile, atomic::Replacement, beneath};
-use crate::{Result, drive::Drives, folders::Folder, identity::Caller, plan::Alignment, workers::Deferred};
+use super::{Durability, Label, OpenFile, atomic::Replacement, beneath};
+use crate::{
+    base::{Deferred, Result},
+    policy::Alignment,
+    resource::{folders::Folder, identity::Caller},
+};
 
 /// Where a file comes from.
 pub enum Source {
@@ -62,13 +66,7 @@ fn check_allowed(source: &Source, label: &Label, purpose: Purpose, caller: &Call
     }
 }
 
-pub fn open(
-    source: Source,
-    label: Arc<Label>,
-    purpose: Purpose,
-    caller: Arc<Caller>,
-    drives: &Drives,
-) -> Result<Arc<File>> {
+pub fn open(source: Source, label: Arc<Label>, purpose: Purpose, caller: Arc<Caller>) -> Result<OpenFile> {
     check_allowed(&source, &label, purpose, &caller)?;
     let failed = |error| {
         let mut error = explain(&label, error);
@@ -122,14 +120,11 @@ pub fn open(
                 .wrapping_add(stat.stx_btime.tv_nsec.into()),
         },
     };
-    // This may start threads.
     drop(as_caller);
-    let drive = drives.of(filesystem, main.as_fd())?;
-    Ok(Arc::new(drive.opens.defer(OpenFile {
+    Ok(OpenFile {
         label,
         caller,
         limit,
-        drive: drive.clone(),
         state,
         readable: access != OFlags::WRONLY,
         writable: purpose.write.is_some(),
@@ -140,7 +135,7 @@ pub fn open(
         buffered,
         written_end: 0.into(),
         durability: durability.into(),
-    })))
+    })
 }
 
 /// A filesystem that does not say is taken to need 4 KiB. Zero means that it has no direct I/O.

@@ -20,13 +20,13 @@ use gpuferry_os::{
 use parking_lot::Mutex;
 use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags};
 
-use crate::identity;
+use crate::resource::identity;
 
 const INTERVAL: Duration = Duration::from_secs(600);
 /// Another host's lock may be invisible here, so its temporary must also have lain this long.
 const FOREIGN_AGE: Duration = Duration::from_secs(24 * 3600);
 /// The walk at start-up stops here, to spare a large shared filesystem.
-const MOST_ENTRIES: usize = 200_000;
+const MAX_ENTRIES: usize = 200_000;
 
 /// Identifies the running kernel, whose locks we can see.
 pub fn this_boot() -> u64 {
@@ -62,7 +62,7 @@ pub fn sweep_now_and_then(directory: BorrowedFd<'_>, uid: u32) {
 /// Sweeps a folder and the directories beneath it. A daemon that has only just died keeps its locks
 /// until the kernel has stopped its I/O, so what is locked is tried again for a while.
 pub fn sweep_tree(root: &Path) {
-    let entries = walkdir::WalkDir::new(root).same_file_system(true).into_iter().take(MOST_ENTRIES).flatten();
+    let entries = walkdir::WalkDir::new(root).same_file_system(true).into_iter().take(MAX_ENTRIES).flatten();
     let mut temporaries: Vec<_> =
         entries.filter(|entry| temporary_boot(entry.file_name().as_bytes()).is_some()).collect();
     for milliseconds in [0, 20, 200, 2000, 20_000] {

@@ -13,9 +13,9 @@ use rustix::{
 };
 
 /// As in the kernel.
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 /// Each directory on the way holds a descriptor.
-const MOST_DEPTH: usize = 256;
+const MAX_DEPTH: usize = 256;
 
 const ENTER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY);
 
@@ -32,14 +32,14 @@ pub fn open(root: BorrowedFd<'_>, path: &[u8], flags: OFlags, mode: Mode) -> Res
             ahead.push(b".".into());
         } else if let Some(target) = link_target(here, &name)? {
             links += 1;
-            if links > MOST_LINKS {
+            if links > MAX_LINKS {
                 return Err(Errno::LOOP);
             }
             push_names(&mut ahead, &target)?;
         } else if ahead.is_empty() {
             return open_name(here, &name, flags, mode).and_then(without_nofollow);
         } else if name != b"." {
-            if entered.len() == MOST_DEPTH {
+            if entered.len() == MAX_DEPTH {
                 return Err(Errno::NAMETOOLONG);
             }
             entered.push(open_name(here, &name, ENTER, Mode::empty())?);

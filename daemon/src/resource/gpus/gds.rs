@@ -9,7 +9,7 @@ use gpuferry_gpu::{Context, Uuid, cufile::CuFile};
 use gpuferry_proto::Error;
 use parking_lot::Mutex;
 
-use crate::{Result, gpu_error};
+use crate::base::{Result, gpu_error};
 
 const CUFILE_DEADLINE: Duration = Duration::from_secs(20);
 

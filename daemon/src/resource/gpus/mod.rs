@@ -1,6 +1,5 @@
 //! The GPUs in use, and when the daemon holds a context on each.
 
-mod copier;
 mod gds;
 mod refusals;
 
@@ -14,8 +13,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use copier::Copier;
-pub use copier::CopyOrder;
 pub use gds::{GdsUse, GdsVerdicts};
 use gpuferry_gpu::{Context, Uuid, cufile::CuFile};
 use gpuferry_os::topology::Topology;
@@ -24,23 +21,17 @@ use parking_lot::Mutex;
 pub use refusals::Importer;
 use refusals::Refusals;
 
-use crate::{
-    Result,
-    drive::{Drives, Message},
-    gpu_error,
-    workers::{Deferred, Workers},
-};
+use super::release::OnRelease;
+use crate::base::{Deferred, FATAL_GPU_ERROR, Result, Workers, gpu_error};
 
 /// A GPU stays open this long after its last use, for the next command of a script.
 pub const LINGER: Duration = Duration::from_secs(1);
 
-/// The error after which CUDA cannot work again in this process.
-pub static BROKEN: OnceLock<String> = OnceLock::new();
-pub static HAS_BROKEN: tokio::sync::Notify = tokio::sync::Notify::const_new();
+type OnOpen = Box<dyn Fn(&OpenGpu) -> Result<()> + Send + Sync>;
 
 pub struct Gpus {
     policy: GpuContext,
-    drives: Arc<Drives>,
+    on_open: OnOpen,
     /// A lock for each GPU, since making a context takes a good part of a second.
     open: Mutex<HashMap<Uuid, Arc<Mutex<Weak<Gpu>>>>>,
     /// The GPUs that were opened at the start, and stay open.
@@ -59,18 +50,18 @@ pub struct OpenGpu {
     pub name: Arc<str>,
     /// For calls into CUDA and cuFile that are not I/O.
     pub workers: Workers,
-    to_gpu: Copier,
-    from_gpu: Copier,
+    /// Runs on one of `workers`, before cuFile and the context are closed.
+    pub on_release: OnRelease,
     cufile: OnceLock<Result<CuFile>>,
     pub gds: Arc<GdsVerdicts>,
-    drives: Arc<Drives>,
     pub context: Context,
 }
 
 impl Gpus {
-    pub fn new(policy: GpuContext, drives: Arc<Drives>) -> Self {
+    /// `on_open` runs each time that a GPU is opened, before its first use. It may block.
+    pub fn new(policy: GpuContext, on_open: impl Fn(&OpenGpu) -> Result<()> + Send + Sync + 'static) -> Self {
         let (open, kept, refusals, gds) = Default::default();
-        Self { policy, drives, open, kept, refusals, gds }
+        Self { policy, on_open: Box::new(on_open), open, kept, refusals, gds }
     }
 
     /// Fails if the operator has forbidden contexts.
@@ -107,17 +98,17 @@ impl Gpus {
         }
         let context = Context::new(device).map_err(gpu_error)?;
         let workers = Workers::new("ferry-gpu", 4);
-        let gpu = Arc::new(workers.defer(OpenGpu {
+        let gpu = OpenGpu {
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             name: uuid.to_string().into(),
             workers: workers.clone(),
-            to_gpu: Copier::start(&context)?,
-            from_gpu: Copier::start(&context)?,
+            on_release: OnRelease::default(),
             cufile: OnceLock::new(),
             gds: self.gds.clone(),
-            drives: self.drives.clone(),
             context,
-        }));
+        };
+        (self.on_open)(&gpu)?;
+        let gpu = Arc::new(workers.defer(gpu));
         tracing::info!(gpu = %uuid, "opened");
         *entry = Arc::downgrade(&gpu);
         Ok(gpu)
@@ -142,7 +133,7 @@ impl Gpus {
             }
             Err(error) => gpu_error(error),
         };
-        if error.errno == libc::EIO && BROKEN.get().is_none() {
+        if error.errno == libc::EIO && FATAL_GPU_ERROR.get().is_none() {
             error.message =
                 format!("the driver refuses the import, as it may between users or containers ({error})");
             if self.refusals.add(importer, &error, Instant::now()) {
@@ -181,11 +172,6 @@ impl Gpus {
 }
 
 impl OpenGpu {
-    /// The stream for a transfer's direction.
-    pub fn copier(&self, write: bool) -> &Copier {
-        if write { &self.from_gpu } else { &self.to_gpu }
-    }
-
     /// Whether `cufile` would return at once.
     pub fn has_tried_cufile(&self) -> bool {
         self.cufile.get().is_some()
@@ -199,7 +185,6 @@ impl OpenGpu {
 
 impl Drop for OpenGpu {
     fn drop(&mut self) {
-        self.drives.broadcast(|| Message::ForgetGpu(self.serial));
         tracing::info!(gpu = %self.name, "closed");
     }
 }

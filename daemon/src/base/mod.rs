@@ -1,0 +1,21 @@
+//! What every layer uses: configuration, errors, thread pools, queues and events.
+
+mod config;
+mod error;
+mod events;
+mod metrics;
+mod profiles;
+mod queue;
+mod wakeup;
+pub mod workers;
+
+pub use config::{
+    Config, Device, EngineChoice, FolderConfig, Limits, QueueTimes, descriptor_limit, parse_gpu_context,
+};
+pub use error::{FATAL_GPU_ERROR, GPU_FAILED, Result, StartError, gpu_error, invalid};
+pub use events::Events;
+pub use metrics::{Backlog, Metrics};
+pub use profiles::{DriveProfile, Profiles};
+pub use queue::{BoundedQueue, CallPool};
+pub use wakeup::Wakeup;
+pub use workers::{Deferred, Workers};

@@ -1,0 +1,107 @@
+//! The way down: finding a file's drive, and choosing a transfer's route.
+
+use std::{os::fd::AsFd, sync::Arc};
+
+use gpuferry_proto::{Route, Tuning};
+use parking_lot::RwLock;
+
+use super::{file::PlacedFile, finish::finish, folders::Folders, gds_trial};
+use crate::{
+    base::Result,
+    drive::Drives,
+    engine::{Copier, Copiers},
+    policy::{Notes, route},
+    resource::{Caller, Label, Purpose, Source, files},
+    transfer::{DataPath, Request, Ticket, Transfer},
+};
+
+pub struct Dispatcher {
+    pub drives: Arc<Drives>,
+    folders: RwLock<Arc<Folders>>,
+    copiers: Arc<Copiers>,
+}
+
+impl Dispatcher {
+    pub fn new(drives: Arc<Drives>, folders: Folders, copiers: Arc<Copiers>) -> Self {
+        Self { drives, folders: Arc::new(folders).into(), copiers }
+    }
+
+    pub fn folders(&self) -> Arc<Folders> {
+        self.folders.read().clone()
+    }
+
+    pub fn set_folders(&self, folders: Folders) {
+        *self.folders.write() = folders.into();
+    }
+
+    /// Opens a file as the caller, and starts its drive if that is not running. This blocks.
+    pub fn open(
+        &self,
+        source: Source,
+        label: Arc<Label>,
+        purpose: Purpose,
+        caller: Arc<Caller>,
+    ) -> Result<PlacedFile> {
+        let file = files::open(source, label, purpose, caller)?;
+        let drive = self.drives.of(file.state.filesystem, file.as_fd())?;
+        Ok(PlacedFile { file: Arc::new(drive.opens.defer(file)), drive })
+    }
+
+    /// Chooses the route and hands the transfer to the file's drive. This never blocks.
+    pub fn start(&self, mut request: Request, placed: PlacedFile, ticket: Ticket) {
+        ticket.tracker.place_on(&placed.drive.name);
+        let (profile, on_gpu) = (placed.drive.profile.lock().tuned, request.gpu.is_some());
+        let tuned = if on_gpu { profile.gpu } else { profile.host }.unwrap_or_default();
+        // A profile was measured on one large range, and says nothing of many small ones.
+        let suits = |tuning: &Tuning| route::average_range(&request.extents) >= tuning.block_size.into();
+        if let Some(tuning) = tuned.tuning.filter(suits) {
+            request.tuning = request.tuning.or(tuning);
+        }
+        request.cached &= placed.file.can_use_cache();
+        let mut notes = Notes::default();
+        let chosen =
+            route::choose(request.route, tuned.route(), on_gpu, request.cached, &request.extents, &mut notes);
+        match request.gpu.take().map(|gpu| self.copiers.of(gpu, request.write.is_some())) {
+            Some(copier) if chosen == Route::Gds => try_gds(request, copier, notes, placed, ticket),
+            copier => submit(request, copier.map_or(DataPath::Host, DataPath::Staged), notes, placed, ticket),
+        }
+    }
+}
+
+/// Registers the file with cuFile on a thread pool, and then submits the transfer.
+fn try_gds(request: Request, copier: Copier, mut notes: Notes, placed: PlacedFile, ticket: Ticket) {
+    // Opening cuFile must not hold the drive's threads, nor a stuck drive the GPU's.
+    let opens = placed.drive.opens.clone();
+    let untried = Some(copier.gpu.clone()).filter(|gpu| !gpu.has_tried_cufile());
+    let register = move || {
+        // A trial moves bytes, which a cancelled transfer and a strict write must not do before they fail. A
+        // route that was asked for by name runs without a trial.
+        let (asked, write) = (request.route, request.write.is_some());
+        let must_not_move = ticket.is_cancelled() || (request.strict && write);
+        let trial = (asked == Route::Auto && !must_not_move).then_some(&request.extents[..]);
+        let registered = gds_trial::register(asked, &copier.gpu, &placed, write, trial);
+        match route::confirm_gds(asked, registered, &placed.file.label, &mut notes) {
+            Ok(Some(file)) => submit(request, DataPath::Gds(copier, file), notes, placed, ticket),
+            Ok(None) => submit(request, DataPath::Staged(copier), notes, placed, ticket),
+            Err(error) => {
+                drop(copier);
+                placed.file.drop_here();
+                ticket.refuse(error);
+            }
+        }
+    };
+    match untried {
+        Some(gpu) => gpu.workers.clone().spawn(move || {
+            let _ = gpu.cufile();
+            opens.spawn(register);
+        }),
+        None => opens.spawn(register),
+    }
+}
+
+fn submit(request: Request, data_path: DataPath, notes: Notes, placed: PlacedFile, ticket: Ticket) {
+    let PlacedFile { file, drive } = placed;
+    let transfer = Transfer::new(request, data_path, notes, file, ticket, &drive.engine);
+    // The callback's reference keeps the drive from being stopped as unused.
+    drive.clone().submit(transfer, Box::new(move |transfer, outcome| finish(&drive, transfer, outcome)));
+}

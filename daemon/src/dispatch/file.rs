@@ -1,0 +1,49 @@
+//! An open file together with its drive, and the commands on a handle that block.
+
+use std::sync::Arc;
+
+use gpuferry_proto::{Error, WriteMode};
+
+use crate::{base::Result, drive::Drive, resource::File};
+
+#[derive(Clone)]
+pub struct PlacedFile {
+    pub file: Arc<File>,
+    pub drive: Arc<Drive>,
+}
+
+impl PlacedFile {
+    /// Flushes the file on one of its drive's threads, which then calls `done`.
+    pub fn flush(&self, done: impl FnOnce(Result<()>) + Send + 'static) {
+        let file = self.file.clone();
+        self.drive.syncs.spawn(move || {
+            let result = file.flush();
+            drop(file);
+            done(result);
+        });
+    }
+
+    /// Closes the file in the same way. With `commit`, it first finishes that write mode, unless a write
+    /// has `failed`.
+    pub fn close(
+        self,
+        commit: Option<WriteMode>,
+        failed: Option<Error>,
+        done: impl FnOnce(Result<()>) + Send + 'static,
+    ) {
+        let Self { file, drive } = self;
+        let syncs = commit.is_some_and(|mode| mode != WriteMode::InPlace);
+        (if syncs { &drive.syncs } else { &drive.opens }).spawn(move || {
+            let result = match commit.and(failed) {
+                Some(Error { errno, message, .. }) => Err(Error::new(
+                    errno,
+                    format!("{} is not committed, since a write failed: {message}", file.label),
+                )),
+                None if syncs => file.commit(),
+                None => Ok(()),
+            };
+            file.drop_here();
+            done(result);
+        });
+    }
+}

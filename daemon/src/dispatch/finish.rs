@@ -1,0 +1,74 @@
+//! The way back up: after its drive is done, a transfer's write mode is finished and its ticket completed.
+
+use std::{sync::Arc, time::Instant};
+
+use gpuferry_proto::{Error, Stage, WriteMode};
+
+use crate::{
+    drive::Drive,
+    resource::File,
+    transfer::{Failure, Outcome, Transfer},
+};
+
+/// Called on the I/O thread when no chunk is in flight. Whatever can block goes to one of the drive's pools.
+pub fn finish(drive: &Drive, mut transfer: Box<Transfer>, outcome: Outcome) {
+    transfer.buffers.clear();
+    transfer.ticket.tracker.enter(Stage::Sync);
+    let blocks = matches!(outcome.failure, Some(Failure::EndOfFile))
+        || (transfer.rules.write && !transfer.on_handle)
+        || must_push(&transfer, &outcome);
+    match transfer.ends_with_sync().then_some(&drive.syncs).or(blocks.then_some(&drive.opens)) {
+        Some(workers) => workers.spawn(move || complete(transfer, outcome, File::drop_here)),
+        None => complete(transfer, outcome, drop),
+    }
+}
+
+fn must_push(transfer: &Transfer, outcome: &Outcome) -> bool {
+    transfer.rules.write && outcome.cached > 0 && transfer.file.may_be_remote()
+}
+
+fn complete(transfer: Box<Transfer>, mut outcome: Outcome, close: fn(Arc<File>)) {
+    let error = match (outcome.failure.take(), transfer.write) {
+        (Some(failure), _) => {
+            outcome.bytes = outcome.bytes.min(transfer.longest_prefix);
+            Some(explain(&transfer, failure))
+        }
+        (None, None) => None,
+        (None, Some(mode)) => {
+            transfer.file.note_written(transfer.end);
+            let started = Instant::now();
+            let result = match mode {
+                WriteMode::InPlace if must_push(&transfer, &outcome) => transfer.file.push_to_server(),
+                WriteMode::InPlace => Ok(()),
+                WriteMode::Sync => transfer.file.sync(),
+                WriteMode::Atomic => transfer.file.commit(),
+            };
+            if transfer.ends_with_sync() {
+                outcome.sync = started.elapsed();
+            }
+            // Which bytes were lost is not known, so none count as done.
+            result.inspect_err(|_| outcome.bytes = 0).err()
+        }
+    };
+    let (ticket, completion) = transfer.into_completion(&outcome, error, close);
+    ticket.complete(completion);
+}
+
+fn explain(transfer: &Transfer, failure: Failure) -> Error {
+    let label = &transfer.file.label;
+    match failure {
+        Failure::Error(error) => error,
+        Failure::Storage(offset, Error { errno, message, .. }) => {
+            let verb = if transfer.rules.write { "write" } else { "read" };
+            let remedy = if matches!(errno, libc::ENOSPC | libc::EDQUOT) {
+                "; free some space and write it again"
+            } else {
+                ""
+            };
+            Error::new(errno, format!("cannot {verb} {label} at offset {offset}: {message}{remedy}"))
+        }
+        Failure::EndOfFile => {
+            transfer.file.size().map_or_else(|error| error, |size| Error::past_end(label, transfer.end, size))
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! The served folders, each with the drive that it is on.
+
+use std::{collections::BTreeMap, os::fd::AsFd, sync::Arc};
+
+use gpuferry_os::text::printable;
+use gpuferry_proto::Error;
+
+use crate::{
+    base::{FolderConfig, Result, StartError},
+    drive::{Drive, Drives},
+    resource::Folder,
+};
+
+#[derive(Clone)]
+pub struct PlacedFolder {
+    pub folder: Arc<Folder>,
+    pub drive: Arc<Drive>,
+}
+
+pub struct Folders(BTreeMap<String, PlacedFolder>);
+
+impl Folders {
+    pub fn open(configs: &BTreeMap<String, FolderConfig>, drives: &Drives) -> Result<Self, StartError> {
+        configs
+            .iter()
+            .try_fold(Self(BTreeMap::new()), |folders, (name, config)| folders.with(name, config, drives))
+    }
+
+    /// These folders, and one more that is opened now and replaces any of its name.
+    pub fn with(&self, name: &str, config: &FolderConfig, drives: &Drives) -> Result<Self, StartError> {
+        let place = |mut folder: Folder| {
+            let drive = drives.of(folder.description.filesystem, folder.root.as_fd())?;
+            folder.description.drive = drive.name.to_string();
+            Ok(PlacedFolder { folder: folder.into(), drive })
+        };
+        let placed = Folder::open(name, config)
+            .and_then(place)
+            .map_err(|error| StartError::Host(format!("cannot serve folder {name}: {error}")))?;
+        Ok(Self(self.0.clone().into_iter().chain([(name.into(), placed)]).collect()))
+    }
+
+    pub fn get(&self, name: &str) -> Result<&PlacedFolder> {
+        self.0.get(name).ok_or_else(|| {
+            let known = self.0.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
+            let known = if known.is_empty() { "none; add one with serve --folder" } else { &known };
+            Error::new(
+                libc::ENOENT,
+                format!("unknown folder '{:.64}': the daemon serves {known}", printable(name).to_string()),
+            )
+        })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Folder>> {
+        self.0.values().map(|placed| &placed.folder)
+    }
+}

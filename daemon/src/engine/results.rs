@@ -1,0 +1,57 @@
+//! How every engine answers an I/O thread.
+
+use std::{io, sync::Arc};
+
+use crossbeam_queue::ArrayQueue;
+use gpuferry_proto::Error;
+
+use crate::{
+    base::{Result, Wakeup},
+    policy::MAX_IN_FLIGHT,
+};
+
+/// The end of one operation on a chunk: a read, a write, or a set of GPU copies.
+pub struct ChunkResult {
+    /// The tag that the operation was submitted with.
+    pub tag: usize,
+    /// The bytes of file I/O done, which may be fewer than were asked for.
+    pub bytes: u64,
+    pub status: Result<()>,
+    /// The list of a GPU copy, returned so that its allocation is reused. Empty for file I/O.
+    pub copies: Vec<(u64, u64, u64)>,
+}
+
+impl ChunkResult {
+    /// The result of a system call that returned a count or an errno.
+    pub fn of_call(tag: usize, returned: Result<u64, i32>) -> Self {
+        let error = |errno| Error::new(errno, io::Error::from_raw_os_error(errno).to_string());
+        Self {
+            tag,
+            bytes: returned.unwrap_or(0),
+            status: returned.map(drop).map_err(error),
+            copies: Vec::new(),
+        }
+    }
+}
+
+/// Carries results from other threads to an I/O thread, with no lock and no allocation.
+#[derive(Clone)]
+pub struct ResultQueue {
+    queue: Arc<ArrayQueue<ChunkResult>>,
+    pub wakeup: Arc<Wakeup>,
+}
+
+impl ResultQueue {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { queue: Arc::new(ArrayQueue::new(MAX_IN_FLIGHT)), wakeup: Wakeup::new()? })
+    }
+
+    pub fn push(&self, result: ChunkResult) {
+        assert!(self.queue.push(result).is_ok(), "each chunk in flight has at most one result waiting");
+        self.wakeup.wake();
+    }
+
+    pub fn pop(&self) -> Option<ChunkResult> {
+        self.queue.pop()
+    }
+}

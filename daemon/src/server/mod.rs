@@ -1,0 +1,14 @@
+//! Start-up and shutdown, the sockets, the gRPC service, reloading, metrics over HTTP, and systemd.
+
+mod accept;
+mod describe;
+mod http;
+mod listen;
+mod numa;
+mod reload;
+mod service;
+mod stalls;
+mod start;
+mod systemd;
+
+pub use start::{Launch, check, serve};

@@ -1,0 +1,47 @@
+//! Logging work that has stalled.
+
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use gpuferry_os::text::{Printable, printable};
+use gpuferry_proto as proto;
+
+use crate::{
+    base::Events,
+    session::{Query, SessionRegistry},
+};
+
+/// A stall is logged for this many at a time. They are usually all behind one drive.
+const MAX_LOGGED: usize = 8;
+
+/// Logs work that has been idle for `stall_time`. While there is no work, this sleeps without a timer.
+pub async fn log_stalls(events: Arc<Events>, sessions: Arc<SessionRegistry>, stall_time: Duration) {
+    loop {
+        events.has_work.notified().await;
+        loop {
+            tokio::time::sleep(stall_time / 8).await;
+            if events.unfinished.load(Ordering::Relaxed) == 0 {
+                break;
+            }
+            let report =
+                sessions.report(Query { uid: None, limit: MAX_LOGGED, newly_idle: Some(stall_time) }).await;
+            for it in &report.oldest {
+                tracing::warn!(
+                    job = ?printable(&it.job).to_string(),
+                    pid = it.pid,
+                    file = ?Printable(&proto::file_name(&it.folder, &it.path)).to_string(),
+                    drive = it.drive,
+                    stage = %it.stage(),
+                    "a {} has made no progress for {} s",
+                    it.direction(),
+                    it.idle_ns / 1_000_000_000
+                );
+            }
+            if let more @ 1.. = report.backlog.counts.values().sum::<u64>() - report.oldest.len() as u64 {
+                tracing::warn!("{more} more have stalled; `gpuferry status --inflight` lists them");
+            }
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! How a transfer reports to whoever started it.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use gpuferry_proto::{Completion, Error, Progress, Timing};
+
+use super::{outcome::Outcome, tracker::Tracker};
+
+pub enum Update {
+    Progress(Progress),
+    Completion(Completion),
+    /// Reads that a ring has finished, and has already reported to its client.
+    RingReads(Vec<Completion>),
+}
+
+/// Receives the updates of transfers and rings, each with the id of its ticket. It must not block.
+pub trait Listener: Send + Sync {
+    fn update(&self, id: u64, update: Update);
+}
+
+/// The right and the duty to complete one transfer. Completing consumes it, so that happens once.
+pub struct Ticket {
+    id: u64,
+    listener: Arc<dyn Listener>,
+    pub tracker: Arc<Tracker>,
+    received: Instant,
+    received_at: SystemTime,
+}
+
+impl Ticket {
+    pub fn new(id: u64, listener: Arc<dyn Listener>, tracker: Arc<Tracker>) -> Self {
+        Self { id, listener, received: tracker.received, tracker, received_at: SystemTime::now() }
+    }
+
+    /// For a read in this ticket's ring, which is cancelled with the ring and never completes by itself.
+    pub fn child(&self) -> Self {
+        let (listener, tracker, received) = (self.listener.clone(), self.tracker.clone(), Instant::now());
+        Self { id: self.id, listener, tracker, received, received_at: SystemTime::now() }
+    }
+
+    pub fn ring_completed(&self, completions: Vec<Completion>) {
+        self.listener.update(self.id, Update::RingReads(completions));
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.tracker.is_cancelled()
+    }
+
+    pub fn progress(&self, progress: Progress) {
+        self.listener.update(self.id, Update::Progress(progress));
+    }
+
+    /// Completes a transfer that never got a route.
+    pub fn refuse(self, error: Error) {
+        let timing = Some(self.timing(&Outcome::default()));
+        self.complete(Completion { error: Some(error), timing, ..Completion::default() });
+    }
+
+    pub fn timing(&self, outcome: &Outcome) -> Timing {
+        let nanoseconds = |time: Duration| time.as_nanos() as u64;
+        let now = Instant::now();
+        Timing {
+            start_unix_ns: self.received_at.duration_since(SystemTime::UNIX_EPOCH).map_or(0, nanoseconds),
+            queued_ns: nanoseconds(outcome.first_issued.unwrap_or(now - outcome.sync) - self.received),
+            storage_ns: nanoseconds(outcome.storage),
+            copy_ns: nanoseconds(outcome.copy),
+            sync_ns: nanoseconds(outcome.sync),
+            total_ns: nanoseconds(now - self.received),
+        }
+    }
+
+    pub fn complete(self, completion: Completion) {
+        self.listener.update(self.id, Update::Completion(completion));
+    }
+}
