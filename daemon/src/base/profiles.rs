@@ -46,8 +46,12 @@ struct CopySection {
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct SpeedSection {
+#[serde(transparent)]
+struct SpeedSection(#[serde(with = "SpeedFields")] CopySpeed);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "CopySpeed", deny_unknown_fields)]
+struct SpeedFields {
     read_bytes_per_second: u64,
     write_bytes_per_second: u64,
     latency_ns: u64,
@@ -55,22 +59,14 @@ struct SpeedSection {
 
 impl From<CopyCosts> for CopySection {
     fn from(CopyCosts { context_ns, import_ns, client, staged, gds }: CopyCosts) -> Self {
-        let section = |CopySpeed { read_bytes_per_second, write_bytes_per_second, latency_ns }| {
-            SpeedSection { read_bytes_per_second, write_bytes_per_second, latency_ns }
-        };
-        let [client, staged, gds] = [client, staged, gds].map(|speed| speed.map(section));
+        let [client, staged, gds] = [client, staged, gds].map(|speed| speed.map(SpeedSection));
         Self { context_ns, import_ns, client, staged, gds }
     }
 }
 
 impl From<CopySection> for CopyCosts {
     fn from(CopySection { context_ns, import_ns, client, staged, gds }: CopySection) -> Self {
-        let speed = |SpeedSection { read_bytes_per_second, write_bytes_per_second, latency_ns }| CopySpeed {
-            read_bytes_per_second,
-            write_bytes_per_second,
-            latency_ns,
-        };
-        let [client, staged, gds] = [client, staged, gds].map(|section| section.map(speed));
+        let [client, staged, gds] = [client, staged, gds].map(|section| Some(section?.0));
         Self { context_ns, import_ns, client, staged, gds }
     }
 }
@@ -141,7 +137,7 @@ fn parse(text: &str) -> Result<DriveProfile, String> {
     Ok(DriveProfile { tuned, copy_costs: copy.map(Into::into) })
 }
 
-/// systemd's state directory, else the system's for root, else the user's.
+/// Under systemd's state directory if there is one, else /var/lib for root, else the user's state directory.
 fn default_directory() -> Option<PathBuf> {
     let named = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let system = || rustix::process::geteuid().is_root().then(|| "/var/lib/gpuferry".into());
@@ -151,10 +147,10 @@ fn default_directory() -> Option<PathBuf> {
     Some(named("STATE_DIRECTORY").or_else(system).or_else(own)?.join("profiles"))
 }
 
-/// The files. Everything here blocks.
+/// The directory of profile files. Every method blocks.
 pub struct Profiles {
     directory: Option<PathBuf>,
-    /// The unusable files that have been reported, with when each was written.
+    /// The unusable files that have been logged, each with its modification time at that point.
     reported: Mutex<HashMap<PathBuf, Option<SystemTime>>>,
 }
 
@@ -189,27 +185,24 @@ impl Profiles {
     /// The drives that have a file.
     pub fn stored(&self) -> Vec<String> {
         let entries = self.directory.iter().flat_map(fs::read_dir).flatten().flatten();
-        let mut names =
-            Vec::from_iter(entries.filter_map(|it| {
-                Some(printable(it.file_name().to_str()?.strip_suffix(".toml")?).to_string())
-            }));
+        let name = |file: fs::DirEntry| {
+            Some(printable(file.file_name().to_str()?.strip_suffix(".toml")?).to_string())
+        };
+        let mut names = Vec::from_iter(entries.filter_map(name));
         names.sort();
         names
     }
 
     /// Replaces the sections that are given, keeps the others, and returns the file's path.
-    pub fn save(
-        &self,
-        drive: &str,
-        DriveProfile { tuned: mut update, copy_costs }: DriveProfile,
-    ) -> Result<PathBuf> {
+    pub fn save(&self, drive: &str, update: DriveProfile) -> Result<PathBuf> {
+        let DriveProfile { tuned: mut update, copy_costs } = update;
         let no_directory = || invalid("the daemon has nowhere to keep profiles; set its profile_directory");
         let path = self.path(drive).ok_or_else(no_directory)?;
         if fs::read_to_string(&path).is_ok_and(|text| version_of(&text) > Some(FORMAT.into())) {
             return Err(invalid(format!("{} is from a newer release; remove it first", printable(&path))));
         }
         let DriveProfile { tuned: old, copy_costs: old_costs } = self.load(drive);
-        // A sweep that did not compare the routes leaves the earlier verdict.
+        // A tuning run that did not compare the routes keeps the route that is stored.
         if let Some((new, old)) =
             update.gpu.as_mut().zip(old.gpu).filter(|(new, _)| new.route() == Route::Auto)
         {
@@ -229,7 +222,7 @@ impl Profiles {
     }
 }
 
-/// The daemon has no umask, so every mode is given.
+/// Replaces a file atomically. The modes are explicit because the daemon's umask is 0.
 fn replace(path: &Path, text: &str) -> io::Result<()> {
     let directory = path.parent().unwrap_or(path);
     fs::DirBuilder::new().recursive(true).mode(0o755).create(directory)?;

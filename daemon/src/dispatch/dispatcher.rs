@@ -1,4 +1,4 @@
-//! The way down: finding a file's drive, and choosing a transfer's route.
+//! Finds a file's drive, chooses a transfer's route, and submits the transfer to the drive.
 
 use std::{os::fd::AsFd, sync::Arc};
 
@@ -52,7 +52,7 @@ impl Dispatcher {
         ticket.tracker.place_on(&placed.drive.name);
         let (profile, on_gpu) = (placed.drive.profile.lock().tuned, request.gpu.is_some());
         let tuned = if on_gpu { profile.gpu } else { profile.host }.unwrap_or_default();
-        // A profile was measured on one large range, and says nothing of many small ones.
+        // A profile is measured on one large range, so it is not applied to many small ones.
         let suits = |tuning: &Tuning| route::average_range(&request.extents) >= tuning.block_size.into();
         if let Some(tuning) = tuned.tuning.filter(suits) {
             request.tuning = request.tuning.or(tuning);
@@ -70,7 +70,8 @@ impl Dispatcher {
 
 /// Registers the file with cuFile on a thread pool, and then submits the transfer.
 fn try_gds(request: Request, copier: Copier, mut notes: Notes, placed: PlacedFile, ticket: Ticket) {
-    // Opening cuFile must not hold the drive's threads, nor a stuck drive the GPU's.
+    // cuFile is opened on the GPU's pool and the file is registered on the drive's, so that a hang in one
+    // does not use up the other's threads.
     let opens = placed.drive.opens.clone();
     let untried = Some(copier.gpu.clone()).filter(|gpu| !gpu.has_tried_cufile());
     let register = move || {

@@ -23,8 +23,8 @@ impl PlacedFile {
         });
     }
 
-    /// Closes the file in the same way. With `commit`, it first finishes that write mode, unless a write
-    /// has `failed`.
+    /// Closes the file on one of its drive's threads, which then calls `done`. With `commit`, it first
+    /// finishes that write mode, unless a write has `failed`.
     pub fn close(
         self,
         commit: Option<WriteMode>,

@@ -1,4 +1,4 @@
-//! The way back up: after its drive is done, a transfer's write mode is finished and its ticket completed.
+//! After the drive has moved a transfer's bytes, this syncs or commits the file and completes the ticket.
 
 use std::{sync::Arc, time::Instant};
 
@@ -23,6 +23,7 @@ pub fn finish(drive: &Drive, mut transfer: Box<Transfer>, outcome: Outcome) {
     }
 }
 
+/// Whether written pages may still be only in this host's cache of a network filesystem.
 fn must_push(transfer: &Transfer, outcome: &Outcome) -> bool {
     transfer.rules.write && outcome.cached > 0 && transfer.file.may_be_remote()
 }
@@ -60,11 +61,8 @@ fn explain(transfer: &Transfer, failure: Failure) -> Error {
         Failure::Error(error) => error,
         Failure::Storage(offset, Error { errno, message, .. }) => {
             let verb = if transfer.rules.write { "write" } else { "read" };
-            let remedy = if matches!(errno, libc::ENOSPC | libc::EDQUOT) {
-                "; free some space and write it again"
-            } else {
-                ""
-            };
+            let is_full = matches!(errno, libc::ENOSPC | libc::EDQUOT);
+            let remedy = if is_full { "; free some space and write it again" } else { "" };
             Error::new(errno, format!("cannot {verb} {label} at offset {offset}: {message}{remedy}"))
         }
         Failure::EndOfFile => {

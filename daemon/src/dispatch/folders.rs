@@ -17,17 +17,16 @@ pub struct PlacedFolder {
     pub drive: Arc<Drive>,
 }
 
+#[derive(Clone, Default)]
 pub struct Folders(BTreeMap<String, PlacedFolder>);
 
 impl Folders {
     pub fn open(configs: &BTreeMap<String, FolderConfig>, drives: &Drives) -> Result<Self, StartError> {
-        configs
-            .iter()
-            .try_fold(Self(BTreeMap::new()), |folders, (name, config)| folders.with(name, config, drives))
+        configs.iter().try_fold(Self::default(), |folders, (name, config)| folders.with(name, config, drives))
     }
 
-    /// These folders, and one more that is opened now and replaces any of its name.
-    pub fn with(&self, name: &str, config: &FolderConfig, drives: &Drives) -> Result<Self, StartError> {
+    /// Opens a folder and adds it, in place of any that has its name.
+    pub fn with(mut self, name: &str, config: &FolderConfig, drives: &Drives) -> Result<Self, StartError> {
         let place = |mut folder: Folder| {
             let drive = drives.of(folder.description.filesystem, folder.root.as_fd())?;
             folder.description.drive = drive.name.to_string();
@@ -36,17 +35,16 @@ impl Folders {
         let placed = Folder::open(name, config)
             .and_then(place)
             .map_err(|error| StartError::Host(format!("cannot serve folder {name}: {error}")))?;
-        Ok(Self(self.0.clone().into_iter().chain([(name.into(), placed)]).collect()))
+        self.0.insert(name.into(), placed);
+        Ok(self)
     }
 
     pub fn get(&self, name: &str) -> Result<&PlacedFolder> {
         self.0.get(name).ok_or_else(|| {
             let known = self.0.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
             let known = if known.is_empty() { "none; add one with serve --folder" } else { &known };
-            Error::new(
-                libc::ENOENT,
-                format!("unknown folder '{:.64}': the daemon serves {known}", printable(name).to_string()),
-            )
+            let name = printable(name).to_string();
+            Error::new(libc::ENOENT, format!("unknown folder '{name:.64}': the daemon serves {known}"))
         })
     }
 

@@ -34,7 +34,7 @@ pub fn register(
     let cufile = gpu.cufile()?;
     let used = GdsUse { gpu: gpu.context.gpu().uuid(), filesystem: file.state.filesystem, write };
     let verdict = gpu.gds.of_use(used);
-    // cuFile's own errors are EIO. Others, such as a user's full quota, say nothing of the filesystem.
+    // Only cuFile's own errors, which are EIO, count against the filesystem. A user's full quota does not.
     let failed = |error: &Error| {
         if error.errno == libc::EIO {
             gpu.gds.record(used, Err(error.clone()));
@@ -46,12 +46,12 @@ pub fn register(
     if file.alignment.is_none() {
         return Err(Error::new(libc::EOPNOTSUPP, "it needs a filesystem with O_DIRECT"));
     }
-    // One file's failure says little of a filesystem that has passed.
-    let registered = file.cufile(&cufile).inspect_err(|error| {
-        if verdict.is_none() {
-            failed(error)
-        }
-    })?;
+    // Once a filesystem has a verdict, one file's failure to register does not change it.
+    let registered = file.cufile(&cufile);
+    if let (Err(error), None) = (&registered, &verdict) {
+        failed(error);
+    }
+    let registered = registered?;
     if let (None, Some(extents)) = (verdict, trial) {
         let result = run(gpu, file, &registered, extents, write).map_err(|error| {
             tracing::warn!(drive = %drive.name, "GPUDirect Storage has failed its trial: {error}");
@@ -74,8 +74,8 @@ fn page_of(extents: &[Extent]) -> Option<Extent> {
     })
 }
 
-/// Returns whether it proved anything: the transfer or the file may have no whole page. The caller keeps
-/// the extents' memory imported. This blocks.
+/// Runs the trial. Returns false if there was no whole page to try, in the transfer or in the file. The
+/// caller keeps the extents' memory imported. This blocks.
 fn run(
     gpu: &OpenGpu,
     file: &OpenFile,
@@ -87,13 +87,14 @@ fn run(
     let arena = cufile::Arena::new(&gpu.cufile()?, SLOT as usize).map_err(gpu_error)?;
     let stream = Stream::new(&gpu.context).map_err(gpu_error)?;
     let copy = |kind, to, from| {
-        // SAFETY: both ends outlive the wait, which follows even after an error.
+        // SAFETY: the source and the destination outlive `synchronize`, which runs even if queueing fails.
         let queued = unsafe { stream.copy(kind, [(to, from, PAGE)]) };
         queued.and(stream.synchronize()).map_err(gpu_error)
     };
     let host =
         Mapping::anonymous(2 * PAGE as usize).map_err(|error| Error::os("cannot allocate a page", error))?;
-    // SAFETY: the pin is dropped before the mapping, and after its copy. Without it the copy is only slower.
+    // SAFETY: `_pinned` is dropped after the copy has finished and before `host` is unmapped.
+    // A failure to pin is ignored, because the copy also works on pageable memory.
     let _pinned = unsafe { Pinned::new(&gpu.context, host.as_ptr(), host.size()) };
 
     if write {
@@ -117,10 +118,8 @@ fn run(
         .read_at(in_file, page.file)
         .map_err(|error| Error::os(format!("cannot read {}", file.label), error))?;
     if count < moved || on_gpu[..moved] != in_file[..moved] {
-        return Err(Error::new(
-            libc::EIO,
-            "a page that cuFile moved differs from the file's; see gdscheck -p",
-        ));
+        let message = "a page that cuFile moved differs from the file's; see gdscheck -p";
+        return Err(Error::new(libc::EIO, message));
     }
     Ok(true)
 }

@@ -53,7 +53,7 @@ impl Opens {
                 let wanted = waiting.iter().any(|(_, ticket)| !ticket.is_cancelled());
                 let file =
                     if wanted { dispatcher.open(source, label, purpose, caller) } else { Err(cancelled()) };
-                // The last transfer takes this share too, so that its end closes the file.
+                // `repeat_n` moves `file` into the last transfer, so the file closes when the transfers end.
                 for (file, (request, ticket)) in std::iter::repeat_n(file, waiting.len()).zip(waiting) {
                     match file {
                         Ok(file) => dispatcher.start(request, file, ticket),

@@ -23,7 +23,7 @@ pub struct Folder {
 }
 
 impl Folder {
-    /// If its path leads to another directory by now, the id of that one's mount. This blocks.
+    /// If the folder's path now leads to a different directory, returns that directory's mount id. This blocks.
     pub fn mount_in_its_place(&self) -> Option<u64> {
         let now = rustix::fs::statx(CWD, &self.path, AtFlags::empty(), StatxFlags::INO | StatxFlags::MNT_ID)
             .ok()?;
@@ -31,7 +31,7 @@ impl Folder {
         (identity != (self.description.filesystem, self.description.inode)).then_some(now.stx_mnt_id)
     }
 
-    /// Leaves the name of the drive in its description empty. This blocks.
+    /// Opens the directory. The caller fills in `description.drive`. This blocks.
     pub fn open(name: &str, config: &FolderConfig) -> Result<Self> {
         let failed = |error: std::io::Error| {
             Error::os(format!("{} must be a directory", printable(&config.path)), error)
@@ -40,17 +40,13 @@ impl Folder {
         let root = rustix::fs::open(&path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
         let root = root.map_err(|error| failed(error.into()))?;
         let stat = rustix::fs::fstat(&root).map_err(|error| failed(error.into()))?;
+        let device = config.device.map(device_name).transpose().map_err(gpu_error)?;
         let description = proto::Folder {
             name: name.into(),
             path: path.as_os_str().as_bytes().into(),
             filesystem: stat.st_dev,
             inode: stat.st_ino,
-            default_device: config
-                .device
-                .map(device_name)
-                .transpose()
-                .map_err(gpu_error)?
-                .unwrap_or_default(),
+            default_device: device.unwrap_or_default(),
             drive: String::new(),
             read_only: config.read_only,
             bytes_per_second: config.bytes_per_second.map_or(0, |size| size.0),

@@ -53,19 +53,11 @@ static OWN: LazyLock<Own> = LazyLock::new(|| {
         && sets.effective.contains(CapabilitySet::SETUID | CapabilitySet::SETGID)
         // A user namespace may grant the capabilities and still forbid this call.
         && set_thread_groups(&groups).is_ok()
-        // A thread of a service user that acted as root would otherwise come back with no capability.
+        // Without this, a non-root daemon's thread would lose its capabilities after acting as root.
         && (geteuid().is_root() || set_keep_capabilities(true).is_ok());
-    Own {
-        credentials: Credentials {
-            uid: geteuid().as_raw(),
-            gid: getegid().as_raw(),
-            groups,
-            capabilities: sets.effective,
-        },
-        sets,
-        identifies_callers,
-        can_switch,
-    }
+    let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+    let credentials = Credentials { uid, gid, groups, capabilities: sets.effective };
+    Own { credentials, sets, identifies_callers, can_switch }
 });
 
 thread_local! {
@@ -99,7 +91,7 @@ pub fn identifies_callers() -> bool {
     OWN.identifies_callers
 }
 
-/// What the kernel says of a connection's other end. If it names this very process, the real one is unknown.
+/// A connection's peer. gVisor may report this process as the peer, and the pid is then 0 for unknown.
 pub fn peer_of(socket: impl AsFd) -> io::Result<Peer> {
     let peer = Peer::of(socket)?;
     let is_unknown = !OWN.identifies_callers && peer.pid == std::process::id();
@@ -110,29 +102,22 @@ pub fn peer_of(socket: impl AsFd) -> io::Result<Peer> {
 #[derive(Debug)]
 pub struct Caller {
     pub peer: Peer,
-    /// Its user and cgroup, as one number that is the same in every daemon.
+    /// Identifies the caller's job, by its user and cgroup. Every daemon computes the same number.
     pub job: u64,
-    /// What to call that job where it has no label.
+    /// The job's name, unless the client sends a label.
     pub job_name: String,
     groups: Vec<Gid>,
-    /// What a thread becomes to work for it, unless that is what the daemon is anyway.
+    /// The credentials that a thread assumes to work for the caller, or `None` if they are the daemon's own.
     acting: Option<Credentials>,
 }
 
-/// The part of a cgroup's path that says most: a Slurm job's, or else the last.
+/// The most telling component of a cgroup's path: the Slurm job if there is one, or else the last.
 fn cgroup_name(list: &[u8]) -> Option<String> {
     let text = String::from_utf8_lossy(list);
     let mut parts =
         text.lines().next_back()?.splitn(3, ':').nth(2)?.split('/').filter(|it| !matches!(*it, "" | ".."));
-    Some(
-        parts
-            .clone()
-            .find(|it| it.starts_with("job_"))
-            .or_else(|| parts.next_back())?
-            .chars()
-            .take(128)
-            .collect(),
-    )
+    let name = parts.clone().find(|it| it.starts_with("job_")).or_else(|| parts.next_back())?;
+    Some(name.chars().take(128).collect())
 }
 
 impl Caller {
@@ -167,7 +152,7 @@ impl Caller {
         OWN.can_switch || self.is_own_user()
     }
 
-    /// Whether it is root, and the daemon cannot lend it root's rights over files.
+    /// Whether the caller is root but the daemon lacks root's rights over files, so it can open more itself.
     pub fn outranks_daemon(&self) -> bool {
         let is_unknown = !OWN.identifies_callers && self.peer.pid == 0;
         self.peer.uid == 0
@@ -182,21 +167,18 @@ impl Caller {
         self.acting.is_some()
     }
 
-    /// Makes this thread act as the caller until the result is dropped. A thread started meanwhile
-    /// would stay the caller for good, so start none.
+    /// Makes this thread act as the caller until the result is dropped. Start no thread
+    /// meanwhile: it would inherit the caller's credentials and keep them.
     pub fn assume(&self) -> Result<Assumed> {
         assume(self.acting.as_ref())
     }
 }
 
-/// As [`Caller::assume`], for a file's owner, where the daemon can switch and has no rights over others' files.
+/// Like [`Caller::assume`], for a file's owner. It does nothing if the daemon cannot switch, or can already
+/// access other users' files.
 pub fn assume_owner(uid: u32, gid: u32, also_in: u32) -> Result<Assumed> {
-    let owner = Credentials {
-        uid,
-        gid,
-        groups: vec![Gid::from_raw_unchecked(also_in)],
-        capabilities: CapabilitySet::empty(),
-    };
+    let groups = vec![Gid::from_raw_unchecked(also_in)];
+    let owner = Credentials { uid, gid, groups, capabilities: CapabilitySet::empty() };
     let has_rights = OWN.credentials.capabilities.contains(CapabilitySet::DAC_OVERRIDE);
     assume(Some(&owner).filter(|_| OWN.can_switch && !has_rights))
 }
@@ -207,20 +189,14 @@ fn assume(acting: Option<&Credentials>) -> Result<Assumed> {
     };
     IS_SWITCHED.set(true);
     let assumed = Assumed(true, PhantomData);
-    let failed = |error| {
-        Error::new(
-            libc::EPERM,
-            format!(
-                "the daemon cannot act as user {}: {error}; see its user namespace and seccomp profile",
-                acting.uid
-            ),
-        )
-    };
+    let (uid, remedy) = (acting.uid, "see its user namespace and seccomp profile");
+    let failed =
+        |error| Error::new(libc::EPERM, format!("the daemon cannot act as user {uid}: {error}; {remedy}"));
     acting.apply().map(|()| assumed).map_err(failed)
 }
 
-/// Root's rights over files are its capabilities, so root alone keeps those that it has itself. Those
-/// of another user namespace mean nothing in ours.
+/// The effective capabilities of a caller that is root, since root's rights over files come from them. Other
+/// users get none, and neither does root of another user namespace.
 fn root_capabilities(peer: Peer) -> Option<CapabilitySet> {
     let user_namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/user")).ok();
     if peer.uid != 0 || user_namespace(&peer.pid.to_string()) != user_namespace("self") {
@@ -228,7 +204,7 @@ fn root_capabilities(peer: Peer) -> Option<CapabilitySet> {
     }
     let status = fs::read_to_string(format!("/proc/{}/status", peer.pid)).ok()?;
     let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
-    // The number may have passed to another process since it connected.
+    // The pid may have been reused by another process since the caller connected.
     field("Uid:")?.split_whitespace().nth(1).filter(|&effective| effective == "0")?;
     u64::from_str_radix(field("CapEff:")?.trim(), 16).ok().map(CapabilitySet::from_bits_retain)
 }
@@ -250,7 +226,7 @@ impl Credentials {
     }
 }
 
-/// Makes its thread the daemon again on drop.
+/// Restores the daemon's credentials on its thread when dropped.
 pub struct Assumed(bool, PhantomData<*const ()>);
 
 impl Drop for Assumed {

@@ -12,7 +12,7 @@ pub enum Resource {
     Connections,
     /// Attach and Watch streams, and side sockets that have yet to join one.
     Streams,
-    /// An estimate for open files, of handles and of transfers.
+    /// An estimate of the descriptors that handles and transfers hold open.
     Descriptors,
     Buffers,
     /// Host buffers, each of which is a mapping.
@@ -21,7 +21,7 @@ pub enum Resource {
     OpenFiles,
 }
 
-/// Counts by user, and for everyone under `None`.
+/// Counts each resource by user. The total of all users is kept under `None`.
 pub struct Ledger {
     limits: Limits,
     descriptors: u64,
@@ -29,7 +29,7 @@ pub struct Ledger {
     held: Mutex<HashMap<(Resource, Option<u32>), u64>>,
 }
 
-/// Something held, until this is dropped.
+/// An amount of a resource, which counts against its user until this is dropped.
 pub struct Charge {
     ledger: Arc<Ledger>,
     resource: Resource,
@@ -39,80 +39,56 @@ pub struct Charge {
 
 impl Ledger {
     pub fn new(limits: &Limits) -> Self {
-        // A process that is out of mappings cannot even allocate.
-        let kernel =
-            fs::read_to_string("/proc/sys/vm/max_map_count").ok().and_then(|text| text.trim().parse().ok());
-        Self {
-            limits: limits.clone(),
-            descriptors: descriptor_limit(),
-            mappings: kernel.unwrap_or(65530) / 2,
-            held: Mutex::default(),
-        }
+        // Clients get only half of the kernel's limit, since a process without free mappings cannot allocate.
+        let text = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
+        let mappings = text.trim().parse().unwrap_or(65530) / 2;
+        Self { limits: limits.clone(), descriptors: descriptor_limit(), mappings, held: Mutex::default() }
     }
 
     pub fn charge(self: &Arc<Self>, uid: u32, resource: Resource, amount: u64) -> Result<Charge> {
-        let limits = &self.limits;
-        let (per_user, in_all, errno, what, setting) = match resource {
-            Resource::Connections => (
-                limits.connections_per_user.into(),
-                limits.connections.into(),
-                libc::EUSERS,
-                "connections",
-                "limits.connections or connections_per_user",
-            ),
-            Resource::Streams => (
-                4 * u64::from(limits.connections_per_user),
-                4 * u64::from(limits.connections),
-                libc::EUSERS,
-                "streams",
-                "limits.connections_per_user",
-            ),
-            Resource::Descriptors => {
-                (self.descriptors / 2, u64::MAX, libc::EMFILE, "descriptors in the daemon", "its ulimit -n")
-            }
-            Resource::Buffers => {
-                (limits.buffers_per_user.into(), u64::MAX, libc::EMFILE, "buffers", "limits.buffers_per_user")
-            }
-            Resource::Mappings => (
-                self.mappings / 2,
-                self.mappings,
-                libc::EMFILE,
-                "host buffers",
-                "the sysctl vm.max_map_count",
-            ),
-            Resource::RegisteredBytes => (
-                limits.registered_bytes_per_user.0,
-                u64::MAX,
-                libc::EDQUOT,
-                "registered bytes",
-                "limits.registered_bytes_per_user",
-            ),
-            Resource::OpenFiles => (
-                limits.open_files_per_user.into(),
-                u64::MAX,
-                libc::EMFILE,
-                "open handles",
-                "limits.open_files_per_user",
-            ),
-        };
+        let (per_user, in_all) = self.limits_of(resource);
         let mut held = self.held.lock();
         for (holder, limit, who) in [(Some(uid), per_user, "a user"), (None, in_all, "all users together")] {
-            if held
-                .get(&(resource, holder))
-                .unwrap_or(&0)
-                .checked_add(amount)
-                .is_none_or(|total| total > limit)
-            {
-                return Err(Error::new(
-                    errno,
-                    format!("{who} may have at most {limit} {what}; give some back, or raise {setting}"),
-                ));
+            if amount > limit - held.get(&(resource, holder)).unwrap_or(&0) {
+                let (errno, what, setting) = resource.describe();
+                let message =
+                    format!("{who} may have at most {limit} {what}; release some, or raise {setting}");
+                return Err(Error::new(errno, message));
             }
         }
-        [Some(uid), None]
-            .into_iter()
-            .for_each(|holder| *held.entry((resource, holder)).or_default() += amount);
+        for holder in [Some(uid), None] {
+            *held.entry((resource, holder)).or_default() += amount;
+        }
         Ok(Charge { ledger: self.clone(), resource, uid, amount })
+    }
+
+    /// The limit for one user, and the limit for all users together.
+    fn limits_of(&self, resource: Resource) -> (u64, u64) {
+        let connections = (self.limits.connections_per_user.into(), self.limits.connections.into());
+        match resource {
+            Resource::Connections => connections,
+            Resource::Streams => (4 * connections.0, 4 * connections.1),
+            Resource::Descriptors => (self.descriptors / 2, u64::MAX),
+            Resource::Buffers => (self.limits.buffers_per_user.into(), u64::MAX),
+            Resource::Mappings => (self.mappings / 2, self.mappings),
+            Resource::RegisteredBytes => (self.limits.registered_bytes_per_user.0, u64::MAX),
+            Resource::OpenFiles => (self.limits.open_files_per_user.into(), u64::MAX),
+        }
+    }
+}
+
+impl Resource {
+    /// The errno for exceeding its limit, its name in the message, and the setting that raises the limit.
+    fn describe(self) -> (i32, &'static str, &'static str) {
+        match self {
+            Self::Connections => (libc::EUSERS, "connections", "limits.connections or connections_per_user"),
+            Self::Streams => (libc::EUSERS, "streams", "limits.connections_per_user"),
+            Self::Descriptors => (libc::EMFILE, "descriptors in the daemon", "its ulimit -n"),
+            Self::Buffers => (libc::EMFILE, "buffers", "limits.buffers_per_user"),
+            Self::Mappings => (libc::EMFILE, "host buffers", "the sysctl vm.max_map_count"),
+            Self::RegisteredBytes => (libc::EDQUOT, "registered bytes", "limits.registered_bytes_per_user"),
+            Self::OpenFiles => (libc::EMFILE, "open handles", "limits.open_files_per_user"),
+        }
     }
 }
 

@@ -14,7 +14,7 @@ pub enum Failure {
 /// What a drive did for a transfer.
 #[derive(Default)]
 pub struct Outcome {
-    /// The prefix done.
+    /// How many bytes were moved, counted from the start of the extents up to the first gap.
     pub bytes: u64,
     pub bounced: u64,
     /// Bytes that went through the page cache.
@@ -23,7 +23,7 @@ pub struct Outcome {
     pub first_issued: Option<Instant>,
     pub storage: Duration,
     pub copy: Duration,
-    /// Set after the drive is done, by whoever finishes the write mode.
+    /// The time that the sync or commit took. `dispatch` sets it after the drive is done.
     pub sync: Duration,
 }
 

@@ -25,7 +25,7 @@ pub struct Request {
     pub write: Option<WriteMode>,
     pub on_handle: bool,
     pub route: Route,
-    /// Whether its host buffers are the client's way to or from a GPU.
+    /// Whether the client itself copies between these host buffers and a GPU.
     pub is_copied_by_client: bool,
     pub tuning: Tuning,
     pub strict: bool,
@@ -79,7 +79,7 @@ pub struct Transfer {
     strict: bool,
     /// The highest file offset that it reaches.
     pub end: u64,
-    /// The extents are in the client's order up to here.
+    /// The extents are in the client's order for this many bytes, so a failure reports no more as done.
     pub longest_prefix: u64,
 }
 
@@ -96,20 +96,18 @@ impl Transfer {
         ticket.tracker.take_route(data_path.route());
         ticket.tracker.enter(Stage::Queued);
         let is_gds = matches!(data_path, DataPath::Gds(..));
-        // Writes go direct in whole pages only, so that no page is ever written both ways. cuFile is
-        // slower on less than a page.
-        let least = if request.write.is_some() || is_gds { rustix::param::page_size() as u64 } else { 1 };
+        // Only whole pages are written with direct I/O, so that no page is written both directly and through
+        // the page cache. cuFile gets whole pages too, because it is slower on anything smaller.
+        let granule = if request.write.is_some() || is_gds { rustix::param::page_size() as u64 } else { 1 };
+        let alignment = file.alignment.filter(|_| !request.cached);
         let rules = Rules {
             write: request.write.is_some(),
             host_memory: data_path.copier().is_none(),
-            direct: file
-                .alignment
-                .filter(|_| !request.cached)
-                .map(|it| Alignment { file: it.file.max(least), ..it }),
+            direct: alignment.map(|it| Alignment { file: it.file.max(granule), ..it }),
             block: if request.tuning.block_size == 0 { SLOT } else { request.tuning.block_size.into() },
         };
         let (chunks, size) = match request.tuning.queue_depth {
-            // cuFile's calls stay busy while other slots are being copied.
+            // A larger window keeps cuFile's calls busy while other bounce buffers are being copied.
             0 => (128, Some(if is_gds { 1.5 } else { 1.0 })),
             chunks => (chunks, None),
         };
@@ -119,10 +117,8 @@ impl Transfer {
             notes.fall_back("no_io_uring", why);
         }
         if rules.direct.is_none() && !request.cached {
-            notes.fall_back(
-                "no_direct_io",
-                "the file's filesystem or descriptor has no O_DIRECT, so the page cache is used",
-            );
+            let why = "the file's filesystem or descriptor has no O_DIRECT, so the page cache is used";
+            notes.fall_back("no_direct_io", why);
         } else if request.extents.iter().any(|&extent| rules.is_misaligned(extent)) {
             let remedy = "give the address and the file offset the same remainder modulo 4096";
             notes
@@ -132,7 +128,7 @@ impl Transfer {
         let end = request.extents.iter().map(Extent::file_end).max().unwrap_or(0);
         let grows_file = rules.write && !file.unpublished && end > file.known_size();
         let longest_prefix =
-            if grows_file { put_file_end_last(&mut request.extents, least) } else { u64::MAX };
+            if grows_file { put_file_end_last(&mut request.extents, granule) } else { u64::MAX };
         Box::new(Self {
             engine: if is_gds { proto::Engine::Cufile } else { engine.engine },
             len: request.extents.iter().map(|extent| extent.len).sum(),
@@ -156,7 +152,7 @@ impl Transfer {
         })
     }
 
-    /// Whether direct I/O can go on after so many bytes of a chunk.
+    /// Whether direct I/O can resume after a short read or write of this many bytes.
     pub fn is_aligned(&self, bytes: u64) -> bool {
         self.rules.direct.is_none_or(|it| bytes.is_multiple_of(it.file))
     }
@@ -165,7 +161,7 @@ impl Transfer {
         matches!(self.write, Some(WriteMode::Sync | WriteMode::Atomic))
     }
 
-    /// Checked last, when every fallback is known and no byte has moved.
+    /// The last check before any byte moves, when every fallback is known.
     pub fn may_start(&self) -> Result<()> {
         match self.notes.fallbacks.first() {
             _ if self.ticket.is_cancelled() => Err(cancelled()),
@@ -177,7 +173,7 @@ impl Transfer {
         }
     }
 
-    /// Ends the transfer. `close` is given its share of the file, before the total time is taken.
+    /// Ends the transfer. `close` gets the transfer's reference to the file, and counts toward the total time.
     pub fn into_completion(
         mut self: Box<Self>,
         outcome: &Outcome,
@@ -210,7 +206,7 @@ impl Transfer {
             timing: None,
             copied_by: copied_by.into(),
         };
-        // By the completion, a written file is closed and a failed temporary is gone.
+        // Before the client sees the completion, a written file must be closed and a failed temporary removed.
         drop(data_path);
         close(file);
         completion.timing = Some(ticket.timing(outcome));

@@ -21,7 +21,7 @@ pub trait Listener: Send + Sync {
     fn update(&self, id: u64, update: Update);
 }
 
-/// The right and the duty to complete one transfer. Completing consumes it, so that happens once.
+/// Whoever holds a transfer's ticket must complete it. Completing consumes the ticket, so it happens once.
 pub struct Ticket {
     id: u64,
     listener: Arc<dyn Listener>,
@@ -35,10 +35,9 @@ impl Ticket {
         Self { id, listener, received: tracker.received, tracker, received_at: SystemTime::now() }
     }
 
-    /// For a read in this ticket's ring, which is cancelled with the ring and never completes by itself.
+    /// A ticket for one read in this ticket's ring. It is cancelled with the ring, and is never completed.
     pub fn child(&self) -> Self {
-        let (listener, tracker, received) = (self.listener.clone(), self.tracker.clone(), Instant::now());
-        Self { id: self.id, listener, tracker, received, received_at: SystemTime::now() }
+        Self { received: Instant::now(), ..Self::new(self.id, self.listener.clone(), self.tracker.clone()) }
     }
 
     pub fn ring_completed(&self, completions: Vec<Completion>) {

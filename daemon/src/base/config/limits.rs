@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::values::Size;
 
 /// The `[limits]` table.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Limits {
     pub connections: u32,
@@ -36,14 +36,8 @@ impl Default for Limits {
 
 impl Limits {
     pub fn check(&self) -> Result<(), String> {
-        let counts = [
-            self.connections,
-            self.connections_per_user,
-            self.buffers_per_user,
-            self.open_files_per_user,
-            self.segments,
-        ];
-        if counts.contains(&0) {
+        let per_user = [self.connections_per_user, self.buffers_per_user, self.open_files_per_user];
+        if per_user.contains(&0) || self.connections == 0 || self.segments == 0 {
             Err("a limit of 0 would refuse everything; leave it out for the default".into())
         } else if !(64..=1 << 24).contains(&self.credits) {
             Err("limits.credits must be from 64 to 16777216".into())
@@ -54,24 +48,19 @@ impl Limits {
         }
     }
 
-    /// The limits as clients are told them. The largest transfer must fit the credits, and a message
-    /// that a client has already filled to a sixteenth.
+    /// The limits that clients are told. `segments` is lowered until the largest transfer fits both in the
+    /// credits and in a message of which the client has already filled a sixteenth.
     pub fn for_clients(&self) -> proto::Limits {
         const LARGEST_SEGMENT: u32 = 48;
         let message_bytes = self.message_bytes.0 as u32;
-        // With few descriptors, clients had better wait than be refused.
+        // Under a low descriptor limit, fewer credits make clients wait instead of failing with EMFILE.
         let credits = u64::from(self.credits).min(descriptor_limit().max(64)) as u32;
         let segments = self
             .segments
             .min((credits - 16) * 64)
             .min((message_bytes - message_bytes / 16 - 8192) / LARGEST_SEGMENT);
-        proto::Limits {
-            credits,
-            segments,
-            buffers: self.buffers_per_user,
-            handles: self.open_files_per_user,
-            message_bytes,
-        }
+        let (buffers, handles) = (self.buffers_per_user, self.open_files_per_user);
+        proto::Limits { credits, segments, buffers, handles, message_bytes }
     }
 }
 

@@ -21,7 +21,7 @@ use values::{Group, Size, SocketMode};
 use super::error::StartError;
 
 /// What the daemon serves, and how.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 #[non_exhaustive]
 pub struct Config {
@@ -52,12 +52,12 @@ pub struct Config {
     pub(crate) scheduler: QueueTimes,
 }
 
-/// How much of a drive's time one party may have queued while others want the drive.
-#[derive(Debug, Clone, Copy, Deserialize)]
+/// How much I/O, measured in the drive's time, one job may have queued while others are waiting for the drive.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct QueueTimes {
     pub queue_time_us: u32,
-    /// For network and FUSE mounts, where even an idle one takes milliseconds.
+    /// For network and FUSE mounts, where a request takes milliseconds even without load.
     pub network_queue_time_us: u32,
 }
 
@@ -118,11 +118,8 @@ impl Config {
     pub fn load(path: &Path) -> Result<Self, StartError> {
         let failed = |why: &dyn fmt::Display| {
             let lines: Vec<_> = why.to_string().lines().map(|line| printable(line).to_string()).collect();
-            StartError::Config(format!(
-                "cannot use the configuration {}: {}",
-                printable(path),
-                lines.join("\n")
-            ))
+            let (path, why) = (printable(path), lines.join("\n"));
+            StartError::Config(format!("cannot use the configuration {path}: {why}"))
         };
         let bytes = fs::read(path).map_err(|error| failed(&error))?;
         let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
@@ -137,17 +134,15 @@ impl Config {
             }
             folder.path = base.join(&folder.path);
         }
-        if let Some(socket) =
-            config.socket.as_mut().filter(|socket| gpuferry_os::socket::abstract_name(socket).is_none())
+        let socket = config.socket.as_mut().filter(|it| gpuferry_os::socket::abstract_name(it).is_none());
+        for path in socket.into_iter().chain(&mut config.profile_directory).chain(&mut config.peer_directory)
         {
-            *socket = base.join(&socket);
+            *path = base.join(&path);
         }
-        config.profile_directory = config.profile_directory.map(|directory| base.join(directory));
-        config.peer_directory = config.peer_directory.map(|directory| base.join(directory));
         Ok(config)
     }
 
-    /// Where this daemon meets the others that use its drives.
+    /// The directory through which this daemon coordinates with others that use the same drives.
     pub(crate) fn peer_directory(&self) -> Option<PathBuf> {
         let usual = Path::new(gpuferry_os::socket::RUN_DIRECTORY);
         let is_usual = self.socket_path().parent() == Some(usual);
@@ -164,7 +159,7 @@ impl Config {
     }
 }
 
-/// serde's message for an unknown key quotes it, and then every key known in that place.
+/// Adds the nearest known key to an error about an unknown one. serde's message quotes all the candidates.
 fn with_suggestion(error: &toml::de::Error) -> String {
     let suggest = || {
         let (key, known) = error.message().strip_prefix("unknown field `")?.rsplit_once("`, expected")?;
@@ -193,10 +188,8 @@ impl FolderConfig {
             Some((&rest[..colon], Some(str::from_utf8(&rest[colon + 1..]).ok()?.parse().ok()?)))
         });
         let (path, device) = with_device.unwrap_or((rest, None));
-        Ok((
-            name,
-            Self { path: OsStr::from_bytes(path).into(), device, read_only: false, bytes_per_second: None },
-        ))
+        let path = OsStr::from_bytes(path).into();
+        Ok((name, Self { path, device, read_only: false, bytes_per_second: None }))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The kinds of value that settings have, and how each is parsed.
+//! The types of the settings' values, and how each is parsed.
 
 use std::str::FromStr;
 
@@ -11,12 +11,12 @@ use serde::Deserialize;
 pub(crate) struct Size(pub u64);
 
 /// A group, by name or number.
-#[derive(Debug, Clone, Copy, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(try_from = "toml::Value")]
 pub(crate) struct Group(pub u32);
 
 /// Permission bits as octal text. A number is refused, since 660 would be decimal.
-#[derive(Debug, Clone, Copy, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(try_from = "toml::Value")]
 pub(crate) struct SocketMode(pub u32);
 
@@ -29,10 +29,8 @@ impl TryFrom<toml::Value> for Size {
     type Error = String;
 
     fn try_from(value: toml::Value) -> Result<Self, String> {
-        Some(gpuferry_os::size::parse(&text_of(&value))?)
-            .filter(|&bytes| bytes > 0)
-            .map(Self)
-            .ok_or("0 would allow nothing; leave it out instead".into())
+        let bytes = gpuferry_os::size::parse(&text_of(&value))?;
+        if bytes > 0 { Ok(Self(bytes)) } else { Err("0 would allow nothing; leave it out instead".into()) }
     }
 }
 
@@ -74,7 +72,7 @@ pub enum Device {
 pub enum EngineChoice {
     /// io_uring, or threads where that is blocked.
     Auto,
-    /// io_uring or nothing.
+    /// io_uring. The daemon does not start without it.
     IoUring,
     /// `pread` and `pwrite` on threads.
     Threads,

@@ -45,17 +45,9 @@ impl Replacement {
         let (old, old_acl) = examine_old(&directory, &name)?.unzip();
         sweep::sweep_now_and_then(directory.as_fd(), caller.peer.uid);
         let (temporary, file) = create_locked(&directory)?;
-        let this = Self {
-            caller,
-            directory,
-            name,
-            temporary: Some(temporary),
-            file,
-            old,
-            old_acl: old_acl.flatten(),
-            new_mode,
-        };
-        // Writes that extend a file go one at a time on ext4; into allocated space they run in parallel.
+        let (temporary, old_acl) = (Some(temporary), old_acl.flatten());
+        let this = Self { caller, directory, name, temporary, file, old, old_acl, new_mode };
+        // ext4 serialises writes that extend a file, and runs writes into allocated space in parallel.
         if expected_size > 0 {
             match fs::fallocate(&this.file, FallocateFlags::empty(), 0, expected_size) {
                 Err(error @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) => return Err(error.into()),
@@ -72,7 +64,7 @@ impl Replacement {
         }
         let mut mode = self.new_mode;
         if let Some(old) = &self.old {
-            // Like any program, we keep the owner and group only as far as we may.
+            // The old owner and group are kept only as far as the caller has the right to set them.
             let (owner, group) = (Uid::from_raw(old.st_uid), Gid::from_raw(old.st_gid));
             let same_owners = fs::fchown(&self.file, Some(owner), Some(group)).is_ok();
             if !same_owners {
@@ -106,13 +98,13 @@ impl Drop for Replacement {
         if let Some(temporary) = &self.temporary
             && let Ok(_as_caller) = self.caller.assume()
         {
-            // If this fails, a sweep takes it.
+            // If this fails, a later sweep removes the file.
             let _ = fs::unlinkat(&self.directory, temporary, AtFlags::empty());
         }
     }
 }
 
-/// The old file's state and ACL. One that the caller could not overwrite is not replaced either.
+/// The old file's state and ACL. Fails if the caller may not write to it, although a rename would succeed.
 fn examine_old(directory: &OwnedFd, name: &[u8]) -> io::Result<Option<(Stat, Option<Vec<u8>>)>> {
     let stat = match fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW) {
         Err(Errno::NOENT) => return Ok(None),
@@ -120,13 +112,12 @@ fn examine_old(directory: &OwnedFd, name: &[u8]) -> io::Result<Option<(Stat, Opt
     };
     require_regular(FileType::from_raw_mode(stat.st_mode))?;
     fs::accessat(directory, name, fs::Access::WRITE_OK, AtFlags::EACCESS)?;
-    let acl = fs::openat(directory, name, OFlags::RDONLY | OFlags::NOFOLLOW | CAUTIOUS, Mode::empty())
-        .ok()
-        .and_then(|old| {
-            let mut acl = vec![0; fs::fgetxattr(&old, ACL, &mut [0u8; 0]).ok()?];
-            fs::fgetxattr(&old, ACL, &mut acl[..]).ok().map(|len| acl[..len].to_vec())
-        });
-    Ok(Some((stat, acl)))
+    let old = fs::openat(directory, name, OFlags::RDONLY | OFlags::NOFOLLOW | CAUTIOUS, Mode::empty());
+    let read_acl = |old: OwnedFd| {
+        let mut acl = vec![0; fs::fgetxattr(&old, ACL, &mut [0u8; 0]).ok()?];
+        fs::fgetxattr(&old, ACL, &mut acl[..]).ok().map(|len| acl[..len].to_vec())
+    };
+    Ok(Some((stat, old.ok().and_then(read_acl))))
 }
 
 fn create_locked(directory: &OwnedFd) -> io::Result<(String, OwnedFd)> {
@@ -134,7 +125,8 @@ fn create_locked(directory: &OwnedFd) -> io::Result<(String, OwnedFd)> {
         let name = temporary_name(sweep::this_boot(), rand::random());
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let file = fs::openat(directory, &name, flags, Mode::RUSR | Mode::WUSR)?;
-        // A sweep may have got to it before the lock. Where locks do not work, sweeps take nothing.
+        // A sweep may lock or remove the file before it is locked here. Other lock errors are harmless,
+        // because a sweep removes nothing on a filesystem without locks.
         let contested = fs::flock(&file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK);
         if !contested && fs::statat(directory, &name, AtFlags::SYMLINK_NOFOLLOW).is_ok() {
             return Ok((name, file));
@@ -146,7 +138,7 @@ fn create_locked(directory: &OwnedFd) -> io::Result<(String, OwnedFd)> {
 /// Makes the names in a directory durable. `file` is any file in it.
 pub fn sync_directory(directory: BorrowedFd<'_>, file: BorrowedFd<'_>) -> rustix::io::Result<()> {
     match fs::openat(directory, ".", OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) {
-        // Some network filesystems have no such call: their names are durable once they are made.
+        // Some network filesystems refuse to fsync a directory, because their names are durable at once.
         Ok(readable) => {
             fs::fsync(readable).or_else(|error| if error == Errno::INVAL { Ok(()) } else { Err(error) })
         }

@@ -12,18 +12,13 @@ use rustix::{
 
 use super::walk;
 
-/// gVisor and Linux before 5.6 lack the call, and older seccomp profiles refuse it.
+/// gVisor and Linux before 5.6 lack openat2, and older seccomp profiles refuse it.
 static HAS_OPENAT2: LazyLock<bool> = LazyLock::new(|| {
-    match rustix::fs::openat2(CWD, "/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::empty())
-    {
-        Err(error @ (Errno::NOSYS | Errno::PERM)) => {
-            tracing::info!(
-                "openat2 is not available ({error}), so paths are resolved one component at a time"
-            );
-            false
-        }
-        _ => true,
-    }
+    let probe =
+        rustix::fs::openat2(CWD, "/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::empty());
+    let Err(error @ (Errno::NOSYS | Errno::PERM)) = probe else { return true };
+    tracing::info!("openat2 is not available ({error}), so paths are resolved one component at a time");
+    false
 });
 
 /// Opens a path. One that would leave `root`, in whatever way, gives `EXDEV`.
@@ -33,7 +28,7 @@ pub fn open(root: BorrowedFd<'_>, path: &[u8], flags: OFlags, mode: Mode) -> Res
         return walk::open(root, path, flags, mode);
     }
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
-    // A rename anywhere on the host can make the kernel unsure of a `..`, and ask for another try.
+    // openat2 fails with EAGAIN if a rename anywhere on the host races with its resolving of a `..`.
     let mut tries = (0..64).map(|_| rustix::fs::openat2(root, path, flags | OFlags::CLOEXEC, mode, resolve));
     tries.find(|result| !matches!(result, Err(Errno::AGAIN | Errno::INTR))).unwrap_or(Err(Errno::AGAIN))
 }

@@ -51,21 +51,21 @@ pub type File = Deferred<OpenFile>;
 
 pub struct OpenFile {
     pub label: Arc<Label>,
-    /// Whoever opened it, and as whom everything is done to it.
+    /// The caller that opened the file. Every call on the file is made with its credentials.
     pub caller: Arc<Caller>,
-    /// That of the folder that it was named in.
+    /// The rate limit of the folder through which the file was opened.
     pub limit: Option<RateLimit>,
     pub state: FileState,
     pub readable: bool,
     pub writable: bool,
     /// Whether this is an atomic write's file, which nobody sees before the commit.
     pub unpublished: bool,
-    /// What direct I/O demands, or `None` if there is none.
+    /// The alignment that direct I/O requires, or `None` if the file has no direct I/O.
     pub alignment: Option<Alignment>,
     cufile: OnceLock<Result<Arc<cufile::File>>>,
-    /// Direct where there is direct I/O.
+    /// Opened with O_DIRECT if the file supports that.
     main: OwnedFd,
-    /// For the partial pages of writes and for cached reads, where `main` is direct.
+    /// If `main` has O_DIRECT, a descriptor without it, for cached reads and the partial pages of writes.
     buffered: Option<OwnedFd>,
     written_end: AtomicU64,
     durability: Mutex<Durability>,
@@ -73,10 +73,10 @@ pub struct OpenFile {
 
 #[derive(Default)]
 struct Durability {
-    /// Holds a name that may not be durable yet.
+    /// The file's directory, until it has been synced to make the file's name durable.
     directory: Option<OwnedFd>,
     replacement: Option<Replacement>,
-    /// After a failed fsync the kernel drops the pages, and a second one would succeed.
+    /// The first fsync error. The kernel drops the dirty pages then, so a second fsync would falsely succeed.
     failed: Option<Error>,
 }
 
@@ -95,7 +95,7 @@ impl OpenFile {
         self.buffered.is_some() || self.alignment.is_none()
     }
 
-    /// The file's length as far as this open knows.
+    /// The file's length when it was opened, extended by the writes made through this open.
     pub fn known_size(&self) -> u64 {
         self.state.size.max(self.written_end.load(Ordering::Relaxed))
     }
@@ -104,7 +104,7 @@ impl OpenFile {
         self.written_end.fetch_max(end, Ordering::Relaxed);
     }
 
-    /// Whether no block device is behind it, so that the page cache may not be all there is to see.
+    /// Whether the filesystem has no block device, so that other hosts may not see this host's page cache.
     pub fn may_be_remote(&self) -> bool {
         rustix::fs::major(self.state.filesystem) == 0
     }
@@ -117,7 +117,7 @@ impl OpenFile {
 
     pub fn cufile(&self, cufile: &CuFile) -> Result<Arc<cufile::File>> {
         let register = || {
-            // cuFile opens the file again.
+            // cuFile reopens the file, which must happen with the caller's rights.
             let _as_caller = self.caller.assume()?;
             let descriptor = self.main.try_clone().map_err(|error| self.error("open", error))?;
             cufile::File::new(cufile, descriptor).map(Arc::new).map_err(gpu_error)
@@ -125,15 +125,12 @@ impl OpenFile {
         self.cufile.get_or_init(register).clone()
     }
 
-    /// Sends cached writes to a network filesystem's server and reports its verdict, as closing does.
+    /// Sends cached writes to a network filesystem's server, by closing a duplicate of the descriptor. NFS and
+    /// FUSE flush on every close, and return the server's errors from it.
     pub fn push_to_server(&self) -> Result<()> {
         let _as_caller = self.caller.assume()?;
-        let copy = self
-            .buffered
-            .as_ref()
-            .unwrap_or(&self.main)
-            .try_clone()
-            .map_err(|error| self.error("write", error))?;
+        let buffered = self.buffered.as_ref().unwrap_or(&self.main);
+        let copy = buffered.try_clone().map_err(|error| self.error("write", error))?;
         // SAFETY: closes only the descriptor just made, whose ownership is given up here.
         match unsafe { libc::close(copy.into_raw_fd()) } {
             0 => Ok(()),
@@ -141,7 +138,7 @@ impl OpenFile {
         }
     }
 
-    /// Makes finished writes durable, and the file's name.
+    /// Makes the finished writes and the file's name durable.
     pub fn sync(&self) -> Result<()> {
         let _as_caller = self.caller.assume()?;
         self.sync_locked(&mut self.durability.lock())
@@ -149,18 +146,12 @@ impl OpenFile {
 
     fn sync_locked(&self, durability: &mut Durability) -> Result<()> {
         if durability.failed.is_none() {
-            let synced = rustix::fs::fsync(&self.main).and_then(|()| {
-                durability
-                    .directory
-                    .take()
-                    .map_or(Ok(()), |directory| sync_directory(directory.as_fd(), self.main.as_fd()))
-            });
-            durability.failed = synced.err().map(|error| {
-                Error::os(
-                    format!("cannot make {} durable, so its data may be lost; write it again", self.label),
-                    error,
-                )
-            });
+            let sync_name = |directory: OwnedFd| sync_directory(directory.as_fd(), self.main.as_fd());
+            let synced = rustix::fs::fsync(&self.main)
+                .and_then(|()| durability.directory.take().map_or(Ok(()), sync_name));
+            let doing =
+                || format!("cannot make {} durable, so its data may be lost; write it again", self.label);
+            durability.failed = synced.err().map(|error| Error::os(doing(), error));
         }
         durability.failed.clone().map_or(Ok(()), Err)
     }

@@ -31,7 +31,7 @@ pub enum Source {
 pub struct Purpose {
     /// `None` to read.
     pub write: Option<WriteMode>,
-    /// Whether any kind of transfer may follow.
+    /// Whether the file becomes a handle, on which any kind of transfer may follow.
     pub as_handle: bool,
     pub permissions: u32,
     pub expected_size: u64,
@@ -84,42 +84,30 @@ pub fn open(source: Source, label: Arc<Label>, purpose: Purpose, caller: Arc<Cal
     };
     let Opened { direct, buffered, durability } = opened.map_err(failed)?;
 
-    let examined = direct
-        .as_ref()
-        .or(buffered.as_ref())
-        .ok_or_else(|| failed(io::Error::other("no descriptor of a regular file was passed")))?;
+    let is_direct = direct.is_some();
+    let mut descriptors = direct.into_iter().chain(buffered);
+    let no_file = || failed(io::Error::other("no descriptor of a regular file was passed"));
+    let (mut main, mut buffered) = (descriptors.next().ok_or_else(no_file)?, descriptors.next());
     let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::DIOALIGN;
-    let stat = fs::statx(examined, "", AtFlags::EMPTY_PATH, wanted).map_err(|error| failed(error.into()))?;
-    let access = fs::fcntl_getfl(examined).map_err(|error| failed(error.into()))? & OFlags::ACCMODE;
-    let alignment = direct.as_ref().and_then(|_| alignment(&stat));
-    let (main, buffered) = match (direct, buffered) {
-        (Some(direct), buffered) if alignment.is_some() => (direct, buffered),
-        (_, Some(only)) | (Some(only), None) => (only, None),
-        (None, None) => unreachable!("one of them was examined"),
-    };
+    let stat = fs::statx(&main, "", AtFlags::EMPTY_PATH, wanted).map_err(|error| failed(error.into()))?;
+    let access = fs::fcntl_getfl(&main).map_err(|error| failed(error.into()))? & OFlags::ACCMODE;
+    let alignment = alignment(&stat).filter(|_| is_direct);
+    main = buffered.take_if(|_| alignment.is_none()).unwrap_or(main);
 
     let filesystem = fs::makedev(stat.stx_dev_major, stat.stx_dev_minor);
-    let state = match &durability.replacement {
-        Some(Replacement { old: Some(old), .. }) => FileState {
-            size: 0,
-            permissions: old.st_mode & 0o7777,
-            filesystem,
-            inode: old.st_ino,
-            birth_unix_ns: 0,
-        },
-        Some(_) => {
-            FileState { size: 0, permissions: purpose.permissions, filesystem, inode: 0, birth_unix_ns: 0 }
-        }
-        None => FileState {
-            size: stat.stx_size,
-            permissions: u32::from(stat.stx_mode) & 0o7777,
-            filesystem,
-            inode: stat.stx_ino,
-            birth_unix_ns: (stat.stx_btime.tv_sec as u64)
-                .wrapping_mul(1_000_000_000)
-                .wrapping_add(stat.stx_btime.tv_nsec.into()),
-        },
+    let birth = (stat.stx_btime.tv_sec as u64).wrapping_mul(1_000_000_000);
+    // An atomic write reports an empty file with the identity of the file that it will replace, if any.
+    let (size, mode, inode, birth_unix_ns) = match &durability.replacement {
+        Some(Replacement { old: Some(old), .. }) => (0, old.st_mode, old.st_ino, 0),
+        Some(_) => (0, purpose.permissions, 0, 0),
+        None => (
+            stat.stx_size,
+            stat.stx_mode.into(),
+            stat.stx_ino,
+            birth.wrapping_add(stat.stx_btime.tv_nsec.into()),
+        ),
     };
+    let state = FileState { size, permissions: mode & 0o7777, filesystem, inode, birth_unix_ns };
     drop(as_caller);
     Ok(OpenFile {
         label,
@@ -138,18 +126,17 @@ pub fn open(source: Source, label: Arc<Label>, purpose: Purpose, caller: Arc<Cal
     })
 }
 
-/// A filesystem that does not say is taken to need 4 KiB. Zero means that it has no direct I/O.
+/// The alignment for direct I/O. It is assumed to be 4 KiB if statx does not report it. A reported 0 means
+/// that the file has no direct I/O.
 fn alignment(stat: &fs::Statx) -> Option<Alignment> {
     let (file, memory) = match stat.stx_mask & StatxFlags::DIOALIGN.bits() {
         0 => (4096, 4096),
         _ => (u64::from(stat.stx_dio_offset_align), u64::from(stat.stx_dio_mem_align)),
     };
-    [file, memory]
-        .iter()
-        .all(|unit| unit.is_power_of_two() && *unit <= 64 << 10)
-        // NVMe claims to take almost any address, but many kernels also want each page's part of a
-        // registered buffer to be whole blocks.
-        .then_some(Alignment { file, memory: memory.max(file) })
+    let is_usable = [file, memory].iter().all(|unit| unit.is_power_of_two() && *unit <= 64 << 10);
+    // NVMe reports a memory alignment of a few bytes. But many kernels split an io_uring registered buffer at
+    // page boundaries and require each piece to be whole blocks, so memory needs the file's alignment too.
+    is_usable.then_some(Alignment { file, memory: memory.max(file) })
 }
 
 fn open_beneath(folder: &Folder, path: &[u8], purpose: Purpose, caller: &Arc<Caller>) -> io::Result<Opened> {
@@ -174,19 +161,15 @@ fn open_beneath(folder: &Folder, path: &[u8], purpose: Purpose, caller: &Arc<Cal
     if purpose.write.is_some_and(|mode| purpose.as_handle || mode == WriteMode::Sync) {
         opened.durability.directory = Some(beneath::locate(root, path)?.0);
     }
-    opened.sort(file)?;
+    opened.keep(file)?;
     Ok(opened)
 }
 
-fn adopt(
-    descriptors: Vec<OwnedFd>,
-    path: &[u8],
-    purpose: Purpose,
-    caller: &Arc<Caller>,
-) -> io::Result<Opened> {
+/// Checks the descriptors that a client has passed: up to two of the file, and one of its directory.
+fn adopt(passed: Vec<OwnedFd>, path: &[u8], purpose: Purpose, caller: &Arc<Caller>) -> io::Result<Opened> {
     let mut opened = Opened::default();
     let mut identity = None;
-    for descriptor in descriptors {
+    for descriptor in passed {
         let stat = fs::fstat(&descriptor)?;
         let kind = FileType::from_raw_mode(stat.st_mode);
         if kind.is_dir() && purpose.write.is_some() {
@@ -205,7 +188,7 @@ fn adopt(
         if *identity.get_or_insert((stat.st_dev, stat.st_ino)) != (stat.st_dev, stat.st_ino) {
             return Err(io::Error::other("the passed descriptors are of different files"));
         }
-        opened.sort(descriptor)?;
+        opened.keep(descriptor)?;
     }
     match purpose.write {
         Some(WriteMode::Atomic) => {
@@ -225,13 +208,8 @@ fn adopt(
 }
 
 fn replace(directory: OwnedFd, name: Vec<u8>, purpose: Purpose, caller: &Arc<Caller>) -> io::Result<Opened> {
-    let replacement = Replacement::begin(
-        caller.clone(),
-        directory,
-        name,
-        Mode::from_raw_mode(purpose.permissions),
-        purpose.expected_size,
-    )?;
+    let mode = Mode::from_raw_mode(purpose.permissions);
+    let replacement = Replacement::begin(caller.clone(), directory, name, mode, purpose.expected_size)?;
     Ok(Opened {
         direct: reopen(&replacement.file, true).ok(),
         buffered: Some(replacement.file.try_clone()?),
@@ -240,7 +218,8 @@ fn replace(directory: OwnedFd, name: Vec<u8>, purpose: Purpose, caller: &Arc<Cal
 }
 
 impl Opened {
-    fn sort(&mut self, descriptor: OwnedFd) -> io::Result<()> {
+    /// Stores a descriptor as the direct or the buffered one, according to its flags.
+    fn keep(&mut self, descriptor: OwnedFd) -> io::Result<()> {
         let direct = fs::fcntl_getfl(&descriptor)?.contains(OFlags::DIRECT);
         *(if direct { &mut self.direct } else { &mut self.buffered }) = Some(descriptor);
         Ok(())

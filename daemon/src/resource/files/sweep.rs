@@ -23,9 +23,9 @@ use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags};
 use crate::resource::identity;
 
 const INTERVAL: Duration = Duration::from_secs(600);
-/// Another host's lock may be invisible here, so its temporary must also have lain this long.
+/// Another host's lock may be invisible here, so its temporary is removed only once it is this old.
 const FOREIGN_AGE: Duration = Duration::from_secs(24 * 3600);
-/// The walk at start-up stops here, to spare a large shared filesystem.
+/// The walk at start-up stops after this many entries, to limit its load on a large shared filesystem.
 const MAX_ENTRIES: usize = 200_000;
 
 /// Identifies the running kernel, whose locks we can see.
@@ -38,7 +38,7 @@ pub fn this_boot() -> u64 {
     *BOOT
 }
 
-/// Sweeps a directory as the user that this thread acts for, unless they did that lately.
+/// Sweeps a directory as the user that this thread acts for, unless that was done within `INTERVAL`.
 pub fn sweep_now_and_then(directory: BorrowedFd<'_>, uid: u32) {
     static SWEPT: Mutex<BTreeMap<(u64, u64, u32), Instant>> = Mutex::new(BTreeMap::new());
     let Ok(stat) = fs::fstat(directory) else { return };
@@ -71,15 +71,11 @@ pub fn sweep_tree(root: &Path) {
         }
         thread::sleep(Duration::from_millis(milliseconds));
         temporaries.retain(|entry| {
-            let directory = entry.path().parent().and_then(|parent| File::open(parent).ok());
-            let as_owner = |directory: &File| {
-                let (file, parent) = (entry.metadata().ok()?, directory.metadata().ok()?);
-                identity::assume_owner(file.uid(), file.gid(), parent.gid()).ok()
-            };
-            directory.is_some_and(|directory| {
-                let _as_owner = as_owner(&directory);
-                sweep_one(directory.as_fd(), entry.file_name().as_bytes()) == Some(Found::Locked)
-            })
+            let Some(Ok(directory)) = entry.path().parent().map(File::open) else { return false };
+            let owners = entry.metadata().ok().zip(directory.metadata().ok());
+            let _as_owner =
+                owners.map(|(file, parent)| identity::assume_owner(file.uid(), file.gid(), parent.gid()));
+            sweep_one(directory.as_fd(), entry.file_name().as_bytes()) == Some(Found::Locked)
         });
     }
 }
@@ -90,12 +86,11 @@ enum Found {
     Removed,
 }
 
-/// `None` for anything that is not ours to remove.
+/// Removes one temporary unless it is locked. Returns `None` for a file that may not or cannot be removed.
 fn sweep_one(directory: BorrowedFd<'_>, name: &[u8]) -> Option<Found> {
     let boot = temporary_boot(name)?;
-    let file = File::from(
-        fs::openat(directory, name, OFlags::RDONLY | OFlags::NOFOLLOW | CAUTIOUS, Mode::empty()).ok()?,
-    );
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | CAUTIOUS;
+    let file = File::from(fs::openat(directory, name, flags, Mode::empty()).ok()?);
     let metadata = file.metadata().ok()?;
     let is_local = fs::major(metadata.dev()) != 0;
     let is_old = metadata.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > FOREIGN_AGE));

@@ -12,7 +12,7 @@ use rustix::{
     process::geteuid,
 };
 
-/// As in the kernel.
+/// The kernel's limit on symbolic links in one path.
 const MAX_LINKS: usize = 40;
 /// Each directory on the way holds a descriptor.
 const MAX_DEPTH: usize = 256;
@@ -60,7 +60,7 @@ fn push_names(ahead: &mut Vec<Vec<u8>>, path: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// A name that has become a link since it was examined fails here.
+/// Opens one component. O_NOFOLLOW makes this fail if it has become a link since it was examined.
 fn open_name(directory: BorrowedFd<'_>, name: &[u8], flags: OFlags, mode: Mode) -> Result<OwnedFd> {
     fs::openat(directory, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, mode)
 }

@@ -16,7 +16,7 @@ const CUFILE_DEADLINE: Duration = Duration::from_secs(20);
 /// A filesystem that has failed its trial is tried again after this long.
 const FAILURE_LIFETIME: Duration = Duration::from_secs(60);
 
-/// What one trial speaks for.
+/// The combination that one trial's result applies to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct GdsUse {
     pub gpu: Uuid,
@@ -26,9 +26,9 @@ pub struct GdsUse {
 
 #[derive(Default)]
 pub struct GdsVerdicts {
-    /// Whether it is real on this host. A failure stands until the daemon restarts.
+    /// Whether cuFile opened with real GPUDirect Storage. A failure stands until the daemon restarts.
     host: Mutex<Option<Result<()>>>,
-    /// Held while cuFile opens, so that a hang is waited for once.
+    /// Held while cuFile opens, so that only one thread waits out the deadline if it hangs.
     opening: Mutex<()>,
     trials: Mutex<HashMap<GdsUse, (Instant, Result<()>)>>,
 }
@@ -47,7 +47,7 @@ impl GdsVerdicts {
 
     pub fn record(&self, used: GdsUse, verdict: Result<()>) {
         let mut trials = self.trials.lock();
-        // Every container brings mounts of its own.
+        // Containers keep creating new filesystems, so the table needs a bound.
         if trials.len() >= 4096 {
             trials.clear();
         }

@@ -24,7 +24,7 @@ use refusals::Refusals;
 use super::release::OnRelease;
 use crate::base::{Deferred, FATAL_GPU_ERROR, Result, Workers, gpu_error};
 
-/// A GPU stays open this long after its last use, for the next command of a script.
+/// A GPU stays open this long after its last use, so that a script's next command finds its context.
 pub const LINGER: Duration = Duration::from_secs(1);
 
 type OnOpen = Box<dyn Fn(&OpenGpu) -> Result<()> + Send + Sync>;
@@ -40,11 +40,11 @@ pub struct Gpus {
     pub gds: Arc<GdsVerdicts>,
 }
 
-/// A GPU in use, closed on its own threads when its last user lets go.
+/// A GPU in use, closed on its own threads when its last user drops it.
 pub type Gpu = Deferred<OpenGpu>;
 
 pub struct OpenGpu {
-    /// Differs each time that a GPU is opened.
+    /// A unique id of this opening of the GPU.
     pub serial: u64,
     /// Its UUID as text.
     pub name: Arc<str>,
@@ -67,10 +67,8 @@ impl Gpus {
     /// Fails if the operator has forbidden contexts.
     pub fn check_allowed(&self) -> Result<()> {
         if self.policy == GpuContext::Never {
-            return Err(Error::new(
-                libc::EOPNOTSUPP,
-                "its gpu_context is set to never; set that to first_use for the staged and gds routes",
-            ));
+            let why = "its gpu_context is set to never; set that to first_use for the staged and gds routes";
+            return Err(Error::new(libc::EOPNOTSUPP, why));
         }
         Ok(())
     }
@@ -138,7 +136,7 @@ impl Gpus {
                 format!("the driver refuses the import, as it may between users or containers ({error})");
             if self.refusals.add(importer, &error, Instant::now()) {
                 tracing::info!(gpu = %uuid, "{error}");
-                // The job's next import then needs no second context.
+                // The GPU stays open for a moment, so that the job's retry needs no new context.
                 gpu.workers.clone().spawn(move || drop((thread::sleep(LINGER), gpu)));
             }
         }
@@ -147,8 +145,9 @@ impl Gpus {
 
     /// Opens the GPUs of a NUMA node, or else all, with cuFile, and keeps them open. This blocks.
     pub fn keep_open(&self, node: Option<u32>) -> gpuferry_gpu::Result<()> {
+        let host = Topology::of_host();
         let is_local = |gpu: &gpuferry_gpu::Gpu| {
-            let own = gpu.pci_address().ok().and_then(|address| Topology::of_host().pci_node(&address));
+            let own = gpu.pci_address().ok().and_then(|address| host.pci_node(&address));
             node.zip(own).is_none_or(|(node, own)| node == own)
         };
         for device in gpuferry_gpu::Gpu::all()?.into_iter().filter(is_local) {

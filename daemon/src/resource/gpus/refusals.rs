@@ -9,7 +9,7 @@ use gpuferry_gpu::{Sharing, Uuid};
 use gpuferry_proto::Error;
 use parking_lot::Mutex;
 
-/// One refusal may be due to one bad handle. So many in a row are taken to be due to the job.
+/// One refusal may be caused by one bad handle. After this many in a row, the job itself is blamed.
 const CONCLUSIVE: u32 = 2;
 
 /// How long a job's refusals count. An operator may change the host meanwhile.
