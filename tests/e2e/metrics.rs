@@ -18,7 +18,7 @@ fn tool(name: &str) -> Option<PathBuf> {
     Some(Path::new(&env::var_os("GPUFERRY_TEST_PROMETHEUS")?).join(name)).filter(|path| path.exists())
 }
 
-/// The body of a successful answer.
+/// The body of the response, if its status is 200.
 fn get(address: &str, path: &str) -> Option<String> {
     let (mut stream, mut answer) = (TcpStream::connect(address).ok()?, String::new());
     write!(stream, "GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").ok()?;
@@ -41,7 +41,7 @@ fn used_daemon() -> (Daemon, String) {
 #[test]
 fn metrics_count_what_happened_and_hold_no_users_text() {
     let (daemon, address) = used_daemon();
-    // One that never asks holds up no other.
+    // A connection that never sends a request must not delay other scrapes.
     let _idle = TcpStream::connect(&address).unwrap();
     let text = get(&address, "/metrics").unwrap();
     let value = |parts: &[&str]| -> f64 {
@@ -61,6 +61,8 @@ fn metrics_count_what_happened_and_hold_no_users_text() {
     assert_eq!(value(&["gpuferry_fallbacks_total", "misaligned"]), 1.0);
     assert_eq!(value(&["gpuferry_stage_seconds_count", "copy"]), 1.0);
     assert_eq!((value(&["gpuferry_queue_chunks"]), value(&["gpuferry_pool_used_bytes", "host"])), (0.0, 0.0));
+    // Prometheus's text format, unlike OpenMetrics, declares a counter with its suffix and has no end marker.
+    assert!(text.contains("# TYPE gpuferry_transfers_total counter\n") && !text.contains("# EOF"));
     assert!(address.starts_with("127.0.0.1:") && !text.contains("secret") && get(&address, "/").is_none());
 
     let serve = |address: &str| daemon.command(&format!("serve --socket unused.sock --metrics {address}"));

@@ -1,13 +1,9 @@
 //! The daemon's errors.
 
-use std::sync::OnceLock;
+use tokio::sync::SetOnce;
 
-use tokio::sync::Notify;
-
-/// The error after which CUDA cannot work again in this process.
-pub static FATAL_GPU_ERROR: OnceLock<String> = OnceLock::new();
-/// Notified when that error is set, so that the daemon stops.
-pub static GPU_FAILED: Notify = Notify::const_new();
+/// The error after which CUDA cannot work again in this process. The daemon stops when it is set.
+pub static FATAL_GPU_ERROR: SetOnce<String> = SetOnce::const_new();
 
 /// Every failure that a client sees has an errno and a message.
 pub type Result<T, E = gpuferry_proto::Error> = std::result::Result<T, E>;
@@ -24,12 +20,11 @@ pub enum StartError {
     Host(String),
 }
 
-/// Every CUDA failure passes through here, so this is where one that cannot be recovered from is seen.
+/// Converts a CUDA error. Every one passes through here, so this also stops the daemon after a fatal one.
 pub fn gpu_error(error: gpuferry_gpu::Error) -> gpuferry_proto::Error {
     let mut message = error.to_string();
     if error.is_sticky() {
-        FATAL_GPU_ERROR.get_or_init(|| message.clone());
-        GPU_FAILED.notify_one();
+        let _ = FATAL_GPU_ERROR.set(message.clone());
         message += "; CUDA is unusable until the daemon has restarted";
     }
     gpuferry_proto::Error::new(error.errno(), message)

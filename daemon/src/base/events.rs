@@ -1,4 +1,4 @@
-//! What becomes of completions besides their client: counters, metrics, and the Watch stream.
+//! Daemon-wide accounting of work: the statistics, the metrics, and the Watch streams.
 
 use std::{
     collections::BTreeMap,
@@ -21,11 +21,10 @@ const WATCH_BACKLOG: usize = 4096;
 
 pub struct Events {
     started: Instant,
-    pub clients: AtomicU64,
-    pub in_flight: AtomicU64,
-    /// Those, and the commands on handles.
+    in_flight: AtomicU64,
+    /// The number of unfinished operations of any kind. `in_flight` counts only the transfers among them.
     pub unfinished: AtomicU64,
-    /// Notified when `unfinished` leaves zero.
+    /// Notified when `unfinished` rises from zero.
     pub has_work: Notify,
     pub metrics: Option<Metrics>,
     traffic: Mutex<BTreeMap<(i32, Direction), Traffic>>,
@@ -33,39 +32,33 @@ pub struct Events {
 }
 
 struct Watcher {
-    /// Whose transfers it may see; `None` for everyone's.
+    /// The user whose transfers it may see, or `None` for all users.
     uid: Option<u32>,
     filter: WatchRequest,
     events: mpsc::Sender<WatchResponse>,
-    /// Events dropped since the watcher last took one. They are dropped only while others wait for it.
+    /// How many events were dropped because the channel was full. The next event delivered reports it.
     missed: Arc<AtomicU64>,
 }
 
 impl Events {
     pub fn new(metrics: Option<Metrics>) -> Self {
-        Self {
-            started: Instant::now(),
-            clients: 0.into(),
-            in_flight: 0.into(),
-            unfinished: 0.into(),
-            has_work: Notify::new(),
-            metrics,
-            traffic: Mutex::default(),
-            watchers: Mutex::default(),
-        }
+        let (in_flight, unfinished, has_work, traffic, watchers) = Default::default();
+        Self { started: Instant::now(), in_flight, unfinished, has_work, metrics, traffic, watchers }
     }
 
-    pub fn work_began(&self) {
+    pub fn work_began(&self, is_transfer: bool) {
+        self.in_flight.fetch_add(is_transfer.into(), Ordering::Relaxed);
         if self.unfinished.fetch_add(1, Ordering::Relaxed) == 0 {
             self.has_work.notify_one();
         }
     }
 
-    pub fn work_ended(&self) {
+    pub fn work_ended(&self, is_transfer: bool) {
+        self.in_flight.fetch_sub(is_transfer.into(), Ordering::Relaxed);
         self.unfinished.fetch_sub(1, Ordering::Relaxed);
     }
 
-    /// Counts a completion. `describe` is called only if somebody is watching.
+    /// Counts a completion. `describe` is called only if a watcher may see it.
     pub fn record(
         &self,
         uid: u32,
@@ -111,6 +104,7 @@ impl Events {
         let mut watchers = self.watchers.lock();
         watchers.retain(|watcher| !watcher.events.is_closed());
         watchers.push(Watcher { uid, filter, events, missed: missed.clone() });
+        // After an idle spell, waiting `gather` lets several events share one wakeup of the client.
         let next = move |mut receiver: mpsc::Receiver<WatchResponse>| async move {
             let was_idle = receiver.is_empty();
             let event = receiver.recv().await?;
@@ -128,14 +122,14 @@ impl Events {
         self.watchers.lock().clear();
     }
 
+    /// Leaves `clients` and `drives` for the caller to fill in.
     pub fn stats(&self) -> StatsResponse {
         StatsResponse {
             uptime_ns: self.started.elapsed().as_nanos() as u64,
             cpu_ns: gpuferry_os::cpu_time().as_nanos() as u64,
-            clients: self.clients.load(Ordering::Relaxed),
             transfers_in_flight: self.in_flight.load(Ordering::Relaxed),
             traffic: self.traffic.lock().values().copied().collect(),
-            drives: Vec::new(),
+            ..StatsResponse::default()
         }
     }
 }

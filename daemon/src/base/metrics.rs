@@ -1,14 +1,14 @@
-//! Prometheus metrics. No label holds a user's text, and each has few values.
+//! Prometheus metrics. No label contains text from a user, and each label has few values.
 
 use std::{
     collections::{BTreeMap, HashSet},
     sync::atomic::AtomicU64,
 };
 
-use gpuferry_proto::{Completion, Direction, DriveStats, Priority, Stage};
+use gpuferry_proto::{Completion, Direction, Priority, Route, Stage, StatsResponse};
 use parking_lot::Mutex;
 use prometheus_client::{
-    encoding::text::{encode_eof, encode_registry},
+    encoding::prometheus_text::encode,
     metrics::{
         counter::Counter,
         family::Family,
@@ -18,11 +18,10 @@ use prometheus_client::{
     registry::Registry,
 };
 
-/// Every container brings mounts of its own. Past this many, drives share the label "others".
+/// Drives beyond this many share the label "others". Each container's mounts count as drives of their own.
 const MAX_DRIVES: usize = 64;
 
-type Labels = Vec<(&'static str, &'static str)>;
-type Level = Family<Labels, Gauge<f64, AtomicU64>>;
+type Labels = Vec<(&'static str, String)>;
 
 /// A summary of unfinished work.
 #[derive(Default)]
@@ -32,26 +31,30 @@ pub struct Backlog {
     pub longest_idle_ns: u64,
 }
 
+impl Backlog {
+    pub fn add(&mut self, key: (String, Stage, Priority), count: u64, idle_ns: u64) {
+        *self.counts.entry(key).or_default() += count;
+        self.longest_idle_ns = self.longest_idle_ns.max(idle_ns);
+    }
+}
+
 pub struct Metrics {
     registry: Registry,
-    /// Label values that are not known at compile time. There are few, and they are never freed.
-    words: Mutex<[HashSet<&'static str>; 2]>,
-    transfers: Family<Labels, Counter>,
-    bytes: Family<Labels, Counter>,
-    bounced: Family<Labels, Counter>,
+    /// The drives that have a label of their own.
+    drives: Mutex<HashSet<String>>,
+    /// Transfers, bytes and bounced bytes.
+    totals: [Family<Labels, Counter>; 3],
     errors: Family<Labels, Counter>,
     fallbacks: Family<Labels, Counter>,
     stages: Family<Labels, Histogram, fn() -> Histogram>,
-    /// Finding a series costs far more than counting, and completions come in runs of one kind.
+    /// A cache of the series used last: a lookup is slow, and consecutive completions are usually alike.
     last: Mutex<Option<Series>>,
 }
 
 /// The series of one drive, direction and route.
 struct Series {
-    kind: (String, Direction, i32),
-    labels: Labels,
-    /// Transfers, bytes and bounced bytes.
-    counters: [Counter; 3],
+    key: (String, Direction, Route),
+    totals: [Counter; 3],
     stages: [Option<Histogram>; 5],
 }
 
@@ -63,135 +66,95 @@ impl Metrics {
             registry.register(name, help, family.clone());
             family
         };
-        let transfers = counter("transfers", "Transfers that have ended, well or not");
-        let bytes = counter("transferred_bytes", "Bytes done by transfers that have ended");
-        let bounced = counter("bounced_bytes", "Bytes of those that passed through a bounce buffer");
+        let totals = [
+            counter("transfers", "Transfers that have ended, successfully or not"),
+            counter("transferred_bytes", "Bytes moved by transfers that have ended"),
+            counter("bounced_bytes", "Transferred bytes that passed through a bounce buffer"),
+        ];
         let errors = counter("errors", "Transfers that failed, by cause");
-        let fallbacks = counter("fallbacks", "Transfers that took a slower way, by kind");
+        let fallbacks = counter("fallbacks", "Transfers that fell back to a slower path, by kind");
         // From 25 microseconds to 105 seconds.
         let stages = Family::<_, _, fn() -> _>::new_with_constructor(|| {
             Histogram::new(exponential_buckets(25e-6, 4.0, 12))
         });
-        registry.register(
-            "stage_seconds",
-            "Time that transfers spent in each stage that they had",
-            stages.clone(),
-        );
-        let (words, last) = Default::default();
-        Self { registry, words, transfers, bytes, bounced, errors, fallbacks, stages, last }
+        registry.register("stage_seconds", "Time that transfers spent in each stage", stages.clone());
+        Self { registry, drives: Mutex::default(), totals, errors, fallbacks, stages, last: Mutex::default() }
     }
 
-    fn word(&self, list: usize, text: &str) -> &'static str {
-        let known = &mut self.words.lock()[list];
-        match known.get(text) {
-            Some(word) => word,
-            None if known.len() >= MAX_DRIVES => "others",
-            None => {
-                let word: &str =
-                    text.replace(|c: char| !c.is_ascii_graphic() || "\"\\".contains(c), "_").leak();
-                known.insert(word);
-                word
-            }
-        }
-    }
-
-    fn drive(&self, name: &str) -> (&'static str, &'static str) {
-        ("drive", if name.is_empty() { "none" } else { self.word(0, name) })
-    }
-
-    fn series(&self, drive: &str, direction: Direction, completion: &Completion) -> Series {
-        let route = Some(completion.route()).filter(|&it| it != gpuferry_proto::Route::Auto);
-        let route = ("route", route.map_or("none", |it| it.name()));
-        let labels = vec![self.drive(drive), ("direction", direction.name()), route];
-        let counters =
-            [&self.transfers, &self.bytes, &self.bounced].map(|it| it.get_or_create(&labels).clone());
-        Series {
-            kind: (drive.into(), direction, completion.route),
-            labels,
-            counters,
-            stages: Default::default(),
-        }
+    /// The drive's label, followed by the others.
+    fn labels(&self, drive: &str, others: &[(&'static str, &str)]) -> Labels {
+        let mut known = self.drives.lock();
+        let drive = match drive {
+            "" => "none",
+            _ if known.contains(drive) || (known.len() < MAX_DRIVES && known.insert(drive.into())) => drive,
+            _ => "others",
+        };
+        [("drive", drive)].iter().chain(others).map(|&(name, value)| (name, value.into())).collect()
     }
 
     pub fn record(&self, drive: &str, direction: Direction, completion: &Completion) {
-        let mut last = self.last.lock();
-        last.take_if(|it| (&*it.kind.0, it.kind.1, it.kind.2) != (drive, direction, completion.route));
-        let series = last.get_or_insert_with(|| self.series(drive, direction, completion));
-        let (drive, direction) = (series.labels[0], series.labels[1]);
-        for (counter, amount) in series.counters.iter().zip([1, completion.bytes, completion.bytes_bounced]) {
+        let (route, mut last) = (completion.route(), self.last.lock());
+        let labels = |third| self.labels(drive, &[("direction", direction.name()), third]);
+        last.take_if(|it| (&*it.key.0, it.key.1, it.key.2) != (drive, direction, route));
+        let series = last.get_or_insert_with(|| {
+            let labels = labels(("route", if route == Route::Auto { "none" } else { route.name() }));
+            let totals = self.totals.each_ref().map(|family| family.get_or_create(&labels).clone());
+            Series { key: (drive.into(), direction, route), totals, stages: Default::default() }
+        });
+        for (counter, amount) in series.totals.iter().zip([1, completion.bytes, completion.bytes_bounced]) {
             counter.inc_by(amount);
         }
         let time = completion.timing.unwrap_or_default();
-        let stages = [
-            ("queued", time.queued_ns),
-            ("storage", time.storage_ns),
-            ("copy", time.copy_ns),
-            ("sync", time.sync_ns),
-            ("total", time.total_ns),
-        ];
-        for ((stage, nanoseconds), known) in
-            stages.into_iter().zip(&mut series.stages).filter(|it| it.0.1 > 0)
-        {
-            let find = || self.stages.get_or_create(&vec![drive, direction, ("stage", stage)]).clone();
-            known.get_or_insert_with(find).observe(nanoseconds as f64 / 1e9);
+        let times = [time.queued_ns, time.storage_ns, time.copy_ns, time.sync_ns, time.total_ns];
+        let stages = ["queued", "storage", "copy", "sync", "total"].into_iter().zip(&mut series.stages);
+        for ((stage, cached), nanoseconds) in stages.zip(times).filter(|(_, time)| *time > 0) {
+            let find = || self.stages.get_or_create(&labels(("stage", stage))).clone();
+            cached.get_or_insert_with(find).observe(nanoseconds as f64 / 1e9);
         }
         if let Some(error) = &completion.error {
-            self.errors.get_or_create(&vec![drive, ("cause", cause(error.errno))]).inc();
+            self.errors.get_or_create(&self.labels(drive, &[("cause", cause(error.errno))])).inc();
         }
         for fallback in &completion.fallbacks {
-            self.fallbacks.get_or_create(&vec![drive, ("kind", self.word(1, &fallback.kind))]).inc();
+            self.fallbacks.get_or_create(&self.labels(drive, &[("kind", &fallback.kind)])).inc();
         }
     }
 
-    /// The counters, and the levels of this moment.
-    pub fn render(
-        &self,
-        clients: u64,
-        backlog: &Backlog,
-        drives: &[DriveStats],
-    ) -> Result<String, std::fmt::Error> {
-        let mut now = Registry::with_prefix("gpuferry");
-        let mut level = |name, help, values: &mut dyn Iterator<Item = (Labels, f64)>| {
-            let family = Level::default();
-            values.for_each(|(labels, value)| _ = family.get_or_create(&labels).inc_by(value));
-            now.register(name, help, family);
+    /// The counters and the current gauges, in Prometheus's text format.
+    pub fn render(&self, stats: &StatsResponse, backlog: &Backlog) -> String {
+        let mut gauges = Registry::with_prefix("gpuferry");
+        let mut gauge = |name, help| {
+            let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+            gauges.register(name, help, family.clone());
+            move |labels: &Labels, value: f64| _ = family.get_or_create(labels).inc_by(value)
         };
-        let one = |value: f64| std::iter::once((Labels::new(), value));
-        level("clients", "Streams attached", &mut one(clients as f64));
-        level(
-            "longest_stall_seconds",
-            "The longest that unfinished work has made no progress",
-            &mut one(backlog.longest_idle_ns as f64 / 1e9),
-        );
-        let mut unfinished = backlog.counts.iter().map(|((drive, stage, priority), &count)| {
-            (vec![self.drive(drive), ("stage", stage.name()), ("priority", priority.name())], count as f64)
-        });
-        level("unfinished", "Transfers, opens and commits that have not ended", &mut unfinished);
-
-        let of_drives = |value: fn(&DriveStats) -> u64| {
-            drives.iter().map(move |it| (vec![self.drive(&it.name)], value(it) as f64))
-        };
-        level("queue_chunks", "Chunks in flight", &mut of_drives(|it| it.chunks_in_flight));
-        level("queue_bytes", "Bytes of the chunks in flight", &mut of_drives(|it| it.bytes_in_flight));
-        let of_pools = |value: fn(&gpuferry_proto::PoolStats) -> u64| {
-            let pools = drives.iter().flat_map(|drive| drive.pools.iter().map(move |pool| (drive, pool)));
-            pools.map(move |(drive, pool)| {
-                (vec![self.drive(&drive.name), ("memory", self.word(1, &pool.memory))], value(pool) as f64)
-            })
-        };
-        level("pool_bytes", "Bounce memory allocated", &mut of_pools(|it| it.bytes));
-        level("pool_used_bytes", "Bounce memory in use", &mut of_pools(|it| it.bytes_used));
-
-        // A rate needs a sample from before the first failure.
-        for drive in drives {
-            CAUSES.iter().for_each(|(cause, _)| {
-                drop(self.errors.get_or_create(&vec![self.drive(&drive.name), ("cause", cause)]))
-            });
+        gauge("clients", "Streams attached")(&Labels::new(), stats.clients as f64);
+        let stall = gauge("longest_stall_seconds", "The longest that unfinished work has made no progress");
+        stall(&Labels::new(), backlog.longest_idle_ns as f64 / 1e9);
+        let unfinished = gauge("unfinished", "Transfers, opens and commits that have not ended");
+        for ((drive, stage, priority), &count) in &backlog.counts {
+            let labels = self.labels(drive, &[("stage", stage.name()), ("priority", priority.name())]);
+            unfinished(&labels, count as f64);
+        }
+        let queue_chunks = gauge("queue_chunks", "Chunks in flight");
+        let queue_bytes = gauge("queue_bytes", "Bytes of the chunks in flight");
+        let pool_bytes = gauge("pool_bytes", "Bounce memory allocated");
+        let pool_used_bytes = gauge("pool_used_bytes", "Bounce memory in use");
+        for drive in &stats.drives {
+            queue_chunks(&self.labels(&drive.name, &[]), drive.chunks_in_flight as f64);
+            queue_bytes(&self.labels(&drive.name, &[]), drive.bytes_in_flight as f64);
+            for pool in &drive.pools {
+                let labels = self.labels(&drive.name, &[("memory", &pool.memory)]);
+                pool_bytes(&labels, pool.bytes as f64);
+                pool_used_bytes(&labels, pool.bytes_used as f64);
+            }
+            // Prometheus's `rate` sees the first failure only if the series was already there, at zero.
+            for (cause, _) in CAUSES {
+                drop(self.errors.get_or_create(&self.labels(&drive.name, &[("cause", cause)])));
+            }
         }
         let mut text = String::new();
-        encode_registry(&mut text, &self.registry)?;
-        encode_registry(&mut text, &now)?;
-        encode_eof(&mut text).map(|()| text)
+        encode(&mut text, &self.registry).and(encode(&mut text, &gauges)).expect("a String accepts any text");
+        text
     }
 }
 

@@ -12,7 +12,7 @@ pub mod workers;
 pub use config::{
     Config, Device, EngineChoice, FolderConfig, Limits, QueueTimes, descriptor_limit, parse_gpu_context,
 };
-pub use error::{FATAL_GPU_ERROR, GPU_FAILED, Result, StartError, gpu_error, invalid};
+pub use error::{FATAL_GPU_ERROR, Result, StartError, gpu_error, invalid};
 pub use events::Events;
 pub use metrics::{Backlog, Metrics};
 pub use profiles::{DriveProfile, Profiles};

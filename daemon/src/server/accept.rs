@@ -1,4 +1,4 @@
-//! Accepting connections: who is calling, and whether there is room for them.
+//! Accepts connections, identifies their callers, and enforces the limits on connections.
 
 use std::{
     convert::Infallible,
@@ -16,104 +16,94 @@ use tokio::{
     io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
     net::{UnixListener, UnixStream},
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
-    time::{Sleep, sleep},
+    time::{Sleep, sleep, timeout},
 };
 use tonic::{Status, transport::server::Connected};
 
 use crate::{
     resource::{Caller, Charge, Ledger, Resource, identity},
-    session::SideSockets,
+    session::SessionContext,
 };
 
-/// A refused connection stays this long, to be told why. Past so many of those, more are just closed.
+/// A refused connection stays open this long, so that its first request can be answered with the reason.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
+/// While this many refused connections are open, further ones are closed without a reason.
 const MAX_REFUSALS: usize = 64;
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 
-/// Comes with each request: its caller, or the answer for a connection that was refused.
+/// Attached to each request: its caller, or the status to return if the connection was refused.
 pub type Admission = Result<Arc<Caller>, Status>;
 
 pub struct Connection {
     stream: UnixStream,
     admission: Admission,
-    place: Place,
+    standing: Standing,
 }
 
-enum Place {
+enum Standing {
     Admitted { _charge: Charge },
     Refused { until: Pin<Box<Sleep>>, _permit: OwnedSemaphorePermit },
 }
 
-/// Never returns.
 pub async fn accept(
     listener: &UnixListener,
     ledger: &Arc<Ledger>,
     own_user_only: bool,
     to: &mpsc::Sender<io::Result<Connection>>,
-) {
+) -> Infallible {
     let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
     loop {
-        let (caller, stream) =
-            match listener.accept().await.and_then(|(stream, _)| Ok((Caller::of(&stream)?, stream))) {
-                Ok(accepted) => accepted,
-                Err(error) => {
-                    pause_after_failure(&error).await;
-                    continue;
-                }
-            };
-        let charge = if own_user_only && !caller.is_own_user() {
+        let accepted = listener.accept().await.and_then(|(stream, _)| Ok((Caller::of(&stream)?, stream)));
+        let Some((caller, stream)) = or_pause(accepted).await else { continue };
+        let admitted = if own_user_only && !caller.is_own_user() {
             Err(Status::permission_denied("this is another user's private daemon"))
         } else if !identity::identifies_callers() && !caller.is_own_user() {
             Err(Status::permission_denied(
                 "this daemon's kernel cannot identify callers, so it serves only its own user; start your own",
             ))
         } else {
-            ledger
-                .charge(caller.peer.uid, Resource::Connections, 1)
-                .map_err(|error| Status::resource_exhausted(error.message))
+            charge(ledger, &caller, Resource::Connections)
         };
-        let (admission, place) = match charge {
-            Ok(_charge) => (Ok(Arc::new(caller)), Place::Admitted { _charge }),
+        let (admission, standing) = match admitted {
+            Ok(_charge) => (Ok(Arc::new(caller)), Standing::Admitted { _charge }),
             Err(status) => {
                 let Ok(_permit) = refusals.clone().try_acquire_owned() else { continue };
-                (Err(status), Place::Refused { until: Box::pin(sleep(REFUSAL_TIME)), _permit })
+                (Err(status), Standing::Refused { until: Box::pin(sleep(REFUSAL_TIME)), _permit })
             }
         };
-        let _ = to.send(Ok(Connection { stream, admission, place })).await;
+        let _ = to.send(Ok(Connection { stream, admission, standing })).await;
     }
+}
+
+pub fn charge(ledger: &Arc<Ledger>, caller: &Caller, resource: Resource) -> Result<Charge, Status> {
+    ledger.charge(caller.peer.uid, resource, 1).map_err(|error| Status::resource_exhausted(error.message))
 }
 
 /// Accepts connections on the side socket. Returns only if it cannot start.
-pub async fn accept_side(
-    listener: OwnedFd,
-    ledger: &Arc<Ledger>,
-    sockets: &Arc<SideSockets>,
-) -> io::Result<Infallible> {
+pub async fn accept_side(listener: OwnedFd, context: &Arc<SessionContext>) -> io::Result<Infallible> {
     let listener = socket::watch(listener)?;
+    let accept =
+        |it: &OwnedFd| Ok(rustix::net::accept_with(it, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?);
     loop {
-        let accept = |listener: &OwnedFd| {
-            Ok(rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?)
-        };
-        match listener.async_io(Interest::READABLE, accept).await.and_then(PacketSocket::new) {
-            Ok(connection) => {
-                let charge = identity::peer_of(&connection)
-                    .ok()
-                    .and_then(|peer| ledger.charge(peer.uid, Resource::Streams, 1).ok());
-                let (Some(charge), sockets) = (charge, sockets.clone()) else { continue };
-                tokio::spawn(async move {
-                    let _ = tokio::time::timeout(HANDSHAKE_DEADLINE, sockets.handshake(connection)).await;
-                    drop(charge);
-                });
-            }
-            Err(error) => pause_after_failure(&error).await,
-        }
+        let accepted = listener.async_io(Interest::READABLE, accept).await.and_then(PacketSocket::new);
+        let Some(connection) = or_pause(accepted).await else { continue };
+        let Ok(peer) = identity::peer_of(&connection) else { continue };
+        let Ok(charge) = context.ledger.charge(peer.uid, Resource::Streams, 1) else { continue };
+        let context = context.clone();
+        tokio::spawn(async move {
+            let _ = timeout(HANDSHAKE_DEADLINE, context.side_sockets.handshake(connection)).await;
+            drop(charge);
+        });
     }
 }
 
-/// Out of descriptors, an accept fails at once for as long as that lasts.
-async fn pause_after_failure(error: &io::Error) {
-    tracing::warn!("cannot accept a connection: {error}");
-    sleep(Duration::from_millis(200)).await;
+/// Pauses after a failure. A process that is out of descriptors would otherwise spin on `accept`.
+async fn or_pause<T>(accepted: io::Result<T>) -> Option<T> {
+    if let Err(error) = &accepted {
+        tracing::warn!("cannot accept a connection: {error}");
+        sleep(Duration::from_millis(200)).await;
+    }
+    accepted.ok()
 }
 
 impl Connected for Connection {
@@ -126,9 +116,9 @@ impl Connected for Connection {
 
 impl Connection {
     /// The stream, unless a refused connection's time is up.
-    fn stream(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut UnixStream>> {
-        if let Place::Refused { until, .. } = &mut self.place
-            && until.as_mut().poll(context).is_ready()
+    fn stream(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut UnixStream>> {
+        if let Standing::Refused { until, .. } = &mut self.standing
+            && until.as_mut().poll(cx).is_ready()
         {
             return Err(io::ErrorKind::TimedOut.into());
         }
@@ -139,27 +129,23 @@ impl Connection {
 impl AsyncRead for Connection {
     fn poll_read(
         mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        into: &mut ReadBuf<'_>,
+        cx: &mut Context<'_>,
+        to: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.stream(context)?.poll_read(context, into)
+        self.stream(cx)?.poll_read(cx, to)
     }
 }
 
 impl AsyncWrite for Connection {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.stream(context)?.poll_write(context, bytes)
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.stream(cx)?.poll_write(cx, bytes)
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.stream(context)?.poll_flush(context)
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream(cx)?.poll_flush(cx)
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.stream(context)?.poll_shutdown(context)
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream(cx)?.poll_shutdown(cx)
     }
 }

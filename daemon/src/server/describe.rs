@@ -1,4 +1,4 @@
-//! What the daemon says of its GPUs and routes. These calls initialise CUDA, which blocks, but they
+//! Answers Describe and DescribeCopy. These calls initialise CUDA, which blocks, but they
 //! create no context.
 
 use gpuferry_gpu::cufile;
@@ -33,13 +33,12 @@ pub fn daemon(context: &SessionContext) -> proto::DescribeResponse {
         reason,
     };
     let found = gpuferry_gpu::Gpu::all();
-    let (staged, gds) = match (&found, context.gpus.check_allowed()) {
-        (_, Err(error)) => (unusable(&error), unusable(&error)),
-        (Err(error), _) => (unusable(error), unusable(error)),
-        (Ok(gpus), _) => {
-            ((Availability::Usable, format!("CUDA has {} GPU(s)", gpus.len())), gds_on_host(context))
-        }
+    let staged = match (&found, context.gpus.check_allowed()) {
+        (_, Err(error)) => unusable(&error),
+        (Err(error), _) => unusable(error),
+        (Ok(gpus), _) => (Availability::Usable, format!("CUDA has {} GPU(s)", gpus.len())),
     };
+    let gds = if staged.0 == Availability::Usable { gds_on_host(context) } else { staged.clone() };
     let libraries = found.is_ok().then(|| proto::GpuLibraries {
         cufile: cufile::library_path().map(|path| path.display().to_string()).unwrap_or_default(),
         stub: gpuferry_gpu::passed_over_stub().map(|path| path.display().to_string()).unwrap_or_default(),
@@ -67,7 +66,7 @@ pub fn daemon(context: &SessionContext) -> proto::DescribeResponse {
 }
 
 pub fn copy(context: &SessionContext, request: &proto::DescribeCopyRequest) -> proto::DescribeCopyResponse {
-    let uuid = request.gpu.parse().map_err(|_| "a GPU goes by its UUID".to_owned());
+    let uuid = request.gpu.parse().map_err(|_| "name a GPU by its UUID".to_owned());
     let gpu = match uuid.and_then(|uuid| context.gpus.find(uuid).map_err(|error| error.message)) {
         Ok(gpu) => gpu.uuid(),
         Err(refusal) => return proto::DescribeCopyResponse { refusal, ..Default::default() },

@@ -66,7 +66,7 @@ impl Access {
 pub struct Sockets {
     pub grpc: OwnedFd,
     pub side: OwnedFd,
-    /// Empty where systemd made them, and keeps them for the next daemon.
+    /// Empty if systemd made the sockets, since it keeps their files for the next daemon.
     pub files: Vec<SocketFile>,
 }
 
@@ -85,8 +85,16 @@ fn inode(path: &Path) -> Option<u64> {
     fs::symlink_metadata(path).ok().map(|metadata| metadata.ino())
 }
 
-/// Takes over listeners that a service manager has made, and returns the gRPC socket's path too.
-pub fn adopt(mut passed: Vec<OwnedFd>) -> Result<(Sockets, PathBuf), StartError> {
+/// Adopts the sockets that systemd has `passed`, or else creates them. Also returns the gRPC socket's path.
+pub fn open(config: &Config, mut passed: Vec<OwnedFd>) -> Result<(Sockets, PathBuf), StartError> {
+    if passed.is_empty() {
+        return Ok((listen(&config.socket_path(), Access::of(config)?)?, config.socket_path()));
+    }
+    if config.socket_group.is_some() || config.socket_mode.is_some() {
+        return Err(StartError::Config(
+            "systemd makes the sockets, so socket_group and socket_mode would do nothing; set SocketGroup and SocketMode with `systemctl edit gpuferry@.socket` instead".into(),
+        ));
+    }
     require_identified_callers("systemd's sockets", "start `gpuferry serve` without a socket unit")?;
     let mut take = |kind| {
         let index = passed.iter().position(|it| rustix::net::sockopt::socket_type(it) == Ok(kind))?;
@@ -104,16 +112,16 @@ pub fn adopt(mut passed: Vec<OwnedFd>) -> Result<(Sockets, PathBuf), StartError>
     }
 }
 
-pub fn listen(path: &Path, access: Access) -> Result<Sockets, StartError> {
+fn listen(path: &Path, access: Access) -> Result<Sockets, StartError> {
     let failed = |error: io::Error| {
         let remedy = if error.raw_os_error().is_some() { "; choose another path with --socket" } else { "" };
         StartError::Host(format!("cannot listen on {}: {error}{remedy}", printable(path)))
     };
     let _lock = lock_directory(path).map_err(failed)?;
-    // The side socket comes first, so that whoever finds the gRPC socket finds both.
+    // The side socket comes first, so that a client that finds the gRPC socket finds both.
     let side_path = socket::side_path(path);
-    clear(path, SocketType::STREAM)
-        .and_then(|()| clear(&side_path, SocketType::SEQPACKET))
+    remove_if_stale(path, SocketType::STREAM)
+        .and_then(|()| remove_if_stale(&side_path, SocketType::SEQPACKET))
         .map_err(failed)?;
     let (side, side_file) = bind(&side_path, SocketType::SEQPACKET, access).map_err(failed)?;
     let (grpc, grpc_file) = bind(path, SocketType::STREAM, access).map_err(failed)?;
@@ -125,34 +133,27 @@ pub fn listen(path: &Path, access: Access) -> Result<Sockets, StartError> {
     Ok(Sockets { grpc, side, files: vec![grpc_file, side_file] })
 }
 
-/// Keeps two daemons that start together from both taking a socket for stale. Where the directory
-/// cannot be locked within a second, starting matters more.
+/// Locks the socket's directory, so that two daemons starting together cannot both replace a stale socket.
+/// If the lock cannot be taken within a second, the daemon starts without it.
 fn lock_directory(socket: &Path) -> io::Result<Option<File>> {
     if socket::abstract_name(socket).is_some() {
         return Ok(None);
     }
     let directory = socket.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     DirBuilder::new().recursive(true).mode(0o755).create(directory)?;
-    let locked = |directory: &File| {
-        (0..100).any(|_| {
-            directory
-                .try_lock()
-                .inspect_err(|_| std::thread::sleep(std::time::Duration::from_millis(10)))
-                .is_ok()
-        })
-    };
+    let pause = |_: &_| std::thread::sleep(std::time::Duration::from_millis(10));
+    let locked = |directory: &File| (0..100).any(|_| directory.try_lock().inspect_err(pause).is_ok());
     Ok(File::open(directory).ok().filter(locked))
 }
 
 /// Removes a stale socket, and refuses a live one or anything else.
-fn clear(path: &Path, kind: SocketType) -> io::Result<()> {
+fn remove_if_stale(path: &Path, kind: SocketType) -> io::Result<()> {
     let metadata = fs::symlink_metadata(path).ok().filter(|_| socket::abstract_name(path).is_none());
     let Some(metadata) = metadata else { return Ok(()) };
     if !metadata.file_type().is_socket() {
-        return Err(io::Error::other(format!(
-            "{} exists and is not a socket; move it or choose another path",
-            printable(path)
-        )));
+        let message =
+            format!("{} exists and is not a socket; move it or choose another path", printable(path));
+        return Err(io::Error::other(message));
     }
     match socket::connect(path, kind) {
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
@@ -166,16 +167,13 @@ fn clear(path: &Path, kind: SocketType) -> io::Result<()> {
 
 fn bind(path: &Path, kind: SocketType, access: Access) -> io::Result<(OwnedFd, SocketFile)> {
     let listener = socket::new(kind)?;
-    // The file takes this mode as it is made. Nobody can connect before the listen below.
+    // `bind` creates the file with this mode. Nobody can connect until `listen`, after the group is set.
     rustix::fs::fchmod(&listener, Mode::from_raw_mode(access.mode))?;
     rustix::net::bind(&listener, &socket::address(path)?)?;
     let file = SocketFile(path.into(), inode(path).filter(|_| socket::abstract_name(path).is_none()));
     if file.1.is_some() && access.group.is_some() {
-        let remedy = |error| {
-            io::Error::other(format!(
-                "cannot give it socket_group: {error}; add the daemon's user to that group"
-            ))
-        };
+        let advice = "add the daemon's user to that group";
+        let remedy = |error| io::Error::other(format!("cannot give it socket_group: {error}; {advice}"));
         std::os::unix::fs::lchown(path, None, access.group).map_err(remedy)?;
     }
     if !identity::identifies_callers() && !is_private(&fs::symlink_metadata(path)?) {

@@ -8,7 +8,7 @@ use rustix::thread::sched_setaffinity;
 use crate::base::StartError;
 
 /// Binds the calling thread, and so every thread that it starts afterwards, to a node's CPUs and memory,
-/// within its cpuset. For a node that has no memory to give, it takes the nearest that has.
+/// within its cpuset. If the node has no usable memory, the nearest node that has some is used.
 pub fn bind(node: u32) -> Result<(), StartError> {
     let failed = |why: String| StartError::Host(format!("cannot bind to NUMA node {node}: {why}"));
     let host = Topology::of_host();
@@ -24,9 +24,8 @@ pub fn bind(node: u32) -> Result<(), StartError> {
     }
     let cpus = host.allowed_cpus(node);
     if cpus.count() == 0 {
-        return Err(failed(
-            "it has no CPU that this process may use; choose another node or widen the cpuset".into(),
-        ));
+        let why = "it has no CPU that this process may use; choose another node or widen the cpuset";
+        return Err(failed(why.into()));
     }
     sched_setaffinity(None, &cpus).map_err(|error| failed(error.to_string()))?;
 
@@ -39,14 +38,11 @@ pub fn bind(node: u32) -> Result<(), StartError> {
     }
     let mut nodes = vec![0u64; memory as usize / 64 + 1];
     nodes[memory as usize / 64] = 1 << (memory % 64);
-    // SAFETY: the kernel reads one bit fewer than it is told, all from `nodes`, during the call.
-    match unsafe {
-        libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_BIND, nodes.as_ptr(), nodes.len() * 64 + 1)
-    } {
-        0 => Ok(()),
-        _ => Err(failed(format!(
-            "set_mempolicy: {}; a container needs CAP_SYS_NICE",
-            io::Error::last_os_error()
-        ))),
+    let max_node = nodes.len() * 64 + 1;
+    // SAFETY: set_mempolicy reads `max_node - 1` bits, which is exactly `nodes`, and keeps no pointer to them.
+    if unsafe { libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_BIND, nodes.as_ptr(), max_node) } != 0 {
+        let error = io::Error::last_os_error();
+        return Err(failed(format!("set_mempolicy: {error}; a container needs CAP_SYS_NICE")));
     }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Taking up changed folders and profiles while clients stay.
+//! Reloads folders and profiles without disconnecting clients.
 
 use std::{
     collections::HashSet,
@@ -7,6 +7,7 @@ use std::{
 };
 
 use gpuferry_os::text::printable;
+use procfs_core::process::MountInfo;
 use sd_notify::NotifyState;
 use tokio::{
     io::{Interest, unix::AsyncFd},
@@ -16,76 +17,61 @@ use tokio::{
 use super::systemd;
 use crate::{
     base::{Config, StartError},
-    dispatch::{Dispatcher, Folders},
+    dispatch::Folders,
     resource::{Folder, files},
-    session::SessionRegistry,
+    session::SessionContext,
 };
 
 const MOUNTS: &str = "/proc/self/mountinfo";
 
-/// Reads the settings afresh.
+/// Reads the configuration again.
 pub type Reread = Arc<dyn Fn() -> Result<Config, StartError> + Send + Sync>;
 
-/// Reloads on SIGHUP, and moves a folder onto a drive that is mounted over it later: writes must not land
-/// beneath a mount. For the same reason, a folder does not follow its path when a mount is taken away.
-pub async fn follow(
-    mut hangups: Signal,
-    dispatcher: Arc<Dispatcher>,
-    sessions: Arc<SessionRegistry>,
-    first: Config,
-    reread: Reread,
-) {
+/// Reloads on SIGHUP. It also reopens a folder when a filesystem is mounted over its path, so that writes do
+/// not land in the hidden directory. For the same reason, an unmount does not reopen the folder.
+pub async fn follow(mut hangups: Signal, context: Arc<SessionContext>, first: Config, reread: Reread) {
     // SAFETY: the `AsyncFd` owns the file, so it stays open for as long as it is registered.
     let watch = |file| unsafe { AsyncFd::register_with_interest(file, Interest::PRIORITY) }.ok();
     let mounts = File::open(MOUNTS).ok().and_then(watch);
     let remounted =
         async || mounts.as_ref()?.ready(Interest::PRIORITY).await.ok().map(|mut it| it.clear_ready());
-    let (mut state, mut is_asked) = (
-        State { dispatcher, sessions, reread, current: first.clone(), first, mounts: HashSet::new() },
-        false,
-    );
-    loop {
-        let work = move || {
-            if is_asked {
-                state.reload()
-            } else {
-                state.follow_mounts()
-            }
-            state
-        };
-        let Ok(back) = tokio::task::spawn_blocking(work).await else { return };
+    let mut state = Reloader { context, reread, config: first, mounts: HashSet::new() };
+    let mut step: fn(&mut Reloader) = Reloader::follow_mounts;
+    while let Ok(back) = tokio::task::spawn_blocking(move || (step(&mut state), state).1).await {
         state = back;
-        is_asked = tokio::select! {
-            _ = hangups.recv() => true,
-            Some(()) = remounted() => false,
+        step = tokio::select! {
+            _ = hangups.recv() => Reloader::reload,
+            Some(()) = remounted() => Reloader::follow_mounts,
         };
     }
 }
 
-struct State {
-    dispatcher: Arc<Dispatcher>,
-    sessions: Arc<SessionRegistry>,
+struct Reloader {
+    context: Arc<SessionContext>,
     reread: Reread,
-    first: Config,
-    current: Config,
-    /// The ids of the mounts when they were last looked at.
+    /// The configuration in effect: the one from start-up, with the folders of the last reload.
+    config: Config,
+    /// The ids of the mounts at the last check.
     mounts: HashSet<u64>,
 }
 
-impl State {
+/// Each line is parsed alone and lossily, so that an odd line or a path that is not UTF-8 hides no mount.
+fn mount_ids(mountinfo: &[u8]) -> HashSet<u64> {
+    let id = |line| Some(MountInfo::from_line(line).ok()?.mnt_id as u64);
+    String::from_utf8_lossy(mountinfo).lines().filter_map(id).collect()
+}
+
+impl Reloader {
     fn follow_mounts(&mut self) {
-        let list = fs::read(MOUNTS).unwrap_or_default();
-        let ids = String::from_utf8_lossy(&list)
-            .lines()
-            .filter_map(|line| line.split(' ').next()?.parse().ok())
-            .collect();
-        let earlier = std::mem::replace(&mut self.mounts, ids);
-        let folders = self.dispatcher.folders();
-        for folder in
-            folders.iter().filter(|it| it.mount_in_its_place().is_some_and(|id| !earlier.contains(&id)))
-        {
-            let name = &folder.description.name;
-            match self.dispatcher.folders().with(name, &self.current.folders[name], &self.dispatcher.drives) {
+        let earlier = std::mem::replace(&mut self.mounts, mount_ids(&fs::read(MOUNTS).unwrap_or_default()));
+        let is_covered = |it: &&Arc<Folder>| it.mount_in_its_place().is_some_and(|id| !earlier.contains(&id));
+        let dispatcher = &self.context.dispatcher;
+        for name in dispatcher.folders().iter().filter(is_covered).map(|it| &it.description.name) {
+            match Folders::clone(&dispatcher.folders()).with(
+                name,
+                &self.config.folders[name],
+                &dispatcher.drives,
+            ) {
                 Ok(folders) => self.install(folders),
                 Err(error) => tracing::error!("{error}"),
             }
@@ -94,16 +80,13 @@ impl State {
 
     fn reload(&mut self) {
         systemd::notify(&[NotifyState::Reloading]);
-        match (self.reread)()
-            .and_then(|config| Ok((Folders::open(&config.folders, &self.dispatcher.drives)?, config)))
-        {
+        let open =
+            |config: Config| Ok((Folders::open(&config.folders, &self.context.dispatcher.drives)?, config));
+        match (self.reread)().and_then(open) {
             Ok((folders, config)) => {
                 self.install(folders);
-                self.current = config;
-                let rest = |config: &Config| {
-                    format!("{:?}", Config { folders: Default::default(), ..config.clone() })
-                };
-                if rest(&self.first) != rest(&self.current) {
+                self.config.folders = config.folders.clone();
+                if self.config != config {
                     tracing::warn!(
                         "settings other than folders have changed, and take effect only after a restart"
                     );
@@ -114,20 +97,18 @@ impl State {
         systemd::notify(&[NotifyState::Ready]);
     }
 
-    /// Files that are open stay so, also in a folder that has gone.
+    /// Open files stay open, even in a folder that is no longer served.
     fn install(&self, new: Folders) {
-        let old = self.dispatcher.folders();
-        new.iter()
-            .filter(|folder| old.iter().all(|it| it.description != folder.description))
-            .for_each(announce);
-        self.dispatcher.set_folders(new);
-        self.dispatcher.drives.reload_profiles();
-        self.sessions.announce_change();
+        let (dispatcher, old) = (&self.context.dispatcher, self.context.dispatcher.folders());
+        new.iter().filter(|it| old.iter().all(|old| old.description != it.description)).for_each(announce);
+        dispatcher.set_folders(new);
+        dispatcher.drives.reload_profiles();
+        self.context.sessions.announce_change();
         tracing::info!("reloaded");
     }
 }
 
-/// Logs a folder that is served from now on, and starts sweeping it.
+/// Logs a folder that is served from now on, and starts removing the abandoned temporaries in it.
 pub fn announce(folder: &Arc<Folder>) {
     let (name, path) = (&folder.description.name, folder.path.clone());
     tracing::info!(folder = %name, path = %printable(&path), drive = %folder.description.drive, "serving");
@@ -136,4 +117,13 @@ pub fn announce(folder: &Arc<Folder>) {
     if let Err(error) = sweep {
         tracing::warn!(folder = %name, "cannot look for abandoned temporaries: {error}");
     }
+}
+
+#[test]
+fn odd_lines_and_paths_hide_no_mount() {
+    let mountinfo = b"not a mount\n\
+        21 1 0:1 / /caf\xe9 rw - tmpfs tmpfs rw\n\
+        22 1 0:2 / /a\\040b\\012c rw shared:1 future:x - tmpfs none rw,size=1k\n\
+        2147483647 1 0:3 / /c rw - tmpfs  rw\n";
+    assert_eq!(mount_ids(mountinfo), HashSet::from([21, 22, 2147483647]));
 }

@@ -8,19 +8,19 @@ use tokio_stream::{Stream, StreamExt, wrappers::ReceiverStream};
 use tokio_util::task::TaskTracker;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{accept::Admission, describe};
+use super::{
+    accept::{Admission, charge},
+    describe,
+};
 use crate::{
     base::DriveProfile,
-    resource::{Caller, Charge, Resource},
-    session::{Query, Session, SessionContext},
+    resource::{Caller, Resource},
+    session::{self, Query, SessionContext},
 };
 
 fn authorise<T>(request: &Request<T>) -> Admission {
-    request
-        .extensions()
-        .get::<Admission>()
-        .cloned()
-        .unwrap_or_else(|| Err(Status::unauthenticated("the connection has no peer credentials")))
+    let anonymous = || Err(Status::unauthenticated("the connection has no peer credentials"));
+    request.extensions().get::<Admission>().cloned().unwrap_or_else(anonymous)
 }
 
 pub struct Service {
@@ -47,13 +47,6 @@ impl Service {
         let context = self.context.clone();
         let result = tokio::task::spawn_blocking(move || work(&context)).await;
         result.map(Response::new).map_err(|error| Status::internal(error.to_string()))
-    }
-
-    fn charge_stream(&self, caller: &Caller) -> Result<Charge, Status> {
-        self.context
-            .ledger
-            .charge(caller.peer.uid, Resource::Streams, 1)
-            .map_err(|error| Status::resource_exhausted(error.message))
     }
 }
 
@@ -84,17 +77,17 @@ impl Ferry for Service {
             return Err(Status::unavailable("the daemon is stopping"));
         }
         let (sender, responses) = mpsc::channel(1);
-        let charge = self.charge_stream(&caller)?;
+        let charge = charge(&self.context.ledger, &caller, Resource::Streams)?;
         let drives = self.context.dispatcher.drives.clone();
         tokio::task::spawn_blocking(move || drives.reload_profiles());
-        let session = Session::run(self.context.clone(), caller, request.into_inner(), sender);
+        let session = session::run(self.context.clone(), caller, request.into_inner(), sender);
         self.tasks.spawn(async move { (session.await, drop(charge)) });
         Ok(Response::new(Box::pin(ReceiverStream::new(responses))))
     }
 
     async fn watch(&self, request: Request<proto::WatchRequest>) -> Reply<Self::WatchStream> {
         let caller = authorise(&request)?;
-        let charge = self.charge_stream(&caller)?;
+        let charge = charge(&self.context.ledger, &caller, Resource::Streams)?;
         let events = self.context.events.watch(self.visible_to(&caller), request.into_inner());
         Ok(Response::new(Box::pin(events.map(move |event| {
             let _held_by_the_stream = &charge;
@@ -109,16 +102,13 @@ impl Ferry for Service {
         let asked = request.into_inner().most;
         let limit = if (1..MAX_LISTED).contains(&asked) { asked } else { MAX_LISTED } as usize;
         let report = self.context.sessions.report(Query { uid, limit, newly_idle: None }).await;
-        Ok(Response::new(proto::InFlightResponse {
-            count: report.backlog.counts.values().sum(),
-            oldest: report.oldest,
-        }))
+        let count = report.backlog.counts.values().sum();
+        Ok(Response::new(proto::InFlightResponse { count, oldest: report.oldest }))
     }
 
     async fn stats(&self, request: Request<proto::StatsRequest>) -> Reply<proto::StatsResponse> {
         authorise(&request)?;
-        let drives = self.context.dispatcher.drives.all().into_iter().map(|drive| drive.stats());
-        Ok(Response::new(proto::StatsResponse { drives: drives.collect(), ..self.context.events.stats() }))
+        Ok(Response::new(self.context.stats()))
     }
 
     async fn save_profile(
@@ -132,17 +122,12 @@ impl Ferry for Service {
             ));
         }
         let proto::SaveProfileRequest { filesystem, profile, copy_costs } = request.into_inner();
-        self.blocking(move |context| {
-            match context
-                .dispatcher
-                .drives
-                .save_profile(filesystem, DriveProfile { tuned: profile.unwrap_or_default(), copy_costs })
-            {
-                Ok((drive, path)) => {
-                    proto::SaveProfileResponse { error: None, drive, path: path.into_os_string().into_vec() }
-                }
-                Err(error) => proto::SaveProfileResponse { error: Some(error), ..Default::default() },
+        let update = DriveProfile { tuned: profile.unwrap_or_default(), copy_costs };
+        self.blocking(move |context| match context.dispatcher.drives.save_profile(filesystem, update) {
+            Ok((drive, path)) => {
+                proto::SaveProfileResponse { error: None, drive, path: path.into_os_string().into_vec() }
             }
+            Err(error) => proto::SaveProfileResponse { error: Some(error), ..Default::default() },
         })
         .await
     }

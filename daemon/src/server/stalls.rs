@@ -8,25 +8,22 @@ use std::{
 use gpuferry_os::text::{Printable, printable};
 use gpuferry_proto as proto;
 
-use crate::{
-    base::Events,
-    session::{Query, SessionRegistry},
-};
+use crate::session::{Query, SessionContext};
 
-/// A stall is logged for this many at a time. They are usually all behind one drive.
+/// At most this many stalled operations are logged at a time, since they usually all wait for one drive.
 const MAX_LOGGED: usize = 8;
 
 /// Logs work that has been idle for `stall_time`. While there is no work, this sleeps without a timer.
-pub async fn log_stalls(events: Arc<Events>, sessions: Arc<SessionRegistry>, stall_time: Duration) {
+pub async fn log_stalls(context: Arc<SessionContext>, stall_time: Duration) {
+    let query = Query { uid: None, limit: MAX_LOGGED, newly_idle: Some(stall_time) };
     loop {
-        events.has_work.notified().await;
+        context.events.has_work.notified().await;
         loop {
             tokio::time::sleep(stall_time / 8).await;
-            if events.unfinished.load(Ordering::Relaxed) == 0 {
+            if context.events.unfinished.load(Ordering::Relaxed) == 0 {
                 break;
             }
-            let report =
-                sessions.report(Query { uid: None, limit: MAX_LOGGED, newly_idle: Some(stall_time) }).await;
+            let report = context.sessions.report(query).await;
             for it in &report.oldest {
                 tracing::warn!(
                     job = ?printable(&it.job).to_string(),

@@ -34,12 +34,12 @@ use super::{
     systemd,
 };
 use crate::{
-    base::{Config, Events, FATAL_GPU_ERROR, GPU_FAILED, Metrics, StartError, workers},
+    base::{Config, Events, FATAL_GPU_ERROR, Metrics, StartError, workers},
     dispatch::{Dispatcher, Folders},
     drive::{Drives, Membership},
     engine::Copiers,
     resource::{Gpus, Ledger, identity},
-    session::{SessionContext, SessionRegistry, SideSockets},
+    session::{SessionContext, SideSockets},
 };
 
 /// Once work in flight has been cancelled, each step of cleaning up gets this long: a drive may be stuck.
@@ -55,9 +55,10 @@ pub struct Launch {
     pub parent: Option<OwnedFd>,
     /// Called with the socket's path once clients can connect.
     pub on_ready: Option<OnReady>,
-    /// Reads the settings afresh, on SIGHUP.
+    /// Reads the configuration again, on SIGHUP.
     pub reread: Option<reload::Reread>,
-    /// Tries CUDA before the daemon does, and exits with [`gpuferry_gpu::NOT_READY_STATUS`] if it is too early.
+    /// A command that tries CUDA before the daemon does. It exits with [`gpuferry_gpu::NOT_READY_STATUS`] if
+    /// the driver is not ready yet.
     pub gpu_probe: Option<Command>,
 }
 
@@ -67,7 +68,7 @@ fn host(error: impl Into<io::Error>) -> StartError {
     StartError::Host(format!("cannot start: {}", error.into()))
 }
 
-/// Checks that this process could serve these folders, and serves nothing.
+/// Checks that this process could serve the configuration, without serving it.
 pub fn check(config: &Config) -> Result<(), StartError> {
     Access::of(config)?;
     let drives = Drives::new(config, io::pipe().map_err(host)?.1.into(), None);
@@ -93,7 +94,7 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     static HAS_RUN: AtomicBool = AtomicBool::new(false);
     let is_private = launch.parent.is_some();
     let takes_sockets = !is_private && !HAS_RUN.swap(true, Ordering::Relaxed);
-    // SAFETY: this runs once, and first.
+    // SAFETY: `HAS_RUN` lets this run only once, and nothing has closed a descriptor yet.
     let passed = if takes_sockets { unsafe { systemd::passed_sockets() } } else { Vec::new() };
     config.numa_node.map(numa::bind).transpose()?;
     if let Some(command) = launch.gpu_probe {
@@ -105,14 +106,13 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     gpuferry_os::file::raise_open_file_limit();
     let acts_as_callers = identity::can_switch();
 
-    let (lifeline_read, lifeline_write) =
-        rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC).map_err(host)?;
+    let (lifeline_read, lifeline_write) = io::pipe().map_err(host)?;
     let membership = join_peers(config);
     let has_peer_directory = membership.is_some();
-    let drives = Arc::new(Drives::new(config, lifeline_write, membership));
+    let drives = Arc::new(Drives::new(config, lifeline_write.into(), membership));
     let engine = drives.probe().map_err(StartError::Host)?;
-    // A private daemon's client says so itself.
-    if let Some(why) = engine.fallback.as_ref().filter(|_| launch.parent.is_none()) {
+    // A private daemon's client reports the fallback itself.
+    if let Some(why) = engine.fallback.as_ref().filter(|_| !is_private) {
         tracing::warn!("{why}");
     }
     if !acts_as_callers && identity::identifies_callers() {
@@ -121,10 +121,6 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     let scrapes = config.metrics_address().as_deref().map(http::listen).transpose()?;
     let folders = Folders::open(&config.folders, &drives)?;
     let copiers = Arc::<Copiers>::default();
-    let dispatcher = Arc::new(Dispatcher::new(drives.clone(), folders, copiers.clone()));
-    let gpus = Arc::new(Gpus::new(config.gpu_context, move |gpu| copiers.start(gpu)));
-    let events = Arc::new(Events::new(scrapes.as_ref().map(|_| Metrics::new())));
-    let sessions = Arc::<SessionRegistry>::default();
     let context = Arc::new(SessionContext {
         description: proto::Daemon {
             version: launch.version.clone(),
@@ -140,21 +136,20 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
             has_peer_directory,
             gpu_context: config.gpu_context.into(),
         },
-        dispatcher: dispatcher.clone(),
-        gpus: gpus.clone(),
-        events: events.clone(),
+        dispatcher: Arc::new(Dispatcher::new(drives.clone(), folders, copiers.clone())),
+        gpus: Gpus::new(config.gpu_context, move |gpu| copiers.start(gpu)),
+        events: Events::new(scrapes.as_ref().map(|_| Metrics::new())),
         ledger: Arc::new(Ledger::new(&config.limits)),
-        sessions: sessions.clone(),
-        side_sockets: Arc::new(SideSockets::new(lifeline_read)),
+        sessions: Default::default(),
+        side_sockets: SideSockets::new(lifeline_read.into()),
         draining: CancellationToken::new(),
         stopped: CancellationToken::new(),
     });
     let operator_group = config.operator_group.map(|group| group.0);
-    let service = Service { context, operator_group, tasks: TaskTracker::new() };
+    let service = Service { context: context.clone(), operator_group, tasks: TaskTracker::new() };
 
     let threads = std::thread::available_parallelism().map_or(1, |cpus| (cpus.get() / 4).clamp(1, 4));
-    let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    let runtime = runtime
+    let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(threads)
         .max_blocking_threads(4)
         .thread_keep_alive(workers::IDLE_EXIT)
@@ -163,34 +158,25 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
         .build()
         .map_err(host)?;
     let drained = runtime.block_on(async {
-        // Before the sockets exist, so that no signal can leave them behind.
+        // Signals are handled before the sockets exist, so that no signal leaves their files behind.
         let stop = stop_request(launch.parent, Duration::from_secs(config.drain_seconds.into())).map_err(host)?;
         if let Some(listener) = scrapes {
             tracing::info!(address = %listener.local_addr().map_err(host)?, "serving metrics");
-            let sources = http::Sources { events: events.clone(), sessions: sessions.clone(), drives: drives.clone() };
-            tokio::spawn(http::serve(tokio::net::TcpListener::from_std(listener).map_err(host)?, sources.into()));
+            tokio::spawn(http::serve(tokio::net::TcpListener::from_std(listener).map_err(host)?, context.clone()));
         }
         if let Some(reread) = launch.reread {
             let hangups = signal(SignalKind::hangup()).map_err(host)?;
-            tokio::spawn(reload::follow(hangups, dispatcher.clone(), sessions.clone(), config.clone(), reread));
+            tokio::spawn(reload::follow(hangups, context.clone(), config.clone(), reread));
         }
-        let (sockets, path) = match passed.is_empty() {
-            true => (listen::listen(&config.socket_path(), Access::of(config)?)?, config.socket_path()),
-            false if config.socket_group.is_some() || config.socket_mode.is_some() => {
-                return Err(StartError::Config(
-                    "systemd makes the sockets, so socket_group and socket_mode would do nothing; set SocketGroup and SocketMode with `systemctl edit gpuferry@.socket` instead".into(),
-                ));
-            }
-            false => listen::adopt(passed)?,
-        };
-        dispatcher.folders().iter().for_each(reload::announce);
+        let (sockets, path) = listen::open(config, passed)?;
+        context.dispatcher.folders().iter().for_each(reload::announce);
         if config.gpu_context == proto::GpuContext::Start {
-            tokio::spawn(open_gpus(gpus.clone(), config.numa_node));
+            tokio::spawn(open_gpus(context.clone()));
         }
-        tokio::spawn(log_stalls(events, sessions, Duration::from_secs(config.stall_seconds.get().into())));
+        tokio::spawn(log_stalls(context.clone(), Duration::from_secs(config.stall_seconds.get().into())));
         tracing::info!(socket = %printable(&path), engine = %engine.engine, version = %launch.version, "listening");
         launch.on_ready.into_iter().for_each(|ready| ready(&path));
-        // A private daemon has only inherited its job's link to systemd.
+        // A private daemon inherits NOTIFY_SOCKET from its job, and must not report on the job's behalf.
         if !is_private {
             systemd::notify(&[NotifyState::Ready]);
             tokio::spawn(systemd::feed_watchdog(drives.clone()));
@@ -201,23 +187,23 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     if !drained {
         return Err(StartError::Host("stopped with transfers stuck on a drive or a GPU".into()));
     }
-    gpus.stop();
+    context.gpus.stop();
     drives.stop();
     workers::wait_until_idle(Instant::now() + CLEANUP_DEADLINE);
     if let Some(error) = FATAL_GPU_ERROR.get() {
-        return Err(StartError::Host(format!(
-            "CUDA cannot recover from this until the daemon is started again: {error}"
-        )));
+        let message = format!("CUDA cannot recover from this until the daemon is started again: {error}");
+        return Err(StartError::Host(message));
     }
     tracing::info!("stopped");
     Ok(())
 }
 
 /// Opens this node's GPUs ahead of their first use, as soon as they are ready.
-async fn open_gpus(gpus: Arc<Gpus>, node: Option<u32>) {
+async fn open_gpus(context: Arc<SessionContext>) {
     for attempt in 0u64.. {
-        let gpus = gpus.clone();
-        match tokio::task::spawn_blocking(move || gpus.keep_open(node)).await {
+        let context = context.clone();
+        match tokio::task::spawn_blocking(move || context.gpus.keep_open(context.description.numa_node)).await
+        {
             Ok(Err(error @ gpuferry_gpu::Error::NotReady)) if attempt == 0 => tracing::warn!("{error}"),
             Ok(Err(gpuferry_gpu::Error::NotReady)) => {}
             Ok(Err(error)) => return tracing::warn!("cannot open the GPUs before their first use: {error}"),
@@ -233,7 +219,7 @@ fn memlock_limit() -> Option<u64> {
     rustix::process::getrlimit(rustix::process::Resource::Memlock).current.filter(|_| !is_exempt)
 }
 
-/// Resolves, when it is time to stop, to how long work in flight may go on.
+/// Returns a future that resolves when the daemon must stop, to how long work in flight may continue.
 fn stop_request(parent: Option<OwnedFd>, drain: Duration) -> io::Result<impl Future<Output = Duration>> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // With a handler in place, a write past RLIMIT_FSIZE fails instead of killing the process.
@@ -243,7 +229,7 @@ fn stop_request(parent: Option<OwnedFd>, drain: Duration) -> io::Result<impl Fut
         tokio::select! {
             _ = terminate.recv() => drain,
             _ = interrupt.recv() => drain,
-            () = GPU_FAILED.notified() => Duration::ZERO,
+            _ = FATAL_GPU_ERROR.wait() => Duration::ZERO,
             Some(_) = async { parent.as_ref()?.readable().await.ok().map(drop) } => Duration::ZERO,
         }
     })
@@ -284,8 +270,8 @@ async fn run(
     let listener = UnixListener::from_std(sockets.grpc.into())?;
     let drain_time = tokio::select! {
         drain_time = stop => drain_time,
-        () = accept::accept(&listener, &context.ledger, is_private, &accepted) => unreachable!("accepting never ends"),
-        result = accept::accept_side(sockets.side, &context.ledger, &context.side_sockets) => match result? {},
+        never = accept::accept(&listener, &context.ledger, is_private, &accepted) => match never {},
+        result = accept::accept_side(sockets.side, &context) => match result? {},
     };
 
     tracing::info!("stopping");
@@ -301,7 +287,7 @@ async fn run(
     context.stopped.cancel();
     let drained = timeout(CLEANUP_DEADLINE, tasks.wait()).await.is_ok();
     context.events.close();
-    // Time for the last completions to reach their clients.
+    // The server gets a moment to deliver the last completions.
     let _ = timeout(Duration::from_millis(500), server).await;
     Ok(drained)
 }

@@ -1,4 +1,4 @@
-//! Speaking to systemd: sockets that it passed, readiness, and the watchdog. Without it, all do nothing.
+//! Socket activation, readiness and the watchdog. Outside systemd, these functions do nothing.
 
 use std::{
     os::fd::{FromRawFd, OwnedFd},
@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-pub use sd_notify::NotifyState;
+use sd_notify::NotifyState;
 
 use crate::drive::{Drive, Drives};
 
@@ -25,21 +25,18 @@ pub fn notify(states: &[NotifyState<'_>]) {
     }
 }
 
-/// Feeds the watchdog for as long as this runtime turns and every I/O thread answers. One that waits in
-/// the kernel for its drive is excused: a restart would not free it, and would fail work on all the others.
+/// Feeds the watchdog as long as this runtime runs and every I/O thread answers a ping. A thread that is
+/// blocked in the kernel on its drive is exempt: a restart would not free it, and would fail other drives' work.
 pub async fn feed_watchdog(drives: Arc<Drives>) {
     let Some(deadline) = sd_notify::watchdog_enabled() else { return };
     let period = (deadline / 4).max(Duration::from_millis(10));
     loop {
-        // A drive that was held meanwhile would never count as unused.
+        // Only weak references are held while sleeping, so that an unused drive can still be stopped.
         let ask = |drive: Arc<Drive>| (drive.ping(), Arc::downgrade(&drive)).1;
         let asked = Vec::from_iter(drives.all().into_iter().map(ask));
         tokio::time::sleep(period).await;
-        match asked
-            .iter()
-            .filter_map(Weak::upgrade)
-            .find(|drive| !drive.heartbeat.has_answered() && !drive.heartbeat.waits_for_drive())
-        {
+        let is_hung = |it: &Arc<Drive>| !it.heartbeat.has_answered() && !it.heartbeat.waits_for_drive();
+        match asked.iter().filter_map(Weak::upgrade).find(is_hung) {
             None => notify(&[NotifyState::Watchdog]),
             Some(drive) => tracing::error!(drive = %drive.name, "its I/O thread does not answer"),
         }

@@ -1,29 +1,29 @@
-//! The parts of the daemon that sessions use.
+//! The parts of the daemon that all sessions share.
 
 use std::sync::Arc;
 
-use gpuferry_proto as proto;
+use gpuferry_proto::{self as proto, Error};
 use tokio_util::sync::CancellationToken;
 
 use super::{registry::SessionRegistry, side::SideSockets};
 use crate::{
-    base::Events,
+    base::{Events, Result},
     dispatch::Dispatcher,
     resource::{Gpus, Ledger},
 };
 
 pub struct SessionContext {
-    /// Without the folders, which can change.
+    /// What clients are told about the daemon, except for its folders, which a reload can change.
     pub description: proto::Daemon,
     pub dispatcher: Arc<Dispatcher>,
-    pub gpus: Arc<Gpus>,
-    pub events: Arc<Events>,
+    pub gpus: Gpus,
+    pub events: Events,
     pub ledger: Arc<Ledger>,
-    pub sessions: Arc<SessionRegistry>,
-    pub side_sockets: Arc<SideSockets>,
-    /// No new work is taken.
+    pub sessions: SessionRegistry,
+    pub side_sockets: SideSockets,
+    /// Cancelled when shutdown begins. Sessions then refuse new work.
     pub draining: CancellationToken,
-    /// Work in flight is cancelled too.
+    /// Cancelled when the time for draining is over. Sessions then cancel their work in flight.
     pub stopped: CancellationToken,
 }
 
@@ -32,4 +32,18 @@ impl SessionContext {
         let folders = self.dispatcher.folders().iter().map(|folder| folder.description.clone()).collect();
         proto::Daemon { folders, ..self.description.clone() }
     }
+
+    pub fn stats(&self) -> proto::StatsResponse {
+        let drives = self.dispatcher.drives.all().iter().map(|drive| drive.stats()).collect();
+        proto::StatsResponse { clients: self.sessions.0.lock().len() as u64, drives, ..self.events.stats() }
+    }
+
+    pub fn check_running(&self) -> Result<()> {
+        if self.draining.is_cancelled() { Err(stopping()) } else { Ok(()) }
+    }
+}
+
+pub fn stopping() -> Error {
+    let error = Error::new(libc::ESHUTDOWN, "the daemon is stopping; try again when it is back");
+    Error { daemon_stopping: true, ..error }
 }

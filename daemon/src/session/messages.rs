@@ -5,9 +5,9 @@ use std::time::Duration;
 use gpuferry_proto::Unfinished;
 use tokio::sync::{mpsc, oneshot};
 
+use super::tables::Handle;
 use crate::{
     base::{Backlog, Result},
-    dispatch::PlacedFile,
     resource::Buffer,
     transfer::{Listener, Update},
 };
@@ -16,19 +16,19 @@ use crate::{
 pub enum Message {
     /// From a transfer or a ring.
     Update(u64, Update),
-    Registered(u64, Result<Buffer>),
+    Registered(u64, Buffer),
     /// The buffer with this id is no longer mapped or imported.
     Released(u64),
-    Opened(u64, Result<PlacedFile>),
+    Opened(u64, Handle),
+    /// A flush or a close has finished, or a registration or an open has failed.
     Done(u64, Result<()>),
-    /// Somebody asks what is unfinished.
+    /// The server asks for the session's unfinished work.
     Report(Query, oneshot::Sender<Report>),
-    /// The folders have been reloaded.
-    Changed,
+    FoldersChanged,
 }
 
-/// The way back to a session. Whatever holds the client's memory or files holds a reference to this, so when
-/// the last is gone the channel closes and the session has drained.
+/// The sending end of a session's channel. Everything that can touch the client's memory holds a reference
+/// to it, so the channel closes exactly when the session has drained.
 pub struct Sender(pub mpsc::UnboundedSender<Message>);
 
 impl Sender {
@@ -44,19 +44,19 @@ impl Listener for Sender {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Query {
-    /// Whose work; `None` for everyone's.
+    /// The user whose work is wanted, or `None` for all users.
     pub uid: Option<u32>,
-    /// How many to list: the oldest.
+    /// How many operations to list, oldest first.
     pub limit: usize,
-    /// If set, only work that has been idle for this long and has not been reported so.
+    /// If set, only operations that have been idle for this long match, each once for every stall.
     pub newly_idle: Option<Duration>,
 }
 
 #[derive(Default)]
 pub struct Report {
     pub oldest: Vec<Unfinished>,
-    /// All the work that matched the query.
+    /// A summary of all the operations that matched, listed or not.
     pub backlog: Backlog,
 }

@@ -1,55 +1,39 @@
 //! The list of sessions, through which the server reaches them.
 
-use std::{collections::HashMap, sync::Weak};
+use std::{cmp::Reverse, collections::HashMap, sync::Weak};
 
-use gpuferry_proto::Unfinished;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::messages::{Message, Query, Report, Sender};
 
-/// The sessions, each with its user.
+/// Each session's user and sender, by the number of its stream.
 #[derive(Default)]
-pub struct SessionRegistry(Mutex<HashMap<u64, (u32, Weak<Sender>)>>);
+pub struct SessionRegistry(pub(super) Mutex<HashMap<u64, (u32, Weak<Sender>)>>);
 
 impl SessionRegistry {
-    pub fn insert(&self, number: u64, uid: u32, sender: Weak<Sender>) {
-        self.0.lock().insert(number, (uid, sender));
-    }
-
-    pub fn remove(&self, number: u64) {
-        self.0.lock().remove(&number);
-    }
-
     pub fn announce_change(&self) {
         let sessions = self.0.lock();
-        sessions.values().filter_map(|(_, it)| it.upgrade()).for_each(|it| it.send(Message::Changed));
+        sessions.values().filter_map(|(_, it)| it.upgrade()).for_each(|it| it.send(Message::FoldersChanged));
     }
 
     pub async fn report(&self, query: Query) -> Report {
-        let is_wanted = |(uid, _): &&(u32, _)| query.uid.is_none_or(|own| own == *uid);
-        let sessions: Vec<_> =
-            self.0.lock().values().filter(is_wanted).map(|(_, sender)| sender.clone()).collect();
+        let sessions = Vec::from_iter(self.0.lock().values().cloned());
         let mut all = Report::default();
-        for session in sessions {
-            let (Some(session), (sender, reply)) = (session.upgrade(), oneshot::channel()) else { continue };
-            session.send(Message::Report(query, sender));
+        for (_, session) in sessions.iter().filter(|(uid, _)| query.uid.is_none_or(|wanted| wanted == *uid)) {
+            let Some(session) = session.upgrade() else { continue };
+            let (reply_to, reply) = oneshot::channel();
+            session.send(Message::Report(query, reply_to));
+            // A session cannot drain while a sender exists, and overlapping reports would keep one alive.
+            drop(session);
             let Ok(report) = reply.await else { continue };
             all.oldest.extend(report.oldest);
-            if all.oldest.len() > 2 * query.limit {
-                keep_oldest(&mut all.oldest, query.limit);
-            }
+            all.oldest.sort_by_key(|it| Reverse(it.age_ns));
+            all.oldest.truncate(query.limit);
             for (key, count) in report.backlog.counts {
-                *all.backlog.counts.entry(key).or_default() += count;
+                all.backlog.add(key, count, report.backlog.longest_idle_ns);
             }
-            all.backlog.longest_idle_ns = all.backlog.longest_idle_ns.max(report.backlog.longest_idle_ns);
         }
-        keep_oldest(&mut all.oldest, query.limit);
         all
     }
-}
-
-fn keep_oldest(list: &mut Vec<Unfinished>, limit: usize) {
-    list.sort_by_key(|it| std::cmp::Reverse(it.age_ns));
-    list.truncate(limit);
 }

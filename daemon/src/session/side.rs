@@ -1,4 +1,7 @@
 //! The side socket, which carries the descriptors that gRPC cannot.
+//!
+//! A client that has been sent `Joined` does not reuse its memory until it is sent `Drained` or the daemon
+//! dies. So every connection that joins must get `Drained`, however late in the session it arrives.
 
 use std::{
     collections::HashMap,
@@ -11,22 +14,26 @@ use gpuferry_os::socket::{Packet, PacketSocket, Peer};
 use gpuferry_proto::{Descriptors, Error, SideEvent, side_event::Kind};
 use parking_lot::Mutex;
 use prost::Message;
-use tokio::sync::oneshot;
+use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use crate::{
     base::{Deferred, Result, Workers, invalid},
     resource::peer_of,
 };
 
-/// Descriptors read ahead of their commands, with a packet counting as at least three. Past this they
-/// wait in the socket, which blocks the sender.
+/// How many descriptors may be read ahead of their commands, with a packet counting as at least three.
+/// Further packets stay in the socket, which blocks the sender.
 const MAX_UNCLAIMED: usize = 768;
 
-pub type Token = [u8; 32];
+type Token = [u8; 32];
 
-/// Matches connections on the side socket with the streams that wait for them.
+/// The sessions that no connection has joined yet. The handshake holds this lock from before it sends `Joined`
+/// until it has handed the connection over, so a session that takes the lock sees either both or neither.
+type Waiting = Arc<Mutex<HashMap<Token, (Peer, oneshot::Sender<PacketSocket>)>>>;
+
+/// Matches connections on the side socket with their sessions.
 pub struct SideSockets {
-    waiting: Mutex<HashMap<Token, (Peer, oneshot::Sender<PacketSocket>)>>,
+    waiting: Waiting,
     /// The read end of the pipe that tells clients when a dead daemon's I/O has stopped.
     lifeline: OwnedFd,
 }
@@ -37,74 +44,82 @@ fn packet(kind: Kind) -> Vec<u8> {
 
 impl SideSockets {
     pub fn new(lifeline: OwnedFd) -> Self {
-        Self { waiting: Mutex::default(), lifeline }
+        Self { waiting: Arc::default(), lifeline }
     }
 
-    pub fn register(self: &Arc<Self>, caller: Peer, workers: Workers) -> Side {
-        let token = rand::random();
-        let (sender, arrival) = oneshot::channel();
+    pub(super) fn register(&self, caller: Peer) -> Side {
+        let (token, (sender, arrival)) = (rand::random(), oneshot::channel());
         self.waiting.lock().insert(token, (caller, sender));
-        Side {
-            sockets: self.clone(),
-            token,
-            arrival: Some(arrival),
-            socket: None,
-            open: true,
-            unclaimed: HashMap::new(),
-            workers,
-        }
+        let (waiting, workers) = (self.waiting.clone(), Workers::new("ferry-client", 4));
+        Side { waiting, token, link: Link::Awaited(arrival), unclaimed: HashMap::new(), workers }
     }
 
-    /// Reads a new connection's token, and hands the connection to the stream that the token belongs to.
+    /// Reads a new connection's token, and hands the connection to the session that the token belongs to.
     pub async fn handshake(&self, connection: PacketSocket) -> io::Result<()> {
         let Some(first) = connection.receive_bytes().await? else { return Ok(()) };
         let peer = peer_of(&connection)?;
         let token: Token =
             Descriptors::decode(&first[..]).ok().and_then(|it| it.token.try_into().ok()).unwrap_or_default();
         let mut waiting = self.waiting.lock();
-        let is_theirs = waiting.get(&token).is_some_and(|(caller, _)| *caller == peer);
-        match is_theirs.then(|| waiting.remove(&token)).flatten() {
-            // Under the lock, which a stream takes before it looks for its connection.
-            Some((_, stream)) => {
-                connection.try_send(&packet(Kind::Joined(true)), &[self.lifeline.as_fd()])?;
-                let _ = stream.send(connection);
-                Ok(())
-            }
-            None => connection.try_send(
-                &packet(Kind::Refused("the token belongs to no waiting stream of this process".into())),
-                &[],
-            ),
-        }
+        let is_theirs = waiting.get(&token).is_some_and(|(caller, to)| *caller == peer && !to.is_closed());
+        let Some((_, session)) = is_theirs.then(|| waiting.remove(&token)).flatten() else {
+            let why = "the token belongs to no waiting stream of this process";
+            return connection.try_send(&packet(Kind::Refused(why.into())), &[]);
+        };
+        connection.try_send(&packet(Kind::Joined(true)), &[self.lifeline.as_fd()])?;
+        let _ = session.send(connection);
+        Ok(())
     }
 }
 
-/// One stream's end of the side socket.
+/// One session's end of the side socket.
 pub struct Side {
-    sockets: Arc<SideSockets>,
+    waiting: Waiting,
     pub token: Token,
-    arrival: Option<oneshot::Receiver<PacketSocket>>,
-    socket: Option<PacketSocket>,
-    open: bool,
-    /// Each with whether some of its descriptors were lost.
+    link: Link,
+    /// Descriptors that no command has used yet, by their packet's id, and whether the packet was truncated.
     unclaimed: HashMap<u64, (Deferred<Vec<OwnedFd>>, bool)>,
-    /// Closing a client's descriptor can block, on its FUSE server for one.
-    workers: Workers,
+    /// For blocking calls on this client's descriptors. Even a close can block, for example on a FUSE server.
+    pub workers: Workers,
+}
+
+enum Link {
+    Awaited(oneshot::Receiver<PacketSocket>),
+    /// After an error or a bad packet the socket is no longer read, but it is kept for `Drained`.
+    Joined {
+        socket: PacketSocket,
+        readable: bool,
+    },
+    /// The client closed the connection during the handshake.
+    Failed,
 }
 
 impl Side {
     /// Reads one packet ahead, so that a client can send a large batch's descriptors before the batch.
     /// Never returns if there is nothing to do.
     pub async fn read_ahead(&mut self) {
-        if let Some(arrival) = &mut self.arrival {
-            self.socket = arrival.await.ok();
-            self.arrival = None;
-        } else if let Some(socket) =
-            self.socket.as_ref().filter(|_| self.open && self.unclaimed_count() < MAX_UNCLAIMED)
-        {
-            let received = socket.receive().await;
-            self.keep(received);
-        } else {
-            std::future::pending().await
+        let has_room = self.unclaimed_count() < MAX_UNCLAIMED;
+        match &mut self.link {
+            Link::Awaited(arrival) => {
+                self.link =
+                    arrival.await.map_or(Link::Failed, |socket| Link::Joined { socket, readable: true })
+            }
+            Link::Joined { socket, readable: true } if has_room => {
+                let received = socket.receive().await;
+                self.keep(received);
+            }
+            _ => std::future::pending().await,
+        }
+    }
+
+    /// Takes the connection if its client has been sent `Joined`, without waiting for one.
+    fn take_arrival(&mut self) {
+        let Link::Awaited(arrival) = &mut self.link else { return };
+        let _no_handshake_is_running = self.waiting.lock();
+        match arrival.try_recv() {
+            Ok(socket) => self.link = Link::Joined { socket, readable: true },
+            Err(TryRecvError::Closed) => self.link = Link::Failed,
+            Err(TryRecvError::Empty) => {}
         }
     }
 
@@ -112,34 +127,30 @@ impl Side {
         self.unclaimed.values().map(|(descriptors, _)| descriptors.len().max(3)).sum()
     }
 
-    fn keep(&mut self, received: io::Result<Option<Packet>>) -> bool {
-        match received {
-            Ok(Some(packet)) => {
-                let kept = (self.workers.defer(packet.descriptors), packet.truncated);
-                // A packet that is garbled or repeats a number ends this socket's use.
-                let id = Descriptors::decode(&packet.bytes[..]).map(|header| header.id);
-                self.open = id.is_ok_and(|id| self.unclaimed.insert(id, kept).is_none());
-                return self.open;
-            }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            _ => self.open = false,
+    /// Stores a packet's descriptors. A packet that is malformed or repeats an id ends the reading.
+    fn keep(&mut self, received: io::Result<Option<Packet>>) {
+        let is_valid = received.ok().flatten().is_some_and(|packet| {
+            let kept = (self.workers.defer(packet.descriptors), packet.truncated);
+            Descriptors::decode(&packet.bytes[..])
+                .is_ok_and(|it| self.unclaimed.insert(it.id, kept).is_none())
+        });
+        if let Link::Joined { readable, .. } = &mut self.link {
+            *readable = is_valid;
         }
-        false
     }
 
-    /// The descriptors that a command refers to. They were sent before it, so they are here or in the
-    /// socket, and no round trip is needed.
+    /// Takes the descriptors that a command refers to. They were sent before the command, so they have
+    /// either been read ahead or are in the socket.
     pub fn claim(&mut self, id: u64) -> Result<Deferred<Vec<OwnedFd>>> {
-        if let Some(arrival) = &mut self.arrival {
-            let _handshake_is_over = self.sockets.waiting.lock();
-            self.socket = arrival.try_recv().ok();
-            self.arrival.take_if(|_| self.socket.is_some());
-        }
-        while self.open
+        self.take_arrival();
+        while let Link::Joined { socket, readable: true } = &self.link
             && !self.unclaimed.contains_key(&id)
             && self.unclaimed_count() <= MAX_UNCLAIMED
-            && self.socket.as_ref().map(PacketSocket::try_receive).is_some_and(|received| self.keep(received))
         {
+            match socket.try_receive() {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                received => self.keep(received),
+            }
         }
         match self.unclaimed.remove(&id) {
             Some((_, true)) => Err(Error::new(
@@ -153,16 +164,13 @@ impl Side {
         }
     }
 
-    /// Tells the client that none of its memory is touched any more.
-    pub fn send_drained(&self) {
-        if let Some(socket) = &self.socket {
+    /// Tells the client that the daemon no longer touches its memory. The token is withdrawn first, so a
+    /// connection has either joined by then and is told, or is refused.
+    pub fn send_drained(mut self) {
+        self.waiting.lock().remove(&self.token);
+        self.take_arrival();
+        if let Link::Joined { socket, .. } = &self.link {
             let _ = socket.try_send(&packet(Kind::Drained(true)), &[]);
         }
-    }
-}
-
-impl Drop for Side {
-    fn drop(&mut self) {
-        self.sockets.waiting.lock().remove(&self.token);
     }
 }

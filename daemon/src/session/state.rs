@@ -1,162 +1,153 @@
-//! A session's tables, and the helpers that every command uses.
+//! A session's state, and how the results of its operations change that state and reach the client.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    sync::{Arc, Weak},
+use std::{collections::HashMap, sync::Arc, time::Instant};
+
+use gpuferry_proto::{Completion, Direction, FileState, Stage, Unfinished, event};
+
+use super::{
+    client::Client,
+    context::stopping,
+    credits::Credits,
+    messages::{Message, Query, Report},
+    outbox::Outbox,
+    tables::{BufferState, Kind, Operation, Tables},
 };
+use crate::{base::Result, drive::RingHandle, resource::Gpu, transfer::Update};
 
-use gpuferry_proto::{
-    self as proto, Completion, Direction, Error, Event, Labels, Priority, WatchResponse, WriteMode, event,
-};
+/// A client with more unread events than this is sent only the progress that frees a buffer.
+const MAX_QUEUED_PROGRESS: usize = 1024;
 
-use super::{context::SessionContext, messages::Sender, side::Side};
-use crate::{
-    base::{Result, Workers, invalid},
-    dispatch::PlacedFile,
-    drive::RingHandle,
-    resource::{Buffer, Caller, Charge, Gpu, Label},
-    transfer::Tracker,
-};
-
-pub struct Session {
-    pub(super) context: Arc<SessionContext>,
-    pub(super) caller: Arc<Caller>,
-    /// Differs for every stream.
-    pub(super) number: u64,
-    pub(super) labels: Labels,
-    pub(super) side: Side,
-    /// For blocking calls that belong to no drive yet.
-    pub(super) workers: Workers,
-    pub(super) sender: Weak<Sender>,
-    pub(super) outbox: VecDeque<Event>,
-    /// Unfinished commands other than transfers.
-    pub(super) pending: HashMap<u64, Pending>,
-    /// Those of them that wait for a drive.
-    pub(super) file_work: HashMap<u64, Work>,
-    pub(super) buffers: HashMap<u64, Arc<Buffer>>,
-    /// For each buffer being released, the command that asked.
-    pub(super) releasing: HashMap<u64, u64>,
-    pub(super) handles: HashMap<u64, Handle>,
-    pub(super) transfers: HashMap<u64, InFlight>,
-    pub(super) rings: HashMap<u64, OpenRing>,
-    pub(super) credits_used: [u32; 3],
-    /// The GPUs that this client has used, kept open for its next buffer.
-    pub(super) gpus: Vec<Arc<Gpu>>,
+pub struct State {
+    pub client: Client,
+    pub tables: Tables,
+    pub credits: Credits,
+    pub outbox: Outbox,
+    /// The GPUs that this client has used, by serial number, kept open for its next buffer.
+    pub gpus: HashMap<u64, Arc<Gpu>>,
 }
 
-/// What a session knows of a transfer, an open, a flush or a commit.
-#[derive(Default)]
-pub struct Work {
-    pub tracker: Arc<Tracker>,
-    pub direction: Direction,
-    pub priority: Priority,
-    pub label: Option<Arc<Label>>,
-    /// The GPU's name, or `Some(None)` for host memory, once the buffers have been checked.
-    pub device: Option<Option<Arc<str>>>,
-    pub len: u64,
-    /// It stands for all of a ring's unfinished reads.
-    pub is_ring: bool,
-}
-
-impl Work {
-    pub fn device(&self) -> &str {
-        self.device.as_ref().map_or("", |gpu| gpu.as_deref().unwrap_or(proto::HOST))
-    }
-}
-
-/// What the session keeps of a transfer until it completes.
-#[derive(Default)]
-pub struct InFlight {
-    pub work: Work,
-    pub credits: u32,
-    /// For a file that is opened for it.
-    pub descriptors: Option<Charge>,
-    pub handle: Option<u64>,
-}
-
-impl InFlight {
-    pub fn cancel(&self) {
-        self.work.tracker.cancel();
-    }
-}
-
-pub struct Handle {
-    pub placed: PlacedFile,
-    pub mode: WriteMode,
-    /// Transfers and flushes that have not ended.
-    pub in_use: usize,
-    /// The first write that failed, which bars a commit.
-    pub failed: Option<Error>,
-    pub _charges: [Charge; 2],
-}
-
-/// What an unfinished command is.
-pub enum Pending {
-    Register,
-    Open(WriteMode, [Charge; 2]),
-    Flush { handle: u64 },
-    Other,
-}
-
-pub struct OpenRing {
-    pub work: Work,
-    pub handle: u64,
-    pub control: RingHandle,
-}
-
-impl Session {
-    pub(super) fn job_name(&self) -> &str {
-        if self.labels.job.is_empty() { &self.caller.job_name } else { &self.labels.job }
+impl State {
+    pub fn new(client: Client) -> Self {
+        let credits = Credits([client.context.description.limits.unwrap_or_default().credits; 3]);
+        Self { client, credits, tables: Tables::default(), outbox: Outbox::default(), gpus: HashMap::new() }
     }
 
-    pub(super) fn sender(&self) -> Arc<Sender> {
-        self.sender.upgrade().expect("commands are served only while `run` holds a sender")
+    pub fn begin(&mut self, id: u64, operation: Operation) {
+        self.credits.take(operation.priority, operation.credits);
+        self.client.context.events.work_began(matches!(operation.kind, Kind::Transfer));
+        self.tables.insert(id, operation);
     }
 
-    pub(super) fn check_running(&self) -> Result<()> {
-        if self.context.draining.is_cancelled() {
-            return Err(stopping());
+    /// Undoes `begin`. Dropping the result returns the operation's charges and its share of a handle.
+    fn end(&mut self, id: u64) -> Option<Operation> {
+        let operation = self.tables.remove(id)?;
+        self.credits.give_back(operation.priority, operation.credits);
+        self.client.context.events.work_ended(matches!(operation.kind, Kind::Transfer));
+        Some(operation)
+    }
+
+    pub fn handle_message(&mut self, message: Message) {
+        match message {
+            Message::Update(id, Update::Completion(completion)) => self.complete(id, completion),
+            Message::Update(id, Update::Progress(progress)) => {
+                self.tables.operations().get(&id).and_then(Operation::ring).map(RingHandle::client_woken);
+                if progress.reusable || self.outbox.queued() <= MAX_QUEUED_PROGRESS {
+                    self.outbox.push(id, event::Kind::Progress(progress));
+                }
+            }
+            Message::Update(id, Update::RingReads(completions)) => {
+                let Some(ring) = self.tables.operations().get(&id) else { return };
+                completions.iter().for_each(|completion| self.client.record(ring, completion));
+            }
+            Message::Registered(id, buffer) => {
+                self.gpus.extend(buffer.gpu.clone().map(|gpu| (gpu.serial, gpu)));
+                self.tables.buffers.insert(id, BufferState::Registered(buffer.into()));
+                self.reply(id, Ok(None));
+            }
+            Message::Released(buffer) => {
+                if let Some(&BufferState::Releasing(id)) = self.tables.buffers.get(&buffer) {
+                    self.tables.buffers.remove(&buffer);
+                    self.reply(id, Ok(None));
+                }
+            }
+            Message::Opened(id, handle) => {
+                self.reply(id, Ok(Some(handle.placed.file.state)));
+                self.tables.handles.insert(id, handle.into());
+            }
+            Message::Done(id, result) => self.reply(id, result.map(|()| None)),
+            Message::FoldersChanged => {
+                self.outbox.push(0, event::Kind::Changed(self.client.context.describe()))
+            }
+            Message::Report(query, reply_to) => drop(reply_to.send(self.report(query))),
         }
-        Ok(())
     }
 
-    pub(super) fn emit(&mut self, id: u64, kind: event::Kind) {
-        self.outbox.push_back(Event { id, kind: Some(kind) });
+    fn reply(&mut self, id: u64, result: Result<Option<FileState>>) {
+        self.end(id);
+        self.outbox.reply(id, result);
     }
 
-    /// Counts a completion, and shows it to watchers.
-    pub(super) fn record(&self, work: &Work, completion: &Completion) {
-        self.context.events.record(
-            self.caller.peer.uid,
-            work.tracker.drive(),
-            work.direction,
-            completion,
-            || {
-                let label = work.label.clone().unwrap_or_default();
-                WatchResponse {
+    /// Ends a transfer or a ring.
+    fn complete(&mut self, id: u64, mut completion: Completion) {
+        let Some(operation) = self.end(id) else { return };
+        if let Some(error) = &mut completion.error {
+            // The shutdown cancelled it, not the client, which may therefore send it to the next daemon.
+            if error.errno == libc::ECANCELED && self.client.context.stopped.is_cancelled() {
+                *error = stopping();
+            }
+            if let (Some(handle), Direction::Write) = (&operation.handle, operation.direction) {
+                handle.failed.get_or_init(|| error.clone());
+            }
+        }
+        if let Kind::Transfer = operation.kind {
+            if let Some(error) = &completion.error {
+                let pid = self.client.caller.peer.pid;
+                tracing::debug!(pid, errno = error.errno, "a transfer failed: {error}");
+            }
+            self.client.record(&operation, &completion);
+        }
+        self.outbox.push(id, event::Kind::Completion(completion));
+    }
+
+    /// Lists the unfinished operations on files. A ring counts as one operation while it has unfinished reads.
+    fn report(&self, query: Query) -> Report {
+        let now = Instant::now();
+        let is_wanted = |operation: &&Operation| {
+            !matches!(operation.kind, Kind::RegisterOrRelease)
+                && operation.ring().is_none_or(RingHandle::has_unfinished_reads)
+                && query.newly_idle.is_none_or(|idle| operation.tracker.take_new_stall(idle, now))
+        };
+        let mut found = Vec::from_iter(self.tables.operations().values().filter(is_wanted));
+        found.sort_by_key(|operation| operation.tracker.received);
+
+        let (mut report, folders) = (Report::default(), self.client.context.dispatcher.folders());
+        for operation in found {
+            let (mut seen, label) =
+                (operation.tracker.describe(now), operation.label.clone().unwrap_or_default());
+            if operation.ring().is_some() {
+                seen = Unfinished { stage: Stage::Storage.into(), bytes: 0, age_ns: seen.idle_ns, ..seen };
+            }
+            // A file that is not open yet is most likely on its folder's drive.
+            if seen.drive.is_empty() {
+                seen.drive =
+                    folders.get(&label.folder).map(|it| it.drive.name.to_string()).unwrap_or_default();
+            }
+            report.backlog.add((seen.drive.clone(), seen.stage(), operation.priority), 1, seen.idle_ns);
+            if report.oldest.len() < query.limit {
+                report.oldest.push(Unfinished {
+                    job: self.client.job_name().into(),
+                    uid: self.client.caller.peer.uid,
+                    pid: self.client.caller.peer.pid,
                     folder: label.folder.clone(),
                     path: label.path.clone(),
-                    device: work.device().into(),
-                    job: self.job_name().into(),
-                    direction: work.direction.into(),
-                    priority: work.priority.into(),
-                    pid: self.caller.peer.pid,
-                    labels: Some(self.labels.clone()),
-                    ..WatchResponse::default()
-                }
-            },
-        );
-    }
-}
-
-/// Reads an enum field. A value from a newer client must not be taken for the default.
-pub fn known<T: TryFrom<i32>>(value: i32, what: &str) -> Result<T> {
-    T::try_from(value).map_err(|_| invalid(format!("{what} {value} is unknown to this daemon; upgrade it")))
-}
-
-pub fn stopping() -> Error {
-    Error {
-        daemon_stopping: true,
-        ..Error::new(libc::ESHUTDOWN, "the daemon is stopping; try again when it is back")
+                    device: operation.device.name().into(),
+                    direction: operation.direction.into(),
+                    priority: operation.priority.into(),
+                    length: operation.len,
+                    ..seen
+                });
+            }
+        }
+        report
     }
 }

@@ -1,4 +1,4 @@
-//! Where a piece of work stands. Whichever thread has the work writes that here, so that its session
+//! The progress of one operation. The thread that runs the operation writes it here, so that the session
 //! can report it even while that thread is stuck.
 
 use std::{
@@ -6,7 +6,7 @@ use std::{
         Arc, OnceLock,
         atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering},
     },
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use gpuferry_proto::{Route, Stage, Unfinished};
@@ -17,24 +17,17 @@ pub struct Tracker {
     stage: AtomicI32,
     route: AtomicI32,
     bytes: AtomicU64,
-    /// When it last moved a byte or began to sync, in nanoseconds after `received`.
+    /// When the operation last made progress, in nanoseconds after `received`.
     advanced: AtomicU64,
-    is_logged: AtomicBool,
+    stall_is_logged: AtomicBool,
     drive: OnceLock<Arc<str>>,
 }
 
 impl Default for Tracker {
     fn default() -> Self {
-        Self {
-            received: Instant::now(),
-            cancelled: false.into(),
-            stage: i32::from(Stage::Opening).into(),
-            route: i32::from(Route::Auto).into(),
-            bytes: 0.into(),
-            advanced: 0.into(),
-            is_logged: false.into(),
-            drive: OnceLock::new(),
-        }
+        let (cancelled, route, bytes, advanced, stall_is_logged, drive) = Default::default();
+        let stage = AtomicI32::new(Stage::Opening.into());
+        Self { received: Instant::now(), cancelled, stage, route, bytes, advanced, stall_is_logged, drive }
     }
 }
 
@@ -59,7 +52,7 @@ impl Tracker {
         self.drive.get_or_init(|| drive.clone());
     }
 
-    /// Empty until its file has been opened.
+    /// The drive's name, which is empty until the file has been opened.
     pub fn drive(&self) -> &str {
         self.drive.get().map_or("", |name| name)
     }
@@ -67,19 +60,19 @@ impl Tracker {
     pub fn advance(&self, bytes: u64, now: Instant) {
         self.bytes.store(bytes, Ordering::Relaxed);
         self.advanced.store((now - self.received).as_nanos() as u64, Ordering::Relaxed);
-        self.is_logged.store(false, Ordering::Relaxed);
+        self.stall_is_logged.store(false, Ordering::Relaxed);
     }
 
-    /// True once for each time that it stalls.
-    pub fn claim_log(&self) -> bool {
-        !self.is_logged.swap(true, Ordering::Relaxed)
+    /// Whether the operation has been idle for `idle`. This is true only once until it advances again.
+    pub fn take_new_stall(&self, idle: Duration, now: Instant) -> bool {
+        self.idle_ns(now) >= idle.as_nanos() as u64 && !self.stall_is_logged.swap(true, Ordering::Relaxed)
     }
 
-    pub fn idle_ns(&self, now: Instant) -> u64 {
+    fn idle_ns(&self, now: Instant) -> u64 {
         ((now - self.received).as_nanos() as u64).saturating_sub(self.advanced.load(Ordering::Relaxed))
     }
 
-    /// The fields that it knows.
+    /// Fills in the fields that describe progress. The session adds the rest.
     pub fn describe(&self, now: Instant) -> Unfinished {
         Unfinished {
             stage: self.stage.load(Ordering::Relaxed),
