@@ -1,0 +1,180 @@
+//! GPU copies. Each GPU has a thread for each direction, with a stream of its own.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    thread,
+};
+
+use gpuferry_gpu::{Context, CopyKind, Event, Stream};
+use gpuferry_proto::Error;
+use parking_lot::Mutex;
+
+use super::results::{ChunkResult, ResultQueue};
+use crate::{
+    base::{BoundedQueue, Result, gpu_error},
+    policy::MAX_IN_FLIGHT,
+    resource::{Gpu, OpenGpu},
+};
+
+/// Orders that are waiting go to the driver together, until they add up to this many bytes.
+const BATCH_BYTES: u64 = 4 << 20;
+
+/// So many batches keep the stream busy. Further orders wait, and so form larger batches.
+const BATCHES_QUEUED: usize = 3;
+
+/// The copies of one chunk, each as (destination, source, length).
+pub struct CopyOrder {
+    pub kind: CopyKind,
+    pub copies: Vec<(u64, u64, u64)>,
+    pub tag: usize,
+    pub results: ResultQueue,
+}
+
+impl CopyOrder {
+    fn bytes(&self) -> u64 {
+        self.copies.iter().map(|&(_, _, len)| len).sum()
+    }
+
+    fn answer(self, status: Result<()>) {
+        self.results.push(ChunkResult { tag: self.tag, bytes: 0, status, copies: self.copies });
+    }
+}
+
+/// A copy thread's queue. `None` ends the thread.
+type Orders = BoundedQueue<Option<CopyOrder>>;
+
+/// The queues of the two copy threads of each open GPU, by its serial number.
+#[derive(Default)]
+pub struct Copiers(Mutex<HashMap<u64, [Arc<Orders>; 2]>>);
+
+impl Copiers {
+    /// Starts the threads of a GPU that is being opened. They end when it is released. This blocks.
+    pub fn start(self: &Arc<Self>, gpu: &OpenGpu) -> Result<()> {
+        let threads = [CopyThread::start(&gpu.context)?, CopyThread::start(&gpu.context)?];
+        let (all, serial) = (self.clone(), gpu.serial);
+        all.0.lock().insert(serial, threads.each_ref().map(|thread| thread.orders.clone()));
+        gpu.on_release.add(move || {
+            all.0.lock().remove(&serial);
+            drop(threads);
+        });
+        Ok(())
+    }
+
+    /// The copier for a transfer's direction.
+    pub fn of(&self, gpu: Arc<Gpu>, write: bool) -> Copier {
+        Copier { orders: self.0.lock()[&gpu.serial][usize::from(write)].clone(), gpu }
+    }
+}
+
+/// Submits copies in one direction to a GPU, which it keeps open.
+pub struct Copier {
+    pub gpu: Arc<Gpu>,
+    orders: Arc<Orders>,
+}
+
+impl Copier {
+    /// # Safety
+    /// The memory of every copy stays valid and otherwise untouched until the result arrives.
+    pub unsafe fn submit(&self, order: CopyOrder) {
+        self.orders.push(Some(order));
+    }
+}
+
+struct CopyThread {
+    orders: Arc<Orders>,
+    thread: Option<thread::JoinHandle<()>>,
+}
+
+impl CopyThread {
+    fn start(context: &Context) -> Result<Self> {
+        let _entered = context.enter().map_err(gpu_error)?;
+        let stream = Stream::new(context).map_err(gpu_error)?;
+        let events = (0..BATCHES_QUEUED).map(|_| Event::new(context).map_err(gpu_error));
+        let spare_events = events.collect::<Result<_>>()?;
+        // Room for all that sixteen drives can have in flight.
+        let orders = Arc::new(BoundedQueue::new(16 * MAX_IN_FLIGHT));
+        let (context, inbox) = (context.clone(), orders.clone());
+        let run = move || {
+            // Entering once saves four driver calls for each operation, which otherwise enters by itself.
+            let _entered = context.enter();
+            Queue { stream, spare_events, orders: VecDeque::new(), batches: VecDeque::new(), queued: 0 }
+                .run(&inbox)
+        };
+        let thread = thread::Builder::new().name("ferry-copy".into()).spawn(run);
+        Ok(Self {
+            orders,
+            thread: Some(thread.map_err(|error| Error::os("cannot start a copy thread", error))?),
+        })
+    }
+}
+
+impl Drop for CopyThread {
+    fn drop(&mut self) {
+        self.orders.push(None);
+        self.thread.take().map(thread::JoinHandle::join);
+    }
+}
+
+/// The copy thread's state.
+struct Queue {
+    stream: Stream,
+    spare_events: Vec<Event>,
+    /// The orders that have not been answered, oldest first.
+    orders: VecDeque<CopyOrder>,
+    /// For each batch on the stream, its number of orders and the event that marks its end.
+    batches: VecDeque<(usize, Event)>,
+    /// How many of the first orders are in those batches.
+    queued: usize,
+}
+
+impl Queue {
+    /// Queues what has arrived, and then waits for the oldest batch, so that the stream stays busy.
+    fn run(mut self, inbox: &Orders) {
+        loop {
+            if self.orders.is_empty() {
+                let Some(Some(order)) = inbox.pop(None) else { return };
+                self.orders.push_back(order);
+            }
+            self.orders.extend(std::iter::from_fn(|| inbox.try_pop().flatten()));
+            match self.spare_events.pop_if(|_| self.queued < self.orders.len()) {
+                Some(event) => self.queue_batch(event),
+                None => self.finish_oldest_batch(),
+            }
+        }
+    }
+
+    fn queue_batch(&mut self, event: Event) {
+        let (kind, mut bytes) = (self.orders[self.queued].kind, 0);
+        let joins = |order: &&CopyOrder| {
+            let has_room = bytes < BATCH_BYTES;
+            bytes += order.bytes();
+            has_room && order.kind == kind
+        };
+        let batch = self.queued..self.queued + self.orders.range(self.queued..).take_while(joins).count();
+        let copies = self.orders.range(batch.clone()).flat_map(|order| order.copies.iter().copied());
+        // SAFETY: the caller of `submit` keeps the memory until the answer, which follows a wait.
+        match unsafe { self.stream.copy(kind, copies) }.and_then(|()| self.stream.record(&event)) {
+            Ok(()) => {
+                self.queued = batch.end;
+                self.batches.push_back((batch.len(), event));
+            }
+            Err(error) => self.answer(batch, event, Err(error)),
+        }
+    }
+
+    fn finish_oldest_batch(&mut self) {
+        if let Some((count, event)) = self.batches.pop_front() {
+            let result = event.synchronize();
+            self.queued -= count;
+            self.answer(0..count, event, result);
+        }
+    }
+
+    fn answer(&mut self, batch: std::ops::Range<usize>, event: Event, result: gpuferry_gpu::Result<()>) {
+        // After a failure some copies may still be queued, and they must not land after the answer.
+        let result = result.inspect_err(|_| drop(self.stream.synchronize())).map_err(gpu_error);
+        self.orders.drain(batch).for_each(|order| order.answer(result.clone()));
+        self.spare_events.push(event);
+    }
+}

@@ -1,0 +1,97 @@
+//! Measures a drive's speed, which turns its queue time into bytes.
+
+use std::time::Duration;
+
+use super::shares::{Scale, footprint};
+
+/// The short queue stays within these, however slow or fast the drive seems.
+const MIN_SHORT: u64 = 2 << 20;
+const MAX_SHORT: u64 = 64 << 20;
+
+const MIN_WINDOW: u64 = 32 << 20;
+
+/// The busy time that makes one sample.
+const SAMPLE: Duration = Duration::from_millis(20);
+
+pub struct Meter {
+    queue_time: Duration,
+    short: u64,
+    chunks: u32,
+    last_event: Duration,
+    busy: Duration,
+    moved: u64,
+}
+
+impl Meter {
+    pub fn new(queue_time: Duration) -> Self {
+        Self {
+            queue_time,
+            short: MIN_SHORT,
+            chunks: 0,
+            last_event: Duration::ZERO,
+            busy: Duration::ZERO,
+            moved: 0,
+        }
+    }
+
+    pub fn scale(&self) -> Scale {
+        Scale { short: self.short, queue_time: self.queue_time }
+    }
+
+    /// What the drive moves in eight queue times. That covers a chunk's I/O and its copy.
+    pub fn window(&self) -> u64 {
+        (8 * self.short).clamp(MIN_WINDOW, self.scale().deep())
+    }
+
+    pub fn issued(&mut self, now: Duration) {
+        self.pass_time(now);
+        self.chunks += 1;
+    }
+
+    /// A queue that is too short to fill the drive finishes within the queue time, and so grows.
+    pub fn finished(&mut self, bytes: u64, now: Duration) {
+        self.pass_time(now);
+        self.chunks -= 1;
+        self.moved += footprint(bytes);
+        if self.busy >= SAMPLE {
+            let sample = (self.moved as f64 * self.queue_time.div_duration_f64(self.busy)) as u64;
+            self.short = ((3 * self.short + sample.min(2 * MAX_SHORT)) / 4).clamp(MIN_SHORT, MAX_SHORT);
+            (self.busy, self.moved) = (Duration::ZERO, 0);
+        }
+    }
+
+    /// Another daemon has had the drive move so much more.
+    pub fn moved_elsewhere(&mut self, bytes: u64) {
+        self.moved += if self.chunks > 0 { bytes } else { 0 };
+    }
+
+    fn pass_time(&mut self, now: Duration) {
+        if self.chunks > 0 {
+            self.busy += now.saturating_sub(self.last_event);
+        }
+        self.last_event = now;
+    }
+}
+
+/// The window that a meter arrives at, when the drive serves all of it at once in so much time.
+#[cfg(test)]
+fn settled_window(bytes_per_second: f64, latency: Duration) -> u64 {
+    const CHUNK: u64 = 2 << 20;
+    let (mut meter, mut now) = (Meter::new(Duration::from_millis(1)), Duration::ZERO);
+    while now < Duration::from_secs(2) {
+        let chunks = meter.window() / CHUNK;
+        (0..chunks).for_each(|_| meter.issued(now));
+        now += latency.max(Duration::from_secs_f64((chunks * CHUNK) as f64 / bytes_per_second));
+        (0..chunks).for_each(|_| meter.finished(CHUNK, now));
+    }
+    meter.window()
+}
+
+#[test]
+fn the_window_grows_until_it_feeds_an_array() {
+    let latency = Duration::from_millis(3);
+    assert_eq!(settled_window(2e9, latency), MIN_WINDOW);
+    assert!((50 << 20..60 << 20).contains(&settled_window(7e9, latency)));
+    // At this latency, the least window would hold eight such drives to 11 GB/s.
+    assert!(settled_window(56e9, latency) as f64 / latency.as_secs_f64() >= 56e9);
+}

@@ -1,0 +1,235 @@
+//! Decides whose chunk a drive takes next, and how large. It is pure: it is handed events and the
+//! time, and returns decisions. `docs/scheduling.md` gives the rules as users meet them.
+//!
+//! A drive serves its own queue roughly in order, so both a share of the drive and the delay that it
+//! causes others follow from the bytes that somebody has in that queue. Every rule here is therefore a
+//! cap on those bytes, in units of the *short queue*: what the drive moves in its queue time.
+
+mod meter;
+mod rates;
+mod shares;
+#[cfg(test)]
+mod simulation;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use gpuferry_proto::Priority;
+use meter::Meter;
+pub use rates::RateLimit;
+use rates::{MAX_WAIT, Queue, Rates};
+pub use shares::Demand;
+use shares::{Load, MEMORY, Scale, Shares};
+
+/// The most chunks that each priority has in flight on a drive.
+pub const MAX_CHUNKS: u32 = 256;
+
+/// The same over all priorities.
+pub const MAX_IN_FLIGHT: usize = 3 * MAX_CHUNKS as usize;
+
+/// A priority holds lower ones back for this long after its last chunk: urgent, normal, bulk.
+const PRESENCE: [Duration; 3] = [Duration::from_secs(1), Duration::from_millis(100), Duration::ZERO];
+
+/// Chunks are never cut below this, and only to multiples of half of it.
+const MIN_CHUNK: u64 = 128 << 10;
+
+/// So many connections with work waiting keep a drive busy with one chunk each.
+const CROWD: usize = 6;
+
+/// What another daemon has said counts for this long after its last chunk.
+pub const LIFETIME: Duration = Duration::from_secs(1);
+
+/// Whose work a transfer is.
+#[derive(Debug, Clone, Copy)]
+pub struct Owner {
+    pub priority: Priority,
+    pub job: u64,
+    pub connection: u64,
+    pub limit: Option<RateLimit>,
+}
+
+/// What the drive should do now.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Next {
+    /// Issue a chunk of this transfer, of at most this size.
+    Chunk { key: usize, max_bytes: u64 },
+    /// Nothing until a chunk finishes, a transfer becomes ready, or this time.
+    Wait(Option<Duration>),
+}
+
+#[derive(Default)]
+struct Class {
+    jobs: Shares<Shares<Vec<Queue>>>,
+    load: Load,
+    last_issued: Duration,
+}
+
+impl Class {
+    /// Those that wait for a rate limit do not keep the drive busy.
+    fn is_crowded(&self) -> bool {
+        let queues = self.jobs.members.iter().flat_map(|job| &job.inner.members).flat_map(|it| &it.inner);
+        queues.filter(|queue| queue.limit.is_none() && !queue.ready.is_empty()).nth(CROWD - 1).is_some()
+    }
+}
+
+/// One drive's scheduler. Times count from any fixed moment that daemons agree on.
+pub struct Scheduler {
+    /// Urgent, normal, bulk.
+    classes: [Class; 3],
+    meter: Meter,
+    rates: Rates,
+}
+
+impl Owner {
+    fn rank(&self) -> usize {
+        match self.priority {
+            Priority::Urgent => 0,
+            Priority::Normal => 1,
+            Priority::Bulk => 2,
+        }
+    }
+}
+
+impl Scheduler {
+    /// `queue_time` is how much of the drive's time one party may have queued while others want it.
+    pub fn new(queue_time: Duration) -> Self {
+        Self { classes: Default::default(), meter: Meter::new(queue_time), rates: Rates::default() }
+    }
+
+    /// How many bytes one transfer keeps in flight by default. It follows the drive's measured rate.
+    pub fn window(&self) -> u64 {
+        self.meter.window()
+    }
+
+    /// A transfer has a chunk to issue. Within its connection it keeps the place that its arrival gave it.
+    pub fn ready(&mut self, owner: &Owner, arrival: u64, key: usize, now: Duration) {
+        self.update(owner, 0, now, |ready| ready.insert(arrival, key).is_none(), |load| load.ready += 1);
+    }
+
+    /// A transfer has nothing to issue for now.
+    pub fn withdraw(&mut self, owner: &Owner, arrival: u64, now: Duration) {
+        self.update(owner, 0, now, |ready| ready.remove(&arrival).is_some(), |load| load.ready -= 1);
+    }
+
+    pub fn issued(&mut self, owner: &Owner, bytes: u64, now: Duration) {
+        let scale = self.meter.scale();
+        self.meter.issued(now);
+        self.classes[owner.rank()].last_issued = now;
+        self.update(owner, bytes, now, |_| true, |load| load.issued(bytes, scale, now));
+    }
+
+    pub fn finished(&mut self, owner: &Owner, bytes: u64, now: Duration) {
+        self.meter.finished(bytes, now);
+        self.update(owner, 0, now, |_| true, |load| load.finished(bytes, now));
+    }
+
+    /// Changes a connection's ready transfers and, if that did anything, the load at all three levels.
+    fn update(
+        &mut self,
+        owner: &Owner,
+        issued: u64,
+        now: Duration,
+        change: impl FnOnce(&mut BTreeMap<u64, usize>) -> bool,
+        count: impl Fn(&mut Load),
+    ) {
+        let scale = self.meter.scale();
+        let class = &mut self.classes[owner.rank()];
+        let job = class.jobs.member(owner.job, scale, now);
+        job.load.unpublished.get_or_insert(0);
+        let connection = job.inner.member(owner.connection, scale, now);
+        let queues = &mut connection.inner;
+        let index = queues.iter().position(|queue| queue.limit == owner.limit).unwrap_or_else(|| {
+            queues.push(Queue::new(owner.limit));
+            queues.len() - 1
+        });
+        if change(&mut queues[index].ready) {
+            self.rates.update(&mut queues[index], issued, now);
+            [&mut connection.load, &mut job.load, &mut class.load].into_iter().for_each(count);
+        }
+    }
+
+    /// Lists this daemon's own demands, for the others.
+    pub fn take_demands(&mut self, mut each: impl FnMut(Demand)) {
+        for (rank, class) in (0..).zip(&mut self.classes) {
+            class
+                .jobs
+                .members
+                .iter_mut()
+                .filter_map(|job| job.load.take_demand(rank, job.id))
+                .for_each(&mut each);
+        }
+    }
+
+    /// Replaces all that is known of the other daemons, which are numbered from 0 to 63.
+    pub fn set_peer_demands(&mut self, demands: impl Iterator<Item = (usize, Demand)>, now: Duration) {
+        for class in &mut self.classes {
+            let loads = class.jobs.members.iter_mut().map(|job| &mut job.load);
+            loads.chain([&mut class.load]).for_each(|load| load.elsewhere = Default::default());
+        }
+        let scale = self.meter.scale();
+        for (daemon, mut demand) in demands.filter(|(_, it)| it.last_chunk.abs_diff(now) < LIFETIME) {
+            let Some(class) = self.classes.get_mut(usize::from(demand.rank)) else { continue };
+            // What a job did before it was seen is not held against it.
+            let is_known = class.jobs.members.iter().any(|job| job.id == demand.job);
+            demand.issued = demand.issued.min(if is_known { scale.deep() } else { scale.short });
+            self.meter.moved_elsewhere(demand.issued);
+            class.load.add_peer_demand(daemon, &demand, scale, now);
+            if demand.is_waiting || demand.is_in_flight || now.saturating_sub(demand.last_chunk) < MEMORY {
+                class.jobs.member(demand.job, scale, now).load.add_peer_demand(daemon, &demand, scale, now);
+            }
+        }
+    }
+
+    pub fn next(&mut self, now: Duration) -> Next {
+        self.classes.iter_mut().for_each(|class| {
+            class.jobs.forget_idle(now, |connections| connections.forget_idle(now, |_| {}));
+        });
+        let mut order = [0, 1, 2];
+        order.sort_by_key(|&rank| now.saturating_sub(self.classes[rank].last_issued) < MAX_WAIT || rank == 0);
+        if let Some((key, max_bytes)) = order.into_iter().find_map(|rank| self.next_of(rank, now)) {
+            return Next::Chunk { key, max_bytes };
+        }
+        Next::Wait(self.rates.next_allowance(now))
+    }
+
+    fn next_of(&self, rank: usize, now: Duration) -> Option<(usize, u64)> {
+        let (class, scale) = (&self.classes[rank], self.meter.scale());
+        if class.load.ready == 0 || class.load.chunks >= MAX_CHUNKS {
+            return None;
+        }
+        let whole_cap = self.cap_below_others(rank, scale, now);
+        let cap = class.load.part_of(whole_cap);
+        if class.load.queued >= cap {
+            return None;
+        }
+        let is_crowded = whole_cap == u64::MAX && class.is_crowded();
+        class.jobs.pick(cap, scale, now, |connections, cap| {
+            connections.pick(cap, scale, now, |queues, cap| {
+                let heads = queues.iter().filter_map(|queue| {
+                    Some((self.rates.turn(queue, now)?, queue.ready.first_key_value()?, queue.max_bytes()))
+                });
+                let (_, (_, &key), by_rate) = heads.min()?;
+                let by_cap = match cap {
+                    _ if cap >= scale.deep() => u64::MAX,
+                    // Others keep the drive busy, and it is faster on fewer chunks.
+                    _ if is_crowded => cap + cap / 2,
+                    // Two chunks to a cap keep it busy while one is being replaced.
+                    _ => cap / 2,
+                };
+                Some((key, by_cap.min(by_rate).max(MIN_CHUNK) / (MIN_CHUNK / 2) * (MIN_CHUNK / 2)))
+            })
+        })
+    }
+
+    /// A priority's cap. It is never zero, so nobody starves.
+    fn cap_below_others(&self, rank: usize, scale: Scale, now: Duration) -> u64 {
+        let above = self.classes[..rank]
+            .iter()
+            .zip(PRESENCE)
+            .filter(|(class, presence)| class.load.is_present(*presence, now));
+        above.fold(u64::MAX, |cap, (class, _)| {
+            let cap = if cap == u64::MAX { scale.short } else { cap / 2 };
+            // Work that is waiting for the drive wants its bandwidth too, not just a short queue.
+            if class.load.ready > 0 || class.load.elsewhere.is_waiting { cap / 4 } else { cap }
+        })
+    }
+}

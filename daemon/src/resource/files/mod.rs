@@ -1,0 +1,182 @@
+//! Open files: their descriptors, and making their writes durable. Every open goes through [`open`].
+
+mod atomic;
+mod beneath;
+mod open;
+mod sweep;
+mod walk;
+
+use std::{
+    fmt,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use atomic::{Replacement, sync_directory};
+use gpuferry_gpu::cufile::{self, CuFile};
+use gpuferry_os::text::Printable;
+use gpuferry_proto::{Error, FileState};
+pub use open::{Purpose, Source, open};
+use parking_lot::Mutex;
+pub use sweep::sweep_tree;
+
+use super::identity::Caller;
+use crate::{
+    base::{Deferred, Result, gpu_error},
+    policy::{Alignment, RateLimit},
+};
+
+/// A file as its client named it.
+#[derive(Debug, Default)]
+pub struct Label {
+    /// Empty for a passed file.
+    pub folder: String,
+    pub path: Vec<u8>,
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.folder.is_empty() {
+            write!(f, "{}:", self.folder)?;
+        }
+        Printable(&self.path).fmt(f)
+    }
+}
+
+/// An open file, closed on a thread pool since closing can block.
+pub type File = Deferred<OpenFile>;
+
+pub struct OpenFile {
+    pub label: Arc<Label>,
+    /// The caller that opened the file. Every call on the file is made with its credentials.
+    pub caller: Arc<Caller>,
+    /// The rate limit of the folder through which the file was opened.
+    pub limit: Option<RateLimit>,
+    pub state: FileState,
+    pub readable: bool,
+    pub writable: bool,
+    /// Whether this is an atomic write's file, which nobody sees before the commit.
+    pub unpublished: bool,
+    /// The alignment that direct I/O requires, or `None` if the file has no direct I/O.
+    pub alignment: Option<Alignment>,
+    cufile: OnceLock<Result<Arc<cufile::File>>>,
+    /// Opened with O_DIRECT if the file supports that.
+    main: OwnedFd,
+    /// If `main` has O_DIRECT, a descriptor without it, for cached reads and the partial pages of writes.
+    buffered: Option<OwnedFd>,
+    written_end: AtomicU64,
+    durability: Mutex<Durability>,
+}
+
+#[derive(Default)]
+struct Durability {
+    /// The file's directory, until it has been synced to make the file's name durable.
+    directory: Option<OwnedFd>,
+    replacement: Option<Replacement>,
+    /// The first fsync error. The kernel drops the dirty pages then, so a second fsync would falsely succeed.
+    failed: Option<Error>,
+}
+
+impl AsFd for OpenFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.main.as_fd()
+    }
+}
+
+impl OpenFile {
+    pub fn descriptor(&self, direct: bool) -> RawFd {
+        self.buffered.as_ref().filter(|_| !direct).unwrap_or(&self.main).as_raw_fd()
+    }
+
+    pub fn can_use_cache(&self) -> bool {
+        self.buffered.is_some() || self.alignment.is_none()
+    }
+
+    /// The file's length when it was opened, extended by the writes made through this open.
+    pub fn known_size(&self) -> u64 {
+        self.state.size.max(self.written_end.load(Ordering::Relaxed))
+    }
+
+    pub fn note_written(&self, end: u64) {
+        self.written_end.fetch_max(end, Ordering::Relaxed);
+    }
+
+    /// Whether the filesystem has no block device, so that other hosts may not see this host's page cache.
+    pub fn may_be_remote(&self) -> bool {
+        rustix::fs::major(self.state.filesystem) == 0
+    }
+
+    /// The file's length now. This blocks, as do all the methods below.
+    pub fn size(&self) -> Result<u64> {
+        let _as_caller = self.caller.assume()?;
+        Ok(rustix::fs::fstat(&self.main).map_err(|error| self.error("examine", error))?.st_size as u64)
+    }
+
+    pub fn cufile(&self, cufile: &CuFile) -> Result<Arc<cufile::File>> {
+        let register = || {
+            // cuFile reopens the file, which must happen with the caller's rights.
+            let _as_caller = self.caller.assume()?;
+            let descriptor = self.main.try_clone().map_err(|error| self.error("open", error))?;
+            cufile::File::new(cufile, descriptor).map(Arc::new).map_err(gpu_error)
+        };
+        self.cufile.get_or_init(register).clone()
+    }
+
+    /// Sends cached writes to a network filesystem's server, by closing a duplicate of the descriptor. NFS and
+    /// FUSE flush on every close, and return the server's errors from it.
+    pub fn push_to_server(&self) -> Result<()> {
+        let _as_caller = self.caller.assume()?;
+        let buffered = self.buffered.as_ref().unwrap_or(&self.main);
+        let copy = buffered.try_clone().map_err(|error| self.error("write", error))?;
+        // SAFETY: closes only the descriptor just made, whose ownership is given up here.
+        match unsafe { libc::close(copy.into_raw_fd()) } {
+            0 => Ok(()),
+            _ => Err(self.error("write", std::io::Error::last_os_error())),
+        }
+    }
+
+    /// Makes the finished writes and the file's name durable.
+    pub fn sync(&self) -> Result<()> {
+        let _as_caller = self.caller.assume()?;
+        self.sync_locked(&mut self.durability.lock())
+    }
+
+    fn sync_locked(&self, durability: &mut Durability) -> Result<()> {
+        if durability.failed.is_none() {
+            let sync_name = |directory: OwnedFd| sync_directory(directory.as_fd(), self.main.as_fd());
+            let synced = rustix::fs::fsync(&self.main)
+                .and_then(|()| durability.directory.take().map_or(Ok(()), sync_name));
+            let doing =
+                || format!("cannot make {} durable, so its data may be lost; write it again", self.label);
+            durability.failed = synced.err().map(|error| Error::os(doing(), error));
+        }
+        durability.failed.clone().map_or(Ok(()), Err)
+    }
+
+    /// Syncs, and drops the file from the page cache.
+    pub fn flush(&self) -> Result<()> {
+        self.sync()?;
+        rustix::fs::fadvise(&self.main, 0, None, rustix::fs::Advice::DontNeed)
+            .map_err(|error| self.error("flush", error))
+    }
+
+    /// Syncs, and puts an atomic write's file in place of the old one.
+    pub fn commit(&self) -> Result<()> {
+        let _as_caller = self.caller.assume()?;
+        let mut durability = self.durability.lock();
+        let Some(replacement) = durability.replacement.take() else {
+            return self.sync_locked(&mut durability);
+        };
+        let failed = |error| self.error("replace", error);
+        replacement.finish(self.written_end.load(Ordering::Relaxed)).map_err(failed)?;
+        self.sync_locked(&mut durability)?;
+        replacement.publish().map_err(failed)
+    }
+
+    fn error(&self, verb: &str, cause: impl Into<std::io::Error>) -> Error {
+        Error::os(format!("cannot {verb} {}", self.label), cause)
+    }
+}

@@ -1,0 +1,241 @@
+//! Opening a client's file, as that client. All of this blocks.
+
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+};
+
+use gpuferry_os::file::{CAUTIOUS, explain_open, reopen, require_regular, settle, temporary_boot};
+use gpuferry_proto::{Error, FileState, WriteMode};
+use rustix::{
+    fs::{self, AtFlags, FileType, Mode, OFlags, StatxFlags},
+    io::Errno,
+};
+
+use super::{Durability, Label, OpenFile, atomic::Replacement, beneath};
+use crate::{
+    base::{Deferred, Result},
+    policy::Alignment,
+    resource::{folders::Folder, identity::Caller},
+};
+
+/// Where a file comes from.
+pub enum Source {
+    Folder(Arc<Folder>),
+    Passed(Deferred<Vec<OwnedFd>>),
+}
+
+/// What a file is opened for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Purpose {
+    /// `None` to read.
+    pub write: Option<WriteMode>,
+    /// Whether the file becomes a handle, on which any kind of transfer may follow.
+    pub as_handle: bool,
+    pub permissions: u32,
+    pub expected_size: u64,
+    /// Whether reads may go through the page cache.
+    pub cached: bool,
+}
+
+/// A file's descriptors, not yet examined.
+#[derive(Default)]
+struct Opened {
+    direct: Option<OwnedFd>,
+    buffered: Option<OwnedFd>,
+    durability: Durability,
+}
+
+/// Refuses what the folder's settings or the daemon's own rights rule out.
+fn check_allowed(source: &Source, label: &Label, purpose: Purpose, caller: &Caller) -> Result<()> {
+    let refuse = |errno, why| Err(Error::new(errno, format!("cannot open {label}: {why}")));
+    let by_name = matches!(source, Source::Folder(_)) || purpose.write == Some(WriteMode::Atomic);
+    match source {
+        _ if by_name && !caller.may_open_paths() => refuse(
+            libc::EACCES,
+            "this daemon opens paths and writes atomically only for its own user; give it CAP_SETUID and CAP_SETGID, or use an ordinary path in place",
+        ),
+        Source::Folder(folder) if folder.description.read_only && purpose.write.is_some() => {
+            refuse(libc::EROFS, "its folder is served read-only; write elsewhere")
+        }
+        _ if purpose.write.is_some() && temporary_boot(beneath::split(&label.path).1).is_some() => {
+            refuse(libc::EINVAL, "that name is reserved for temporaries; choose another")
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn open(source: Source, label: Arc<Label>, purpose: Purpose, caller: Arc<Caller>) -> Result<OpenFile> {
+    check_allowed(&source, &label, purpose, &caller)?;
+    let failed = |error| {
+        let mut error = explain(&label, error);
+        if error.errno == libc::EACCES && caller.outranks_daemon() {
+            error.message +=
+                "; in this daemon root has no rights over others' files, so run this as their owner";
+        }
+        error
+    };
+    let limit = if let Source::Folder(folder) = &source { folder.limit } else { None };
+    let as_caller = caller.assume()?;
+    let opened = match source {
+        Source::Folder(folder) => open_beneath(&folder, &label.path, purpose, &caller),
+        Source::Passed(descriptors) => adopt(descriptors.into_inner(), &label.path, purpose, &caller),
+    };
+    let Opened { direct, buffered, durability } = opened.map_err(failed)?;
+
+    let is_direct = direct.is_some();
+    let mut descriptors = direct.into_iter().chain(buffered);
+    let no_file = || failed(io::Error::other("no descriptor of a regular file was passed"));
+    let (mut main, mut buffered) = (descriptors.next().ok_or_else(no_file)?, descriptors.next());
+    let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::DIOALIGN;
+    let stat = fs::statx(&main, "", AtFlags::EMPTY_PATH, wanted).map_err(|error| failed(error.into()))?;
+    let access = fs::fcntl_getfl(&main).map_err(|error| failed(error.into()))? & OFlags::ACCMODE;
+    let alignment = alignment(&stat).filter(|_| is_direct);
+    main = buffered.take_if(|_| alignment.is_none()).unwrap_or(main);
+
+    let filesystem = fs::makedev(stat.stx_dev_major, stat.stx_dev_minor);
+    let birth = (stat.stx_btime.tv_sec as u64).wrapping_mul(1_000_000_000);
+    // An atomic write reports an empty file with the identity of the file that it will replace, if any.
+    let (size, mode, inode, birth_unix_ns) = match &durability.replacement {
+        Some(Replacement { old: Some(old), .. }) => (0, old.st_mode, old.st_ino, 0),
+        Some(_) => (0, purpose.permissions, 0, 0),
+        None => (
+            stat.stx_size,
+            stat.stx_mode.into(),
+            stat.stx_ino,
+            birth.wrapping_add(stat.stx_btime.tv_nsec.into()),
+        ),
+    };
+    let state = FileState { size, permissions: mode & 0o7777, filesystem, inode, birth_unix_ns };
+    drop(as_caller);
+    Ok(OpenFile {
+        label,
+        caller,
+        limit,
+        state,
+        readable: access != OFlags::WRONLY,
+        writable: purpose.write.is_some(),
+        unpublished: durability.replacement.is_some(),
+        alignment,
+        cufile: Default::default(),
+        main,
+        buffered,
+        written_end: 0.into(),
+        durability: durability.into(),
+    })
+}
+
+/// The alignment for direct I/O. It is assumed to be 4 KiB if statx does not report it. A reported 0 means
+/// that the file has no direct I/O.
+fn alignment(stat: &fs::Statx) -> Option<Alignment> {
+    let (file, memory) = match stat.stx_mask & StatxFlags::DIOALIGN.bits() {
+        0 => (4096, 4096),
+        _ => (u64::from(stat.stx_dio_offset_align), u64::from(stat.stx_dio_mem_align)),
+    };
+    let is_usable = [file, memory].iter().all(|unit| unit.is_power_of_two() && *unit <= 64 << 10);
+    // NVMe reports a memory alignment of a few bytes. But many kernels split an io_uring registered buffer at
+    // page boundaries and require each piece to be whole blocks, so memory needs the file's alignment too.
+    is_usable.then_some(Alignment { file, memory: memory.max(file) })
+}
+
+fn open_beneath(folder: &Folder, path: &[u8], purpose: Purpose, caller: &Arc<Caller>) -> io::Result<Opened> {
+    let root = folder.root.as_fd();
+    let open = |flags| beneath::open(root, path, flags | CAUTIOUS, Mode::from_raw_mode(purpose.permissions));
+    let file = match purpose.write {
+        Some(WriteMode::Atomic) => {
+            let (directory, name) = beneath::locate(root, path)?;
+            return replace(directory, name, purpose, caller);
+        }
+        Some(_) if purpose.as_handle => {
+            open(OFlags::RDWR | OFlags::CREATE).or_else(|_| open(OFlags::WRONLY | OFlags::CREATE))?
+        }
+        Some(_) => open(OFlags::WRONLY | OFlags::CREATE)?,
+        None => open(OFlags::RDONLY)?,
+    };
+    require_regular(FileType::from_raw_mode(fs::fstat(&file)?.st_mode))?;
+    let needs_both = purpose.write.is_some() || purpose.cached;
+    settle(&file, !needs_both)?;
+    let mut opened =
+        Opened { direct: needs_both.then(|| reopen(&file, true).ok()).flatten(), ..Opened::default() };
+    if purpose.write.is_some_and(|mode| purpose.as_handle || mode == WriteMode::Sync) {
+        opened.durability.directory = Some(beneath::locate(root, path)?.0);
+    }
+    opened.keep(file)?;
+    Ok(opened)
+}
+
+/// Checks the descriptors that a client has passed: up to two of the file, and one of its directory.
+fn adopt(passed: Vec<OwnedFd>, path: &[u8], purpose: Purpose, caller: &Arc<Caller>) -> io::Result<Opened> {
+    let mut opened = Opened::default();
+    let mut identity = None;
+    for descriptor in passed {
+        let stat = fs::fstat(&descriptor)?;
+        let kind = FileType::from_raw_mode(stat.st_mode);
+        if kind.is_dir() && purpose.write.is_some() {
+            opened.durability.directory = Some(descriptor);
+            continue;
+        }
+        require_regular(kind)?;
+        let flags = fs::fcntl_getfl(&descriptor)?;
+        let lacking = if purpose.write.is_some() { OFlags::RDONLY } else { OFlags::WRONLY };
+        if flags.contains(OFlags::PATH) || flags & OFlags::ACCMODE == lacking {
+            return Err(Errno::BADF.into());
+        }
+        if flags.intersects(OFlags::APPEND | OFlags::NONBLOCK) {
+            return Err(io::Error::other("its descriptor has O_APPEND or O_NONBLOCK; open it without"));
+        }
+        if *identity.get_or_insert((stat.st_dev, stat.st_ino)) != (stat.st_dev, stat.st_ino) {
+            return Err(io::Error::other("the passed descriptors are of different files"));
+        }
+        opened.keep(descriptor)?;
+    }
+    match purpose.write {
+        Some(WriteMode::Atomic) => {
+            let no_directory =
+                || io::Error::other("an atomic write needs a path, or the descriptor of its directory");
+            let directory = opened.durability.directory.ok_or_else(no_directory)?;
+            match beneath::split(path).1 {
+                b"" | b"." | b".." => Err(Errno::ISDIR.into()),
+                name => replace(directory, name.to_vec(), purpose, caller),
+            }
+        }
+        Some(_) if opened.buffered.is_none() => {
+            Err(io::Error::other("a write needs a descriptor without O_DIRECT, for partial pages"))
+        }
+        _ => Ok(opened),
+    }
+}
+
+fn replace(directory: OwnedFd, name: Vec<u8>, purpose: Purpose, caller: &Arc<Caller>) -> io::Result<Opened> {
+    let mode = Mode::from_raw_mode(purpose.permissions);
+    let replacement = Replacement::begin(caller.clone(), directory, name, mode, purpose.expected_size)?;
+    Ok(Opened {
+        direct: reopen(&replacement.file, true).ok(),
+        buffered: Some(replacement.file.try_clone()?),
+        durability: Durability { replacement: Some(replacement), ..Durability::default() },
+    })
+}
+
+impl Opened {
+    /// Stores a descriptor as the direct or the buffered one, according to its flags.
+    fn keep(&mut self, descriptor: OwnedFd) -> io::Result<()> {
+        let direct = fs::fcntl_getfl(&descriptor)?.contains(OFlags::DIRECT);
+        *(if direct { &mut self.direct } else { &mut self.buffered }) = Some(descriptor);
+        Ok(())
+    }
+}
+
+fn explain(label: &Label, error: io::Error) -> Error {
+    let (errno, why) = match Errno::from_io_error(&error) {
+        Some(Errno::XDEV) => (
+            libc::EACCES,
+            "it leads outside its folder; use a relative path and links that stay inside".into(),
+        ),
+        Some(Errno::BADF) => {
+            (libc::EBADF, "its descriptor was not opened with the access that this needs".into())
+        }
+        _ => explain_open(&error),
+    };
+    Error::new(errno, format!("cannot open {label}: {why}"))
+}

@@ -1,0 +1,67 @@
+//! A served directory.
+
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    path::PathBuf,
+};
+
+use gpuferry_os::text::printable;
+use gpuferry_proto::{self as proto, Error};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
+
+use crate::{
+    base::{Device, FolderConfig, Result, gpu_error},
+    policy::RateLimit,
+};
+
+pub struct Folder {
+    pub root: OwnedFd,
+    pub path: PathBuf,
+    pub description: proto::Folder,
+    pub limit: Option<RateLimit>,
+}
+
+impl Folder {
+    /// If the folder's path now leads to a different directory, returns that directory's mount id. This blocks.
+    pub fn mount_in_its_place(&self) -> Option<u64> {
+        let now = rustix::fs::statx(CWD, &self.path, AtFlags::empty(), StatxFlags::INO | StatxFlags::MNT_ID)
+            .ok()?;
+        let identity = (rustix::fs::makedev(now.stx_dev_major, now.stx_dev_minor), now.stx_ino);
+        (identity != (self.description.filesystem, self.description.inode)).then_some(now.stx_mnt_id)
+    }
+
+    /// Opens the directory. The caller fills in `description.drive`. This blocks.
+    pub fn open(name: &str, config: &FolderConfig) -> Result<Self> {
+        let failed = |error: std::io::Error| {
+            Error::os(format!("{} must be a directory", printable(&config.path)), error)
+        };
+        let path = config.path.canonicalize().map_err(failed)?;
+        let root = rustix::fs::open(&path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+        let root = root.map_err(|error| failed(error.into()))?;
+        let stat = rustix::fs::fstat(&root).map_err(|error| failed(error.into()))?;
+        let device = config.device.map(device_name).transpose().map_err(gpu_error)?;
+        let description = proto::Folder {
+            name: name.into(),
+            path: path.as_os_str().as_bytes().into(),
+            filesystem: stat.st_dev,
+            inode: stat.st_ino,
+            default_device: device.unwrap_or_default(),
+            drive: String::new(),
+            read_only: config.read_only,
+            bytes_per_second: config.bytes_per_second.map_or(0, |size| size.0),
+        };
+        let folder = BuildHasherDefault::<DefaultHasher>::new().hash_one(name);
+        let limit = config.bytes_per_second.map(|size| RateLimit { folder, bytes_per_second: size.0 });
+        Ok(Self { root, path, description, limit })
+    }
+}
+
+/// A configured device as clients know it.
+fn device_name(device: Device) -> gpuferry_gpu::Result<String> {
+    Ok(match device {
+        Device::Host => proto::HOST.into(),
+        Device::Index(index) => gpuferry_gpu::nvml::uuid_by_index(index)?.to_string(),
+        Device::Uuid(uuid) => gpuferry_gpu::Gpu::by_uuid(uuid)?.uuid().to_string(),
+    })
+}

@@ -1,0 +1,151 @@
+//! Accepts connections, identifies their callers, and enforces the limits on connections.
+
+use std::{
+    convert::Infallible,
+    io,
+    os::fd::OwnedFd,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use gpuferry_os::socket::{self, PacketSocket};
+use rustix::net::SocketFlags;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
+    net::{UnixListener, UnixStream},
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc},
+    time::{Sleep, sleep, timeout},
+};
+use tonic::{Status, transport::server::Connected};
+
+use crate::{
+    resource::{Caller, Charge, Ledger, Resource, identity},
+    session::SessionContext,
+};
+
+/// A refused connection stays open this long, so that its first request can be answered with the reason.
+const REFUSAL_TIME: Duration = Duration::from_secs(2);
+/// While this many refused connections are open, further ones are closed without a reason.
+const MAX_REFUSALS: usize = 64;
+const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
+
+/// Attached to each request: its caller, or the status to return if the connection was refused.
+pub type Admission = Result<Arc<Caller>, Status>;
+
+pub struct Connection {
+    stream: UnixStream,
+    admission: Admission,
+    standing: Standing,
+}
+
+enum Standing {
+    Admitted { _charge: Charge },
+    Refused { until: Pin<Box<Sleep>>, _permit: OwnedSemaphorePermit },
+}
+
+pub async fn accept(
+    listener: &UnixListener,
+    ledger: &Arc<Ledger>,
+    own_user_only: bool,
+    to: &mpsc::Sender<io::Result<Connection>>,
+) -> Infallible {
+    let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
+    loop {
+        let accepted = listener.accept().await.and_then(|(stream, _)| Ok((Caller::of(&stream)?, stream)));
+        let Some((caller, stream)) = or_pause(accepted).await else { continue };
+        let admitted = if own_user_only && !caller.is_own_user() {
+            Err(Status::permission_denied("this is another user's private daemon"))
+        } else if !identity::identifies_callers() && !caller.is_own_user() {
+            Err(Status::permission_denied(
+                "this daemon's kernel cannot identify callers, so it serves only its own user; start your own",
+            ))
+        } else {
+            charge(ledger, &caller, Resource::Connections)
+        };
+        let (admission, standing) = match admitted {
+            Ok(_charge) => (Ok(Arc::new(caller)), Standing::Admitted { _charge }),
+            Err(status) => {
+                let Ok(_permit) = refusals.clone().try_acquire_owned() else { continue };
+                (Err(status), Standing::Refused { until: Box::pin(sleep(REFUSAL_TIME)), _permit })
+            }
+        };
+        let _ = to.send(Ok(Connection { stream, admission, standing })).await;
+    }
+}
+
+pub fn charge(ledger: &Arc<Ledger>, caller: &Caller, resource: Resource) -> Result<Charge, Status> {
+    ledger.charge(caller.peer.uid, resource, 1).map_err(|error| Status::resource_exhausted(error.message))
+}
+
+/// Accepts connections on the side socket. Returns only if it cannot start.
+pub async fn accept_side(listener: OwnedFd, context: &Arc<SessionContext>) -> io::Result<Infallible> {
+    let listener = socket::watch(listener)?;
+    let accept =
+        |it: &OwnedFd| Ok(rustix::net::accept_with(it, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?);
+    loop {
+        let accepted = listener.async_io(Interest::READABLE, accept).await.and_then(PacketSocket::new);
+        let Some(connection) = or_pause(accepted).await else { continue };
+        let Ok(peer) = identity::peer_of(&connection) else { continue };
+        let Ok(charge) = context.ledger.charge(peer.uid, Resource::Streams, 1) else { continue };
+        let context = context.clone();
+        tokio::spawn(async move {
+            let _ = timeout(HANDSHAKE_DEADLINE, context.side_sockets.handshake(connection)).await;
+            drop(charge);
+        });
+    }
+}
+
+/// Pauses after a failure. A process that is out of descriptors would otherwise spin on `accept`.
+async fn or_pause<T>(accepted: io::Result<T>) -> Option<T> {
+    if let Err(error) = &accepted {
+        tracing::warn!("cannot accept a connection: {error}");
+        sleep(Duration::from_millis(200)).await;
+    }
+    accepted.ok()
+}
+
+impl Connected for Connection {
+    type ConnectInfo = Admission;
+
+    fn connect_info(&self) -> Admission {
+        self.admission.clone()
+    }
+}
+
+impl Connection {
+    /// The stream, unless a refused connection's time is up.
+    fn stream(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut UnixStream>> {
+        if let Standing::Refused { until, .. } = &mut self.standing
+            && until.as_mut().poll(cx).is_ready()
+        {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        Ok(Pin::new(&mut self.stream))
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        to: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.stream(cx)?.poll_read(cx, to)
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.stream(cx)?.poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream(cx)?.poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream(cx)?.poll_shutdown(cx)
+    }
+}

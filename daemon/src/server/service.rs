@@ -1,0 +1,134 @@
+//! The gRPC service.
+
+use std::{os::unix::ffi::OsStringExt, pin::Pin, sync::Arc};
+
+use gpuferry_proto::{self as proto, ferry_server::Ferry};
+use tokio::sync::mpsc;
+use tokio_stream::{Stream, StreamExt, wrappers::ReceiverStream};
+use tokio_util::task::TaskTracker;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{
+    accept::{Admission, charge},
+    describe,
+};
+use crate::{
+    base::DriveProfile,
+    resource::{Caller, Resource},
+    session::{self, Query, SessionContext},
+};
+
+fn authorise<T>(request: &Request<T>) -> Admission {
+    let anonymous = || Err(Status::unauthenticated("the connection has no peer credentials"));
+    request.extensions().get::<Admission>().cloned().unwrap_or_else(anonymous)
+}
+
+pub struct Service {
+    pub context: Arc<SessionContext>,
+    pub operator_group: Option<u32>,
+    /// The sessions' tasks.
+    pub tasks: TaskTracker,
+}
+
+impl Service {
+    fn is_operator(&self, caller: &Caller) -> bool {
+        caller.peer.uid == 0 || self.operator_group.is_some_and(|group| caller.is_in_group(group))
+    }
+
+    /// The one user whose work a caller may see, or `None` for all.
+    fn visible_to(&self, caller: &Caller) -> Option<u32> {
+        (!self.is_operator(caller)).then_some(caller.peer.uid)
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&SessionContext) -> T + Send + 'static,
+    ) -> Reply<T> {
+        let context = self.context.clone();
+        let result = tokio::task::spawn_blocking(move || work(&context)).await;
+        result.map(Response::new).map_err(|error| Status::internal(error.to_string()))
+    }
+}
+
+type Reply<T> = Result<Response<T>, Status>;
+type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+
+#[tonic::async_trait]
+impl Ferry for Service {
+    type AttachStream = Replies<proto::AttachResponse>;
+    type WatchStream = Replies<proto::WatchResponse>;
+
+    async fn describe(&self, request: Request<proto::DescribeRequest>) -> Reply<proto::DescribeResponse> {
+        authorise(&request)?;
+        self.blocking(describe::daemon).await
+    }
+
+    async fn describe_copy(
+        &self,
+        request: Request<proto::DescribeCopyRequest>,
+    ) -> Reply<proto::DescribeCopyResponse> {
+        authorise(&request)?;
+        self.blocking(move |context| describe::copy(context, request.get_ref())).await
+    }
+
+    async fn attach(&self, request: Request<Streaming<proto::AttachRequest>>) -> Reply<Self::AttachStream> {
+        let caller = authorise(&request)?;
+        if self.context.draining.is_cancelled() {
+            return Err(Status::unavailable("the daemon is stopping"));
+        }
+        let (sender, responses) = mpsc::channel(1);
+        let charge = charge(&self.context.ledger, &caller, Resource::Streams)?;
+        let drives = self.context.dispatcher.drives.clone();
+        tokio::task::spawn_blocking(move || drives.reload_profiles());
+        let session = session::run(self.context.clone(), caller, request.into_inner(), sender);
+        self.tasks.spawn(async move { (session.await, drop(charge)) });
+        Ok(Response::new(Box::pin(ReceiverStream::new(responses))))
+    }
+
+    async fn watch(&self, request: Request<proto::WatchRequest>) -> Reply<Self::WatchStream> {
+        let caller = authorise(&request)?;
+        let charge = charge(&self.context.ledger, &caller, Resource::Streams)?;
+        let events = self.context.events.watch(self.visible_to(&caller), request.into_inner());
+        Ok(Response::new(Box::pin(events.map(move |event| {
+            let _held_by_the_stream = &charge;
+            Ok(event)
+        }))))
+    }
+
+    async fn in_flight(&self, request: Request<proto::InFlightRequest>) -> Reply<proto::InFlightResponse> {
+        // With the longest paths, this many fit gRPC's usual limit on a message.
+        const MAX_LISTED: u32 = 512;
+        let uid = self.visible_to(&*authorise(&request)?);
+        let asked = request.into_inner().most;
+        let limit = if (1..MAX_LISTED).contains(&asked) { asked } else { MAX_LISTED } as usize;
+        let report = self.context.sessions.report(Query { uid, limit, newly_idle: None }).await;
+        let count = report.backlog.counts.values().sum();
+        Ok(Response::new(proto::InFlightResponse { count, oldest: report.oldest }))
+    }
+
+    async fn stats(&self, request: Request<proto::StatsRequest>) -> Reply<proto::StatsResponse> {
+        authorise(&request)?;
+        Ok(Response::new(self.context.stats()))
+    }
+
+    async fn save_profile(
+        &self,
+        request: Request<proto::SaveProfileRequest>,
+    ) -> Reply<proto::SaveProfileResponse> {
+        let caller = authorise(&request)?;
+        if !self.is_operator(&caller) && caller.peer.uid != rustix::process::getuid().as_raw() {
+            return Err(Status::permission_denied(
+                "a profile affects every user; apply it as root, as the daemon's user or in its operator_group",
+            ));
+        }
+        let proto::SaveProfileRequest { filesystem, profile, copy_costs } = request.into_inner();
+        let update = DriveProfile { tuned: profile.unwrap_or_default(), copy_costs };
+        self.blocking(move |context| match context.dispatcher.drives.save_profile(filesystem, update) {
+            Ok((drive, path)) => {
+                proto::SaveProfileResponse { error: None, drive, path: path.into_os_string().into_vec() }
+            }
+            Err(error) => proto::SaveProfileResponse { error: Some(error), ..Default::default() },
+        })
+        .await
+    }
+}

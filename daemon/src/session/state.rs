@@ -1,0 +1,153 @@
+//! A session's state, and how the results of its operations change that state and reach the client.
+
+use std::{collections::HashMap, sync::Arc, time::Instant};
+
+use gpuferry_proto::{Completion, Direction, FileState, Stage, Unfinished, event};
+
+use super::{
+    client::Client,
+    context::stopping,
+    credits::Credits,
+    messages::{Message, Query, Report},
+    outbox::Outbox,
+    tables::{BufferState, Kind, Operation, Tables},
+};
+use crate::{base::Result, drive::RingHandle, resource::Gpu, transfer::Update};
+
+/// A client with more unread events than this is sent only the progress that frees a buffer.
+const MAX_QUEUED_PROGRESS: usize = 1024;
+
+pub struct State {
+    pub client: Client,
+    pub tables: Tables,
+    pub credits: Credits,
+    pub outbox: Outbox,
+    /// The GPUs that this client has used, by serial number, kept open for its next buffer.
+    pub gpus: HashMap<u64, Arc<Gpu>>,
+}
+
+impl State {
+    pub fn new(client: Client) -> Self {
+        let credits = Credits([client.context.description.limits.unwrap_or_default().credits; 3]);
+        Self { client, credits, tables: Tables::default(), outbox: Outbox::default(), gpus: HashMap::new() }
+    }
+
+    pub fn begin(&mut self, id: u64, operation: Operation) {
+        self.credits.take(operation.priority, operation.credits);
+        self.client.context.events.work_began(matches!(operation.kind, Kind::Transfer));
+        self.tables.insert(id, operation);
+    }
+
+    /// Undoes `begin`. Dropping the result returns the operation's charges and its share of a handle.
+    fn end(&mut self, id: u64) -> Option<Operation> {
+        let operation = self.tables.remove(id)?;
+        self.credits.give_back(operation.priority, operation.credits);
+        self.client.context.events.work_ended(matches!(operation.kind, Kind::Transfer));
+        Some(operation)
+    }
+
+    pub fn handle_message(&mut self, message: Message) {
+        match message {
+            Message::Update(id, Update::Completion(completion)) => self.complete(id, completion),
+            Message::Update(id, Update::Progress(progress)) => {
+                self.tables.operations().get(&id).and_then(Operation::ring).map(RingHandle::client_woken);
+                if progress.reusable || self.outbox.queued() <= MAX_QUEUED_PROGRESS {
+                    self.outbox.push(id, event::Kind::Progress(progress));
+                }
+            }
+            Message::Update(id, Update::RingReads(completions)) => {
+                let Some(ring) = self.tables.operations().get(&id) else { return };
+                completions.iter().for_each(|completion| self.client.record(ring, completion));
+            }
+            Message::Registered(id, buffer) => {
+                self.gpus.extend(buffer.gpu.clone().map(|gpu| (gpu.serial, gpu)));
+                self.tables.buffers.insert(id, BufferState::Registered(buffer.into()));
+                self.reply(id, Ok(None));
+            }
+            Message::Released(buffer) => {
+                if let Some(&BufferState::Releasing(id)) = self.tables.buffers.get(&buffer) {
+                    self.tables.buffers.remove(&buffer);
+                    self.reply(id, Ok(None));
+                }
+            }
+            Message::Opened(id, handle) => {
+                self.reply(id, Ok(Some(handle.placed.file.state)));
+                self.tables.handles.insert(id, handle.into());
+            }
+            Message::Done(id, result) => self.reply(id, result.map(|()| None)),
+            Message::FoldersChanged => {
+                self.outbox.push(0, event::Kind::Changed(self.client.context.describe()))
+            }
+            Message::Report(query, reply_to) => drop(reply_to.send(self.report(query))),
+        }
+    }
+
+    fn reply(&mut self, id: u64, result: Result<Option<FileState>>) {
+        self.end(id);
+        self.outbox.reply(id, result);
+    }
+
+    /// Ends a transfer or a ring.
+    fn complete(&mut self, id: u64, mut completion: Completion) {
+        let Some(operation) = self.end(id) else { return };
+        if let Some(error) = &mut completion.error {
+            // The shutdown cancelled it, not the client, which may therefore send it to the next daemon.
+            if error.errno == libc::ECANCELED && self.client.context.stopped.is_cancelled() {
+                *error = stopping();
+            }
+            if let (Some(handle), Direction::Write) = (&operation.handle, operation.direction) {
+                handle.failed.get_or_init(|| error.clone());
+            }
+        }
+        if let Kind::Transfer = operation.kind {
+            if let Some(error) = &completion.error {
+                let pid = self.client.caller.peer.pid;
+                tracing::debug!(pid, errno = error.errno, "a transfer failed: {error}");
+            }
+            self.client.record(&operation, &completion);
+        }
+        self.outbox.push(id, event::Kind::Completion(completion));
+    }
+
+    /// Lists the unfinished operations on files. A ring counts as one operation while it has unfinished reads.
+    fn report(&self, query: Query) -> Report {
+        let now = Instant::now();
+        let is_wanted = |operation: &&Operation| {
+            !matches!(operation.kind, Kind::RegisterOrRelease)
+                && operation.ring().is_none_or(RingHandle::has_unfinished_reads)
+                && query.newly_idle.is_none_or(|idle| operation.tracker.take_new_stall(idle, now))
+        };
+        let mut found = Vec::from_iter(self.tables.operations().values().filter(is_wanted));
+        found.sort_by_key(|operation| operation.tracker.received);
+
+        let (mut report, folders) = (Report::default(), self.client.context.dispatcher.folders());
+        for operation in found {
+            let (mut seen, label) =
+                (operation.tracker.describe(now), operation.label.clone().unwrap_or_default());
+            if operation.ring().is_some() {
+                seen = Unfinished { stage: Stage::Storage.into(), bytes: 0, age_ns: seen.idle_ns, ..seen };
+            }
+            // A file that is not open yet is most likely on its folder's drive.
+            if seen.drive.is_empty() {
+                seen.drive =
+                    folders.get(&label.folder).map(|it| it.drive.name.to_string()).unwrap_or_default();
+            }
+            report.backlog.add((seen.drive.clone(), seen.stage(), operation.priority), 1, seen.idle_ns);
+            if report.oldest.len() < query.limit {
+                report.oldest.push(Unfinished {
+                    job: self.client.job_name().into(),
+                    uid: self.client.caller.peer.uid,
+                    pid: self.client.caller.peer.pid,
+                    folder: label.folder.clone(),
+                    path: label.path.clone(),
+                    device: operation.device.name().into(),
+                    direction: operation.direction.into(),
+                    priority: operation.priority.into(),
+                    length: operation.len,
+                    ..seen
+                });
+            }
+        }
+        report
+    }
+}
