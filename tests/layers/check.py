@@ -33,14 +33,21 @@ SOURCES = {
 
 
 def python_imports(package: Path) -> Iterator[Import]:
+    def find(*stems: Path) -> Path | None:
+        files = (Path(f"{stem}{end}") for stem in stems for end in (".py", ".pyi", "/__init__.py"))
+        return next((file for file in files if file.is_relative_to(package) and file.exists()), None)
+
     for file in package.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                base = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
-                for alias in node.names:
-                    ends = ".py", ".pyi", "/__init__.py"
-                    files = (Path(f"{stem}{end}") for stem in (base / alias.name, base) for end in ends)
-                    yield file, next(filter(Path.exists, files)), node.lineno
+            if isinstance(node, ast.ImportFrom):
+                start = file.parents[node.level - 1] if node.level else package.parent
+                module = start.joinpath(*(node.module or "").split("."))
+                targets = [find(module / alias.name, module) for alias in node.names]
+            elif isinstance(node, ast.Import):
+                targets = [find(package.parent.joinpath(*alias.name.split("."))) for alias in node.names]
+            else:
+                continue
+            yield from ((file, target, node.lineno) for target in targets if target)
 
 
 def cycles(imports: Iterable[Import]) -> Iterator[str]:

@@ -12,7 +12,7 @@ Lookups = tuple[tuple[Name, str], ...]
 
 PARSER = Parser(Language(tree_sitter_rust.language()))
 PATHS = "scoped_identifier", "scoped_type_identifier"
-WORDS = "identifier", "type_identifier", "crate", "self", "super"
+WORDS = "identifier", "type_identifier", "crate", "self", "super", "metavariable"
 
 
 @dataclass
@@ -90,8 +90,10 @@ class Crate:
                 path, after = words(node), node.next_sibling
                 while after and text(after) == "::" and after.next_sibling:
                     path, after = path + words(after.next_sibling), after.next_sibling.next_sibling
+                # Any other word is taken for a local variable.
                 is_name = path[0] in module.aliases or path[0][0].isupper() or len(path) > 1
-                if is_name and text(node.prev_sibling) not in ("::", "."):
+                is_call = text(after).startswith("(")
+                if (is_name or is_call) and text(node.prev_sibling) not in ("::", ".", "fn"):
                     module.mentions.append((path, line))
             elif node.type != "visibility_modifier":
                 if node.type.endswith("_item") and parent.type == "source_file":
@@ -115,7 +117,7 @@ class Crate:
         if (start, path[0]) in seen:
             return None
         first, rest, module, seen = path[0], path[1:], self.modules[start], (*seen, (start, path[0]))
-        steps = {"crate": (), "self": start, "super": start[:-1]}
+        steps = {"crate": (), "$crate": (), "self": start, "super": start[:-1]}
         if (inner := steps.get(first, (*start, first))) in self.modules:
             return self.definer(inner, rest, seen[:-1])
         if first in module.aliases:
