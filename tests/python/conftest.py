@@ -10,6 +10,8 @@ from support import Daemon, on_double
 for name in ("GPUFERRY_SOCKET", "GPUFERRY_STRICT", "GPUFERRY_COPY", "GPUFERRY_DEEPSPEED"):
     os.environ.pop(name, None)
 os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", STATE_DIRECTORY="/dev/null/no-profiles")
+# The archive for a GPU host has neither the sources nor their history.
+collect_ignore = [] if (support.ROOT / "Cargo.toml").exists() else ["compatibility"]
 
 
 @pytest.fixture
@@ -71,6 +73,8 @@ def expected_skips():
 
 def pytest_sessionfinish(session):
     """A skip that this host does not excuse fails the run."""
+    if hasattr(session.config, "workerinput"):  # pytest-xdist's main process gets every worker's reports.
+        return
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     for report in reporter.stats.get("skipped", ()):
         if report.longrepr[2].removeprefix("Skipped: ") not in expected_skips():
