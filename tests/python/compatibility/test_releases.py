@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import cache
 
 import gpuferry.safetensors
 import griffe
@@ -96,6 +97,7 @@ def test_the_protocol_is_kept(release):
     assert not lost, "\n".join(sorted(lost))
 
 
+@cache
 def help_of(program, command):
     return run(program, *command, "--help").stdout
 
@@ -113,6 +115,7 @@ def parameters(program, command):
     return {re.sub(r"\b[A-Z][A-Z_:=]+\b|(?<=<)\w", "", part) for head in heads for part in head.split(", ")}
 
 
+@cache
 def knows(program, command, flag):
     # The last word makes sure that the command does not run.
     errors = run(program, *command, f"{flag}=x", "--no-such-flag", status=2).stderr
@@ -120,18 +123,21 @@ def knows(program, command, flag):
 
 
 def test_every_command_and_flag_is_kept(release):
+    # This test starts it hundreds of times, and the wheel's command would start Python each time.
+    program = os.environ.get("GPUFERRY_TEST_PROGRAM", GPUFERRY)
     commands = list(subcommands(release.program))
     assert ("trace", "merge") in commands
     for command in commands:
         released = parameters(release.program, command)
-        assert "--socket <>" in released and not released - parameters(GPUFERRY, command), command
+        assert "--socket <>" in released and not released - parameters(program, command), command
         # The help does not show that a flag may be spelled with dashes or with underscores.
         names = re.findall(r"--(\w+[-_][-\w]+)", " ".join(released))
         spellings = {f"--{name.replace(*swap)}" for name in names for swap in ("-_", "_-")}
-        lost = [it for it in spellings if knows(release.program, command, it) > knows(GPUFERRY, command, it)]
-        assert not lost and not knows(GPUFERRY, command, "--never-a-flag"), command
+        lost = [it for it in spellings if not knows(program, command, it)]
+        lost = [it for it in lost if knows(release.program, command, it)]
+        assert not lost and not knows(program, command, "--never-a-flag"), command
     # The help hides these. Packaging uses the first, and a client starts its private daemon with the second.
-    assert help_of(GPUFERRY, ["man-pages"]) and knows(GPUFERRY, ["serve"], "--private")
+    assert help_of(program, ("man-pages",)) and knows(program, ("serve",), "--private")
 
 
 def test_the_released_configuration_means_the_same(release, folder):
@@ -224,7 +230,7 @@ def test_a_client_and_a_daemon_of_different_ages_work_together(release, folder, 
             (folder / "b").unlink()
         status = json.loads(run(client, "status", "--json", **variables).stdout)
         assert (release.name in status["version"]) == (older == "daemon")
-        assert {total["route"] for total in status["traffic"]} == {"host", "staged", "gds"}
+        assert {total["route"] for total in status["traffic"] if total["bytes"]} == {"host", "staged", "gds"}
 
 
 def test_a_shallow_clone_fetches_a_release_and_a_missing_one_names_the_remedy(tmp_path):
