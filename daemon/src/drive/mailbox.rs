@@ -2,75 +2,58 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicBool, Ordering},
+    atomic::{AtomicBool, Ordering::SeqCst},
     mpsc,
 };
 
-use super::{pool::PoolKey, ring::Binding};
+use super::{pipeline::PoolKey, ring::Ring};
 use crate::{
     base::{Result, Wakeup},
     engine::Arena,
     transfer::{Outcome, Transfer},
 };
 
-/// Takes a transfer back from its drive, when no chunk of it is in flight any more.
+/// Takes a transfer back from its drive, once none of its chunks is in flight.
 pub type OnDone = Box<dyn FnOnce(Box<Transfer>, Outcome) + Send>;
 
 pub enum Command {
     Start(Box<Transfer>, OnDone),
-    StartRing(Box<Binding>),
-    /// A ring has new reads.
-    PollRings,
-    /// Some transfer's cancel flag has been set.
+    StartRing(Box<Ring>),
+    /// The tracker of at least one transfer has been cancelled.
     CheckCancelled,
-    /// More bounce memory is ready.
-    AddArena(PoolKey, Result<Arc<Arena>>),
+    /// An allocation of bounce memory has ended.
+    AddArena(PoolKey, Result<Arena>),
+    /// The pool's GPU has been released, so no transfer will use the pool again.
+    RemovePool(PoolKey),
     /// No transfer will use the buffer with this serial number again.
     ForgetBuffer(u64),
-    /// No transfer will use the GPU with this serial number again.
-    ForgetGpu(u64),
-    /// The stream with this number has no transfer left, and will have none.
+    /// The stream with this number has ended, and so have all its transfers.
     ForgetStream(u64),
-    /// Asks the thread to clear this flag, as a sign of life.
+    /// Asks the thread to clear this flag, to show that it is running.
     Ping(Arc<AtomicBool>),
     Stop,
 }
 
-/// A lock-free queue of commands, which wakes the I/O thread if it sleeps.
+/// The sending end of a lock-free queue of commands. Sending wakes the I/O thread if it is asleep.
 #[derive(Clone)]
 pub struct Mailbox(Arc<Shared>);
 
 struct Shared {
     queue: mpsc::Sender<Command>,
-    /// Stands for any number of `PollRings`, so that a client cannot fill the queue with them.
+    /// A request to poll the rings is a flag and not a command, so that a client cannot flood the queue.
     must_poll: AtomicBool,
     wakeup: Arc<Wakeup>,
 }
 
-/// The I/O thread's end.
-pub struct Inbox(mpsc::Receiver<Command>, Arc<Shared>);
-
-impl Inbox {
-    pub fn take(&self) -> Option<Command> {
-        let flag = &self.1.must_poll;
-        let must_poll = || flag.load(Ordering::SeqCst) && flag.swap(false, Ordering::SeqCst);
-        self.0.try_recv().ok().or_else(|| must_poll().then_some(Command::PollRings))
-    }
-}
-
 impl Mailbox {
-    pub fn new(wakeup: Arc<Wakeup>) -> (Self, Inbox) {
+    pub fn new(wakeup: Arc<Wakeup>) -> (Self, mpsc::Receiver<Command>) {
         let (queue, inbox) = mpsc::channel();
-        let shared = Arc::new(Shared { queue, must_poll: false.into(), wakeup });
-        (Self(shared.clone()), Inbox(inbox, shared))
+        (Self(Arc::new(Shared { queue, must_poll: false.into(), wakeup })), inbox)
     }
 
     pub fn send(&self, command: Command) {
-        match command {
-            Command::PollRings => self.0.must_poll.store(true, Ordering::SeqCst),
-            // Sending fails only after `Stop`, when the thread has nothing left to do.
-            _ => drop(self.0.queue.send(command)),
-        }
+        // Sending fails only after `Stop`, when the thread has nothing left to do.
+        drop(self.0.queue.send(command));
         self.0.wakeup.wake();
     }
 
@@ -78,5 +61,14 @@ impl Mailbox {
     pub fn sender_of(&self, command: Command) -> impl FnOnce() + Send + use<> {
         let shared = Arc::downgrade(&self.0);
         move || shared.upgrade().map_or((), |shared| Self(shared).send(command))
+    }
+
+    pub fn request_poll(&self) {
+        self.0.must_poll.store(true, SeqCst);
+        self.0.wakeup.wake();
+    }
+
+    pub fn take_poll_request(&self) -> bool {
+        self.0.must_poll.load(SeqCst) && self.0.must_poll.swap(false, SeqCst)
     }
 }

@@ -1,12 +1,11 @@
 //! Drives. Each has one I/O thread, which alone holds its scheduler, engine and bounce buffers, and
 //! pools of threads for the calls that block.
 
-mod active;
-mod counters;
+mod executor;
 mod heartbeat;
 mod mailbox;
 mod peers;
-mod pool;
+mod pipeline;
 mod registry;
 mod ring;
 mod ring_handle;
@@ -20,13 +19,14 @@ use std::{
     time::Duration,
 };
 
-use counters::Counters;
+use executor::Executor;
 use gpuferry_os::disk;
 use gpuferry_proto::{DriveStats, Error};
 use heartbeat::Heartbeat;
 use mailbox::{Command, Mailbox, OnDone};
 use parking_lot::Mutex;
 pub use peers::Membership;
+use pipeline::Counters;
 pub use ring::SharedRing;
 pub use ring_handle::RingHandle;
 use thread::IoThread;
@@ -182,7 +182,13 @@ impl Drives {
         let run = move || match engine::start(choice, &results, lifeline.as_fd()) {
             Ok((engine, selection)) => {
                 let _ = report.send(Ok((selection, Heartbeat::of_this_thread())));
-                IoThread::new(engine, results, own_mailbox, own_counters, queue_time, peers).run(inbox);
+                IoThread::run(
+                    Executor::new(engine, results, own_mailbox),
+                    inbox,
+                    own_counters,
+                    queue_time,
+                    peers,
+                );
             }
             Err(why) => drop(report.send(Err(why))),
         };

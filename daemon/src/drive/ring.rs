@@ -1,5 +1,5 @@
-//! A ring on its drive's I/O thread. Each read in it becomes an ordinary transfer, which starts and ends
-//! on this thread; the session is sent the completions later, many at a time.
+//! A client's ring of small reads, on its drive's I/O thread. Each read becomes an ordinary transfer that
+//! starts and ends on this thread. The session receives the completions later, in batches.
 
 use std::{
     sync::{
@@ -9,8 +9,9 @@ use std::{
     time::Duration,
 };
 
+use gpuferry_os::host_time;
 use gpuferry_proto::{
-    Completion, Progress, Route, Tuning,
+    Completion, Progress, Route, Timing, Tuning,
     ring::{Page, READ_BYTES, SLOTS, SPIN},
 };
 
@@ -21,48 +22,55 @@ use crate::{
     transfer::{DataPath, Request, Ticket, Transfer, cancelled},
 };
 
-/// Completions wait for the session until there are this many, or the oldest is this old, or the ring rests.
+/// Completions go to the session once there are this many, the oldest is this old, or the ring is idle.
 const BATCH: usize = 1024;
 const BATCH_TIME: Duration = Duration::from_millis(10);
 
-/// With this many reads unfinished, the thread may sleep unasked: their results will wake it soon enough.
-const DEEP: u64 = 16;
+/// With this many reads in flight, the thread may sleep without asking the client to wake it, since their
+/// results will wake it soon enough.
+const DEEP_QUEUE: u64 = 16;
+
+/// The life of a ring, in order.
+#[derive(PartialEq)]
+pub enum State {
+    /// It takes new reads.
+    Open,
+    /// It has been closed, and the reads that it had taken are still in flight.
+    Draining,
+    /// It has been closed and has answered every read, so it can be ended.
+    Drained,
+}
 
 /// What a ring's session and its I/O thread share.
 pub struct SharedRing {
     page: Arc<Buffer>,
-    /// No more reads are taken, and the ring ends when those taken have.
-    pub is_closing: AtomicBool,
-    /// The session has yet to pass on a call to wake the client.
+    /// Set by either thread to close the ring.
+    pub is_closed: AtomicBool,
+    /// Set from when the I/O thread asks the session to wake the client until the session has done so.
     pub is_waking: AtomicBool,
 }
 
 impl SharedRing {
-    /// `None` unless the buffer can be a ring's page.
+    /// `None` unless the buffer is host memory and large enough for a ring's page.
     pub fn new(page: Arc<Buffer>) -> Option<Arc<Self>> {
         let suits = page.gpu.is_none() && page.len >= size_of::<Page>() as u64;
-        suits.then(|| Arc::new(Self { page, is_closing: false.into(), is_waking: false.into() }))
+        suits.then(|| Arc::new(Self { page, is_closed: false.into(), is_waking: false.into() }))
     }
 
     pub fn page(&self) -> &Page {
-        // SAFETY: a host buffer starts on a page, and `self` keeps it mapped.
+        // SAFETY: a host buffer is page-aligned, `new` has checked its length, and `self` keeps it mapped.
         unsafe { Page::at(self.page.address) }
     }
 }
 
-/// What a ring reads from and into.
-pub struct Binding {
-    pub shared: Arc<SharedRing>,
-    pub buffer: Arc<Buffer>,
-    pub file: Arc<File>,
-    pub owner: Owner,
-    pub ticket: Ticket,
-    pub engine: Selection,
-}
-
 pub struct Ring {
-    binding: Binding,
-    /// Our own counts: those on the page are the client's to spoil.
+    shared: Arc<SharedRing>,
+    buffer: Arc<Buffer>,
+    file: Arc<File>,
+    owner: Owner,
+    ticket: Ticket,
+    engine: Selection,
+    /// The client can overwrite the counters on the page, so the daemon keeps its own.
     taken: u64,
     answered: u64,
     last_activity: Duration,
@@ -71,35 +79,51 @@ pub struct Ring {
 }
 
 impl Ring {
-    pub fn new(binding: Binding, now: Duration) -> Self {
+    /// A ring that reads from `file` into `buffer`.
+    pub fn new(
+        shared: Arc<SharedRing>,
+        buffer: Arc<Buffer>,
+        file: Arc<File>,
+        owner: Owner,
+        ticket: Ticket,
+        engine: Selection,
+    ) -> Self {
+        let (last_activity, (taken, answered, unreported, unreported_since)) =
+            (host_time(), Default::default());
         Self {
-            binding,
-            taken: 0,
-            answered: 0,
-            last_activity: now,
-            unreported: Vec::new(),
-            unreported_since: now,
+            shared,
+            buffer,
+            file,
+            owner,
+            ticket,
+            engine,
+            taken,
+            answered,
+            last_activity,
+            unreported,
+            unreported_since,
         }
     }
 
-    fn is_closing(&self) -> bool {
-        self.binding.shared.is_closing.load(Ordering::SeqCst)
+    pub fn state(&self) -> State {
+        match self.shared.is_closed.load(Ordering::SeqCst) {
+            false => State::Open,
+            true if self.taken > self.answered => State::Draining,
+            true => State::Drained,
+        }
     }
 
-    pub fn close(&self) {
-        self.binding.shared.is_closing.store(true, Ordering::SeqCst);
-    }
-
-    /// Answers a read that never reached the scheduler, and takes no more: nothing else would bound them.
+    /// Answers a read that never reached the scheduler, and closes the ring. Nothing else would limit how
+    /// many such reads a client can make the thread handle.
     pub fn refuse(&mut self, tag: u64, now: Duration) {
-        self.close();
+        self.shared.is_closed.store(true, Ordering::SeqCst);
         self.answer(tag, None, now);
     }
 
     fn has_reads(&self) -> bool {
-        self.taken < self.binding.shared.page().reads.count()
+        self.taken < self.shared.page().reads.count()
             && self.taken - self.answered < SLOTS
-            && !self.is_closing()
+            && self.state() == State::Open
     }
 
     /// The next read's tag, and its transfer unless it is out of bounds.
@@ -107,19 +131,14 @@ impl Ring {
         if !self.has_reads() {
             return None;
         }
-        let Binding { shared, buffer, file, owner, ticket, engine } = &self.binding;
+        let Self { shared, buffer, file, owner, ticket, engine, .. } = &*self;
         let [tag, file_offset, buffer_offset, len] = shared.page().reads.get(self.taken);
-        (self.taken, self.last_activity) = (self.taken + 1, now);
         let fits = (1..READ_BYTES).contains(&len)
             && buffer_offset.saturating_add(len) <= buffer.len
             && file_offset.saturating_add(len) <= LARGEST_OFFSET;
+        let extent = || Extent { file: file_offset, address: buffer.address + buffer_offset, len, buffer: 0 };
         let request = || Request {
-            extents: vec![Extent {
-                file: file_offset,
-                address: buffer.address + buffer_offset,
-                len,
-                buffer: 0,
-            }],
+            extents: vec![extent()],
             buffers: vec![buffer.clone()],
             gpu: None,
             write: None,
@@ -127,77 +146,74 @@ impl Ring {
             route: Route::Host,
             is_copied_by_client: false,
             tuning: Tuning::default(),
-            // A result has no room for a fallback's message.
+            // A result on the page has no room for a fallback's message.
             strict: true,
             cached: false,
             owner: *owner,
         };
-        let transfer = || {
+        let transfer = fits.then(|| {
             Transfer::new(request(), DataPath::Host, Notes::default(), file.clone(), ticket.child(), engine)
-        };
-        Some((tag, fits.then(transfer)))
+        });
+        (self.taken, self.last_activity) = (self.taken + 1, now);
+        Some((tag, transfer))
     }
 
-    /// Without a completion, the client sends the read again as a transfer, and so learns what is wrong.
+    /// Writes a read's result. `None` makes the client resend the read as a transfer, which reports the error.
     pub fn answer(&mut self, tag: u64, completion: Option<Completion>, now: Duration) {
         let result = completion.as_ref().map_or([tag, 0, 0, 0, 0, 0, 0, 0], |done| {
-            let (engine, time) = (done.engine as u64, done.timing.unwrap_or_default());
+            let Timing { start_unix_ns, queued_ns, storage_ns, copy_ns, total_ns, .. } =
+                done.timing.unwrap_or_default();
             [
                 tag,
-                engine,
+                done.engine as u64,
                 done.bytes_bounced,
-                time.start_unix_ns,
-                time.queued_ns,
-                time.storage_ns,
-                time.copy_ns,
-                time.total_ns,
+                start_unix_ns,
+                queued_ns,
+                storage_ns,
+                copy_ns,
+                total_ns,
             ]
         });
-        self.binding.shared.page().results.put(self.answered, result);
+        self.shared.page().results.put(self.answered, result);
         (self.answered, self.last_activity) = (self.answered + 1, now);
         if self.unreported.is_empty() {
             self.unreported_since = now;
         }
         self.unreported.extend(completion);
-        if self.binding.shared.page().results.must_wake()
-            && !self.binding.shared.is_waking.swap(true, Ordering::SeqCst)
-        {
-            self.binding.ticket.progress(Progress::default());
+        if self.shared.page().results.must_wake() && !self.shared.is_waking.swap(true, Ordering::SeqCst) {
+            self.ticket.progress(Progress::default());
         }
     }
 
-    /// Whether the thread must keep looking. If not, the client will wake it.
-    pub fn is_busy(&mut self, now: Duration) -> bool {
-        let rests = now.saturating_sub(self.last_activity) >= SPIN;
+    /// Reports the completions that are due, and returns whether the thread must keep polling this ring.
+    /// If not, the client or a result will wake the thread.
+    pub fn must_poll(&mut self, now: Duration) -> bool {
+        let is_idle = now.saturating_sub(self.last_activity) >= SPIN;
         if self.unreported.len() >= BATCH
             || now.saturating_sub(self.unreported_since) >= BATCH_TIME
-            || (rests && self.taken == self.answered)
+            || (is_idle && self.taken == self.answered)
         {
             self.report();
         }
-        if self.taken - self.answered >= DEEP {
+        if self.taken - self.answered >= DEEP_QUEUE {
             return self.has_reads();
         }
-        if rests {
-            self.binding.shared.page().reads.ask_for_waking();
+        if is_idle {
+            self.shared.page().reads.ask_for_waking();
         }
-        !rests || self.has_reads()
+        !is_idle || self.has_reads()
     }
 
     fn report(&mut self) {
         if !self.unreported.is_empty() {
-            self.binding.ticket.ring_completed(std::mem::take(&mut self.unreported));
+            self.ticket.ring_completed(std::mem::take(&mut self.unreported));
         }
     }
 
-    pub fn is_over(&self) -> bool {
-        self.is_closing() && self.taken == self.answered
-    }
-
+    /// Releases the ring's buffers and file, and then completes its ticket.
     pub fn end(mut self) {
         self.report();
-        let Binding { ticket, shared, buffer, file, .. } = self.binding;
-        drop((shared, buffer, file));
-        ticket.refuse(cancelled());
+        drop((self.shared, self.buffer, self.file));
+        self.ticket.refuse(cancelled());
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::Ordering};
 use super::{
     Drive,
     mailbox::Command,
-    ring::{Binding, SharedRing},
+    ring::{Ring, SharedRing},
 };
 use crate::{
     policy::Owner,
@@ -13,7 +13,7 @@ use crate::{
     transfer::{Ticket, Tracker},
 };
 
-/// Keeps the ring's drive running, so hold it until the ring's ticket has completed.
+/// This handle keeps the ring's drive running, so it must be held until the ring's ticket has completed.
 pub struct RingHandle {
     shared: Arc<SharedRing>,
     tracker: Arc<Tracker>,
@@ -30,10 +30,10 @@ impl RingHandle {
         owner: Owner,
         ticket: Ticket,
     ) -> Self {
-        let (tracker, engine) = (ticket.tracker.clone(), drive.engine.clone());
+        let tracker = ticket.tracker.clone();
         tracker.place_on(&drive.name);
-        let binding = Binding { shared: shared.clone(), buffer, file, owner, ticket, engine };
-        drive.mailbox.send(Command::StartRing(Box::new(binding)));
+        let ring = Ring::new(shared.clone(), buffer, file, owner, ticket, drive.engine.clone());
+        drive.mailbox.send(Command::StartRing(Box::new(ring)));
         Self { shared, tracker, drive }
     }
 
@@ -42,16 +42,16 @@ impl RingHandle {
     }
 
     pub fn wake(&self) {
-        self.drive.mailbox.send(Command::PollRings);
+        self.drive.mailbox.request_poll();
     }
 
     pub fn client_woken(&self) {
         self.shared.is_waking.store(false, Ordering::SeqCst);
     }
 
-    /// Lets the reads that it has taken finish.
+    /// Stops the ring from taking new reads. The reads that it has taken still finish.
     pub fn close(&self) {
-        self.shared.is_closing.store(true, Ordering::SeqCst);
+        self.shared.is_closed.store(true, Ordering::SeqCst);
         self.wake();
     }
 

@@ -1,4 +1,4 @@
-//! The interface of the engines that issue file I/O. Each such engine belongs to one I/O thread.
+//! The interface of the engines that issue file I/O. Each instance belongs to one I/O thread.
 
 use std::{collections::VecDeque, io, os::fd::RawFd, sync::Arc, time::Duration};
 
@@ -8,7 +8,7 @@ use crate::{base::Result, resource::Caller};
 /// One read or write.
 #[derive(Debug, Clone, Copy)]
 pub struct Io {
-    /// Comes back with the result.
+    /// Identifies the I/O in its result.
     pub tag: usize,
     pub descriptor: RawFd,
     pub write: bool,
@@ -17,33 +17,28 @@ pub struct Io {
     pub offset: u64,
     /// The registration that covers the memory, if any.
     pub registered: Option<u16>,
-    /// What `learn_caller` returned.
+    /// The credentials to issue it with, as returned by `register_caller`.
     pub personality: Option<u16>,
-    /// Whether it goes to the kernel now, and not with the turn's batch.
-    pub at_once: bool,
-    /// Whether the kernel will copy enough to or from the page cache to hold up the calling thread.
-    pub copies: bool,
+    /// Whether to submit it at once, without waiting for `submit_and_wait`.
+    pub submit_now: bool,
+    /// Whether another thread must do it, because it copies a lot to or from the page cache.
+    pub offload: bool,
 }
 
-/// How long a turn may sleep.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Wait {
-    No,
-    AtMost(Duration),
-    Forever,
-}
+/// The timeout that makes [`Engine::submit_and_wait`] return without sleeping.
+pub const NO_WAIT: Option<Duration> = Some(Duration::ZERO);
 
 pub trait Engine {
-    /// Queues an I/O, to be issued as the caller. Its result comes from a later turn, or through the result queue.
+    /// Queues an I/O with `caller`'s credentials. Its result comes from `submit_and_wait` or the result queue.
     ///
     /// # Safety
     /// The descriptor and the memory stay valid until that result has arrived.
     unsafe fn push(&mut self, io: Io, caller: &Arc<Caller>);
 
-    /// Submits what is queued, sleeps until there is a result or a wake-up, and appends results.
-    fn turn(&mut self, wait: Wait, results: &mut VecDeque<ChunkResult>);
+    /// Submits the queued I/O, sleeps until a result, a wake-up or the timeout, and appends the results.
+    fn submit_and_wait(&mut self, timeout: Option<Duration>, results: &mut VecDeque<ChunkResult>);
 
-    /// Pins memory once, so that I/O need not pin it each time. `None` if this engine has no such thing.
+    /// Pins memory once, so that I/O need not pin it each time. `None` if this engine cannot.
     ///
     /// # Safety
     /// The memory stays mapped until it is unregistered.
@@ -53,10 +48,10 @@ pub trait Engine {
 
     fn unregister(&mut self, _registration: u16) {}
 
-    /// Stores a caller's credentials under a number. `None` if this engine switches for each I/O instead.
-    fn learn_caller(&mut self, _caller: &Caller) -> Result<Option<u16>> {
+    /// Stores a caller's credentials and returns their id. `None` if this engine assumes them for each I/O.
+    fn register_caller(&mut self, _caller: &Caller) -> Result<Option<u16>> {
         Ok(None)
     }
 
-    fn forget_caller(&mut self, _personality: u16) {}
+    fn unregister_caller(&mut self, _personality: u16) {}
 }

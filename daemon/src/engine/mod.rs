@@ -14,7 +14,7 @@ use std::os::fd::BorrowedFd;
 pub use arena::{ARENA, Arena, Memory};
 pub use copier::{Copier, Copiers, CopyOrder};
 pub use cufile::CufileCall;
-pub use file_io::{Engine, Io, Wait};
+pub use file_io::{Engine, Io, NO_WAIT};
 use gpuferry_proto as proto;
 pub use results::{ChunkResult, ResultQueue};
 

@@ -51,6 +51,10 @@ impl ResultQueue {
         self.wakeup.wake();
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
     pub fn pop(&self) -> Option<ChunkResult> {
         self.queue.pop()
     }

@@ -1,9 +1,9 @@
 //! `pread` and `pwrite` on a pool of threads, for hosts that block io_uring.
 
-use std::{collections::VecDeque, io, sync::Arc};
+use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
 use super::{
-    file_io::{Engine, Io, Wait},
+    file_io::{Engine, Io, NO_WAIT},
     results::{ChunkResult, ResultQueue},
 };
 use crate::{base::CallPool, policy::MAX_IN_FLIGHT, resource::Caller};
@@ -45,11 +45,9 @@ impl Engine for Threads {
         self.pool.push((io, caller.clone(), self.results.clone()));
     }
 
-    fn turn(&mut self, wait: Wait, _results: &mut VecDeque<ChunkResult>) {
-        match wait {
-            Wait::No => {}
-            Wait::AtMost(time) => self.results.wakeup.wait(Some(time)),
-            Wait::Forever => self.results.wakeup.wait(None),
+    fn submit_and_wait(&mut self, timeout: Option<Duration>, _results: &mut VecDeque<ChunkResult>) {
+        if timeout != NO_WAIT {
+            self.results.wakeup.wait(timeout);
         }
     }
 }

@@ -15,7 +15,7 @@ use io_uring::{
 };
 
 use super::{
-    file_io::{Engine, Io, Wait},
+    file_io::{Engine, Io, NO_WAIT},
     results::ChunkResult,
 };
 use crate::{
@@ -74,18 +74,15 @@ impl Uring {
             .expect("the scheduler keeps the queue within the ring");
     }
 
-    fn enter(&mut self, wait: Wait) -> io::Result<usize> {
+    fn enter(&mut self, timeout: Option<Duration>) -> io::Result<usize> {
         let mut flags = EnterFlags::GETEVENTS | EnterFlags::EXT_ARG;
         // Otherwise an idle daemon shows as a core stuck in iowait.
         flags.set(EnterFlags::NO_IOWAIT, self.in_flight == 0 && self.ring.params().is_feature_no_iowait());
-        let timeout = if let Wait::AtMost(time) = wait { Some(Timespec::from(time)) } else { None };
-        let arguments =
-            timeout.as_ref().map_or(SubmitArgs::new(), |timeout| SubmitArgs::new().timespec(timeout));
-        let queued = self.ring.submission().len() as u32;
+        let timespec = timeout.filter(|time| !time.is_zero()).map(Timespec::from);
+        let arguments = timespec.as_ref().map_or(SubmitArgs::new(), |time| SubmitArgs::new().timespec(time));
+        let (queued, wanted) = (self.ring.submission().len() as u32, u32::from(timeout != NO_WAIT));
         // SAFETY: `arguments` is the structure that EXT_ARG calls for, and outlives the call.
-        unsafe {
-            self.ring.submitter().enter(queued, (wait != Wait::No).into(), flags.bits(), Some(&arguments))
-        }
+        unsafe { self.ring.submitter().enter(queued, wanted, flags.bits(), Some(&arguments)) }
     }
 }
 
@@ -98,27 +95,27 @@ impl Engine for Uring {
             (false, Some(index)) => opcode::ReadFixed::new(file, at, io.len, index).offset(io.offset).build(),
             (true, Some(index)) => opcode::WriteFixed::new(file, at, io.len, index).offset(io.offset).build(),
         };
-        let entry = entry.flags(if io.copies { squeue::Flags::ASYNC } else { squeue::Flags::empty() });
+        let entry = entry.flags(if io.offload { squeue::Flags::ASYNC } else { squeue::Flags::empty() });
         self.in_flight += 1;
         // SAFETY: as the caller promised.
         unsafe { self.queue(entry.user_data(io.tag as u64).personality(io.personality.unwrap_or(0))) };
-        if io.at_once {
-            // If this fails, the entry stays queued for the turn.
+        if io.submit_now {
+            // If this fails, the entry stays queued for `submit_and_wait`.
             let _ = self.ring.submit();
         }
     }
 
-    fn turn(&mut self, wait: Wait, results: &mut VecDeque<ChunkResult>) {
-        if !self.listening && wait != Wait::No {
+    fn submit_and_wait(&mut self, timeout: Option<Duration>, results: &mut VecDeque<ChunkResult>) {
+        if !self.listening && timeout != NO_WAIT {
             self.listening = true;
             let read =
                 opcode::Read::new(Fd(self.wakeup.descriptor().as_raw_fd()), self.wakeup_count.cast(), 8);
             // SAFETY: the count is never freed.
             unsafe { self.queue(read.build().user_data(WAKEUP)) };
         }
-        match self.enter(wait).map_err(|error| error.raw_os_error()) {
+        match self.enter(timeout).map_err(|error| error.raw_os_error()) {
             Ok(_) | Err(Some(libc::EINTR | libc::ETIME)) => {}
-            // The kernel is short of memory. The entries stay queued for the next turn.
+            // The kernel is short of memory. The entries stay queued for the next call.
             Err(Some(libc::EAGAIN | libc::EBUSY | libc::ENOMEM)) => thread::sleep(Duration::from_millis(1)),
             Err(errno) => panic!("io_uring_enter failed with errno {errno:?}"),
         }
@@ -142,7 +139,7 @@ impl Engine for Uring {
         Ok(self.free_registrations.pop())
     }
 
-    fn learn_caller(&mut self, caller: &Caller) -> Result<Option<u16>> {
+    fn register_caller(&mut self, caller: &Caller) -> Result<Option<u16>> {
         let _as_caller = caller.assume()?;
         let personality = self.ring.submitter().register_personality();
         personality
@@ -150,7 +147,7 @@ impl Engine for Uring {
             .map_err(|error| gpuferry_proto::Error::os("io_uring cannot act as the client", error))
     }
 
-    fn forget_caller(&mut self, personality: u16) {
+    fn unregister_caller(&mut self, personality: u16) {
         let _ = self.ring.submitter().unregister_personality(personality);
     }
 

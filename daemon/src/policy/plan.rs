@@ -164,6 +164,11 @@ impl Rules {
         self.direct.unwrap_or(Alignment { file: 1, memory: 1 })
     }
 
+    /// Whether direct I/O can continue after this many bytes of a chunk.
+    pub fn is_aligned(&self, bytes: u64) -> bool {
+        bytes.is_multiple_of(self.alignment().file)
+    }
+
     /// The bytes before an extent's first aligned offset, and the aligned bytes after that, if I/O
     /// can use its memory from there.
     fn body(&self, extent: Extent) -> Option<(u64, u64)> {

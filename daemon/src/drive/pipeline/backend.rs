@@ -1,0 +1,39 @@
+//! The actions that the pipeline requests. The I/O thread performs them, and tests simulate them.
+
+use std::time::Duration;
+
+use gpuferry_proto::Progress;
+
+use super::{flight::Flight, pool::PoolKey};
+use crate::transfer::{Outcome, Tracker};
+
+/// Each operation that is started must be answered with one call of `Pipeline::handle_result`. Until then,
+/// the pipeline keeps the operation's transfer and slot.
+pub trait Backend {
+    /// Keeps a transfer's file and buffers alive.
+    type Transfer: Report;
+
+    /// Starts the part of a chunk's file I/O that has not been done yet.
+    fn start_io(&mut self, tag: usize, transfer: &Self::Transfer, flight: &Flight);
+
+    /// Starts the copies between a chunk's slot, which is in `pool`, and the client's memory.
+    fn start_copy(
+        &mut self,
+        tag: usize,
+        transfer: &Self::Transfer,
+        pool: PoolKey,
+        copies: impl Iterator<Item = (u64, u64, u64)>,
+    );
+
+    /// Starts allocating an arena that a transfer needs. The answer goes to `Pipeline::add_arena`.
+    fn grow_pool(&mut self, pool: PoolKey, transfer: &Self::Transfer);
+
+    /// Takes back a transfer that has ended and has no chunk in flight.
+    fn finish(&mut self, transfer: Self::Transfer, outcome: Outcome, now: Duration);
+}
+
+/// Where the pipeline reports on a transfer that is still running.
+pub trait Report {
+    fn tracker(&self) -> &Tracker;
+    fn progress(&self, progress: Progress);
+}

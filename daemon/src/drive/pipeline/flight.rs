@@ -1,0 +1,42 @@
+//! A chunk in flight, and its stages.
+
+use super::pool::Slot;
+use crate::{
+    policy::{Chunk, Extent},
+    transfer::Failure,
+};
+
+/// The operation that a chunk is waiting for. A chunk without a slot has only `FileIo`. Different chunks
+/// are in different stages at the same time, which is how file I/O overlaps with copies.
+pub enum Stage {
+    /// A write first copies the client's bytes into its slot.
+    CopyToSlot,
+    FileIo,
+    /// A read ends by copying its slot to the client. If its file I/O stopped early, this holds the reason.
+    CopyFromSlot(Option<Failure>),
+}
+
+pub struct Flight {
+    /// The key of its transfer in the pipeline.
+    pub transfer: usize,
+    pub chunk: Chunk,
+    /// `None` if the file I/O uses the client's memory directly.
+    pub slot: Option<Slot>,
+    pub stage: Stage,
+    /// The bytes of file I/O done so far.
+    pub moved: u64,
+}
+
+impl Flight {
+    /// The copies of the current stage, each as (destination, source, length).
+    pub fn copies(&self, extents: &[Extent]) -> impl Iterator<Item = (u64, u64, u64)> {
+        let to_slot = matches!(self.stage, Stage::CopyToSlot);
+        let valid = if to_slot { self.chunk.len } else { self.moved };
+        self.slot.into_iter().flat_map(move |slot| {
+            self.chunk.pieces(extents, valid).map(move |piece| {
+                let (slot, client) = (slot.address + piece.slot_offset, piece.address);
+                if to_slot { (slot, client, piece.len) } else { (client, slot, piece.len) }
+            })
+        })
+    }
+}

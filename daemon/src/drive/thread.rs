@@ -1,0 +1,236 @@
+//! A drive's I/O thread. It runs the pipeline: it passes in commands, ring reads, results and the time.
+//!
+//! It hands file I/O, GPU copies and allocations to others and does not wait for them. It can still block
+//! in two places: registering memory with io_uring pins every page of it, once for each buffer or arena,
+//! and the kernel can make the submission of an I/O wait for the filesystem or the drive.
+
+use std::{
+    collections::VecDeque,
+    ptr,
+    sync::{Arc, atomic::Ordering, mpsc::Receiver},
+    time::{Duration, Instant},
+};
+
+use gpuferry_os::host_time;
+
+use super::{
+    executor::{Admitted, Executor, Origin},
+    mailbox::Command,
+    peers::Peers,
+    pipeline::{Counters, Pipeline, PoolKey},
+    ring::State,
+};
+use crate::{
+    engine::{ChunkResult, NO_WAIT},
+    policy::Scheduler,
+    transfer::{Failure, Outcome, Transfer},
+};
+
+/// The host pool is freed after this long without work.
+const POOL_IDLE: Duration = Duration::from_secs(5);
+
+/// While rings are open, a pass handles only this many of the engine's results for each ring, so that new
+/// reads reach the drive during a burst of results.
+const RESULTS_PER_RING: usize = 4;
+
+/// The thread polls every ring on each pass, so their number is capped. A further ring is ended at once,
+/// and its client sends ordinary transfers instead.
+const MAX_RINGS: usize = 128;
+
+/// A pass stops copying host memory after this many bytes, so that the drive's queue does not run empty.
+const COPY_BYTES_PER_PASS: u64 = 1 << 20;
+
+/// While the thread only polls rings, it yields this often, since their clients may need its CPU.
+const YIELD_INTERVAL: Duration = Duration::from_micros(20);
+
+pub struct IoThread {
+    pipeline: Pipeline<Executor>,
+    inbox: Receiver<Command>,
+    peers: Option<Peers>,
+    /// Whether a transfer has arrived since the clock was read.
+    has_arrivals: bool,
+    has_cancels: bool,
+    is_stopping: bool,
+}
+
+impl IoThread {
+    pub fn run(
+        executor: Executor,
+        inbox: Receiver<Command>,
+        counters: Arc<Counters>,
+        queue_time: Duration,
+        peers: Option<Peers>,
+    ) {
+        let (now, epoch) = (host_time(), Instant::now() - host_time());
+        let mut pipeline = Pipeline::new(executor, Scheduler::new(queue_time), counters, epoch);
+        pipeline.now = now;
+        let mut thread =
+            Self { pipeline, inbox, peers, has_arrivals: false, has_cancels: false, is_stopping: false };
+        let (mut results, mut last_yield) = (VecDeque::new(), Duration::ZERO);
+        while !(thread.is_stopping && thread.pipeline.is_idle()) {
+            let deadline = thread.start_work();
+            let is_busy = thread.tend_rings() || !results.is_empty();
+            let timeout = if is_busy { NO_WAIT } else { thread.prepare_to_sleep(deadline) };
+            thread.collect_results(timeout, &mut results, &mut last_yield);
+        }
+    }
+
+    /// Takes in new work and starts what may start. Returns when the pipeline next needs to run.
+    fn start_work(&mut self) -> Option<Duration> {
+        while self.receive() {}
+        self.take_from_rings();
+        if std::mem::take(&mut self.has_cancels) {
+            self.pipeline.stop_cancelled();
+        }
+        self.copy_on_host();
+        // A transfer's timing must not begin before the transfer arrived.
+        if std::mem::take(&mut self.has_arrivals) {
+            self.pipeline.now = host_time();
+        }
+        let deadline = self.pipeline.issue_chunks();
+        self.peers.iter().for_each(|peers| peers.publish(&mut self.pipeline.scheduler));
+        deadline
+    }
+
+    /// Returns how long the thread may sleep. If it may, other threads will wake it from now on.
+    fn prepare_to_sleep(&mut self, deadline: Option<Duration>) -> Option<Duration> {
+        let (executor, is_idle) = (&self.pipeline.backend, self.pipeline.is_idle());
+        if !executor.host_copies.is_empty() || (self.is_stopping && is_idle) {
+            return NO_WAIT;
+        }
+        let timeout = if is_idle && executor.pools.contains_key(&PoolKey::Host) {
+            Some(POOL_IDLE)
+        } else {
+            deadline.map(|deadline| deadline.saturating_sub(self.pipeline.now))
+        };
+        executor.results.wakeup.set_sleeping(true);
+        if !executor.results.is_empty() || self.receive() { NO_WAIT } else { timeout }
+    }
+
+    /// Submits the queued I/O, waits for at most `timeout`, and passes the results to the pipeline.
+    fn collect_results(
+        &mut self,
+        timeout: Option<Duration>,
+        results: &mut VecDeque<ChunkResult>,
+        last_yield: &mut Duration,
+    ) {
+        let idle_since = (timeout != NO_WAIT && self.pipeline.is_idle()).then_some(self.pipeline.now);
+        let executor = &mut self.pipeline.backend;
+        executor.engine.submit_and_wait(timeout, results);
+        executor.results.wakeup.set_sleeping(false);
+        let from_engine = results.len();
+        results.extend(std::iter::from_fn(|| executor.results.pop()));
+        let postponed = match executor.rings.len() {
+            0 => 0,
+            rings => from_engine.saturating_sub(RESULTS_PER_RING * rings),
+        };
+        let only_polls = results.is_empty() && timeout == NO_WAIT && executor.host_copies.is_empty();
+
+        let now = host_time();
+        self.pipeline.now = now;
+        self.peers.iter_mut().for_each(|peers| peers.read(&mut self.pipeline.scheduler, now));
+        if only_polls && now - *last_yield >= YIELD_INTERVAL {
+            *last_yield = now;
+            std::thread::yield_now();
+        }
+        for ChunkResult { tag, bytes, status, copies } in results.drain(..results.len() - postponed) {
+            if copies.capacity() > 0 {
+                self.pipeline.backend.spare_lists.push(copies);
+            }
+            self.pipeline.handle_result(tag, bytes, status);
+        }
+        if idle_since.is_some_and(|since| now - since >= POOL_IDLE) {
+            self.remove_pool(PoolKey::Host);
+        }
+    }
+
+    /// Handles one request from another thread. Returns whether there was one.
+    fn receive(&mut self) -> bool {
+        let executor = &mut self.pipeline.backend;
+        let Ok(command) = self.inbox.try_recv() else { return executor.mailbox.take_poll_request() };
+        match command {
+            Command::Start(transfer, on_done) => self.admit(transfer, Origin::Submitted(on_done)),
+            Command::StartRing(ring) if executor.rings.len() == MAX_RINGS => ring.end(),
+            Command::StartRing(ring) => drop(executor.rings.insert(*ring)),
+            Command::CheckCancelled => self.has_cancels = true,
+            Command::AddArena(key, arena) => {
+                executor.add_arena(key, arena).into_iter().for_each(|it| self.pipeline.add_arena(key, it))
+            }
+            Command::RemovePool(key) => self.remove_pool(key),
+            Command::ForgetBuffer(serial) => executor.registry.unregister(serial, &mut *executor.engine),
+            Command::ForgetStream(stream) => executor
+                .personalities
+                .remove(&stream)
+                .into_iter()
+                .for_each(|id| executor.engine.unregister_caller(id)),
+            Command::Ping(is_pending) => is_pending.store(false, Ordering::Relaxed),
+            Command::Stop => self.is_stopping = true,
+        }
+        true
+    }
+
+    fn admit(&mut self, mut transfer: Box<Transfer>, origin: Origin) {
+        self.has_arrivals = true;
+        match (self.pipeline.backend.prepare(&mut transfer), origin) {
+            (Ok((personality, plan)), origin) => {
+                self.pipeline.admit(Admitted { transfer, origin, personality }, plan)
+            }
+            (Err(_), Origin::Ring { key, tag }) => {
+                self.pipeline.backend.rings[key].refuse(tag, self.pipeline.now)
+            }
+            (Err(error), Origin::Submitted(on_done)) => {
+                on_done(transfer, Outcome { failure: Some(Failure::Error(error)), ..Outcome::default() })
+            }
+        }
+    }
+
+    fn take_from_rings(&mut self) {
+        let (rings, now) = (&self.pipeline.backend.rings, self.pipeline.now);
+        for key in 0..if rings.is_empty() { 0 } else { rings.capacity() } {
+            while let Some((tag, transfer)) =
+                self.pipeline.backend.rings.get_mut(key).and_then(|it| it.take(now))
+            {
+                self.pipeline.counters.took_from_ring();
+                match transfer {
+                    Some(transfer) => self.admit(transfer, Origin::Ring { key, tag }),
+                    None => self.pipeline.backend.rings[key].refuse(tag, now),
+                }
+            }
+        }
+    }
+
+    /// Ends the rings that have drained, and returns whether any other must still be polled.
+    fn tend_rings(&mut self) -> bool {
+        let (rings, now) = (&mut self.pipeline.backend.rings, self.pipeline.now);
+        while let Some((key, _)) = rings.iter().find(|(_, ring)| ring.state() == State::Drained) {
+            rings.remove(key).end();
+        }
+        rings.iter_mut().fold(false, |must_poll, (_, ring)| ring.must_poll(now) | must_poll)
+    }
+
+    fn copy_on_host(&mut self) {
+        let (pipeline, mut count, mut copied) = (&mut self.pipeline, 0, 0);
+        while let Some(&tag) =
+            pipeline.backend.host_copies.get(count).filter(|_| copied < COPY_BYTES_PER_PASS)
+        {
+            for (to, from, len) in pipeline.copies(tag) {
+                // SAFETY: one end is the chunk's slot, and the other is a checked range of a buffer that its
+                // transfer keeps mapped. A client that writes there meanwhile corrupts only its own data.
+                unsafe { ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, len as usize) };
+                copied += len;
+            }
+            count += 1;
+        }
+        if count > 0 {
+            pipeline.now = host_time();
+            (0..count)
+                .for_each(|index| pipeline.handle_result(pipeline.backend.host_copies[index], 0, Ok(())));
+            pipeline.backend.host_copies.drain(..count);
+        }
+    }
+
+    fn remove_pool(&mut self, key: PoolKey) {
+        self.pipeline.remove_pool(key);
+        self.pipeline.backend.remove_pool(key);
+    }
+}
