@@ -10,7 +10,10 @@ use std::{
 };
 
 use io_uring::{
-    EnterFlags, IoUring, opcode, squeue,
+    EnterFlags, IoUring,
+    opcode::{Read, ReadFixed, Write, WriteFixed},
+    register::Restriction,
+    squeue,
     types::{Fd, SubmitArgs, Timespec},
 };
 
@@ -29,6 +32,14 @@ const ENTRIES: u32 = 4 * MAX_CHUNKS;
 const REGISTRATIONS: u16 = 16384;
 const WAKEUP: u64 = u64::MAX;
 
+/// The only operations that a ring accepts.
+const OPCODES: [u8; 4] = [Read::CODE, Write::CODE, ReadFixed::CODE, WriteFixed::CODE];
+
+// The `io_uring_register` operations in use, from linux/io_uring.h. The crate does not export them.
+const REGISTER_PERSONALITY: u8 = 9;
+const UNREGISTER_PERSONALITY: u8 = 10;
+const REGISTER_BUFFERS_UPDATE: u8 = 16;
+
 pub struct Uring {
     ring: IoUring,
     wakeup: Arc<Wakeup>,
@@ -40,27 +51,34 @@ pub struct Uring {
 }
 
 impl Uring {
+    /// Only the calling thread may use the ring, because `SINGLE_ISSUER` binds it to the thread that enables it.
     pub fn new(wakeup: Arc<Wakeup>, lifeline: BorrowedFd<'_>) -> io::Result<Self> {
-        // With these flags (Linux 6.1) completions are handled in one batch, without interrupting us.
-        let tuned =
-            IoUring::builder().setup_single_issuer().setup_defer_taskrun().setup_submit_all().build(ENTRIES);
-        let ring = tuned.or_else(|_| IoUring::new(ENTRIES))?;
+        let mut builder = IoUring::builder();
+        let plain = builder.setup_r_disabled().clone();
+        // With these flags (Linux 6.1), the kernel handles completions in a batch when this thread asks for them.
+        let tuned = builder.setup_single_issuer().setup_defer_taskrun().setup_submit_all().build(ENTRIES);
+        let ring = tuned.or_else(|_| plain.build(ENTRIES))?;
         if !ring.params().is_feature_ext_arg() {
             return Err(io::Error::from_raw_os_error(libc::ENOSYS));
         }
         // A dead process's reads go on landing until its ring is gone, and only then is this closed.
         ring.submitter().register_files(&[lifeline.as_raw_fd()])?;
-        // The kernel's workers would otherwise run on any node.
-        // SAFETY: zeros are an empty set, and the call fills in only the local, within the size given.
-        let (cpus, result) = unsafe {
-            let mut cpus: libc::cpu_set_t = std::mem::zeroed();
-            let result = libc::sched_getaffinity(0, size_of_val(&cpus), &mut cpus);
-            (cpus, result)
-        };
-        if result == 0 {
+        // SAFETY: all zeros are a valid, empty CPU set.
+        let mut cpus: libc::cpu_set_t = unsafe { std::mem::zeroed() };
+        // SAFETY: the call writes only to `cpus`, within the size given.
+        if unsafe { libc::sched_getaffinity(0, size_of_val(&cpus), &mut cpus) } == 0 {
+            // The kernel's worker threads would otherwise run on any NUMA node.
             let _ = ring.submitter().register_iowq_aff(&cpus);
         }
         let has_table = ring.submitter().register_buffers_sparse(REGISTRATIONS.into()).is_ok();
+        // A kernel rejects a restriction that names an operation it lacks, and before Linux 5.13 it lacks updates.
+        let registers = [REGISTER_PERSONALITY, UNREGISTER_PERSONALITY]
+            .into_iter()
+            .chain(has_table.then_some(REGISTER_BUFFERS_UPDATE));
+        let mut allowed = vec![Restriction::sqe_flags_allowed(squeue::Flags::ASYNC.bits())];
+        allowed.extend(registers.map(Restriction::register_op).chain(OPCODES.map(Restriction::sqe_op)));
+        ring.submitter().register_restrictions(&mut allowed)?;
+        ring.submitter().register_enable_rings()?;
         let free_registrations = (0..REGISTRATIONS).rev().filter(|_| has_table).collect();
         let wakeup_count = Box::into_raw(Box::new(0));
         Ok(Self { ring, wakeup, wakeup_count, listening: false, in_flight: 0, free_registrations })
@@ -90,10 +108,10 @@ impl Engine for Uring {
     unsafe fn push(&mut self, io: Io, _caller: &Arc<Caller>) {
         let (file, at) = (Fd(io.descriptor), io.address as *mut u8);
         let entry = match (io.write, io.registered) {
-            (false, None) => opcode::Read::new(file, at, io.len).offset(io.offset).build(),
-            (true, None) => opcode::Write::new(file, at, io.len).offset(io.offset).build(),
-            (false, Some(index)) => opcode::ReadFixed::new(file, at, io.len, index).offset(io.offset).build(),
-            (true, Some(index)) => opcode::WriteFixed::new(file, at, io.len, index).offset(io.offset).build(),
+            (false, None) => Read::new(file, at, io.len).offset(io.offset).build(),
+            (true, None) => Write::new(file, at, io.len).offset(io.offset).build(),
+            (false, Some(index)) => ReadFixed::new(file, at, io.len, index).offset(io.offset).build(),
+            (true, Some(index)) => WriteFixed::new(file, at, io.len, index).offset(io.offset).build(),
         };
         let entry = entry.flags(if io.offload { squeue::Flags::ASYNC } else { squeue::Flags::empty() });
         self.in_flight += 1;
@@ -108,8 +126,7 @@ impl Engine for Uring {
     fn submit_and_wait(&mut self, timeout: Option<Duration>, results: &mut VecDeque<ChunkResult>) {
         if !self.listening && timeout != NO_WAIT {
             self.listening = true;
-            let read =
-                opcode::Read::new(Fd(self.wakeup.descriptor().as_raw_fd()), self.wakeup_count.cast(), 8);
+            let read = Read::new(Fd(self.wakeup.descriptor().as_raw_fd()), self.wakeup_count.cast(), 8);
             // SAFETY: the count is never freed.
             unsafe { self.queue(read.build().user_data(WAKEUP)) };
         }
@@ -170,8 +187,37 @@ pub fn explain(error: &io::Error) -> String {
             "allow the io_uring calls in the seccomp profile or security policy"
         }
         Some(libc::ENOMEM) => "raise the memlock limit (ulimit -l, LimitMEMLOCK)",
-        Some(libc::ENOSYS) => "use Linux 5.11 or later with io_uring built in and allowed by seccomp",
+        // Linux before 5.10 cannot create a ring disabled, and answers EINVAL.
+        Some(libc::ENOSYS | libc::EINVAL) => {
+            "use Linux 5.11 or later with io_uring built in and allowed by seccomp"
+        }
         _ => "see the kernel's log",
     };
     format!("io_uring is not available: {error}; {remedy}")
+}
+
+#[test]
+fn a_ring_refuses_what_the_engine_does_not_use() {
+    use std::os::fd::AsFd;
+
+    if let Err(error) = IoUring::new(2) {
+        return eprintln!("skipped: {}", explain(&error));
+    }
+    let zeros = fs::File::open("/dev/zero").unwrap();
+    let mut engine = Uring::new(Wakeup::new().unwrap(), zeros.as_fd()).unwrap();
+    let mut errno_of = |entry: squeue::Entry| {
+        // SAFETY: the entries below refer to no memory.
+        unsafe { engine.queue(entry) };
+        engine.ring.submit_and_wait(1).unwrap();
+        -engine.ring.completion().next().unwrap().result()
+    };
+    let read = || Read::new(Fd(zeros.as_raw_fd()), std::ptr::null_mut(), 0).build();
+    assert_eq!(errno_of(read()), 0);
+    assert_eq!(errno_of(read().flags(squeue::Flags::ASYNC)), 0);
+    assert_eq!(errno_of(read().flags(squeue::Flags::FIXED_FILE)), libc::EACCES);
+    assert_eq!(errno_of(io_uring::opcode::Nop::new().build()), libc::EACCES);
+
+    let submitter = engine.ring.submitter();
+    submitter.unregister_personality(submitter.register_personality().unwrap()).unwrap();
+    assert_eq!(submitter.unregister_files().unwrap_err().raw_os_error(), Some(libc::EACCES));
 }
