@@ -17,7 +17,7 @@ use super::workers::IDLE_EXIT;
 /// A queue of fixed size, whose consumers sleep on a futex.
 pub struct BoundedQueue<T> {
     queue: ArrayQueue<T>,
-    /// Changes with each item.
+    /// The futex word, which changes with each push.
     signal: AtomicU32,
     sleepers: AtomicU32,
 }
@@ -27,7 +27,7 @@ impl<T> BoundedQueue<T> {
         Self { queue: ArrayQueue::new(capacity), signal: 0.into(), sleepers: 0.into() }
     }
 
-    /// Waits while it is full.
+    /// Blocks while the queue is full.
     pub fn push(&self, mut item: T) {
         while let Err(refused) = self.queue.push(item) {
             item = refused;
@@ -43,7 +43,7 @@ impl<T> BoundedQueue<T> {
         self.queue.pop()
     }
 
-    /// `None` once nothing has come for `idle_timeout`.
+    /// Waits for an item. Returns `None` if none has come within `idle_timeout`.
     pub fn pop(&self, idle_timeout: Option<Duration>) -> Option<T> {
         let timeout = idle_timeout.and_then(|time| time.try_into().ok());
         loop {
@@ -61,7 +61,7 @@ impl<T> BoundedQueue<T> {
     }
 }
 
-/// Threads that each do one kind of blocking call. They start on demand and end when idle.
+/// A thread pool for one kind of blocking call. Its threads start on demand and end when idle.
 pub struct CallPool<T>(Arc<Shared<T>>);
 
 struct Shared<T> {
@@ -92,7 +92,7 @@ impl<T: Send + 'static> CallPool<T> {
             let shared = self.0.clone();
             if thread::Builder::new().name(self.0.name.into()).spawn(move || shared.serve(IDLE_EXIT)).is_err()
             {
-                // Out of threads: blocking the caller is better than losing the job.
+                // No thread could be started. Blocking the caller is better than losing the job.
                 self.0.serve(Duration::ZERO);
             }
         }
@@ -108,7 +108,7 @@ impl<T> Shared<T> {
             }
             self.threads.fetch_sub(1, SeqCst);
             fence(SeqCst);
-            // A job that came just now has counted on this thread.
+            // A job that was pushed just now may have started no thread, because this one was still counted.
             if self.jobs.queue.is_empty() {
                 return;
             }

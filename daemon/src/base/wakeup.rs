@@ -1,4 +1,4 @@
-//! Waking a thread that sleeps on an eventfd. The system call is made only when it does sleep.
+//! Waking a thread that sleeps on an eventfd. No system call is made unless the thread is asleep.
 
 use std::{
     io,

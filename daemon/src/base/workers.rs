@@ -18,7 +18,7 @@ pub const IDLE_EXIT: Duration = Duration::from_secs(5);
 /// Jobs queued or running in any pool.
 static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
 
-/// A pool. Its queue is bounded by what feeds it: credits, limits and chunks in flight.
+/// A thread pool. Its queue has no limit of its own: credits and the other limits on clients bound it.
 #[derive(Clone)]
 pub struct Workers(Arc<Pool>);
 
@@ -32,12 +32,12 @@ struct Pool {
 #[derive(Default)]
 struct State {
     queue: VecDeque<Box<dyn FnOnce() + Send>>,
-    /// How many at the front of the queue are urgent.
+    /// How many jobs at the front of the queue are urgent.
     urgent: usize,
     threads: usize,
     idle: usize,
-    /// A thread has been called and has yet to look at the queue.
-    is_called: bool,
+    /// A thread has been woken or started, and has not looked at the queue yet.
+    is_waking: bool,
 }
 
 impl Workers {
@@ -56,8 +56,8 @@ impl Workers {
         let place = if is_urgent { state.urgent } else { state.queue.len() };
         state.queue.insert(place, Box::new(job));
         state.urgent += usize::from(is_urgent);
-        if !self.0.call_thread(state) {
-            // Out of threads: blocking the caller is better than losing the job.
+        if !self.0.wake_thread(state) {
+            // No thread could be started. Blocking the caller is better than losing the job.
             self.0.state.lock().threads += 1;
             self.0.serve(Duration::ZERO);
         }
@@ -70,15 +70,15 @@ impl Workers {
 }
 
 impl Pool {
-    /// Sees that a thread is on its way to the queue. Threads are called one at a time, each by the
-    /// one before, since a burst of short jobs is usually over before a second has woken.
-    /// False if a thread was needed and could not be started.
-    fn call_thread(self: &Arc<Self>, mut state: MutexGuard<'_, State>) -> bool {
-        if state.is_called || state.queue.is_empty() || (state.idle == 0 && state.threads >= self.max_threads)
+    /// Wakes or starts a thread if the queue needs one. Threads are woken one at a time, each by the one
+    /// before, since a burst of short jobs is usually over before a second thread would have woken.
+    /// Returns false if a thread was needed and could not be started.
+    fn wake_thread(self: &Arc<Self>, mut state: MutexGuard<'_, State>) -> bool {
+        if state.is_waking || state.queue.is_empty() || (state.idle == 0 && state.threads >= self.max_threads)
         {
             return true;
         }
-        state.is_called = true;
+        state.is_waking = true;
         if state.idle > 0 {
             drop(state);
             self.work.notify_one();
@@ -91,7 +91,7 @@ impl Pool {
             thread::Builder::new().name(self.name.into()).spawn(move || pool.serve(IDLE_EXIT)).is_ok();
         if !has_started {
             let mut state = self.state.lock();
-            (state.threads, state.is_called) = (state.threads - 1, false);
+            (state.threads, state.is_waking) = (state.threads - 1, false);
         }
         has_started
     }
@@ -99,11 +99,11 @@ impl Pool {
     fn serve(self: &Arc<Self>, idle_timeout: Duration) {
         let mut state = self.state.lock();
         loop {
-            state.is_called = false;
+            state.is_waking = false;
             while let Some(job) = state.queue.pop_front() {
                 state.urgent = state.urgent.saturating_sub(1);
-                // The job may block.
-                self.call_thread(state);
+                // The job may block, so another thread must take over the rest of the queue.
+                self.wake_thread(state);
                 job();
                 UNFINISHED.fetch_sub(1, Ordering::SeqCst);
                 state = self.state.lock();
@@ -112,7 +112,7 @@ impl Pool {
             let timed_out = self.work.wait_for(&mut state, idle_timeout).timed_out();
             state.idle -= 1;
             if timed_out && state.queue.is_empty() {
-                state.is_called = false;
+                state.is_waking = false;
                 state.threads -= 1;
                 return;
             }
@@ -138,7 +138,7 @@ impl<T: Send + 'static> Deferred<T> {
         self.value.take().expect("the value is taken only once")
     }
 
-    /// Drops the value here and now, if this is its last holder.
+    /// Drops the value on the calling thread, if this is the last reference to it.
     pub fn drop_here(self: Arc<Self>) {
         drop(Arc::into_inner(self).map(Self::into_inner));
     }
@@ -148,7 +148,7 @@ impl<T: Send + 'static> Deref for Deferred<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        self.value.as_ref().expect("the value is taken only as this goes")
+        self.value.as_ref().expect("the value is taken only when its wrapper is consumed")
     }
 }
 

@@ -1,4 +1,4 @@
-//! Whether an I/O thread is alive.
+//! Checking that an I/O thread is still running, for the watchdog.
 
 use std::{
     fs,
@@ -14,26 +14,27 @@ use super::mailbox::{Command, Mailbox};
 pub struct Heartbeat {
     /// The thread's directory under /proc.
     task: PathBuf,
-    is_asked: Arc<AtomicBool>,
+    /// Set while a ping is unanswered.
+    is_pending: Arc<AtomicBool>,
 }
 
 impl Heartbeat {
     pub fn of_this_thread() -> Self {
         let task = format!("/proc/self/task/{}", rustix::thread::gettid().as_raw_nonzero());
-        Self { task: task.into(), is_asked: Arc::default() }
+        Self { task: task.into(), is_pending: Arc::default() }
     }
 
     pub fn ping(&self, mailbox: &Mailbox) {
-        if !self.is_asked.swap(true, Ordering::Relaxed) {
-            mailbox.send(Command::Ping(self.is_asked.clone()));
+        if !self.is_pending.swap(true, Ordering::Relaxed) {
+            mailbox.send(Command::Ping(self.is_pending.clone()));
         }
     }
 
     pub fn has_answered(&self) -> bool {
-        !self.is_asked.load(Ordering::Relaxed)
+        !self.is_pending.load(Ordering::Relaxed)
     }
 
-    /// Whether it is in uninterruptible sleep.
+    /// Whether the thread is in uninterruptible sleep, as it is while the kernel waits for a drive.
     pub fn waits_for_drive(&self) -> bool {
         let stat = fs::read_to_string(self.task.join("stat")).unwrap_or_default();
         stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('D'))
@@ -41,7 +42,7 @@ impl Heartbeat {
 }
 
 #[test]
-fn only_uninterruptible_sleep_is_taken_for_a_drives() {
+fn only_uninterruptible_sleep_counts_as_waiting_for_a_drive() {
     let (sender, heartbeat) = std::sync::mpsc::channel();
     let thread = std::thread::spawn(move || {
         sender.send(Heartbeat::of_this_thread()).unwrap();

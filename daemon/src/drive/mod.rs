@@ -1,5 +1,5 @@
-//! Drives. Each has one I/O thread, which alone holds its scheduler, engine and bounce buffers, and
-//! pools of threads for the calls that block.
+//! Drives. Each has one I/O thread, which owns the drive's pipeline, engine and bounce buffers, and thread
+//! pools for the calls that block.
 
 mod executor;
 mod heartbeat;
@@ -16,6 +16,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::PathBuf,
     sync::{Arc, mpsc},
+    thread::JoinHandle,
     time::Duration,
 };
 
@@ -37,27 +38,28 @@ use crate::{
     transfer::Transfer,
 };
 
-/// Past this many, further drives share one thread.
+/// Once this many drives are running, all further ones share one I/O thread.
 const MAX_DRIVES: usize = 64;
-/// Past this many, unused drives make way for a new one: every container brings mounts of its own.
+/// Once this many drives are running, starting another stops the unused ones. Otherwise they would pile
+/// up, because every container has mounts of its own.
 const KEPT_DRIVES: usize = 16;
-/// Whoever holds the profiles' lock for longer than this is reloading them already, or is stuck.
+/// A thread that holds the profiles' lock for longer than this is already reloading them, or is stuck.
 const PROFILE_LOCK_TIMEOUT: Duration = Duration::from_millis(50);
 
 /// A whole disk, an array, or a mount that has no block device.
 pub struct Drive {
     pub name: Arc<str>,
-    /// One `st_dev` on it. Another disk or mount can come to have that number, so the name that its
-    /// profile is stored under is looked up each time.
+    /// The `st_dev` of one filesystem on it. The kernel can reuse that number for another disk or mount, so
+    /// the name of the drive's profile is looked up each time and never cached.
     filesystem: u64,
     pub profile: Mutex<DriveProfile>,
     counters: Arc<Counters>,
     mailbox: Mailbox,
     pub heartbeat: Heartbeat,
     pub engine: Selection,
-    /// For opening and closing.
+    /// The threads that open and close files.
     pub opens: Workers,
-    /// For `fsync`, apart so that a slow one delays no open.
+    /// The threads that call `fsync`. They are separate so that a slow sync delays no open.
     pub syncs: Workers,
 }
 
@@ -67,7 +69,7 @@ impl Drive {
         self.mailbox.send(Command::Start(transfer, on_done));
     }
 
-    /// Asks the I/O thread for a sign of life, which `heartbeat` shows.
+    /// Asks the I/O thread to show that it is running. The answer appears in `heartbeat`.
     pub fn ping(&self) {
         self.heartbeat.ping(&self.mailbox);
     }
@@ -85,7 +87,7 @@ pub struct Drives {
     lifeline: Arc<OwnedFd>,
     membership: Option<Membership>,
     started: Mutex<Started>,
-    /// Locked while its files are read or written, so that a stale read never replaces a newer one.
+    /// Locked while profile files are read or written, so that a stale profile never replaces a newer one.
     profiles: Mutex<Profiles>,
 }
 
@@ -93,7 +95,7 @@ pub struct Drives {
 struct Started {
     by_name: HashMap<String, Arc<Drive>>,
     by_filesystem: HashMap<u64, Arc<Drive>>,
-    threads: Vec<std::thread::JoinHandle<()>>,
+    threads: Vec<JoinHandle<()>>,
 }
 
 impl Started {
@@ -119,22 +121,19 @@ impl Drives {
         }
     }
 
-    /// The engine that a drive would get.
+    /// Finds out which engine a drive would get, by starting one.
     pub fn probe(&self) -> Result<Selection, String> {
         let results = ResultQueue::new().map_err(|error| error.to_string())?;
         engine::start(self.choice, &results, self.lifeline.as_fd()).map(|(_, selection)| selection)
     }
 
-    /// The drive behind a file with this `st_dev`. The first call for a mount can block on it.
+    /// The drive behind a file with this `st_dev`. The first call for a filesystem can block.
     pub fn of(&self, filesystem: u64, file: BorrowedFd<'_>) -> Result<Arc<Drive>> {
         if let Some(drive) = self.started.lock().by_filesystem.get(&filesystem) {
             return Ok(drive.clone());
         }
-        let micros = if is_network(file) {
-            self.queue_times.network_queue_time_us
-        } else {
-            self.queue_times.queue_time_us
-        };
+        let QueueTimes { queue_time_us, network_queue_time_us, .. } = self.queue_times;
+        let micros = if is_network(file) { network_queue_time_us } else { queue_time_us };
         let profile = self.profiles.lock().load(&disk::lasting_name(filesystem));
         let mut started = self.started.lock();
         let mut name = disk::name(filesystem);
@@ -144,16 +143,13 @@ impl Drives {
         if started.by_name.len() >= MAX_DRIVES && !started.by_name.contains_key(&name) {
             name = "others".into();
         }
-        let drive = match started.by_name.get(&name) {
-            Some(drive) => drive.clone(),
-            None => {
-                let (drive, thread) =
-                    self.start(name.clone(), filesystem, Duration::from_micros(micros.into()))?;
-                *drive.profile.lock() = profile;
-                started.threads.push(thread);
-                started.by_name.entry(name).or_insert(drive).clone()
-            }
-        };
+        if !started.by_name.contains_key(&name) {
+            let (drive, thread) =
+                self.start(&name, filesystem, profile, Duration::from_micros(micros.into()))?;
+            started.threads.push(thread);
+            started.by_name.insert(name.clone(), Arc::new(drive));
+        }
+        let drive = started.by_name[&name].clone();
         if started.by_filesystem.len() < 64 * MAX_DRIVES {
             started.by_filesystem.insert(filesystem, drive.clone());
         }
@@ -162,10 +158,11 @@ impl Drives {
 
     fn start(
         &self,
-        name: String,
+        name: &str,
         filesystem: u64,
+        profile: DriveProfile,
         queue_time: Duration,
-    ) -> Result<(Arc<Drive>, std::thread::JoinHandle<()>)> {
+    ) -> Result<(Drive, JoinHandle<()>)> {
         let failed = |error| Error::os(format!("cannot start the I/O thread of drive {name}"), error);
         let results = ResultQueue::new().map_err(failed)?;
         let (mailbox, inbox) = Mailbox::new(results.wakeup.clone());
@@ -174,11 +171,11 @@ impl Drives {
         let counters = Arc::<Counters>::default();
         let own_counters = counters.clone();
         let peers = self.membership.as_ref().and_then(|membership| {
-            let alone =
+            let warn =
                 |error: &_| tracing::warn!(drive = %name, "cannot coordinate with other daemons: {error}");
-            membership.page(&name).inspect_err(alone).ok()
+            membership.page(name).inspect_err(warn).ok()
         });
-        // A ring belongs to the thread that makes it.
+        // The engine starts on the I/O thread, because an io_uring belongs to the thread that enables it.
         let run = move || match engine::start(choice, &results, lifeline.as_fd()) {
             Ok((engine, selection)) => {
                 let _ = report.send(Ok((selection, Heartbeat::of_this_thread())));
@@ -197,45 +194,35 @@ impl Drives {
         let (engine, heartbeat) = engine.map_err(|why| Error::new(libc::EOPNOTSUPP, why))?;
         tracing::debug!(drive = %name, engine = %engine.engine, "started an I/O thread");
         let (opens, syncs) = (Workers::new("ferry-open", 8), Workers::new("ferry-sync", 16));
-        let (name, profile) = (name.into(), Mutex::default());
-        Ok((
-            Arc::new(Drive { name, filesystem, profile, counters, mailbox, heartbeat, engine, opens, syncs }),
-            thread,
-        ))
+        let (name, profile) = (name.into(), profile.into());
+        Ok((Drive { name, filesystem, profile, counters, mailbox, heartbeat, engine, opens, syncs }, thread))
     }
 
-    /// The drives in use, by name.
+    /// The drives in use, sorted by name.
     pub fn all(&self) -> Vec<Arc<Drive>> {
         let mut drives: Vec<_> = self.started.lock().by_name.values().cloned().collect();
         drives.sort_by(|a, b| a.name.cmp(&b.name));
         drives
     }
 
-    /// Takes up what another daemon or an operator has done to the profiles. Returns each drive in use,
-    /// and then each other that has a profile, by the name of its file. This blocks.
+    /// Rereads the profiles, which another daemon or an operator may have changed. Returns the profile of each
+    /// drive in use, followed by every other stored profile under the name of its file. This blocks.
     pub fn reload_profiles(&self) -> Vec<(String, DriveProfile)> {
-        let profiles = self.profiles.try_lock_for(PROFILE_LOCK_TIMEOUT);
-        let (mut found, mut others) =
-            (Vec::new(), Vec::from_iter(profiles.iter().flat_map(|it| it.stored())));
-        for drive in self.all() {
-            if let Some(profiles) = &profiles {
+        let mut unused = Vec::new();
+        let drives = self.all();
+        if let Some(profiles) = self.profiles.try_lock_for(PROFILE_LOCK_TIMEOUT) {
+            unused.extend(profiles.stored().into_iter().map(|name| (name.clone(), profiles.load(&name))));
+            for drive in &drives {
                 let name = disk::lasting_name(drive.filesystem);
                 let profile = profiles.load(&name);
                 *drive.profile.lock() = profile;
-                others.retain(|other| *other != name);
+                unused.retain(|(other, _)| *other != name);
             }
-            found.push((drive.name.to_string(), *drive.profile.lock()));
         }
-        found.extend(
-            others
-                .into_iter()
-                .filter_map(|name| Some((profiles.as_ref()?.load(&name), name)))
-                .map(|(profile, name)| (name, profile)),
-        );
-        found
+        drives.iter().map(|drive| (drive.name.to_string(), *drive.profile.lock())).chain(unused).collect()
     }
 
-    /// The profile of the drive behind a filesystem, also of one that is not in use. This blocks.
+    /// The profile of the drive behind a filesystem, even if that drive is not in use. This blocks.
     pub fn profile_of(&self, filesystem: u64) -> DriveProfile {
         let drive = self.started.lock().by_filesystem.get(&filesystem).cloned();
         let stored =
@@ -243,7 +230,7 @@ impl Drives {
         drive.map(|drive| *drive.profile.lock()).or_else(stored).unwrap_or_default()
     }
 
-    /// Stores and uses a profile, and returns its drive and file. This blocks.
+    /// Stores a profile and applies it. Returns the drive's name and the profile's path. This blocks.
     pub fn save_profile(&self, filesystem: u64, update: DriveProfile) -> Result<(String, PathBuf)> {
         let unknown =
             || Error::new(libc::ENODEV, "the daemon has not used that filesystem; open a file on it first");
@@ -260,7 +247,7 @@ impl Drives {
         self.broadcast(|| Command::CheckCancelled);
     }
 
-    /// Drops what the drives keep for a stream that has no transfer left, and will have none.
+    /// Unregisters a stream's credentials from every drive. The stream and its transfers must have ended.
     pub fn forget_stream(&self, number: u64) {
         self.broadcast(|| Command::ForgetStream(number));
     }

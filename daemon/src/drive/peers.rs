@@ -1,7 +1,7 @@
-//! The page on which the daemons that use one drive tell each other what they want of it.
+//! The shared page through which the daemons that use one drive publish their demand for it.
 //!
-//! Each daemon writes only its own row, and nobody waits for anybody. Every entry carries its time on
-//! the host's monotonic clock, so those of a dead daemon expire by themselves.
+//! Each daemon writes only its own row, and no daemon waits for another. Every entry has a timestamp from
+//! the host's monotonic clock, so the entries of a dead daemon expire by themselves.
 
 use std::{
     fs::{DirBuilder, File},
@@ -16,12 +16,12 @@ use gpuferry_os::mapping::Mapping;
 
 use crate::policy::{Demand, LIFETIME, Scheduler};
 
-/// Daemons of another layout use other files.
+/// Part of each file's name, so that daemons with different layouts never share a page.
 const LAYOUT: &str = "v1";
 const ROWS: usize = 32;
-/// Pairs of job and priority for each daemon. Further ones take turns in the oldest entries.
+/// A daemon has one entry for each pair of job and priority. When its row is full, it reuses the oldest.
 const ENTRIES: usize = 64;
-/// Reading lines that other cores write is dear, so it is done no more often than this.
+/// Reading cache lines that other cores write is slow, so the page is read at most this often.
 const READ_INTERVAL: Duration = Duration::from_micros(100);
 
 const WAITING: u64 = 1 << 8;
@@ -32,7 +32,7 @@ struct Entry {
     job: AtomicU64,
     /// The priority's rank in the low byte, and the flags.
     state: AtomicU64,
-    /// Bytes, which only ever grow, whichever job has the entry.
+    /// A running total of bytes. It is not reset when another job takes over the entry.
     issued: AtomicU64,
     last_chunk: AtomicU64,
     last_heavy: AtomicU64,
@@ -51,7 +51,7 @@ impl Row {
     }
 }
 
-/// This daemon's place among those that share a directory: a row on every page, held by a lock.
+/// The row that this daemon owns on every page in a directory. A file lock reserves it.
 pub struct Membership {
     directory: PathBuf,
     row: usize,
@@ -71,7 +71,7 @@ impl Membership {
                 return Ok(Self { directory: directory.into(), row, _lock: lock });
             }
         }
-        Err(io::Error::other(format!("{ROWS} daemons use it already")))
+        Err(io::Error::other(format!("{ROWS} daemons use it already, which is the limit")))
     }
 
     pub fn page(&self, drive: &str) -> io::Result<Peers> {
@@ -79,7 +79,7 @@ impl Membership {
             (open(self.directory.join(format!("{LAYOUT}.drive.{drive}")))?, size_of::<[Row; ROWS]>());
         rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, len as u64)?;
         let (page, seen) = (Mapping::of(file, len)?, vec![[0; ENTRIES]; ROWS]);
-        Ok(Peers { page, row: self.row, seen, last_read: Duration::ZERO, had_company: false })
+        Ok(Peers { page, row: self.row, seen, last_read: Duration::ZERO, had_peers: false })
     }
 }
 
@@ -90,7 +90,7 @@ pub struct Peers {
     /// Each entry's `issued` when it was last read.
     seen: Vec<[u64; ENTRIES]>,
     last_read: Duration,
-    had_company: bool,
+    had_peers: bool,
 }
 
 fn rows(page: &Mapping) -> &[Row; ROWS] {
@@ -103,11 +103,11 @@ impl Peers {
     pub fn publish(&self, scheduler: &mut Scheduler) {
         let row = &rows(&self.page)[self.row];
         scheduler.take_demands(|demand| {
-            let is_its = |entry: &&Entry| {
+            let matches = |entry: &&Entry| {
                 entry.job.load(Relaxed) == demand.job && entry.state.load(Relaxed) as u8 == demand.rank
             };
             let entry =
-                row.entries().iter().find(is_its).unwrap_or_else(|| free_entry(row, demand.last_chunk));
+                row.entries().iter().find(matches).unwrap_or_else(|| free_entry(row, demand.last_chunk));
             let flags = u64::from(demand.is_waiting) * WAITING + u64::from(demand.is_in_flight) * IN_FLIGHT;
             entry.job.store(demand.job, Relaxed);
             entry.state.store(u64::from(demand.rank) | flags, Relaxed);
@@ -118,7 +118,7 @@ impl Peers {
         });
     }
 
-    /// An entry that is read while it changes misleads the scheduler until the next reading, and no more.
+    /// Gives the scheduler the other daemons' demands. A torn entry misleads it only until the next read.
     pub fn read(&mut self, scheduler: &mut Scheduler, now: Duration) {
         if now.abs_diff(self.last_read) < READ_INTERVAL {
             return;
@@ -129,7 +129,7 @@ impl Peers {
             |daemon, row: &Row| daemon != self.row && time(&row.last_chunk).abs_diff(now) < LIFETIME;
         let others = rows(&self.page).iter().zip(&mut self.seen).enumerate();
         let mut others = others.filter(|(daemon, (row, _))| is_live(*daemon, row)).peekable();
-        if !std::mem::replace(&mut self.had_company, others.peek().is_some()) && !self.had_company {
+        if !std::mem::replace(&mut self.had_peers, others.peek().is_some()) && !self.had_peers {
             return;
         }
         let demands = others.flat_map(|(daemon, (row, seen))| {
@@ -151,7 +151,7 @@ impl Peers {
     }
 }
 
-/// An expired entry, else a new one, else the oldest.
+/// Chooses an expired entry if there is one, then an unused one, and as a last resort the oldest.
 fn free_entry(row: &Row, now: Duration) -> &Entry {
     let used = row.entries().len();
     let last_chunk = |entry: &&Entry| Duration::from_nanos(entry.last_chunk.load(Relaxed));

@@ -17,10 +17,10 @@ use crate::{
     resource::{Gpu, OpenGpu},
 };
 
-/// Orders that are waiting go to the driver together, until they add up to this many bytes.
+/// Waiting orders go to the driver as one batch, which is closed once it has this many bytes.
 const BATCH_BYTES: u64 = 4 << 20;
 
-/// So many batches keep the stream busy. Further orders wait, and so form larger batches.
+/// This many batches keep the stream busy. Further orders wait, which makes the next batches larger.
 const BATCHES_QUEUED: usize = 3;
 
 /// The copies of one chunk, each as (destination, source, length).
@@ -67,7 +67,7 @@ impl Copiers {
     }
 }
 
-/// Submits copies in one direction to a GPU, which it keeps open.
+/// Submits copies in one direction to one GPU, and keeps that GPU open.
 pub struct Copier {
     pub gpu: Arc<Gpu>,
     orders: Arc<Orders>,
@@ -96,7 +96,7 @@ impl CopyThread {
         let orders = Arc::new(BoundedQueue::new(16 * MAX_IN_FLIGHT));
         let (context, inbox) = (context.clone(), orders.clone());
         let run = move || {
-            // Entering once saves four driver calls for each operation, which otherwise enters by itself.
+            // Entering the context once saves the four driver calls that each operation would make to enter it.
             let _entered = context.enter();
             Queue { stream, spare_events, orders: VecDeque::new(), batches: VecDeque::new(), queued: 0 }
                 .run(&inbox)
@@ -124,7 +124,7 @@ struct Queue {
     orders: VecDeque<CopyOrder>,
     /// For each batch on the stream, its number of orders and the event that marks its end.
     batches: VecDeque<(usize, Event)>,
-    /// How many of the first orders are in those batches.
+    /// How many orders, from the front of `orders`, are in those batches.
     queued: usize,
 }
 
@@ -146,14 +146,14 @@ impl Queue {
 
     fn queue_batch(&mut self, event: Event) {
         let (kind, mut bytes) = (self.orders[self.queued].kind, 0);
-        let joins = |order: &&CopyOrder| {
+        let fits = |order: &&CopyOrder| {
             let has_room = bytes < BATCH_BYTES;
             bytes += order.bytes();
             has_room && order.kind == kind
         };
-        let batch = self.queued..self.queued + self.orders.range(self.queued..).take_while(joins).count();
+        let batch = self.queued..self.queued + self.orders.range(self.queued..).take_while(fits).count();
         let copies = self.orders.range(batch.clone()).flat_map(|order| order.copies.iter().copied());
-        // SAFETY: the caller of `submit` keeps the memory until the answer, which follows a wait.
+        // SAFETY: the caller of `submit` keeps the memory until the result, which is sent after the copies end.
         match unsafe { self.stream.copy(kind, copies) }.and_then(|()| self.stream.record(&event)) {
             Ok(()) => {
                 self.queued = batch.end;
@@ -172,7 +172,7 @@ impl Queue {
     }
 
     fn answer(&mut self, batch: std::ops::Range<usize>, event: Event, result: gpuferry_gpu::Result<()>) {
-        // After a failure some copies may still be queued, and they must not land after the answer.
+        // After a failure some copies may still be queued, and they must end before the result is sent.
         let result = result.inspect_err(|_| drop(self.stream.synchronize())).map_err(gpu_error);
         self.orders.drain(batch).for_each(|order| order.answer(result.clone()));
         self.spare_events.push(event);

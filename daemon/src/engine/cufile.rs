@@ -19,7 +19,7 @@ pub struct CufileCall {
     pub arena: Arc<Arena>,
     pub caller: Arc<Caller>,
     pub write: bool,
-    /// Of the chunk's slot.
+    /// The address of the chunk's slot.
     pub address: u64,
     pub chunk: Chunk,
     pub tag: usize,
@@ -27,8 +27,8 @@ pub struct CufileCall {
 }
 
 impl CufileCall {
-    /// Blocks until the chunk has what it needs, the file ends, or a call fails. It lets go of the file
-    /// before it answers, since the file must be closable once its transfer has ended.
+    /// Blocks until the chunk is done, the file ends, or a call fails. It drops its reference to the file
+    /// before it sends the result, because the file must be closable as soon as its transfer has ended.
     pub fn run(self) {
         let mut moved = 0;
         let status = self.move_bytes(&mut moved);
@@ -41,7 +41,7 @@ impl CufileCall {
         let Memory::Device(arena) = &**self.arena else {
             unreachable!("the slot is from a pool of device memory")
         };
-        // Each pool has its own threads, so this saves entering the context for every chunk.
+        // This thread serves only one GPU, so it stays in that GPU's context between chunks.
         arena.context().dedicate_thread().map_err(gpu_error)?;
         let _as_caller = self.caller.assume()?;
         let call = if self.write { cufile::File::write } else { cufile::File::read };

@@ -20,15 +20,15 @@ pub use results::{ChunkResult, ResultQueue};
 
 use crate::base::EngineChoice;
 
-/// The engine in use, and why, if it is not the one preferred.
+/// The engine in use. If it is not the preferred one, `fallback` says why.
 #[derive(Debug, Clone)]
 pub struct Selection {
     pub engine: proto::Engine,
     pub fallback: Option<String>,
 }
 
-/// Starts the chosen engine on the calling thread. `lifeline` is kept open for as long as its I/O can
-/// touch memory, even past the death of the process.
+/// Starts the chosen engine on the calling thread. The engine keeps `lifeline` open for as long as its
+/// I/O can touch memory, which can be after the process has died.
 pub fn start(
     choice: EngineChoice,
     results: &ResultQueue,

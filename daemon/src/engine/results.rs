@@ -1,4 +1,4 @@
-//! How every engine answers an I/O thread.
+//! The result type of every engine, and the queue that carries results to an I/O thread.
 
 use std::{io, sync::Arc};
 

@@ -30,6 +30,7 @@ use crate::{
 /// Room for every chunk in flight and the read of the eventfd.
 const ENTRIES: u32 = 4 * MAX_CHUNKS;
 const REGISTRATIONS: u16 = 16384;
+/// The `user_data` of the read of the eventfd.
 const WAKEUP: u64 = u64::MAX;
 
 /// The only operations that a ring accepts.
@@ -43,9 +44,9 @@ const REGISTER_BUFFERS_UPDATE: u8 = 16;
 pub struct Uring {
     ring: IoUring,
     wakeup: Arc<Wakeup>,
-    /// Where the eventfd's count lands. Leaked, since the kernel tears a ring down after it is closed.
+    /// The buffer for reading the eventfd. It is leaked, because that read can outlive the closing of the ring.
     wakeup_count: *mut u64,
-    listening: bool,
+    is_reading_wakeup: bool,
     in_flight: usize,
     free_registrations: Vec<u16>,
 }
@@ -61,7 +62,7 @@ impl Uring {
         if !ring.params().is_feature_ext_arg() {
             return Err(io::Error::from_raw_os_error(libc::ENOSYS));
         }
-        // A dead process's reads go on landing until its ring is gone, and only then is this closed.
+        // A dead process's reads continue until its ring is torn down, so the ring holds the lifeline open.
         ring.submitter().register_files(&[lifeline.as_raw_fd()])?;
         // SAFETY: all zeros are a valid, empty CPU set.
         let mut cpus: libc::cpu_set_t = unsafe { std::mem::zeroed() };
@@ -81,7 +82,7 @@ impl Uring {
         ring.submitter().register_enable_rings()?;
         let free_registrations = (0..REGISTRATIONS).rev().filter(|_| has_table).collect();
         let wakeup_count = Box::into_raw(Box::new(0));
-        Ok(Self { ring, wakeup, wakeup_count, listening: false, in_flight: 0, free_registrations })
+        Ok(Self { ring, wakeup, wakeup_count, is_reading_wakeup: false, in_flight: 0, free_registrations })
     }
 
     /// # Safety
@@ -124,8 +125,8 @@ impl Engine for Uring {
     }
 
     fn submit_and_wait(&mut self, timeout: Option<Duration>, results: &mut VecDeque<ChunkResult>) {
-        if !self.listening && timeout != NO_WAIT {
-            self.listening = true;
+        if !self.is_reading_wakeup && timeout != NO_WAIT {
+            self.is_reading_wakeup = true;
             let read = Read::new(Fd(self.wakeup.descriptor().as_raw_fd()), self.wakeup_count.cast(), 8);
             // SAFETY: the count is never freed.
             unsafe { self.queue(read.build().user_data(WAKEUP)) };
@@ -138,7 +139,7 @@ impl Engine for Uring {
         }
         for completion in self.ring.completion() {
             if completion.user_data() == WAKEUP {
-                self.listening = false;
+                self.is_reading_wakeup = false;
             } else {
                 self.in_flight -= 1;
                 let result = u64::try_from(completion.result()).map_err(|_| -completion.result());
@@ -148,7 +149,8 @@ impl Engine for Uring {
     }
 
     unsafe fn register(&mut self, address: u64, len: u64) -> io::Result<Option<u16>> {
-        let no_room = || io::Error::other("the ring has no room for it (Linux before 5.19 has none)");
+        let no_room =
+            || io::Error::other("the table of registered buffers is full, or Linux is older than 5.19");
         let index = *self.free_registrations.last().ok_or_else(no_room)?;
         let memory = libc::iovec { iov_base: address as _, iov_len: len as usize };
         // SAFETY: as the caller promised.
@@ -177,7 +179,7 @@ impl Engine for Uring {
     }
 }
 
-/// Why a ring could not be made, and the remedy.
+/// Explains why a ring could not be created, and names the remedy.
 pub fn explain(error: &io::Error) -> String {
     let disabled =
         fs::read_to_string("/proc/sys/kernel/io_uring_disabled").is_ok_and(|value| value.trim() != "0");

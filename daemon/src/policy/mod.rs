@@ -1,4 +1,4 @@
-//! Pure decisions, which do no I/O: a transfer's route, its chunks, and whose chunk goes next.
+//! Pure decisions, which do no I/O: a transfer's route, its chunks, and which chunk goes next.
 
 mod parts;
 mod plan;

@@ -1,5 +1,5 @@
-//! Which chunk of a transfer comes next. A transfer is one part, or several that advance side by
-//! side, each with a window of its own.
+//! Which chunk of a transfer comes next. A transfer has one or more parts, which advance in parallel
+//! and each have their own window.
 
 use super::plan::{Chunk, Cursor, Extent, Rules, split};
 
@@ -7,7 +7,7 @@ use super::plan::{Chunk, Cursor, Extent, Rules, split};
 #[derive(Debug, Clone, Copy)]
 pub struct Window {
     pub chunks: u32,
-    /// Its bytes, as a multiple of the drive's window. `None` leaves only the limit on chunks.
+    /// The limit on bytes, as a multiple of the drive's window. `None` limits only the number of chunks.
     pub size: Option<f64>,
     /// Whether a full window must empty before the next is issued.
     pub in_waves: bool,
@@ -18,21 +18,21 @@ struct Part {
     end: Cursor,
     chunks: u32,
     bytes: u64,
-    /// Chunks issued since none was in flight.
+    /// The chunks issued since the part last had none in flight.
     wave: u32,
 }
 
 pub struct Parts {
     parts: Vec<Part>,
     window: Window,
-    /// The part that is asked first.
+    /// The index of the part whose chunk is preferred next.
     turn: usize,
     /// The transfer's bytes that no chunk has taken yet.
     pub unissued: u64,
 }
 
 impl Parts {
-    /// Cuts the extents where the parts meet.
+    /// Divides a transfer into at most `count` parts, and splits its extents at their boundaries.
     pub fn new(extents: &mut Vec<Extent>, count: u32, window: Window) -> Self {
         let mut cursor = Cursor::default();
         let part =
@@ -41,7 +41,7 @@ impl Parts {
         Self { parts, window, turn: 0, unissued: cursor.position }
     }
 
-    /// The next chunk of each part that has room for one, in turn.
+    /// The next chunk of each part whose window has room, in round-robin order.
     pub fn candidates(
         &self,
         extents: &[Extent],

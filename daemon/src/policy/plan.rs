@@ -1,10 +1,10 @@
 //! Planning: cuts a transfer into chunks, one at a time. It is pure, and a chunk costs no allocation.
 
-/// The most that one chunk moves through a bounce buffer.
+/// The most bytes that one chunk moves through a bounce buffer.
 pub const SLOT: u64 = 2 << 20;
 
 /// Below this size, copying a range costs less than giving it an I/O of its own.
-pub const WORTH_AN_IO: u64 = 32 << 10;
+const MIN_OWN_IO: u64 = 32 << 10;
 
 /// A read spans a gap up to this size rather than start another I/O.
 const READ_GAP: u64 = 16 << 10;
@@ -15,7 +15,7 @@ pub struct Extent {
     pub file: u64,
     pub address: u64,
     pub len: u64,
-    /// Which of the transfer's buffers holds it.
+    /// The index of the transfer's buffer that holds it.
     pub buffer: usize,
 }
 
@@ -24,7 +24,7 @@ impl Extent {
         self.file + self.len
     }
 
-    /// Appends this, merged with the last extent if it continues that in both file and memory.
+    /// Appends this extent, or merges it into the last one if they are contiguous in both file and memory.
     pub fn push_onto(self, extents: &mut Vec<Self>) {
         match extents.last_mut() {
             _ if self.len == 0 => {}
@@ -43,8 +43,8 @@ impl Extent {
     }
 }
 
-/// Moves the last page that a write reaches to the end of its extents, so that it can be held back.
-/// Returns how many of the transfer's bytes came before it: the most that a failed one can have done.
+/// Moves the page with a write's highest offset to the end of its extents, so that it can be written last.
+/// Returns how many bytes came before that page, which is the longest prefix that a failed write can report.
 pub fn put_file_end_last(extents: &mut Vec<Extent>, page: u64) -> u64 {
     let bytes = |extents: &[Extent]| extents.iter().map(|extent| extent.len).sum::<u64>();
     let highest = (0..extents.len()).max_by_key(|&index| extents[index].file_end());
@@ -57,7 +57,7 @@ pub fn put_file_end_last(extents: &mut Vec<Extent>, page: u64) -> u64 {
 }
 
 /// Divides a transfer into at most `count` parts of about equal size, and returns where each ends.
-/// An extent is cut only where no page of the file lies on both sides.
+/// An extent is cut only at a multiple of 64 KiB in the file, so that the cut divides no page.
 pub fn split(extents: &mut Vec<Extent>, count: u32) -> Vec<Cursor> {
     let len: u64 = extents.iter().map(|extent| extent.len).sum();
     let (mut ends, mut end) = (Vec::new(), Cursor::default());
@@ -76,19 +76,19 @@ pub fn split(extents: &mut Vec<Extent>, count: u32) -> Vec<Cursor> {
     ends
 }
 
-/// Leaves room to round any offset up without passing what a file offset can hold.
+/// The largest file offset that is accepted. It leaves room to round up without overflowing an `off_t`.
 pub const LARGEST_OFFSET: u64 = i64::MAX as u64 - (1 << 30);
 
-/// What direct I/O demands. Both are powers of two, at most 64 KiB.
+/// The alignment that direct I/O requires. Both are powers of two, at most 64 KiB.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Alignment {
-    /// Of file offsets and lengths.
+    /// The alignment of file offsets and lengths.
     pub file: u64,
-    /// Of addresses.
+    /// The alignment of memory addresses.
     pub memory: u64,
 }
 
-/// All that decides how a transfer is cut.
+/// Everything that decides how a transfer is cut into chunks.
 #[derive(Debug, Clone, Copy)]
 pub struct Rules {
     pub write: bool,
@@ -99,12 +99,12 @@ pub struct Rules {
     pub block: u64,
 }
 
-/// A place in a transfer.
+/// A position in a transfer's extents.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Cursor {
     index: usize,
     offset: u64,
-    /// The transfer's bytes before this place.
+    /// The number of the transfer's bytes before this position.
     pub position: u64,
 }
 
@@ -137,13 +137,13 @@ fn round_down(value: u64, unit: u64) -> u64 {
 }
 
 impl Cursor {
-    /// The extents from here on.
+    /// The extents from this position on.
     fn rest(self, extents: &[Extent]) -> impl Iterator<Item = Extent> {
         let first = extents.get(self.index).map(|extent| extent.skip(self.offset));
         first.into_iter().chain(extents.iter().skip(self.index + 1).copied())
     }
 
-    /// The extents that end by here.
+    /// The extents that end at or before this position.
     pub fn before(self, extents: &[Extent]) -> &[Extent] {
         &extents[..self.index]
     }
@@ -169,8 +169,8 @@ impl Rules {
         bytes.is_multiple_of(self.alignment().file)
     }
 
-    /// The bytes before an extent's first aligned offset, and the aligned bytes after that, if I/O
-    /// can use its memory from there.
+    /// Returns the length of an extent's unaligned head and that of the aligned body after it. `None` if
+    /// file I/O cannot use the body's memory in place.
     fn body(&self, extent: Extent) -> Option<(u64, u64)> {
         let Alignment { file, memory } = self.alignment();
         let head = extent.file.next_multiple_of(file) - extent.file;
@@ -178,17 +178,17 @@ impl Rules {
         usable.then(|| (head, round_down(extent.len - head, file)))
     }
 
-    /// Whether an extent of some size must be bounced whole because of its address.
+    /// Whether a large extent must go entirely through bounce buffers because of its address.
     pub fn is_misaligned(&self, extent: Extent) -> bool {
-        self.host_memory && extent.len >= 4 * WORTH_AN_IO && self.body(extent).is_none()
+        self.host_memory && extent.len >= 4 * MIN_OWN_IO && self.body(extent).is_none()
     }
 
     fn are_neighbours(&self, end: u64, next: Extent) -> bool {
         next.file.checked_sub(end).is_some_and(|gap| gap <= if self.write { 0 } else { READ_GAP })
     }
 
-    /// The most that a chunk at this offset may take of `len` bytes. A long write is cut at multiples of
-    /// its block in the file: storage that works in stripes or large pages is slower on parts of them.
+    /// The size limit of a chunk that starts at this offset in a range of `len` bytes. A long write is cut at
+    /// multiples of its block size in the file, since storage is slower on parts of a stripe or a large page.
     fn step(&self, offset: u64, len: u64, block: u64) -> u64 {
         if self.write && len > block && block.is_power_of_two() { block - offset % block } else { block }
     }
@@ -212,29 +212,23 @@ impl Rules {
         if let Some((0, body)) = self.body(first) {
             let alone = body == first.len
                 && !rest.next().is_some_and(|next| self.are_neighbours(first.file_end(), next));
-            if body >= WORTH_AN_IO || alone {
-                return Some(exact(
-                    body.min(self.step(first.file, body, block)),
-                    self.direct.is_some(),
-                    true,
-                ));
+            if body >= MIN_OWN_IO || alone {
+                let len = body.min(self.step(first.file, body, block));
+                return Some(exact(len, self.direct.is_some(), true));
             }
         }
 
         let from = round_down(first.file, unit);
         let in_partial_page = self.write && from < first.file;
-        let most = if in_partial_page { unit } else { self.step(from, first.len, block.min(SLOT)) };
-        let (payload, end) = self.gather(extents, start, from + most);
+        let max_len = if in_partial_page { unit } else { self.step(from, first.len, block.min(SLOT)) };
+        let (payload, end) = self.gather(extents, start, from + max_len);
         if !self.write {
             let (len, needed) = (end.next_multiple_of(unit) - from, end - from);
             return Some(Chunk {
-                start,
-                payload,
                 file_offset: from,
                 len,
                 needed,
-                direct: self.direct.is_some(),
-                in_place: None,
+                ..exact(payload, self.direct.is_some(), false)
             });
         }
         // A partial page goes through the page cache. Reading it, changing it and writing it back
@@ -245,15 +239,15 @@ impl Rules {
         })
     }
 
-    /// Takes neighbouring bytes up to a file offset, stopping where I/O in place can take over.
-    /// Returns how many, and the file offset where they end.
+    /// Collects neighbouring ranges for one bounced chunk, up to the file offset `limit` or to where I/O in
+    /// place can take over. Returns their total length, and the file offset where they end.
     fn gather(&self, extents: &[Extent], start: Cursor, limit: u64) -> (u64, u64) {
         let (mut payload, mut end) = (0, 0);
         for extent in start.rest(extents) {
             if payload > 0 && !self.are_neighbours(end, extent) {
                 break;
             }
-            let head = self.body(extent).filter(|&(_, body)| body >= WORTH_AN_IO).map(|(head, _)| head);
+            let head = self.body(extent).filter(|&(_, body)| body >= MIN_OWN_IO).map(|(head, _)| head);
             let taken = head.unwrap_or(extent.len).min(limit.saturating_sub(extent.file));
             if taken > 0 {
                 payload += taken;

@@ -1,4 +1,4 @@
-//! Choosing how a transfer's bytes travel, and saying why.
+//! Choosing a transfer's route, and recording the reason.
 
 use std::fmt::Display;
 
@@ -7,7 +7,7 @@ use gpuferry_proto::{Error, Fallback, GDS_RANGE, Route};
 use super::plan::Extent;
 use crate::base::{Result, invalid};
 
-/// What a completion says about how its transfer ran.
+/// The reasons and fallbacks that a transfer's completion reports.
 #[derive(Default)]
 pub struct Notes {
     pub reasons: Vec<String>,
@@ -37,13 +37,13 @@ pub fn check(asked: Route, on_gpu: bool) -> Result<()> {
     }
 }
 
-/// The average length of a transfer's unbroken ranges of the file.
+/// The average length of a transfer's contiguous ranges of the file.
 pub fn average_range(extents: &[Extent]) -> u64 {
     let ranges = extents.chunk_by(|a, b| a.file_end() == b.file).count() as u64;
     extents.iter().map(|extent| extent.len).sum::<u64>() / ranges.max(1)
 }
 
-/// Chooses a transfer's route. `tuned` is the one in the drive's profile. A choice of `Gds` stands only once
+/// Chooses a transfer's route. `tuned` is the route in the drive's profile. `Gds` is final only once
 /// the file has been registered with cuFile; see [`confirm_gds`].
 pub fn choose(
     asked: Route,
@@ -66,7 +66,7 @@ pub fn choose(
     ordinary
 }
 
-/// Decides what follows from registering a file with cuFile. `None` means that the transfer is staged.
+/// Decides the route from the result of registering a file with cuFile. `None` means that the transfer is staged.
 pub fn confirm_gds<T>(
     asked: Route,
     registered: Result<T>,
@@ -75,11 +75,8 @@ pub fn confirm_gds<T>(
 ) -> Result<Option<T>> {
     match registered {
         Ok(registered) => {
-            if asked == Route::Auto {
-                notes
-                    .reasons
-                    .push("the ranges are large, and GPUDirect Storage is real for this file".into());
-            }
+            let reason = "the ranges are large, and GPUDirect Storage is real for this file";
+            notes.reasons.extend((asked == Route::Auto).then(|| reason.into()));
             Ok(Some(registered))
         }
         Err(why) if asked == Route::Auto => {

@@ -4,15 +4,16 @@ use std::time::Duration;
 
 use super::shares::{Scale, footprint};
 
-/// The short queue stays within these, however slow or fast the drive seems.
+/// The bounds of the short queue, however slow or fast the drive seems.
 const MIN_SHORT: u64 = 2 << 20;
 const MAX_SHORT: u64 = 64 << 20;
 
 const MIN_WINDOW: u64 = 32 << 20;
 
-/// The busy time that makes one sample.
+/// The rate is sampled each time that the drive has been busy for this long.
 const SAMPLE: Duration = Duration::from_millis(20);
 
+#[derive(Default)]
 pub struct Meter {
     queue_time: Duration,
     short: u64,
@@ -24,33 +25,26 @@ pub struct Meter {
 
 impl Meter {
     pub fn new(queue_time: Duration) -> Self {
-        Self {
-            queue_time,
-            short: MIN_SHORT,
-            chunks: 0,
-            last_event: Duration::ZERO,
-            busy: Duration::ZERO,
-            moved: 0,
-        }
+        Self { queue_time, short: MIN_SHORT, ..Self::default() }
     }
 
     pub fn scale(&self) -> Scale {
         Scale { short: self.short, queue_time: self.queue_time }
     }
 
-    /// What the drive moves in eight queue times. That covers a chunk's I/O and its copy.
+    /// The bytes that the drive moves in eight queue times, which covers a chunk's I/O and its copy.
     pub fn window(&self) -> u64 {
         (8 * self.short).clamp(MIN_WINDOW, self.scale().deep())
     }
 
     pub fn issued(&mut self, now: Duration) {
-        self.pass_time(now);
+        self.add_busy_time(now);
         self.chunks += 1;
     }
 
-    /// A queue that is too short to fill the drive finishes within the queue time, and so grows.
+    /// If the short queue is too small to saturate the drive, it drains within the queue time, and so grows.
     pub fn finished(&mut self, bytes: u64, now: Duration) {
-        self.pass_time(now);
+        self.add_busy_time(now);
         self.chunks -= 1;
         self.moved += footprint(bytes);
         if self.busy >= SAMPLE {
@@ -60,12 +54,12 @@ impl Meter {
         }
     }
 
-    /// Another daemon has had the drive move so much more.
-    pub fn moved_elsewhere(&mut self, bytes: u64) {
+    /// Counts bytes that the drive has moved for another daemon.
+    pub fn moved_for_peer(&mut self, bytes: u64) {
         self.moved += if self.chunks > 0 { bytes } else { 0 };
     }
 
-    fn pass_time(&mut self, now: Duration) {
+    fn add_busy_time(&mut self, now: Duration) {
         if self.chunks > 0 {
             self.busy += now.saturating_sub(self.last_event);
         }
@@ -73,7 +67,7 @@ impl Meter {
     }
 }
 
-/// The window that a meter arrives at, when the drive serves all of it at once in so much time.
+/// The window that a meter arrives at, when the drive serves all of it at once with this latency.
 #[cfg(test)]
 fn settled_window(bytes_per_second: f64, latency: Duration) -> u64 {
     const CHUNK: u64 = 2 << 20;
@@ -92,6 +86,6 @@ fn the_window_grows_until_it_feeds_an_array() {
     let latency = Duration::from_millis(3);
     assert_eq!(settled_window(2e9, latency), MIN_WINDOW);
     assert!((50 << 20..60 << 20).contains(&settled_window(7e9, latency)));
-    // At this latency, the least window would hold eight such drives to 11 GB/s.
+    // At this latency, the smallest window would hold eight such drives to 11 GB/s.
     assert!(settled_window(56e9, latency) as f64 / latency.as_secs_f64() >= 56e9);
 }

@@ -1,9 +1,9 @@
-//! Decides whose chunk a drive takes next, and how large. It is pure: it is handed events and the
-//! time, and returns decisions. `docs/scheduling.md` gives the rules as users meet them.
+//! Decides which transfer issues a drive's next chunk, and how large it may be. It is pure: it is handed
+//! events and the time, and returns decisions. `docs/scheduling.md` describes the rules for users.
 //!
-//! A drive serves its own queue roughly in order, so both a share of the drive and the delay that it
-//! causes others follow from the bytes that somebody has in that queue. Every rule here is therefore a
-//! cap on those bytes, in units of the *short queue*: what the drive moves in its queue time.
+//! A drive serves its own queue roughly in order, so the bytes that a client has in that queue decide both
+//! its share of the drive and the delay that it causes others. Every rule here is therefore a cap on those
+//! bytes. The unit is the *short queue*: the bytes that the drive moves in its configured queue time.
 
 mod meter;
 mod rates;
@@ -18,27 +18,27 @@ use meter::Meter;
 pub use rates::RateLimit;
 use rates::{MAX_WAIT, Queue, Rates};
 pub use shares::Demand;
-use shares::{Load, MEMORY, Scale, Shares};
+use shares::{IDLE_TIMEOUT, Load, Scale, Shares};
 
 /// The most chunks that each priority has in flight on a drive.
 pub const MAX_CHUNKS: u32 = 256;
 
-/// The same over all priorities.
+/// The most chunks in flight on a drive, over all priorities.
 pub const MAX_IN_FLIGHT: usize = 3 * MAX_CHUNKS as usize;
 
 /// A priority holds lower ones back for this long after its last chunk: urgent, normal, bulk.
-const PRESENCE: [Duration; 3] = [Duration::from_secs(1), Duration::from_millis(100), Duration::ZERO];
+const HOLD_TIME: [Duration; 3] = [Duration::from_secs(1), Duration::from_millis(100), Duration::ZERO];
 
-/// Chunks are never cut below this, and only to multiples of half of it.
+/// The scheduler's limit on a chunk's size is at least this, and a multiple of half of it.
 const MIN_CHUNK: u64 = 128 << 10;
 
-/// So many connections with work waiting keep a drive busy with one chunk each.
-const CROWD: usize = 6;
+/// When this many connections have work waiting, one chunk from each keeps the drive busy.
+const CROWDED: usize = 6;
 
-/// What another daemon has said counts for this long after its last chunk.
+/// Another daemon's demand expires this long after its last chunk.
 pub const LIFETIME: Duration = Duration::from_secs(1);
 
-/// Whose work a transfer is.
+/// The priority, job and connection that a transfer is charged to, and its folder's rate limit.
 #[derive(Debug, Clone, Copy)]
 pub struct Owner {
     pub priority: Priority,
@@ -52,10 +52,11 @@ pub struct Owner {
 pub enum Next {
     /// Issue a chunk of this transfer, of at most this size.
     Chunk { key: usize, max_bytes: u64 },
-    /// Nothing until a chunk finishes, a transfer becomes ready, or this time.
+    /// Issue nothing until a chunk finishes, a transfer becomes ready, or this time comes.
     Wait(Option<Duration>),
 }
 
+/// The work of one priority: its jobs, their connections, and each connection's queues.
 #[derive(Default)]
 struct Class {
     jobs: Shares<Shares<Vec<Queue>>>,
@@ -64,10 +65,10 @@ struct Class {
 }
 
 impl Class {
-    /// Those that wait for a rate limit do not keep the drive busy.
+    /// Queues with a rate limit are not counted, since they do not keep the drive busy.
     fn is_crowded(&self) -> bool {
         let queues = self.jobs.members.iter().flat_map(|job| &job.inner.members).flat_map(|it| &it.inner);
-        queues.filter(|queue| queue.limit.is_none() && !queue.ready.is_empty()).nth(CROWD - 1).is_some()
+        queues.filter(|queue| queue.limit.is_none() && !queue.ready.is_empty()).nth(CROWDED - 1).is_some()
     }
 }
 
@@ -100,12 +101,12 @@ impl Scheduler {
         self.meter.window()
     }
 
-    /// A transfer has a chunk to issue. Within its connection it keeps the place that its arrival gave it.
+    /// Marks a transfer as having a chunk to issue. A connection's transfers are served in order of arrival.
     pub fn ready(&mut self, owner: &Owner, arrival: u64, key: usize, now: Duration) {
         self.update(owner, 0, now, |ready| ready.insert(arrival, key).is_none(), |load| load.ready += 1);
     }
 
-    /// A transfer has nothing to issue for now.
+    /// Marks a transfer as having nothing to issue for now.
     pub fn withdraw(&mut self, owner: &Owner, arrival: u64, now: Duration) {
         self.update(owner, 0, now, |ready| ready.remove(&arrival).is_some(), |load| load.ready -= 1);
     }
@@ -122,7 +123,8 @@ impl Scheduler {
         self.update(owner, 0, now, |_| true, |load| load.finished(bytes, now));
     }
 
-    /// Changes a connection's ready transfers and, if that did anything, the load at all three levels.
+    /// Applies `change` to a connection's ready transfers. If it returns true, applies `count` to the loads of
+    /// the connection, its job and its priority.
     fn update(
         &mut self,
         owner: &Owner,
@@ -147,15 +149,11 @@ impl Scheduler {
         }
     }
 
-    /// Lists this daemon's own demands, for the others.
+    /// Lists this daemon's demands, so that they can be published to the other daemons.
     pub fn take_demands(&mut self, mut each: impl FnMut(Demand)) {
         for (rank, class) in (0..).zip(&mut self.classes) {
-            class
-                .jobs
-                .members
-                .iter_mut()
-                .filter_map(|job| job.load.take_demand(rank, job.id))
-                .for_each(&mut each);
+            let jobs = class.jobs.members.iter_mut();
+            jobs.filter_map(|job| job.load.take_demand(rank, job.id)).for_each(&mut each);
         }
     }
 
@@ -163,17 +161,20 @@ impl Scheduler {
     pub fn set_peer_demands(&mut self, demands: impl Iterator<Item = (usize, Demand)>, now: Duration) {
         for class in &mut self.classes {
             let loads = class.jobs.members.iter_mut().map(|job| &mut job.load);
-            loads.chain([&mut class.load]).for_each(|load| load.elsewhere = Default::default());
+            loads.chain([&mut class.load]).for_each(|load| load.remote = Default::default());
         }
         let scale = self.meter.scale();
         for (daemon, mut demand) in demands.filter(|(_, it)| it.last_chunk.abs_diff(now) < LIFETIME) {
             let Some(class) = self.classes.get_mut(usize::from(demand.rank)) else { continue };
-            // What a job did before it was seen is not held against it.
+            // A job is not charged in full for what it issued before this daemon first saw it.
             let is_known = class.jobs.members.iter().any(|job| job.id == demand.job);
             demand.issued = demand.issued.min(if is_known { scale.deep() } else { scale.short });
-            self.meter.moved_elsewhere(demand.issued);
+            self.meter.moved_for_peer(demand.issued);
             class.load.add_peer_demand(daemon, &demand, scale, now);
-            if demand.is_waiting || demand.is_in_flight || now.saturating_sub(demand.last_chunk) < MEMORY {
+            if demand.is_waiting
+                || demand.is_in_flight
+                || now.saturating_sub(demand.last_chunk) < IDLE_TIMEOUT
+            {
                 class.jobs.member(demand.job, scale, now).load.add_peer_demand(daemon, &demand, scale, now);
             }
         }
@@ -183,6 +184,7 @@ impl Scheduler {
         self.classes.iter_mut().for_each(|class| {
             class.jobs.forget_idle(now, |connections| connections.forget_idle(now, |_| {}));
         });
+        // A priority that has waited too long goes ahead of the higher ones.
         let mut order = [0, 1, 2];
         order.sort_by_key(|&rank| now.saturating_sub(self.classes[rank].last_issued) < MAX_WAIT || rank == 0);
         if let Some((key, max_bytes)) = order.into_iter().find_map(|rank| self.next_of(rank, now)) {
@@ -210,9 +212,9 @@ impl Scheduler {
                 let (_, (_, &key), by_rate) = heads.min()?;
                 let by_cap = match cap {
                     _ if cap >= scale.deep() => u64::MAX,
-                    // Others keep the drive busy, and it is faster on fewer chunks.
+                    // Other connections keep the drive busy, and it is faster on fewer, larger chunks.
                     _ if is_crowded => cap + cap / 2,
-                    // Two chunks to a cap keep it busy while one is being replaced.
+                    // With two chunks in the cap, one keeps the drive busy while the other is replaced.
                     _ => cap / 2,
                 };
                 Some((key, by_cap.min(by_rate).max(MIN_CHUNK) / (MIN_CHUNK / 2) * (MIN_CHUNK / 2)))
@@ -220,16 +222,16 @@ impl Scheduler {
         })
     }
 
-    /// A priority's cap. It is never zero, so nobody starves.
+    /// The cap that higher priorities impose on this one. It is never zero, so no priority starves.
     fn cap_below_others(&self, rank: usize, scale: Scale, now: Duration) -> u64 {
         let above = self.classes[..rank]
             .iter()
-            .zip(PRESENCE)
-            .filter(|(class, presence)| class.load.is_present(*presence, now));
+            .zip(HOLD_TIME)
+            .filter(|(class, hold_time)| class.load.is_present(*hold_time, now));
         above.fold(u64::MAX, |cap, (class, _)| {
             let cap = if cap == u64::MAX { scale.short } else { cap / 2 };
             // Work that is waiting for the drive wants its bandwidth too, not just a short queue.
-            if class.load.ready > 0 || class.load.elsewhere.is_waiting { cap / 4 } else { cap }
+            if class.load.ready > 0 || class.load.remote.is_waiting { cap / 4 } else { cap }
         })
     }
 }

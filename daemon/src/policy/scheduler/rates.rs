@@ -1,36 +1,36 @@
 //! Folders' rate limits.
 //!
-//! A folder's allowance goes to whoever the scheduler would serve first. But every eighth chunk
-//! goes to whoever has waited too long for it, whatever their priority or share.
+//! A folder's allowance goes to the queue that the scheduler would serve first. To prevent starvation, every
+//! eighth chunk goes to a queue that has waited too long, whatever its priority or share.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     time::Duration,
 };
 
-/// A priority that has waited this long is asked first, and a queue is next for its folder's allowance.
+/// After waiting this long, a priority goes ahead of higher ones, and a rate-limited queue is overdue.
 pub const MAX_WAIT: Duration = Duration::from_millis(250);
 
-/// How much unused allowance a folder saves up, and the most that one chunk spends.
+/// A folder saves up at most this much unused allowance, and one chunk spends at most this much.
 const BURST: Duration = Duration::from_millis(50);
 
 /// A folder's rate limit.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct RateLimit {
-    /// The same for a folder across reloads.
+    /// The folder's id, which stays the same across reloads.
     pub folder: u64,
     pub bytes_per_second: u64,
 }
 
-/// A place in the line for a folder's allowance: since when, and a number to break ties.
-type Ticket = (Duration, u64);
+/// A queue's place among those that wait for a folder: when it began to wait, and a number to break ties.
+type Place = (Duration, u64);
 
 /// A connection's ready transfers of one priority under one limit, by arrival number.
 #[derive(Default)]
 pub struct Queue {
     pub limit: Option<RateLimit>,
     pub ready: BTreeMap<u64, usize>,
-    ticket: Option<Ticket>,
+    place: Option<Place>,
 }
 
 impl Queue {
@@ -46,12 +46,12 @@ impl Queue {
 #[derive(Default)]
 struct Allowance {
     /// When the folder may next issue.
-    paid_until: Duration,
-    line: BTreeSet<Ticket>,
+    next_issue: Duration,
+    waiting: BTreeSet<Place>,
     chunks: u64,
 }
 
-/// Whether a queue may issue now. Those that may are in the order to take them.
+/// Why a queue may issue now. Overdue queues sort first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub enum Turn {
     Overdue,
@@ -61,25 +61,25 @@ pub enum Turn {
 #[derive(Default)]
 pub struct Rates {
     folders: HashMap<u64, Allowance>,
-    tickets: u64,
+    next_place: u64,
 }
 
 impl Rates {
-    /// Charges what a queue has just issued, if anything, and keeps its place in the line true.
+    /// Charges the folder for the bytes that a queue has just issued, and updates the queue's place.
     pub fn update(&mut self, queue: &mut Queue, issued: u64, now: Duration) {
         let Some(limit) = queue.limit else { return };
         let allowance = self.folders.entry(limit.folder).or_default();
         if issued > 0 {
             allowance.chunks += 1;
             let cost = Duration::from_secs_f64(issued as f64 / limit.bytes_per_second as f64);
-            allowance.paid_until = allowance.paid_until.max(now.saturating_sub(BURST)) + cost;
+            allowance.next_issue = allowance.next_issue.max(now.saturating_sub(BURST)) + cost;
         }
-        if let Some(ticket) = queue.ticket.take_if(|_| issued > 0 || queue.ready.is_empty()) {
-            allowance.line.remove(&ticket);
+        if let Some(place) = queue.place.take_if(|_| issued > 0 || queue.ready.is_empty()) {
+            allowance.waiting.remove(&place);
         }
-        if queue.ticket.is_none() && !queue.ready.is_empty() {
-            self.tickets += 1;
-            allowance.line.insert(*queue.ticket.insert((now, self.tickets)));
+        if queue.place.is_none() && !queue.ready.is_empty() {
+            self.next_place += 1;
+            allowance.waiting.insert(*queue.place.insert((now, self.next_place)));
         }
     }
 
@@ -87,21 +87,18 @@ impl Rates {
         let Some(allowance) = queue.limit.and_then(|limit| self.folders.get(&limit.folder)) else {
             return Some(Turn::Allowed);
         };
-        match allowance.line.first().filter(|(since, _)| now.saturating_sub(*since) >= MAX_WAIT) {
-            _ if allowance.paid_until > now => None,
+        match allowance.waiting.first().filter(|(since, _)| now.saturating_sub(*since) >= MAX_WAIT) {
+            _ if allowance.next_issue > now => None,
             Some(&first) if allowance.chunks.is_multiple_of(8) => {
-                (queue.ticket == Some(first)).then_some(Turn::Overdue)
+                (queue.place == Some(first)).then_some(Turn::Overdue)
             }
             _ => Some(Turn::Allowed),
         }
     }
 
-    /// When a folder that somebody waits for next has allowance.
+    /// The earliest time at which a folder with waiting queues may issue again.
     pub fn next_allowance(&self, now: Duration) -> Option<Duration> {
-        self.folders
-            .values()
-            .filter(|it| !it.line.is_empty() && it.paid_until > now)
-            .map(|it| it.paid_until)
-            .min()
+        let wanted = self.folders.values().filter(|folder| !folder.waiting.is_empty());
+        wanted.map(|folder| folder.next_issue).filter(|&time| time > now).min()
     }
 }

@@ -7,9 +7,9 @@
 use std::time::Duration;
 
 /// A member that has been idle for this long leaves its group, and its credit or debt goes with it.
-pub const MEMORY: Duration = Duration::from_millis(100);
+pub const IDLE_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// A member whose chunks have not moved for this long is stuck, and nobody is held back for it.
+/// A member whose chunks have not moved for this long is stuck, and no longer holds the others back.
 const STUCK: Duration = Duration::from_secs(1);
 
 /// How much of a drive's queue a chunk takes. A small one costs about as much as 32 KiB.
@@ -20,7 +20,7 @@ pub fn footprint(bytes: u64) -> u64 {
 /// The sizes that follow from a drive's speed.
 #[derive(Debug, Clone, Copy)]
 pub struct Scale {
-    /// What the drive moves in its queue time.
+    /// The short queue: the bytes that the drive moves in its queue time.
     pub short: u64,
     pub queue_time: Duration,
 }
@@ -31,25 +31,25 @@ impl Scale {
         (16 * self.short).clamp(64 << 20, 256 << 20)
     }
 
-    /// Nobody's cap is lowered below this. A member that asks for less therefore gets all that it
-    /// asks for, and holding others back for its sake would only leave the drive idle.
-    fn least(self) -> u64 {
+    /// No cap is lowered below this. A member that asks for less gets all that it asks for, so holding
+    /// the others back for its sake would only leave the drive idle.
+    fn min_cap(self) -> u64 {
         self.short / 16
     }
 
-    /// The lead at which a cap reaches `least`.
+    /// The lead in served bytes at which a member's cap has fallen to `min_cap`.
     fn full_lead(self) -> u64 {
         4 * self.short
     }
 }
 
-/// What one job wants of the drive at one priority, through one daemon.
+/// One job's demand for the drive at one priority, through one daemon.
 #[derive(Debug, Clone, Copy)]
 pub struct Demand {
-    /// Urgent, normal or bulk, from 0.
+    /// The priority: 0 is urgent, 1 is normal and 2 is bulk.
     pub rank: u8,
     pub job: u64,
-    /// Bytes since it was last published or read.
+    /// The bytes issued since the demand was last published or read.
     pub issued: u64,
     pub is_waiting: bool,
     pub is_in_flight: bool,
@@ -65,20 +65,20 @@ pub struct Load {
     pub chunks: u32,
     /// The footprint of its chunks in flight.
     pub queued: u64,
-    /// Bytes issued, on its group's common scale.
+    /// The bytes issued. It starts level with the rest of its group, so only differences have a meaning.
     served: u64,
     last_chunk: Option<Duration>,
     last_heavy: Option<Duration>,
     /// Bytes issued that other daemons have not been told of; `None` if it has had no work here.
     pub unpublished: Option<u64>,
-    pub elsewhere: Elsewhere,
+    pub remote: Remote,
 }
 
-/// The same party's work in other daemons. Its bytes count as served here too, but its queue does not:
-/// nothing would wake this daemon when that drains. Each daemon takes an even part of the cap instead.
+/// The same priority's or job's work in other daemons. Its bytes count as served here too. Its queued bytes
+/// do not, since nothing would wake this daemon when they drain; each daemon takes an equal part of the cap.
 #[derive(Debug, Default)]
-pub struct Elsewhere {
-    /// A bit for each daemon in which it wants bandwidth.
+pub struct Remote {
+    /// A bit for each daemon in which it competes for bandwidth.
     daemons: u64,
     pub is_waiting: bool,
     is_in_flight: bool,
@@ -96,7 +96,7 @@ impl Load {
         self.served += bytes;
         self.unpublished = self.unpublished.map(|unpublished| unpublished.wrapping_add(bytes));
         self.last_chunk = Some(now);
-        if self.queued >= scale.least() {
+        if self.queued >= scale.min_cap() {
             self.last_heavy = Some(now);
         }
     }
@@ -109,18 +109,18 @@ impl Load {
 
     /// Whether it has work, or had some within `span`.
     pub fn is_present(&self, span: Duration, now: Duration) -> bool {
-        let far = &self.elsewhere;
-        let last_chunk = self.last_chunk.max(far.last_chunk);
+        let remote = &self.remote;
+        let last_chunk = self.last_chunk.max(remote.last_chunk);
         self.ready > 0
             || self.chunks > 0
-            || far.is_waiting
-            || far.is_in_flight
+            || remote.is_waiting
+            || remote.is_in_flight
             || is_within(last_chunk, span, now)
     }
 
     /// This daemon's part of a cap.
     pub fn part_of(&self, cap: u64) -> u64 {
-        cap / u64::from(self.elsewhere.daemons.count_ones() + 1)
+        cap / u64::from(self.remote.daemons.count_ones() + 1)
     }
 
     /// What to tell other daemons, if it has had work here.
@@ -137,25 +137,25 @@ impl Load {
     }
 
     pub fn add_peer_demand(&mut self, daemon: usize, demand: &Demand, scale: Scale, now: Duration) {
-        let as_there = Self {
+        let in_peer = Self {
             chunks: demand.is_in_flight.into(),
             last_chunk: Some(demand.last_chunk),
             last_heavy: Some(demand.last_heavy),
             ..Self::default()
         };
-        let (far, is_competing) = (&mut self.elsewhere, as_there.is_competing(scale, now));
-        far.daemons |= u64::from(is_competing) << daemon;
-        far.is_waiting |= demand.is_waiting;
-        far.is_in_flight |= demand.is_in_flight;
-        far.last_chunk = far.last_chunk.max(as_there.last_chunk);
+        let (remote, is_competing) = (&mut self.remote, in_peer.is_competing(scale, now));
+        remote.daemons |= u64::from(is_competing) << daemon;
+        remote.is_waiting |= demand.is_waiting;
+        remote.is_in_flight |= demand.is_in_flight;
+        remote.last_chunk = remote.last_chunk.max(in_peer.last_chunk);
         self.served += demand.issued;
     }
 
-    /// Whether it wants bandwidth at this moment, the time to send its next transfer included.
+    /// Whether it wants bandwidth now. A short pause between two transfers does not end that.
     fn is_competing(&self, scale: Scale, now: Duration) -> bool {
         let span = if self.chunks > 0 { STUCK } else { scale.queue_time };
-        self.elsewhere.daemons != 0
-            || (is_within(self.last_heavy, MEMORY, now) && is_within(self.last_chunk, span, now))
+        self.remote.daemons != 0
+            || (is_within(self.last_heavy, IDLE_TIMEOUT, now) && is_within(self.last_chunk, span, now))
     }
 }
 
@@ -165,38 +165,33 @@ pub struct Member<T> {
     pub inner: T,
 }
 
+#[derive(Default)]
 pub struct Shares<T> {
     pub members: Vec<Member<T>>,
 }
 
-impl<T> Default for Shares<T> {
-    fn default() -> Self {
-        Self { members: Vec::new() }
-    }
-}
-
 impl<T: Default> Shares<T> {
-    /// Finds a member, or adds it level with the one served most. Its credit is bounded, so that a
-    /// slow spell does not buy it the whole drive afterwards.
+    /// Finds a member, or adds it level with the member served most. Its credit is bounded, so that a
+    /// member that has been slow for a while cannot take the whole drive afterwards.
     pub fn member(&mut self, id: u64, scale: Scale, now: Duration) -> &mut Member<T> {
-        let most = self.members.iter().map(|member| member.load.served).max().unwrap_or(0);
+        let max_served = self.members.iter().map(|member| member.load.served).max().unwrap_or(0);
         let index = self.members.iter().position(|member| member.id == id).unwrap_or_else(|| {
-            let load = Load { served: most, last_chunk: Some(now), ..Load::default() };
+            let load = Load { served: max_served, last_chunk: Some(now), ..Load::default() };
             self.members.push(Member { id, load, inner: T::default() });
             self.members.len() - 1
         });
         let member = &mut self.members[index];
-        member.load.served = member.load.served.max(most.saturating_sub(2 * scale.full_lead()));
+        member.load.served = member.load.served.max(max_served.saturating_sub(2 * scale.full_lead()));
         member
     }
 
     pub fn forget_idle(&mut self, now: Duration, mut within: impl FnMut(&mut T)) {
-        self.members.retain(|member| member.load.is_present(MEMORY, now));
+        self.members.retain(|member| member.load.is_present(IDLE_TIMEOUT, now));
         self.members.iter_mut().for_each(|member| within(&mut member.inner));
     }
 
-    /// Asks members that are under their caps for work, and takes that of the one served least.
-    /// `cap` is the whole group's; `ask` is given the member's.
+    /// Asks members that are under their caps for work, and returns the work of the one served least.
+    /// `cap` is the cap of the whole group, and `ask` is given the member's own cap.
     pub fn pick<R>(
         &self,
         cap: u64,
@@ -215,9 +210,10 @@ impl<T: Default> Shares<T> {
         for Member { load, inner, .. } in self.members.iter().filter(|member| member.load.ready > 0) {
             let lead = load.served.saturating_sub(least_served) as f64 / scale.full_lead() as f64;
             let own = load.part_of(even).min(cap) as f64 * (1.0 - lead);
-            let own = (own as u64).max(scale.least().min(cap));
-            // A job that gets its whole share through other daemons must still move in this one.
-            let is_overdue = load.elsewhere.last_chunk.is_some() && !is_within(load.last_chunk, MEMORY, now);
+            let own = (own as u64).max(scale.min_cap().min(cap));
+            // A job that gets its whole share through other daemons must still make progress in this one.
+            let is_overdue =
+                load.remote.last_chunk.is_some() && !is_within(load.last_chunk, IDLE_TIMEOUT, now);
             let place = if is_overdue { 0 } else { load.served };
             if load.queued < own && best.as_ref().is_none_or(|(first, _)| place < *first) {
                 best = ask(inner, own).map(|work| (place, work)).or(best);
