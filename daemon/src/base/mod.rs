@@ -16,6 +16,6 @@ pub use error::{FATAL_GPU_ERROR, GPU_FAILED, Result, StartError, gpu_error, inva
 pub use events::Events;
 pub use metrics::{Backlog, Metrics};
 pub use profiles::{DriveProfile, Profiles};
-pub use queue::{BoundedQueue, CallPool};
+pub use queue::CallPool;
 pub use wakeup::Wakeup;
 pub use workers::{Deferred, Workers};

@@ -1,71 +1,25 @@
-//! Handing chunks to other threads with no lock and no allocation.
+//! Handing chunks to a pool of threads without allocating.
 
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst, fence},
+        atomic::{AtomicUsize, Ordering::SeqCst, fence},
     },
     thread,
     time::Duration,
 };
 
-use crossbeam_queue::ArrayQueue;
-use rustix::{io::Errno, thread::futex};
+use crossbeam_channel::{Receiver, Sender};
 
 use super::workers::IDLE_EXIT;
-
-/// A queue of fixed size, whose consumers sleep on a futex.
-pub struct BoundedQueue<T> {
-    queue: ArrayQueue<T>,
-    /// The futex word, which changes with each push.
-    signal: AtomicU32,
-    sleepers: AtomicU32,
-}
-
-impl<T> BoundedQueue<T> {
-    pub fn new(capacity: usize) -> Self {
-        Self { queue: ArrayQueue::new(capacity), signal: 0.into(), sleepers: 0.into() }
-    }
-
-    /// Blocks while the queue is full.
-    pub fn push(&self, mut item: T) {
-        while let Err(refused) = self.queue.push(item) {
-            item = refused;
-            thread::sleep(Duration::from_micros(100));
-        }
-        self.signal.fetch_add(1, SeqCst);
-        if self.sleepers.load(SeqCst) > 0 {
-            let _ = futex::wake(&self.signal, futex::Flags::PRIVATE, 1);
-        }
-    }
-
-    pub fn try_pop(&self) -> Option<T> {
-        self.queue.pop()
-    }
-
-    /// Waits for an item. Returns `None` if none has come within `idle_timeout`.
-    pub fn pop(&self, idle_timeout: Option<Duration>) -> Option<T> {
-        let timeout = idle_timeout.and_then(|time| time.try_into().ok());
-        loop {
-            let seen = self.signal.load(SeqCst);
-            if let Some(item) = self.queue.pop() {
-                return Some(item);
-            }
-            self.sleepers.fetch_add(1, SeqCst);
-            let woken = futex::wait(&self.signal, futex::Flags::PRIVATE, seen, timeout.as_ref());
-            self.sleepers.fetch_sub(1, SeqCst);
-            if woken == Err(Errno::TIMEDOUT) {
-                return None;
-            }
-        }
-    }
-}
 
 /// A thread pool for one kind of blocking call. Its threads start on demand and end when idle.
 pub struct CallPool<T>(Arc<Shared<T>>);
 
 struct Shared<T> {
-    jobs: BoundedQueue<T>,
+    /// Both ends are kept here, so the channel is never disconnected.
+    sender: Sender<T>,
+    jobs: Receiver<T>,
     work: fn(T),
     name: &'static str,
     max_threads: usize,
@@ -75,20 +29,25 @@ struct Shared<T> {
 
 impl<T: Send + 'static> CallPool<T> {
     pub fn new(name: &'static str, max_threads: usize, capacity: usize, work: fn(T)) -> Self {
-        let jobs = BoundedQueue::new(capacity);
-        Self(Arc::new(Shared { jobs, work, name, max_threads, threads: 0.into(), unfinished: 0.into() }))
+        let (sender, jobs) = crossbeam_channel::bounded(capacity);
+        Self(Arc::new(Shared {
+            sender,
+            jobs,
+            work,
+            name,
+            max_threads,
+            threads: 0.into(),
+            unfinished: 0.into(),
+        }))
     }
 
+    /// Blocks while the queue is full.
     pub fn push(&self, job: T) {
         let wanted = (self.0.unfinished.fetch_add(1, SeqCst) + 1).min(self.0.max_threads);
-        self.0.jobs.push(job);
+        let _ = self.0.sender.send(job);
         fence(SeqCst);
-        if self
-            .0
-            .threads
-            .fetch_update(SeqCst, SeqCst, |threads| (threads < wanted).then_some(threads + 1))
-            .is_ok()
-        {
+        let add_one = |threads| (threads < wanted).then_some(threads + 1);
+        if self.0.threads.fetch_update(SeqCst, SeqCst, add_one).is_ok() {
             let shared = self.0.clone();
             if thread::Builder::new().name(self.0.name.into()).spawn(move || shared.serve(IDLE_EXIT)).is_err()
             {
@@ -102,14 +61,14 @@ impl<T: Send + 'static> CallPool<T> {
 impl<T> Shared<T> {
     fn serve(&self, idle_timeout: Duration) {
         loop {
-            while let Some(job) = self.jobs.pop(Some(idle_timeout)) {
+            while let Ok(job) = self.jobs.recv_timeout(idle_timeout) {
                 (self.work)(job);
                 self.unfinished.fetch_sub(1, SeqCst);
             }
             self.threads.fetch_sub(1, SeqCst);
             fence(SeqCst);
             // A job that was pushed just now may have started no thread, because this one was still counted.
-            if self.jobs.queue.is_empty() {
+            if self.jobs.is_empty() {
                 return;
             }
             self.threads.fetch_add(1, SeqCst);

@@ -3,16 +3,17 @@
 use std::{
     collections::{HashMap, VecDeque},
     sync::Arc,
-    thread,
+    thread::{self, JoinHandle},
 };
 
+use crossbeam_channel::{Receiver, Sender};
 use gpuferry_gpu::{Context, CopyKind, Event, Stream};
 use gpuferry_proto::Error;
 use parking_lot::Mutex;
 
 use super::results::{ChunkResult, ResultQueue};
 use crate::{
-    base::{BoundedQueue, Result, gpu_error},
+    base::{Result, gpu_error},
     policy::MAX_IN_FLIGHT,
     resource::{Gpu, OpenGpu},
 };
@@ -41,22 +42,20 @@ impl CopyOrder {
     }
 }
 
-/// A copy thread's queue. `None` ends the thread.
-type Orders = BoundedQueue<Option<CopyOrder>>;
-
 /// The queues of the two copy threads of each open GPU, by its serial number.
 #[derive(Default)]
-pub struct Copiers(Mutex<HashMap<u64, [Arc<Orders>; 2]>>);
+pub struct Copiers(Mutex<HashMap<u64, [Sender<CopyOrder>; 2]>>);
 
 impl Copiers {
     /// Starts the threads of a GPU that is being opened. They end when it is released. This blocks.
     pub fn start(self: &Arc<Self>, gpu: &OpenGpu) -> Result<()> {
-        let threads = [CopyThread::start(&gpu.context)?, CopyThread::start(&gpu.context)?];
+        let ((reads, reader), (writes, writer)) = (start_thread(&gpu.context)?, start_thread(&gpu.context)?);
         let (all, serial) = (self.clone(), gpu.serial);
-        all.0.lock().insert(serial, threads.each_ref().map(|thread| thread.orders.clone()));
+        all.0.lock().insert(serial, [reads, writes]);
         gpu.on_release.add(move || {
+            // Each `Copier` keeps its GPU open, so these are the last senders, and dropping them ends the threads.
             all.0.lock().remove(&serial);
-            drop(threads);
+            let _ = (reader.join(), writer.join());
         });
         Ok(())
     }
@@ -69,51 +68,34 @@ impl Copiers {
 
 /// Submits copies in one direction to one GPU, and keeps that GPU open.
 pub struct Copier {
+    orders: Sender<CopyOrder>,
     pub gpu: Arc<Gpu>,
-    orders: Arc<Orders>,
 }
 
 impl Copier {
     /// # Safety
     /// The memory of every copy stays valid and otherwise untouched until the result arrives.
     pub unsafe fn submit(&self, order: CopyOrder) {
-        self.orders.push(Some(order));
+        self.orders.send(order).expect("a copy thread runs for as long as its GPU is open");
     }
 }
 
-struct CopyThread {
-    orders: Arc<Orders>,
-    thread: Option<thread::JoinHandle<()>>,
-}
-
-impl CopyThread {
-    fn start(context: &Context) -> Result<Self> {
-        let _entered = context.enter().map_err(gpu_error)?;
-        let stream = Stream::new(context).map_err(gpu_error)?;
-        let events = (0..BATCHES_QUEUED).map(|_| Event::new(context).map_err(gpu_error));
-        let spare_events = events.collect::<Result<_>>()?;
-        // Room for all that sixteen drives can have in flight.
-        let orders = Arc::new(BoundedQueue::new(16 * MAX_IN_FLIGHT));
-        let (context, inbox) = (context.clone(), orders.clone());
-        let run = move || {
-            // Entering the context once saves the four driver calls that each operation would make to enter it.
-            let _entered = context.enter();
-            Queue { stream, spare_events, orders: VecDeque::new(), batches: VecDeque::new(), queued: 0 }
-                .run(&inbox)
-        };
-        let thread = thread::Builder::new().name("ferry-copy".into()).spawn(run);
-        Ok(Self {
-            orders,
-            thread: Some(thread.map_err(|error| Error::os("cannot start a copy thread", error))?),
-        })
-    }
-}
-
-impl Drop for CopyThread {
-    fn drop(&mut self) {
-        self.orders.push(None);
-        self.thread.take().map(thread::JoinHandle::join);
-    }
+fn start_thread(context: &Context) -> Result<(Sender<CopyOrder>, JoinHandle<()>)> {
+    let _entered = context.enter().map_err(gpu_error)?;
+    let stream = Stream::new(context).map_err(gpu_error)?;
+    let events = (0..BATCHES_QUEUED).map(|_| Event::new(context).map_err(gpu_error));
+    let spare_events = events.collect::<Result<_>>()?;
+    // Room for all that sixteen drives can have in flight.
+    let (orders, inbox) = crossbeam_channel::bounded(16 * MAX_IN_FLIGHT);
+    let context = context.clone();
+    let run = move || {
+        // Entering the context once saves the four driver calls that each operation would make to enter it.
+        let _entered = context.enter();
+        Queue { stream, spare_events, orders: VecDeque::new(), batches: VecDeque::new(), queued: 0 }
+            .run(&inbox)
+    };
+    let thread = thread::Builder::new().name("ferry-copy".into()).spawn(run);
+    Ok((orders, thread.map_err(|error| Error::os("cannot start a copy thread", error))?))
 }
 
 /// The copy thread's state.
@@ -130,13 +112,13 @@ struct Queue {
 
 impl Queue {
     /// Queues what has arrived, and then waits for the oldest batch, so that the stream stays busy.
-    fn run(mut self, inbox: &Orders) {
+    fn run(mut self, inbox: &Receiver<CopyOrder>) {
         loop {
             if self.orders.is_empty() {
-                let Some(Some(order)) = inbox.pop(None) else { return };
+                let Ok(order) = inbox.recv() else { return };
                 self.orders.push_back(order);
             }
-            self.orders.extend(std::iter::from_fn(|| inbox.try_pop().flatten()));
+            self.orders.extend(inbox.try_iter());
             match self.spare_events.pop_if(|_| self.queued < self.orders.len()) {
                 Some(event) => self.queue_batch(event),
                 None => self.finish_oldest_batch(),

@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use crossbeam_queue::ArrayQueue;
+use crossbeam_channel::{Receiver, Sender};
 use gpuferry_proto::Error;
 
 use crate::{
@@ -34,28 +34,32 @@ impl ChunkResult {
     }
 }
 
-/// Carries results from other threads to an I/O thread, with no lock and no allocation.
+/// Carries results from other threads to an I/O thread, with no allocation. The I/O thread never waits on
+/// the channel itself, so neither end takes the channel's lock.
 #[derive(Clone)]
 pub struct ResultQueue {
-    queue: Arc<ArrayQueue<ChunkResult>>,
+    channel: Arc<(Sender<ChunkResult>, Receiver<ChunkResult>)>,
     pub wakeup: Arc<Wakeup>,
 }
 
 impl ResultQueue {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { queue: Arc::new(ArrayQueue::new(MAX_IN_FLIGHT)), wakeup: Wakeup::new()? })
+        Ok(Self { channel: Arc::new(crossbeam_channel::bounded(MAX_IN_FLIGHT)), wakeup: Wakeup::new()? })
     }
 
     pub fn push(&self, result: ChunkResult) {
-        assert!(self.queue.push(result).is_ok(), "each chunk in flight has at most one result waiting");
+        assert!(
+            self.channel.0.try_send(result).is_ok(),
+            "each chunk in flight has at most one result waiting"
+        );
         self.wakeup.wake();
     }
 
     pub fn is_empty(&self) -> bool {
-        self.queue.is_empty()
+        self.channel.1.is_empty()
     }
 
     pub fn pop(&self) -> Option<ChunkResult> {
-        self.queue.pop()
+        self.channel.1.try_recv().ok()
     }
 }
