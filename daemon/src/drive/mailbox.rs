@@ -6,7 +6,7 @@ use std::sync::{
     mpsc,
 };
 
-use super::{pipeline::PoolKey, ring::Ring};
+use super::{pipeline::PoolKey, ring::Binding};
 use crate::{
     base::{Result, Wakeup},
     engine::Arena,
@@ -18,7 +18,7 @@ pub type OnDone = Box<dyn FnOnce(Box<Transfer>, Outcome) + Send>;
 
 pub enum Command {
     Start(Box<Transfer>, OnDone),
-    StartRing(Box<Ring>),
+    StartRing(Box<Binding>),
     /// The tracker of at least one transfer has been cancelled.
     CheckCancelled,
     /// An allocation of bounce memory has ended.

@@ -179,13 +179,8 @@ impl Drives {
         let run = move || match engine::start(choice, &results, lifeline.as_fd()) {
             Ok((engine, selection)) => {
                 let _ = report.send(Ok((selection, Heartbeat::of_this_thread())));
-                IoThread::run(
-                    Executor::new(engine, results, own_mailbox),
-                    inbox,
-                    own_counters,
-                    queue_time,
-                    peers,
-                );
+                let executor = Executor::new(engine, results, own_mailbox);
+                IoThread::run(executor, inbox, own_counters, queue_time, peers);
             }
             Err(why) => drop(report.send(Err(why))),
         };

@@ -9,7 +9,6 @@ use std::{
     time::Duration,
 };
 
-use gpuferry_os::host_time;
 use gpuferry_proto::{
     Completion, Progress, Route, Timing, Tuning,
     ring::{Page, READ_BYTES, SLOTS, SPIN},
@@ -63,13 +62,18 @@ impl SharedRing {
     }
 }
 
+/// What a ring reads from and into, and for whom.
+pub struct Binding {
+    pub shared: Arc<SharedRing>,
+    pub buffer: Arc<Buffer>,
+    pub file: Arc<File>,
+    pub owner: Owner,
+    pub ticket: Ticket,
+    pub engine: Selection,
+}
+
 pub struct Ring {
-    shared: Arc<SharedRing>,
-    buffer: Arc<Buffer>,
-    file: Arc<File>,
-    owner: Owner,
-    ticket: Ticket,
-    engine: Selection,
+    binding: Binding,
     /// The client can overwrite the counters on the page, so the daemon keeps its own.
     taken: u64,
     answered: u64,
@@ -79,34 +83,13 @@ pub struct Ring {
 }
 
 impl Ring {
-    /// A ring that reads from `file` into `buffer`.
-    pub fn new(
-        shared: Arc<SharedRing>,
-        buffer: Arc<Buffer>,
-        file: Arc<File>,
-        owner: Owner,
-        ticket: Ticket,
-        engine: Selection,
-    ) -> Self {
-        let (last_activity, (taken, answered, unreported, unreported_since)) =
-            (host_time(), Default::default());
-        Self {
-            shared,
-            buffer,
-            file,
-            owner,
-            ticket,
-            engine,
-            taken,
-            answered,
-            last_activity,
-            unreported,
-            unreported_since,
-        }
+    pub fn new(binding: Binding, now: Duration) -> Self {
+        let (taken, answered, unreported) = Default::default();
+        Self { binding, taken, answered, last_activity: now, unreported, unreported_since: now }
     }
 
     pub fn state(&self) -> State {
-        match self.shared.is_closed.load(Ordering::SeqCst) {
+        match self.binding.shared.is_closed.load(Ordering::SeqCst) {
             false => State::Open,
             true if self.taken > self.answered => State::Draining,
             true => State::Drained,
@@ -116,12 +99,12 @@ impl Ring {
     /// Answers a read that never reached the scheduler, and closes the ring. Nothing else would limit how
     /// many such reads a client can make the thread handle.
     pub fn refuse(&mut self, tag: u64, now: Duration) {
-        self.shared.is_closed.store(true, Ordering::SeqCst);
+        self.binding.shared.is_closed.store(true, Ordering::SeqCst);
         self.answer(tag, None, now);
     }
 
     fn has_reads(&self) -> bool {
-        self.taken < self.shared.page().reads.count()
+        self.taken < self.binding.shared.page().reads.count()
             && self.taken - self.answered < SLOTS
             && self.state() == State::Open
     }
@@ -131,7 +114,7 @@ impl Ring {
         if !self.has_reads() {
             return None;
         }
-        let Self { shared, buffer, file, owner, ticket, engine, .. } = &*self;
+        let Binding { shared, buffer, file, owner, ticket, engine } = &self.binding;
         let [tag, file_offset, buffer_offset, len] = shared.page().reads.get(self.taken);
         let fits = (1..READ_BYTES).contains(&len)
             && buffer_offset.saturating_add(len) <= buffer.len
@@ -160,28 +143,20 @@ impl Ring {
 
     /// Writes a read's result. `None` makes the client resend the read as a transfer, which reports the error.
     pub fn answer(&mut self, tag: u64, completion: Option<Completion>, now: Duration) {
-        let result = completion.as_ref().map_or([tag, 0, 0, 0, 0, 0, 0, 0], |done| {
-            let Timing { start_unix_ns, queued_ns, storage_ns, copy_ns, total_ns, .. } =
-                done.timing.unwrap_or_default();
-            [
-                tag,
-                done.engine as u64,
-                done.bytes_bounced,
-                start_unix_ns,
-                queued_ns,
-                storage_ns,
-                copy_ns,
-                total_ns,
-            ]
+        let (engine, bounced, time) = completion.as_ref().map_or_else(Default::default, |done| {
+            (done.engine as u64, done.bytes_bounced, done.timing.unwrap_or_default())
         });
-        self.shared.page().results.put(self.answered, result);
+        let Timing { start_unix_ns, queued_ns, storage_ns, copy_ns, total_ns, .. } = time;
+        let result = [tag, engine, bounced, start_unix_ns, queued_ns, storage_ns, copy_ns, total_ns];
+        let Binding { shared, ticket, .. } = &self.binding;
+        shared.page().results.put(self.answered, result);
         (self.answered, self.last_activity) = (self.answered + 1, now);
         if self.unreported.is_empty() {
             self.unreported_since = now;
         }
         self.unreported.extend(completion);
-        if self.shared.page().results.must_wake() && !self.shared.is_waking.swap(true, Ordering::SeqCst) {
-            self.ticket.progress(Progress::default());
+        if shared.page().results.must_wake() && !shared.is_waking.swap(true, Ordering::SeqCst) {
+            ticket.progress(Progress::default());
         }
     }
 
@@ -199,21 +174,22 @@ impl Ring {
             return self.has_reads();
         }
         if is_idle {
-            self.shared.page().reads.ask_for_waking();
+            self.binding.shared.page().reads.ask_for_waking();
         }
         !is_idle || self.has_reads()
     }
 
     fn report(&mut self) {
         if !self.unreported.is_empty() {
-            self.ticket.ring_completed(std::mem::take(&mut self.unreported));
+            self.binding.ticket.ring_completed(std::mem::take(&mut self.unreported));
         }
     }
 
     /// Releases the ring's buffers and file, and then completes its ticket.
     pub fn end(mut self) {
         self.report();
-        drop((self.shared, self.buffer, self.file));
-        self.ticket.refuse(cancelled());
+        let Binding { ticket, shared, buffer, file, .. } = self.binding;
+        drop((shared, buffer, file));
+        ticket.refuse(cancelled());
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::Ordering};
 use super::{
     Drive,
     mailbox::Command,
-    ring::{Ring, SharedRing},
+    ring::{Binding, SharedRing},
 };
 use crate::{
     policy::Owner,
@@ -30,10 +30,10 @@ impl RingHandle {
         owner: Owner,
         ticket: Ticket,
     ) -> Self {
-        let tracker = ticket.tracker.clone();
+        let (tracker, engine) = (ticket.tracker.clone(), drive.engine.clone());
         tracker.place_on(&drive.name);
-        let ring = Ring::new(shared.clone(), buffer, file, owner, ticket, drive.engine.clone());
-        drive.mailbox.send(Command::StartRing(Box::new(ring)));
+        let binding = Binding { shared: shared.clone(), buffer, file, owner, ticket, engine };
+        drive.mailbox.send(Command::StartRing(Box::new(binding)));
         Self { shared, tracker, drive }
     }
 

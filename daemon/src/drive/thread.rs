@@ -18,7 +18,7 @@ use super::{
     mailbox::Command,
     peers::Peers,
     pipeline::{Counters, Pipeline, PoolKey},
-    ring::State,
+    ring::{Ring, State},
 };
 use crate::{
     engine::{ChunkResult, NO_WAIT},
@@ -47,8 +47,8 @@ pub struct IoThread {
     pipeline: Pipeline<Executor>,
     inbox: Receiver<Command>,
     peers: Option<Peers>,
-    /// Whether a transfer has arrived since the clock was read.
-    has_arrivals: bool,
+    /// Whether a transfer or an arena has arrived since the clock was read.
+    has_new_work: bool,
     has_cancels: bool,
     is_stopping: bool,
 }
@@ -65,7 +65,7 @@ impl IoThread {
         let mut pipeline = Pipeline::new(executor, Scheduler::new(queue_time), counters, epoch);
         pipeline.now = now;
         let mut thread =
-            Self { pipeline, inbox, peers, has_arrivals: false, has_cancels: false, is_stopping: false };
+            Self { pipeline, inbox, peers, has_new_work: false, has_cancels: false, is_stopping: false };
         let (mut results, mut last_yield) = (VecDeque::new(), Duration::ZERO);
         while !(thread.is_stopping && thread.pipeline.is_idle()) {
             let deadline = thread.start_work();
@@ -83,8 +83,8 @@ impl IoThread {
             self.pipeline.stop_cancelled();
         }
         self.copy_on_host();
-        // A transfer's timing must not begin before the transfer arrived.
-        if std::mem::take(&mut self.has_arrivals) {
+        // The time in a stage must not include the time before the work arrived or was registered.
+        if std::mem::take(&mut self.has_new_work) {
             self.pipeline.now = host_time();
         }
         let deadline = self.pipeline.issue_chunks();
@@ -146,14 +146,17 @@ impl IoThread {
 
     /// Handles one request from another thread. Returns whether there was one.
     fn receive(&mut self) -> bool {
-        let executor = &mut self.pipeline.backend;
+        let (executor, now) = (&mut self.pipeline.backend, self.pipeline.now);
         let Ok(command) = self.inbox.try_recv() else { return executor.mailbox.take_poll_request() };
         match command {
             Command::Start(transfer, on_done) => self.admit(transfer, Origin::Submitted(on_done)),
-            Command::StartRing(ring) if executor.rings.len() == MAX_RINGS => ring.end(),
-            Command::StartRing(ring) => drop(executor.rings.insert(*ring)),
+            Command::StartRing(binding) if executor.rings.len() == MAX_RINGS => {
+                Ring::new(*binding, now).end()
+            }
+            Command::StartRing(binding) => drop(executor.rings.insert(Ring::new(*binding, now))),
             Command::CheckCancelled => self.has_cancels = true,
             Command::AddArena(key, arena) => {
+                self.has_new_work = true;
                 executor.add_arena(key, arena).into_iter().for_each(|it| self.pipeline.add_arena(key, it))
             }
             Command::RemovePool(key) => self.remove_pool(key),
@@ -170,7 +173,7 @@ impl IoThread {
     }
 
     fn admit(&mut self, mut transfer: Box<Transfer>, origin: Origin) {
-        self.has_arrivals = true;
+        self.has_new_work = true;
         match (self.pipeline.backend.prepare(&mut transfer), origin) {
             (Ok((personality, plan)), origin) => {
                 self.pipeline.admit(Admitted { transfer, origin, personality }, plan)
