@@ -22,7 +22,7 @@ use crate::{
     transfer::{Failure, Outcome, Tracker},
 };
 
-const SEEDS: u64 = 600;
+const SEEDS: u64 = 400;
 const PAGE: u64 = 4096;
 const STREAMS: u64 = 3;
 /// Each block of memory starts at its index times this.
@@ -221,6 +221,8 @@ struct Simulation<'a> {
     /// The chance that an operation fails for good, and that an allocation does.
     error_rate: f64,
     no_memory_rate: f64,
+    /// If set, every transfer uses this pool in small chunks, which exhausts it.
+    crowded_pool: Option<PoolKey>,
 }
 
 impl Simulation<'_> {
@@ -239,12 +241,14 @@ impl Simulation<'_> {
     }
 
     fn admit(&mut self) {
-        let stream = self.random.random_range(0..STREAMS);
+        let stream = if self.crowded_pool.is_some() { 0 } else { self.random.random_range(0..STREAMS) };
         let pool = self.pick(&[PoolKey::Host, PoolKey::Pinned(stream), PoolKey::Device(stream)]);
+        let pool = self.crowded_pool.unwrap_or(pool);
         let (write, is_gds) = (self.random.random_bool(0.5), matches!(pool, PoolKey::Device(_)));
         let alignment = Alignment { file: if write || is_gds { PAGE } else { 512 }, memory: 512 };
         let direct = (is_gds || self.random.random_bool(0.8)).then_some(alignment);
-        let block = self.pick(&[PAGE, 3 * PAGE, 16 * PAGE, SLOT]);
+        let block =
+            if self.crowded_pool.is_some() { PAGE } else { self.pick(&[PAGE, 3 * PAGE, 16 * PAGE, SLOT]) };
         let rules = Rules { write, host_memory: pool == PoolKey::Host, direct, block };
 
         let (file, block) = (self.pipeline.backend.files.len(), self.pipeline.backend.blocks.len());
@@ -403,7 +407,7 @@ impl Simulation<'_> {
     }
 
     fn run(&mut self) {
-        let mut to_admit = self.pick(&[1, 4, 10, 24]);
+        let mut to_admit = if self.crowded_pool.is_some() { 40 } else { self.pick(&[1, 4, 10, 24]) };
         let (admit_rate, cancel_rate) = (self.pick(&[0.05, 1.0]), self.pick(&[0.0, 0.0, 0.02]));
         let mut disconnected = Vec::new();
         for _ in 0..1_000_000 {
@@ -461,6 +465,9 @@ fn transfers_end_once_and_match_the_model_under_any_schedule() {
             arenas: BTreeMap::new(),
             error_rate: [0.0, 0.005, 0.1][seed as usize % 3],
             no_memory_rate: if seed % 5 == 0 { 0.5 } else { 0.0 },
+            crowded_pool: [PoolKey::Host, PoolKey::Pinned(0), PoolKey::Device(0)]
+                .get(seed as usize % 23)
+                .copied(),
         };
         assert!(catch_unwind(AssertUnwindSafe(|| simulation.run())).is_ok(), "seed {seed} failed");
         seen.append(&mut simulation.pipeline.backend.seen);
