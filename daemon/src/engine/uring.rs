@@ -10,12 +10,15 @@ use std::{
 };
 
 use io_uring::{
-    EnterFlags, IoUring, opcode, squeue,
+    EnterFlags, IoUring,
+    opcode::{Read, ReadFixed, Write, WriteFixed},
+    register::Restriction,
+    squeue,
     types::{Fd, SubmitArgs, Timespec},
 };
 
 use super::{
-    file_io::{Engine, Io, Wait},
+    file_io::{Engine, Io, NO_WAIT},
     results::ChunkResult,
 };
 use crate::{
@@ -27,43 +30,59 @@ use crate::{
 /// Room for every chunk in flight and the read of the eventfd.
 const ENTRIES: u32 = 4 * MAX_CHUNKS;
 const REGISTRATIONS: u16 = 16384;
+/// The `user_data` of the read of the eventfd.
 const WAKEUP: u64 = u64::MAX;
+
+/// The only operations that a ring accepts.
+const OPCODES: [u8; 4] = [Read::CODE, Write::CODE, ReadFixed::CODE, WriteFixed::CODE];
+
+// The `io_uring_register` operations in use, from linux/io_uring.h. The crate does not export them.
+const REGISTER_PERSONALITY: u8 = 9;
+const UNREGISTER_PERSONALITY: u8 = 10;
+const REGISTER_BUFFERS_UPDATE: u8 = 16;
 
 pub struct Uring {
     ring: IoUring,
     wakeup: Arc<Wakeup>,
-    /// Where the eventfd's count lands. Leaked, since the kernel tears a ring down after it is closed.
+    /// The buffer for reading the eventfd. It is leaked, because that read can outlive the closing of the ring.
     wakeup_count: *mut u64,
-    listening: bool,
+    is_reading_wakeup: bool,
     in_flight: usize,
     free_registrations: Vec<u16>,
 }
 
 impl Uring {
+    /// Only the calling thread may use the ring, because `SINGLE_ISSUER` binds it to the thread that enables it.
     pub fn new(wakeup: Arc<Wakeup>, lifeline: BorrowedFd<'_>) -> io::Result<Self> {
-        // With these flags (Linux 6.1) completions are handled in one batch, without interrupting us.
-        let tuned =
-            IoUring::builder().setup_single_issuer().setup_defer_taskrun().setup_submit_all().build(ENTRIES);
-        let ring = tuned.or_else(|_| IoUring::new(ENTRIES))?;
+        let mut builder = IoUring::builder();
+        let plain = builder.setup_r_disabled().clone();
+        // With these flags (Linux 6.1), the kernel handles completions in a batch when this thread asks for them.
+        let tuned = builder.setup_single_issuer().setup_defer_taskrun().setup_submit_all().build(ENTRIES);
+        let ring = tuned.or_else(|_| plain.build(ENTRIES))?;
         if !ring.params().is_feature_ext_arg() {
             return Err(io::Error::from_raw_os_error(libc::ENOSYS));
         }
-        // A dead process's reads go on landing until its ring is gone, and only then is this closed.
+        // A dead process's reads continue until its ring is torn down, so the ring holds the lifeline open.
         ring.submitter().register_files(&[lifeline.as_raw_fd()])?;
-        // The kernel's workers would otherwise run on any node.
-        // SAFETY: zeros are an empty set, and the call fills in only the local, within the size given.
-        let (cpus, result) = unsafe {
-            let mut cpus: libc::cpu_set_t = std::mem::zeroed();
-            let result = libc::sched_getaffinity(0, size_of_val(&cpus), &mut cpus);
-            (cpus, result)
-        };
-        if result == 0 {
+        // SAFETY: all zeros are a valid, empty CPU set.
+        let mut cpus: libc::cpu_set_t = unsafe { std::mem::zeroed() };
+        // SAFETY: the call writes only to `cpus`, within the size given.
+        if unsafe { libc::sched_getaffinity(0, size_of_val(&cpus), &mut cpus) } == 0 {
+            // The kernel's worker threads would otherwise run on any NUMA node.
             let _ = ring.submitter().register_iowq_aff(&cpus);
         }
         let has_table = ring.submitter().register_buffers_sparse(REGISTRATIONS.into()).is_ok();
+        // A kernel rejects a restriction that names an operation it lacks, and before Linux 5.13 it lacks updates.
+        let registers = [REGISTER_PERSONALITY, UNREGISTER_PERSONALITY]
+            .into_iter()
+            .chain(has_table.then_some(REGISTER_BUFFERS_UPDATE));
+        let mut allowed = vec![Restriction::sqe_flags_allowed(squeue::Flags::ASYNC.bits())];
+        allowed.extend(registers.map(Restriction::register_op).chain(OPCODES.map(Restriction::sqe_op)));
+        ring.submitter().register_restrictions(&mut allowed)?;
+        ring.submitter().register_enable_rings()?;
         let free_registrations = (0..REGISTRATIONS).rev().filter(|_| has_table).collect();
         let wakeup_count = Box::into_raw(Box::new(0));
-        Ok(Self { ring, wakeup, wakeup_count, listening: false, in_flight: 0, free_registrations })
+        Ok(Self { ring, wakeup, wakeup_count, is_reading_wakeup: false, in_flight: 0, free_registrations })
     }
 
     /// # Safety
@@ -74,18 +93,15 @@ impl Uring {
             .expect("the scheduler keeps the queue within the ring");
     }
 
-    fn enter(&mut self, wait: Wait) -> io::Result<usize> {
+    fn enter(&mut self, timeout: Option<Duration>) -> io::Result<usize> {
         let mut flags = EnterFlags::GETEVENTS | EnterFlags::EXT_ARG;
         // Otherwise an idle daemon shows as a core stuck in iowait.
         flags.set(EnterFlags::NO_IOWAIT, self.in_flight == 0 && self.ring.params().is_feature_no_iowait());
-        let timeout = if let Wait::AtMost(time) = wait { Some(Timespec::from(time)) } else { None };
-        let arguments =
-            timeout.as_ref().map_or(SubmitArgs::new(), |timeout| SubmitArgs::new().timespec(timeout));
-        let queued = self.ring.submission().len() as u32;
+        let timespec = timeout.filter(|time| !time.is_zero()).map(Timespec::from);
+        let arguments = timespec.as_ref().map_or(SubmitArgs::new(), |time| SubmitArgs::new().timespec(time));
+        let (queued, wanted) = (self.ring.submission().len() as u32, u32::from(timeout != NO_WAIT));
         // SAFETY: `arguments` is the structure that EXT_ARG calls for, and outlives the call.
-        unsafe {
-            self.ring.submitter().enter(queued, (wait != Wait::No).into(), flags.bits(), Some(&arguments))
-        }
+        unsafe { self.ring.submitter().enter(queued, wanted, flags.bits(), Some(&arguments)) }
     }
 }
 
@@ -93,38 +109,37 @@ impl Engine for Uring {
     unsafe fn push(&mut self, io: Io, _caller: &Arc<Caller>) {
         let (file, at) = (Fd(io.descriptor), io.address as *mut u8);
         let entry = match (io.write, io.registered) {
-            (false, None) => opcode::Read::new(file, at, io.len).offset(io.offset).build(),
-            (true, None) => opcode::Write::new(file, at, io.len).offset(io.offset).build(),
-            (false, Some(index)) => opcode::ReadFixed::new(file, at, io.len, index).offset(io.offset).build(),
-            (true, Some(index)) => opcode::WriteFixed::new(file, at, io.len, index).offset(io.offset).build(),
+            (false, None) => Read::new(file, at, io.len).offset(io.offset).build(),
+            (true, None) => Write::new(file, at, io.len).offset(io.offset).build(),
+            (false, Some(index)) => ReadFixed::new(file, at, io.len, index).offset(io.offset).build(),
+            (true, Some(index)) => WriteFixed::new(file, at, io.len, index).offset(io.offset).build(),
         };
-        let entry = entry.flags(if io.copies { squeue::Flags::ASYNC } else { squeue::Flags::empty() });
+        let entry = entry.flags(if io.offload { squeue::Flags::ASYNC } else { squeue::Flags::empty() });
         self.in_flight += 1;
         // SAFETY: as the caller promised.
         unsafe { self.queue(entry.user_data(io.tag as u64).personality(io.personality.unwrap_or(0))) };
-        if io.at_once {
-            // If this fails, the entry stays queued for the turn.
+        if io.submit_now {
+            // If this fails, the entry stays queued for `submit_and_wait`.
             let _ = self.ring.submit();
         }
     }
 
-    fn turn(&mut self, wait: Wait, results: &mut VecDeque<ChunkResult>) {
-        if !self.listening && wait != Wait::No {
-            self.listening = true;
-            let read =
-                opcode::Read::new(Fd(self.wakeup.descriptor().as_raw_fd()), self.wakeup_count.cast(), 8);
+    fn submit_and_wait(&mut self, timeout: Option<Duration>, results: &mut VecDeque<ChunkResult>) {
+        if !self.is_reading_wakeup && timeout != NO_WAIT {
+            self.is_reading_wakeup = true;
+            let read = Read::new(Fd(self.wakeup.descriptor().as_raw_fd()), self.wakeup_count.cast(), 8);
             // SAFETY: the count is never freed.
             unsafe { self.queue(read.build().user_data(WAKEUP)) };
         }
-        match self.enter(wait).map_err(|error| error.raw_os_error()) {
+        match self.enter(timeout).map_err(|error| error.raw_os_error()) {
             Ok(_) | Err(Some(libc::EINTR | libc::ETIME)) => {}
-            // The kernel is short of memory. The entries stay queued for the next turn.
+            // The kernel is short of memory. The entries stay queued for the next call.
             Err(Some(libc::EAGAIN | libc::EBUSY | libc::ENOMEM)) => thread::sleep(Duration::from_millis(1)),
             Err(errno) => panic!("io_uring_enter failed with errno {errno:?}"),
         }
         for completion in self.ring.completion() {
             if completion.user_data() == WAKEUP {
-                self.listening = false;
+                self.is_reading_wakeup = false;
             } else {
                 self.in_flight -= 1;
                 let result = u64::try_from(completion.result()).map_err(|_| -completion.result());
@@ -134,7 +149,8 @@ impl Engine for Uring {
     }
 
     unsafe fn register(&mut self, address: u64, len: u64) -> io::Result<Option<u16>> {
-        let no_room = || io::Error::other("the ring has no room for it (Linux before 5.19 has none)");
+        let no_room =
+            || io::Error::other("the table of registered buffers is full, or Linux is older than 5.19");
         let index = *self.free_registrations.last().ok_or_else(no_room)?;
         let memory = libc::iovec { iov_base: address as _, iov_len: len as usize };
         // SAFETY: as the caller promised.
@@ -142,7 +158,7 @@ impl Engine for Uring {
         Ok(self.free_registrations.pop())
     }
 
-    fn learn_caller(&mut self, caller: &Caller) -> Result<Option<u16>> {
+    fn register_caller(&mut self, caller: &Caller) -> Result<Option<u16>> {
         let _as_caller = caller.assume()?;
         let personality = self.ring.submitter().register_personality();
         personality
@@ -150,7 +166,7 @@ impl Engine for Uring {
             .map_err(|error| gpuferry_proto::Error::os("io_uring cannot act as the client", error))
     }
 
-    fn forget_caller(&mut self, personality: u16) {
+    fn unregister_caller(&mut self, personality: u16) {
         let _ = self.ring.submitter().unregister_personality(personality);
     }
 
@@ -163,7 +179,7 @@ impl Engine for Uring {
     }
 }
 
-/// Why a ring could not be made, and the remedy.
+/// Explains why a ring could not be created, and names the remedy.
 pub fn explain(error: &io::Error) -> String {
     let disabled =
         fs::read_to_string("/proc/sys/kernel/io_uring_disabled").is_ok_and(|value| value.trim() != "0");
@@ -173,8 +189,37 @@ pub fn explain(error: &io::Error) -> String {
             "allow the io_uring calls in the seccomp profile or security policy"
         }
         Some(libc::ENOMEM) => "raise the memlock limit (ulimit -l, LimitMEMLOCK)",
-        Some(libc::ENOSYS) => "use Linux 5.11 or later with io_uring built in and allowed by seccomp",
+        // Linux before 5.10 cannot create a ring disabled, and answers EINVAL.
+        Some(libc::ENOSYS | libc::EINVAL) => {
+            "use Linux 5.11 or later with io_uring built in and allowed by seccomp"
+        }
         _ => "see the kernel's log",
     };
     format!("io_uring is not available: {error}; {remedy}")
+}
+
+#[test]
+fn a_ring_refuses_what_the_engine_does_not_use() {
+    use std::os::fd::AsFd;
+
+    if let Err(error) = IoUring::new(2) {
+        return eprintln!("skipped: {}", explain(&error));
+    }
+    let zeros = fs::File::open("/dev/zero").unwrap();
+    let mut engine = Uring::new(Wakeup::new().unwrap(), zeros.as_fd()).unwrap();
+    let mut errno_of = |entry: squeue::Entry| {
+        // SAFETY: the entries below refer to no memory.
+        unsafe { engine.queue(entry) };
+        engine.ring.submit_and_wait(1).unwrap();
+        -engine.ring.completion().next().unwrap().result()
+    };
+    let read = || Read::new(Fd(zeros.as_raw_fd()), std::ptr::null_mut(), 0).build();
+    assert_eq!(errno_of(read()), 0);
+    assert_eq!(errno_of(read().flags(squeue::Flags::ASYNC)), 0);
+    assert_eq!(errno_of(read().flags(squeue::Flags::FIXED_FILE)), libc::EACCES);
+    assert_eq!(errno_of(io_uring::opcode::Nop::new().build()), libc::EACCES);
+
+    let submitter = engine.ring.submitter();
+    submitter.unregister_personality(submitter.register_personality().unwrap()).unwrap();
+    assert_eq!(submitter.unregister_files().unwrap_err().raw_os_error(), Some(libc::EACCES));
 }
