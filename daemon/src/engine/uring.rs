@@ -200,10 +200,11 @@ pub fn explain(error: &io::Error) -> String {
 
 #[test]
 fn a_ring_refuses_what_the_engine_does_not_use() {
-    use std::os::fd::AsFd;
+    use std::{io::Write as _, os::fd::AsFd};
 
     if let Err(error) = IoUring::new(2) {
-        return eprintln!("skipped: {}", explain(&error));
+        // This bypasses the harness's capture, so that `tests/run` sees the skip.
+        return writeln!(io::stderr(), "SKIPPED the test of restrictions: {}", explain(&error)).unwrap();
     }
     let zeros = fs::File::open("/dev/zero").unwrap();
     let mut engine = Uring::new(Wakeup::new().unwrap(), zeros.as_fd()).unwrap();
