@@ -133,7 +133,7 @@ fn examine(client: &Client, folder: &Folder, gpus: &[Gpu], verify: bool, add: &d
             continue;
         }
         if direct.is_ok() {
-            add(Finding::ok("gds", format!("{name} {what}: GPUDirect Storage is real")));
+            add(Finding::ok("gds", format!("{name} {what}: GPUDirect Storage works")));
         }
         verified(&format!("{what}, gds"), &direct);
     }

@@ -1,6 +1,11 @@
 //! The Rust client's own behaviour.
 
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
 use gpuferry_client::{Buffer, Client, Device, Open, Options, Priority, Route, Transfer};
+use gpuferry_proto::{Cancel, command::Kind};
+use rustix::process::Signal;
 
 use crate::support::{daemon::Daemon, *};
 
@@ -152,4 +157,44 @@ fn an_unread_watch_costs_only_its_own_events() {
         client.run(Transfer::read(&file).segment(0, buffer.slice(0, 0))).unwrap();
     }
     assert!(watch.map(Result::unwrap).any(|event| event.missed > 0));
+}
+
+#[test]
+fn a_forked_child_that_waits_for_its_parents_transfer_gets_an_error() {
+    child::alone(&[], || {
+        let daemon = Daemon::start();
+        let (client, file) = (daemon.client(), daemon.put("f", b"abc"));
+        let buffer = Buffer::new(Device::Host, 3).unwrap();
+        daemon.signal(Signal::STOP);
+        let mut pending = client.submit(Transfer::read(file).segment(0, &buffer));
+        let mut status = -1;
+        // SAFETY: the child only polls the transfer, and exits without running any destructor.
+        unsafe {
+            match libc::fork() {
+                0 => libc::_exit((&mut pending).now_or_never().map_or(0, |it| it.unwrap_err().errno())),
+                child => libc::waitpid(child, &mut status, 0),
+            };
+        }
+        daemon.signal(Signal::CONT);
+        assert_eq!(libc::WEXITSTATUS(status), libc::ENOTCONN);
+        assert_eq!(pending.wait().unwrap().bytes, 3);
+    });
+}
+
+#[tokio::test]
+async fn an_idle_drive_frees_its_bounce_pool_although_its_thread_is_woken() {
+    let daemon = Daemon::start();
+    let (client, buffer) = (daemon.client(), Buffer::new(Device::Host, 5000).unwrap());
+    client.run(Transfer::read(daemon.put("f", &random(1, 8192))).segment(1, &buffer)).unwrap();
+    let has_pool = || client.stats().unwrap().drives.iter().flat_map(|it| &it.pools).any(|it| it.bytes > 0);
+    assert!(has_pool());
+    let (mut raw, started) = (raw::Raw::attach(&daemon.socket).await, Instant::now());
+    let mut id = 0;
+    while has_pool() {
+        assert!(started.elapsed() < Duration::from_secs(60), "the pool was never freed");
+        // The transfer names no buffer of this stream, so it reaches no drive. The cancel wakes every drive.
+        id = raw.send([Kind::Transfer(raw::read("f", 0, 1)), Kind::Cancel(Cancel { transfer: id + 1 })]);
+        assert_eq!(raw.endings(1).await[0].1.as_ref().unwrap().errno, libc::EBADF);
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
 }

@@ -66,11 +66,12 @@ impl Client {
     pub fn submit(&self, mut transfer: Transfer) -> Pending {
         let (status, thread) = (Arc::new(Status::default()), self.0.clone());
         let client = self.daemons().first.client.id;
+        // Only small reads on a handle can find a ring. Every other transfer becomes a task.
         match if self.is_closed() { Lookup::None } else { ring::find(&transfer, client) } {
             Lookup::Found(ring) => match ring.submit(transfer, &status) {
                 Ok((read, result)) => {
                     let control = Control { status, ring: Some(ring) };
-                    return Pending { runner: Runner::Ring(read, result), control, _thread: thread };
+                    return Pending { runner: Runner::Ring(read, result), control, thread };
                 }
                 Err(refused) => transfer = refused,
             },
@@ -82,7 +83,7 @@ impl Client {
             status.end(&Err(Error::closed()));
         }
         let runner = task.map_or(Runner::NotStarted, Runner::Task);
-        Pending { runner, control: Control { status, ring: None }, _thread: thread }
+        Pending { runner, control: Control { status, ring: None }, thread }
     }
 
     /// Waits for every transfer, ends the connection and stops a private daemon, even if other clones exist.

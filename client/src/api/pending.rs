@@ -24,7 +24,7 @@ pub(super) fn block_on<T>(future: impl Future<Output = T>) -> T {
 pub struct Pending {
     pub(super) runner: Runner,
     pub(super) control: Control,
-    pub(super) _thread: Arc<ClientThread>,
+    pub(super) thread: Arc<ClientThread>,
 }
 
 pub(super) enum Runner {
@@ -121,9 +121,12 @@ impl Future for Pending {
     type Output = Result<Completion>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { runner, control, .. } = &mut *self;
+        let Self { runner, control, thread } = &mut *self;
         let result = match (runner, control.ring()) {
-            (Runner::Task(task), _) => std::task::ready!(Pin::new(task).poll(context))?,
+            // A forked child has no thread that could finish the task.
+            (Runner::Task(task), _) if task.is_finished() || !thread.generation.is_inherited() => {
+                std::task::ready!(Pin::new(task).poll(context))?
+            }
             (Runner::Ring(read, result), Some(ring)) => {
                 ring.reap();
                 let Poll::Ready(result) = Pin::new(result).poll(context) else {

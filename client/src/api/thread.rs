@@ -22,7 +22,7 @@ pub(super) struct ClientThread {
     accepts_tasks: RwLock<bool>,
     exited: CancellationToken,
     thread: Option<thread::JoinHandle<()>>,
-    generation: Generation,
+    pub generation: Generation,
 }
 
 impl ClientThread {

@@ -45,12 +45,12 @@ pub(crate) struct Target {
     pub link: Arc<Link>,
     pub connection: Arc<Connection>,
     /// Why this is not the nearest daemon, if it is not.
-    pub detour: Option<proto::Fallback>,
+    pub fallback: Option<proto::Fallback>,
 }
 
 impl Target {
     pub fn new(link: &Arc<Link>) -> Self {
-        Self { link: link.clone(), connection: link.current(), detour: None }
+        Self { link: link.clone(), connection: link.current(), fallback: None }
     }
 
     pub fn options(&self) -> &Options {
@@ -75,7 +75,7 @@ impl Link {
     /// Tries once to replace a lost connection. Fails at once if another task is already reconnecting.
     pub async fn try_reconnect(&self) -> Result<()> {
         let lost = self.current();
-        let Some(loss) = lost.loss() else { return Ok(()) };
+        let Some(loss) = lost.why_lost() else { return Ok(()) };
         let Ok(_alone) = self.reconnecting.try_lock() else { return Err(loss) };
         // A dead daemon's I/O can be stuck in a drive forever.
         tokio::time::timeout(Duration::from_secs(1), lost.ended()).await.map_err(|_| loss)?;

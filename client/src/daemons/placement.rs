@@ -166,7 +166,7 @@ impl Daemons {
         for &index in ranking.iter() {
             match self.connect(index).await {
                 Ok(link) if serves(&link) => {
-                    return why.map_or_else(|| Ok(Target::new(&link)), |why| self.detour(index, &why));
+                    return why.map_or_else(|| Ok(Target::new(&link)), |why| self.fall_back_to(index, &why));
                 }
                 Ok(link) => {
                     why.get_or_insert(format!("{} does not serve the folder", printable(&link.socket)))
@@ -178,18 +178,18 @@ impl Daemons {
     }
 
     /// Falls back to a daemon that is not the nearest. Strict mode refuses.
-    pub fn detour(&self, index: usize, why: &str) -> Result<Target> {
+    pub fn fall_back_to(&self, index: usize, why: &str) -> Result<Target> {
         let mut target = Target::new(self.link(index));
         let socket = printable(&target.link.socket);
         let message = format!("using the daemon at {socket} and not the nearest, since {why}");
-        target.detour = Some(fall_back(target.options().strict, "remote_daemon", message)?);
+        target.fallback = Some(fall_back(target.options().strict, "remote_daemon", message)?);
         Ok(target)
     }
 
     /// Once a daemon has failed to answer, it is tried again only in the background.
     async fn connect(&self, index: usize) -> Result<Arc<Link>> {
         let (candidate, client) = (self.candidates[index].clone(), &self.first.client);
-        if let Some(link) = candidate.link.get().filter(|link| link.current().loss().is_none()) {
+        if let Some(link) = candidate.link.get().filter(|link| link.current().why_lost().is_none()) {
             *candidate.failed.lock() = None;
             return Ok(link.clone());
         }

@@ -45,6 +45,7 @@ impl<'a> Attempts<'a> {
 
     /// Where to run the next attempt.
     pub async fn next(&mut self) -> Result<Target> {
+        // The usual case needs no allocation and cannot wait.
         if let (Step::Start, &Destination::Daemon(index)) = (&self.step, &self.destination) {
             return Ok(Target::new(self.daemons.link(index)));
         }

@@ -66,7 +66,7 @@ impl Stream {
     }
 
     fn is_live(&self) -> bool {
-        self.connection.loss().is_none()
+        self.connection.why_lost().is_none()
     }
 
     fn runs(&self, job: usize) -> bool {
@@ -214,7 +214,7 @@ impl Simulation {
             streams.choose(&mut self.rng).filter(|it| it.is_live() && self.disconnects_left > 0)
         {
             self.disconnects_left -= 1;
-            stream.connection.lose(Error::lost("it was killed"));
+            stream.connection.mark_lost(Error::lost("it was killed"));
             // Each refusal costs a real pause, so they are rare.
             *self.host.refuse_next.lock() = self.rng.random_bool(0.03);
         }
@@ -316,7 +316,7 @@ impl Simulation {
         stream.deliver(id, answer);
         if is_stopping {
             self.disconnects_left -= 1;
-            stream.connection.lose(Error::lost("it stopped"));
+            stream.connection.mark_lost(Error::lost("it stopped"));
         }
     }
 
@@ -411,7 +411,7 @@ async fn work_that_crashes_every_daemon_is_given_up() {
     let (shared, attempts) = (client_of(&host, 2).await, &Mutex::new(Vec::new()));
     let crash = |target: Target| async move {
         attempts.lock().push(target.link.index);
-        target.connection.lose(Error::lost("it crashed"));
+        target.connection.mark_lost(Error::lost("it crashed"));
         target.connection.end();
         Err::<(), _>(target.connection.failure())
     };

@@ -37,7 +37,7 @@ async fn send_open(
     expected_size: u64,
 ) -> Result<(Lease, proto::FileState)> {
     let open = proto::Open {
-        file: Some(proto::File { source: Some(file.send(connection, purpose).await?) }),
+        file: Some(proto::File { source: Some(file.to_source(connection, purpose).await?) }),
         direction: purpose.write.map_or(Direction::Read, |_| Direction::Write).into(),
         mode: purpose.write.unwrap_or_default().into(),
         expected_size,

@@ -57,7 +57,7 @@ pub(super) async fn reopen_on(
 ) -> Result<Option<Arc<OpenFile>>> {
     let reopened = handle::open_on_other_daemon(target, file).await;
     if let Err(why) = &reopened {
-        *target = daemons.detour(file.daemon, &why.to_string())?;
+        *target = daemons.fall_back_to(file.daemon, &why.to_string())?;
     }
     Ok(reopened.ok())
 }
@@ -74,6 +74,6 @@ pub(crate) async fn describe(daemons: &Daemons, file: &FileRef, gpu: Option<Gpu>
         daemon_node: daemon.numa_node,
         drive_nodes: Topology::of_host().drive_nodes(filesystem(file, &daemon).await?),
         gpu_node: gpu.and_then(gpu_node),
-        reason: target.detour.map(|it| it.message).unwrap_or_default(),
+        reason: target.fallback.map(|it| it.message).unwrap_or_default(),
     })
 }

@@ -127,7 +127,7 @@ impl<'a> Request<'a> {
         let (source, permissions) = match file {
             File::Handle(file) => (Source::Handle(handle::id(self.target, file).await?), None),
             File::Named(file) => {
-                (Box::pin(file.send(connection, purpose)).await?, purpose.masked_permissions())
+                (Box::pin(file.to_source(connection, purpose)).await?, purpose.masked_permissions())
             }
         };
         let (progress, copied_to) = match scope {

@@ -102,7 +102,7 @@ async fn run(
             }
         };
         let error = match attempt.await {
-            Ok(completion) => return Ok(with_detour(completion, target)),
+            Ok(completion) => return Ok(with_fallback(completion, target)),
             Err(error) => error,
         };
         attempts.retry_after(target, &error)?;
@@ -154,11 +154,11 @@ async fn execute(shared: &Shared, request: &Request<'_>, prior_work: &PriorWork)
 }
 
 /// Adds why the transfer did not run on the nearest daemon, if it did not.
-fn with_detour(mut completion: Completion, target: Target) -> Completion {
-    if let Some(detour) = target.detour {
+fn with_fallback(mut completion: Completion, target: Target) -> Completion {
+    if let Some(fallback) = target.fallback {
         let separator = if completion.reason.is_empty() { "" } else { "; " };
-        completion.reason.extend([separator, &detour.message]);
-        completion.fallbacks.push(detour);
+        completion.reason.extend([separator, &fallback.message]);
+        completion.fallbacks.push(fallback);
     }
     completion
 }

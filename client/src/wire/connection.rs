@@ -77,7 +77,7 @@ enum Waiter {
 }
 
 impl Connection {
-    /// The transport sends what arrives in `commands`, and calls `deliver`, then `lose`, then `end`.
+    /// The transport sends what arrives in `commands`, and calls `deliver`, then `mark_lost`, then `end`.
     pub fn new(
         daemon: proto::Daemon,
         descriptors_only: bool,
@@ -109,7 +109,7 @@ impl Connection {
     }
 
     /// Why the stream was lost, if it has been.
-    pub fn loss(&self) -> Option<Error> {
+    pub fn why_lost(&self) -> Option<Error> {
         match &self.state.lock().phase {
             Phase::Open(_) | Phase::Closing => None,
             Phase::Lost(error) | Phase::Ended(error) => Some(error.clone()),
@@ -118,12 +118,12 @@ impl Connection {
 
     /// The error for a command that will get no answer.
     pub fn failure(&self) -> Error {
-        self.loss().unwrap_or_else(|| error!(ECONNRESET, "the client is closed"))
+        self.why_lost().unwrap_or_else(|| error!(ECONNRESET, "the client is closed"))
     }
 
     /// The gRPC client for the calls other than Attach.
     pub fn calls(&self) -> Result<FerryClient<Channel>> {
-        self.loss().map_or_else(|| Ok(self.calls.clone()), Err)
+        self.why_lost().map_or_else(|| Ok(self.calls.clone()), Err)
     }
 
     pub async fn credits(&self, priority: Priority, cost: u32) -> Result<SemaphorePermit<'_>> {
@@ -201,6 +201,7 @@ impl Connection {
         }
     }
 
+    /// Queues a command for `socket::batches`. Its answer comes back through `deliver`.
     fn send(&self, kind: Kind, waiter: Option<Waiter>) -> u64 {
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         let mut state = self.state.lock();
@@ -253,7 +254,7 @@ impl Connection {
     }
 
     /// Records that the stream is gone. Commands in flight go on waiting until `end`.
-    pub fn lose(&self, error: Error) {
+    pub fn mark_lost(&self, error: Error) {
         self.state.lock().phase = Phase::Lost(error);
         self.credits.iter().for_each(Semaphore::close);
     }

@@ -86,7 +86,7 @@ async fn receive(
         }
     };
     drop(responses);
-    connection.lose(failure);
+    connection.mark_lost(failure);
     wait_until_io_stops(&side, lifeline).await;
     connection.end();
 }

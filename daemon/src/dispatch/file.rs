@@ -7,12 +7,12 @@ use gpuferry_proto::{Error, WriteMode};
 use crate::{base::Result, drive::Drive, resource::File};
 
 #[derive(Clone)]
-pub struct PlacedFile {
+pub struct FileOnDrive {
     pub file: Arc<File>,
     pub drive: Arc<Drive>,
 }
 
-impl PlacedFile {
+impl FileOnDrive {
     /// Flushes the file on one of its drive's threads, which then calls `done`.
     pub fn flush(&self, done: impl FnOnce(Result<()>) + Send + 'static) {
         let file = self.file.clone();

@@ -16,7 +16,7 @@ pub fn finish(drive: &Drive, mut transfer: Box<Transfer>, outcome: Outcome) {
     transfer.ticket.tracker.enter(Stage::Sync);
     let blocks = matches!(outcome.failure, Some(Failure::EndOfFile))
         || (transfer.rules.write && !transfer.on_handle)
-        || must_push(&transfer, &outcome);
+        || needs_writeback(&transfer, &outcome);
     match transfer.ends_with_sync().then_some(&drive.syncs).or(blocks.then_some(&drive.opens)) {
         Some(workers) => workers.spawn(move || complete(transfer, outcome, File::drop_here)),
         None => complete(transfer, outcome, drop),
@@ -24,7 +24,7 @@ pub fn finish(drive: &Drive, mut transfer: Box<Transfer>, outcome: Outcome) {
 }
 
 /// Whether written pages may still be only in this host's cache of a network filesystem.
-fn must_push(transfer: &Transfer, outcome: &Outcome) -> bool {
+fn needs_writeback(transfer: &Transfer, outcome: &Outcome) -> bool {
     transfer.rules.write && outcome.cached > 0 && transfer.file.may_be_remote()
 }
 
@@ -39,7 +39,7 @@ fn complete(transfer: Box<Transfer>, mut outcome: Outcome, close: fn(Arc<File>))
             transfer.file.note_written(transfer.end);
             let started = Instant::now();
             let result = match mode {
-                WriteMode::InPlace if must_push(&transfer, &outcome) => transfer.file.push_to_server(),
+                WriteMode::InPlace if needs_writeback(&transfer, &outcome) => transfer.file.write_back(),
                 WriteMode::InPlace => Ok(()),
                 WriteMode::Sync => transfer.file.sync(),
                 WriteMode::Atomic => transfer.file.commit(),

@@ -12,13 +12,13 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub struct PlacedFolder {
+pub struct FolderOnDrive {
     pub folder: Arc<Folder>,
     pub drive: Arc<Drive>,
 }
 
 #[derive(Clone, Default)]
-pub struct Folders(BTreeMap<String, PlacedFolder>);
+pub struct Folders(BTreeMap<String, FolderOnDrive>);
 
 impl Folders {
     pub fn open(configs: &BTreeMap<String, FolderConfig>, drives: &Drives) -> Result<Self, StartError> {
@@ -27,19 +27,19 @@ impl Folders {
 
     /// Opens a folder and adds it, in place of any that has its name.
     pub fn with(mut self, name: &str, config: &FolderConfig, drives: &Drives) -> Result<Self, StartError> {
-        let place = |mut folder: Folder| {
+        let find_drive = |mut folder: Folder| {
             let drive = drives.of(folder.description.filesystem, folder.root.as_fd())?;
             folder.description.drive = drive.name.to_string();
-            Ok(PlacedFolder { folder: folder.into(), drive })
+            Ok(FolderOnDrive { folder: folder.into(), drive })
         };
-        let placed = Folder::open(name, config)
-            .and_then(place)
+        let served = Folder::open(name, config)
+            .and_then(find_drive)
             .map_err(|error| StartError::Host(format!("cannot serve folder {name}: {error}")))?;
-        self.0.insert(name.into(), placed);
+        self.0.insert(name.into(), served);
         Ok(self)
     }
 
-    pub fn get(&self, name: &str) -> Result<&PlacedFolder> {
+    pub fn get(&self, name: &str) -> Result<&FolderOnDrive> {
         self.0.get(name).ok_or_else(|| {
             let known = self.0.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
             let known = if known.is_empty() { "none; add one with serve --folder" } else { &known };
@@ -49,6 +49,6 @@ impl Folders {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Folder>> {
-        self.0.values().map(|placed| &placed.folder)
+        self.0.values().map(|served| &served.folder)
     }
 }

@@ -13,7 +13,7 @@ use gpuferry_gpu::{CopyKind, Pinned, Stream, cufile};
 use gpuferry_os::mapping::Mapping;
 use gpuferry_proto::{Error, Route};
 
-use super::file::PlacedFile;
+use super::file::FileOnDrive;
 use crate::{
     base::{Result, gpu_error},
     policy::{Extent, SLOT},
@@ -27,7 +27,7 @@ const PAGE: u64 = 64 << 10;
 pub fn register(
     asked: Route,
     gpu: &Gpu,
-    PlacedFile { file, drive }: &PlacedFile,
+    FileOnDrive { file, drive }: &FileOnDrive,
     write: bool,
     trial: Option<&[Extent]>,
 ) -> Result<Arc<cufile::File>> {

@@ -11,6 +11,6 @@ mod gds_trial;
 mod opens;
 
 pub use dispatcher::Dispatcher;
-pub use file::PlacedFile;
+pub use file::FileOnDrive;
 pub use folders::Folders;
 pub use opens::{Location, Opens};

@@ -23,7 +23,7 @@ pub struct Location {
 #[derive(Default)]
 pub struct Opens {
     opens: Vec<Open>,
-    by_path: HashMap<(String, Vec<u8>, Purpose), usize>,
+    by_path: HashMap<(Arc<Label>, Purpose), usize>,
 }
 
 struct Open {
@@ -36,7 +36,7 @@ impl Opens {
     pub fn add(&mut self, location: Location, purpose: Purpose, request: Request, ticket: Ticket) {
         let (Location { source, label, .. }, mut index) = (&location, self.opens.len());
         if matches!(source, Source::Folder(_)) && purpose.write != Some(WriteMode::Atomic) {
-            index = *self.by_path.entry((label.folder.clone(), label.path.clone(), purpose)).or_insert(index);
+            index = *self.by_path.entry((label.clone(), purpose)).or_insert(index);
         }
         if index == self.opens.len() {
             self.opens.push(Open { location, purpose, waiting: Vec::new() });

@@ -9,7 +9,7 @@ use slab::Slab;
 
 use super::{
     mailbox::{Command, Mailbox, OnDone},
-    pipeline::{Backend, Flight, Plan, PoolKey, Report, Slot},
+    pipeline::{Backend, InFlightChunk, Plan, PoolKey, Report, Slot},
     registry::Registry,
     ring::Ring,
 };
@@ -108,8 +108,8 @@ impl Executor {
         }
         let plan = Plan {
             parts: Parts::new(&mut transfer.extents, transfer.tuning.parallelism, transfer.window),
+            len: transfer.extents.iter().map(|extent| extent.len).sum(),
             extents: std::mem::take(&mut transfer.extents),
-            len: transfer.len,
             rules: transfer.rules,
             owner: transfer.owner,
             pool: match &transfer.data_path {
@@ -157,8 +157,13 @@ impl Executor {
 impl Backend for Executor {
     type Transfer = Admitted;
 
-    fn start_io(&mut self, tag: usize, Admitted { transfer, personality, .. }: &Admitted, flight: &Flight) {
-        let (&Flight { ref chunk, moved, .. }, write) = (flight, transfer.rules.write);
+    fn start_io(
+        &mut self,
+        tag: usize,
+        Admitted { transfer, personality, .. }: &Admitted,
+        flight: &InFlightChunk,
+    ) {
+        let (&InFlightChunk { ref chunk, moved, .. }, write) = (flight, transfer.rules.write);
         let (address, registered) = match (flight.slot, chunk.in_place, &transfer.data_path) {
             (Some(slot @ Slot { pool: PoolKey::Device(_), address, .. }), _, DataPath::Gds(_, file)) => {
                 let pool = self.pools.get_mut(&slot.pool).expect("a slot in use keeps its pool");
@@ -177,7 +182,7 @@ impl Backend for Executor {
         };
         let io = Io {
             tag,
-            descriptor: transfer.file.descriptor(chunk.direct && transfer.is_aligned(moved)),
+            descriptor: transfer.file.descriptor(chunk.direct && transfer.rules.is_aligned(moved)),
             write,
             address: address + moved,
             len: (chunk.len - moved) as u32,

@@ -13,7 +13,7 @@ use crate::{
     transfer::{Outcome, Transfer},
 };
 
-/// Takes a transfer back from its drive, once none of its chunks is in flight.
+/// Takes a transfer back from its drive, once none of its chunks is in flight. It runs `dispatch::finish`.
 pub type OnDone = Box<dyn FnOnce(Box<Transfer>, Outcome) + Send>;
 
 pub enum Command {

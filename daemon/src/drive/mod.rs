@@ -64,7 +64,7 @@ pub struct Drive {
 }
 
 impl Drive {
-    /// Moves a transfer's bytes. `on_done` is then called on the I/O thread, so it must not block.
+    /// Sends a transfer to `IoThread::receive`. That thread calls `on_done` at the end, so it must not block.
     pub fn submit(&self, transfer: Box<Transfer>, on_done: OnDone) {
         self.mailbox.send(Command::Start(transfer, on_done));
     }

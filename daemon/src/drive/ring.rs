@@ -181,7 +181,7 @@ impl Ring {
 
     fn report(&mut self) {
         if !self.unreported.is_empty() {
-            self.binding.ticket.ring_completed(std::mem::take(&mut self.unreported));
+            self.binding.ticket.report_ring_reads(std::mem::take(&mut self.unreported));
         }
     }
 

@@ -31,7 +31,7 @@ impl RingHandle {
         ticket: Ticket,
     ) -> Self {
         let (tracker, engine) = (ticket.tracker.clone(), drive.engine.clone());
-        tracker.place_on(&drive.name);
+        tracker.set_drive(&drive.name);
         let binding = Binding { shared: shared.clone(), buffer, file, owner, ticket, engine };
         drive.mailbox.send(Command::StartRing(Box::new(binding)));
         Self { shared, tracker, drive }

@@ -51,6 +51,8 @@ pub struct IoThread {
     has_new_work: bool,
     has_cancels: bool,
     is_stopping: bool,
+    /// When the pipeline last had a transfer.
+    last_busy: Duration,
 }
 
 impl IoThread {
@@ -64,14 +66,15 @@ impl IoThread {
         let (now, epoch) = (host_time(), Instant::now() - host_time());
         let mut pipeline = Pipeline::new(executor, Scheduler::new(queue_time), counters, epoch);
         pipeline.now = now;
+        let (has_new_work, has_cancels, is_stopping) = Default::default();
         let mut thread =
-            Self { pipeline, inbox, peers, has_new_work: false, has_cancels: false, is_stopping: false };
+            Self { pipeline, inbox, peers, has_new_work, has_cancels, is_stopping, last_busy: now };
         let (mut results, mut last_yield) = (VecDeque::new(), Duration::ZERO);
         while !(thread.is_stopping && thread.pipeline.is_idle()) {
             let deadline = thread.start_work();
-            let is_busy = thread.tend_rings() || !results.is_empty();
+            let is_busy = thread.end_drained_rings() || !results.is_empty();
             let timeout = if is_busy { NO_WAIT } else { thread.prepare_to_sleep(deadline) };
-            thread.collect_results(timeout, &mut results, &mut last_yield);
+            thread.submit_and_collect(timeout, &mut results, &mut last_yield);
         }
     }
 
@@ -99,7 +102,7 @@ impl IoThread {
             return NO_WAIT;
         }
         let timeout = if is_idle && executor.pools.contains_key(&PoolKey::Host) {
-            Some(POOL_IDLE)
+            Some((self.last_busy + POOL_IDLE).saturating_sub(self.pipeline.now))
         } else {
             deadline.map(|deadline| deadline.saturating_sub(self.pipeline.now))
         };
@@ -108,13 +111,13 @@ impl IoThread {
     }
 
     /// Submits the queued I/O, waits for at most `timeout`, and passes the results to the pipeline.
-    fn collect_results(
+    fn submit_and_collect(
         &mut self,
         timeout: Option<Duration>,
         results: &mut VecDeque<ChunkResult>,
         last_yield: &mut Duration,
     ) {
-        let idle_since = (timeout != NO_WAIT && self.pipeline.is_idle()).then_some(self.pipeline.now);
+        let was_idle = self.pipeline.is_idle();
         let executor = &mut self.pipeline.backend;
         executor.engine.submit_and_wait(timeout, results);
         executor.results.wakeup.set_sleeping(false);
@@ -139,7 +142,9 @@ impl IoThread {
             }
             self.pipeline.handle_result(tag, bytes, status);
         }
-        if idle_since.is_some_and(|since| now - since >= POOL_IDLE) {
+        if !was_idle {
+            self.last_busy = now;
+        } else if now - self.last_busy >= POOL_IDLE {
             self.remove_pool(PoolKey::Host);
         }
     }
@@ -203,7 +208,7 @@ impl IoThread {
     }
 
     /// Ends the rings that have drained, and returns whether any other must still be polled.
-    fn tend_rings(&mut self) -> bool {
+    fn end_drained_rings(&mut self) -> bool {
         let (rings, now) = (&mut self.pipeline.backend.rings, self.pipeline.now);
         while let Some((key, _)) = rings.iter().find(|(_, ring)| ring.state() == State::Drained) {
             rings.remove(key).end();

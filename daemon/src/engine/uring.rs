@@ -1,4 +1,4 @@
-//! The io_uring engine: one ring, used by one thread.
+//! The io_uring engine: one io_uring, used by one thread.
 
 use std::{
     collections::VecDeque,

@@ -8,7 +8,7 @@ use super::plan::{Chunk, Cursor, Extent, Rules, split};
 pub struct Window {
     pub chunks: u32,
     /// The limit on bytes, as a multiple of the drive's window. `None` limits only the number of chunks.
-    pub size: Option<f64>,
+    pub scale: Option<f64>,
     /// Whether a full window must empty before the next is issued.
     pub in_waves: bool,
 }
@@ -48,8 +48,8 @@ impl Parts {
         rules: Rules,
         drive_window: u64,
     ) -> impl Iterator<Item = Chunk> {
-        let Window { chunks, size, in_waves } = self.window;
-        let bytes = size.map_or(u64::MAX, |size| (size * drive_window as f64) as u64);
+        let Window { chunks, scale, in_waves } = self.window;
+        let bytes = scale.map_or(u64::MAX, |scale| (scale * drive_window as f64) as u64);
         let (served, waiting) = self.parts.split_at(self.turn);
         (waiting.iter().chain(served))
             .filter(move |part| {
@@ -107,7 +107,7 @@ mod tests {
     impl Run {
         fn new(count: u32, in_waves: bool) -> Self {
             let mut extents = vec![Extent { file: 0, address: 0, len: 16 * MIB, buffer: 0 }];
-            Self(Parts::new(&mut extents, count, Window { chunks: 2, size: None, in_waves }), extents)
+            Self(Parts::new(&mut extents, count, Window { chunks: 2, scale: None, in_waves }), extents)
         }
 
         fn fill(&mut self) -> Vec<Chunk> {

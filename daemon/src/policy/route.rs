@@ -75,7 +75,7 @@ pub fn confirm_gds<T>(
 ) -> Result<Option<T>> {
     match registered {
         Ok(registered) => {
-            let reason = "the ranges are large, and GPUDirect Storage is real for this file";
+            let reason = "the ranges are large, and GPUDirect Storage works for this file";
             notes.reasons.extend((asked == Route::Auto).then(|| reason.into()));
             Ok(Some(registered))
         }

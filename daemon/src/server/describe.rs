@@ -21,7 +21,7 @@ fn gds_on_host(context: &SessionContext) -> State {
         }
         (None, Ok(version)) => (
             Availability::Untried,
-            format!("cuFile {version} is installed; the first large GPU transfer shows whether GDS is real"),
+            format!("cuFile {version} is installed; the first large GPU transfer shows whether GDS works"),
         ),
     }
 }

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     base::{Deferred, Result, invalid},
-    dispatch::{Location, Opens, PlacedFile},
+    dispatch::{FileOnDrive, Location, Opens},
     drive::{RingHandle, SharedRing},
     resource::{Buffer, Label, Purpose, Resource, Source},
     transfer::Ticket,
@@ -59,7 +59,7 @@ struct Batch<'a> {
 
 /// The file of a transfer that has passed its checks.
 enum Target {
-    Open(PlacedFile),
+    Open(FileOnDrive),
     Unopened(Location),
 }
 
@@ -131,6 +131,7 @@ impl Batch<'_> {
                 let (write, cached, permissions) =
                     (request.write, request.cached, permissions(transfer.permissions));
                 let purpose = Purpose { write, as_handle: false, permissions, expected_size, cached };
+                // The transfer continues in `Opens::start`, after the batch's last command.
                 self.opens.add(location, purpose, request, ticket);
             }
             Err(error) => ticket.refuse(error),
@@ -157,7 +158,7 @@ impl Batch<'_> {
             return Ok((Target::Unopened(location), opening));
         };
         let handle = operation.handle.insert(self.state.tables.handle(id)?.clone());
-        let file = &handle.placed.file;
+        let file = &handle.opened.file;
         operation.label = Some(file.label.clone());
         if !(if writes { file.writable } else { file.readable }) {
             let message = format!("{} was not opened to {}; open it again", file.label, operation.direction);
@@ -168,7 +169,7 @@ impl Batch<'_> {
                 "a write to a handle cannot be atomic by itself; open the handle as atomic, and commit it",
             ));
         }
-        Ok((Target::Open(handle.placed.clone()), Opening::Nothing))
+        Ok((Target::Open(handle.opened.clone()), Opening::Nothing))
     }
 
     /// Resolves a file that is not a handle to its source and the thread pool that will open it.
@@ -177,8 +178,8 @@ impl Batch<'_> {
         let folders = context.dispatcher.folders();
         let (source, label, workers) = match source {
             Some(file::Source::Path(proto::FolderPath { folder: name, path })) => {
-                let placed = folders.get(&name)?;
-                (Source::Folder(placed.folder.clone()), Label { folder: name, path }, &placed.drive.opens)
+                let served = folders.get(&name)?;
+                (Source::Folder(served.folder.clone()), Label { folder: name, path }, &served.drive.opens)
             }
             Some(file::Source::Passed(proto::PassedFile { descriptors, path })) => {
                 let descriptors = self.side.claim(descriptors)?;
@@ -209,7 +210,7 @@ impl Batch<'_> {
         let page = SharedRing::new(page)
             .ok_or_else(|| invalid("a ring's page must be a host buffer of 25,088 bytes or more"))?;
         let handle = tables.handle(ring.handle)?;
-        let PlacedFile { file, drive } = handle.placed.clone();
+        let FileOnDrive { file, drive } = handle.opened.clone();
         // A rate limit can delay a read for a long time, and a single read in a ring cannot be cancelled.
         if buffer.gpu.is_some() || !file.readable || file.limit.is_some() {
             return Err(invalid(
@@ -275,7 +276,7 @@ impl Batch<'_> {
         let (context, caller, sender) = (client.context.clone(), client.caller.clone(), self.sender.clone());
         workers.spawn(move || {
             let (mode, flushes) = (write.unwrap_or(WriteMode::InPlace), Arc::new(Semaphore::new(4)));
-            let handle = |placed| Handle { placed, mode, failed: OnceLock::new(), flushes, _charges };
+            let handle = |opened| Handle { opened, mode, failed: OnceLock::new(), flushes, _charges };
             let opened = context.dispatcher.open(source, label, purpose, caller).map(handle);
             sender.send(opened.map_or_else(|it| Message::Done(id, Err(it)), |it| Message::Opened(id, it)));
         });
@@ -286,16 +287,16 @@ impl Batch<'_> {
         let (handle, sender) = (self.state.tables.handle(handle)?, self.sender.clone());
         let busy = |_| Error::new(libc::EBUSY, "the handle has four flushes in flight; wait for one");
         let kind = Kind::Flush { _permit: handle.flushes.clone().try_acquire_owned().map_err(busy)? };
-        handle.placed.flush(move |result| sender.send(Message::Done(id, result)));
-        Ok(Operation { handle: Some(handle.clone()), ..syncing(kind, &handle.placed, true) })
+        handle.opened.flush(move |result| sender.send(Message::Done(id, result)));
+        Ok(Operation { handle: Some(handle.clone()), ..syncing(kind, &handle.opened, true) })
     }
 
     fn close(&mut self, id: u64, close: proto::Close) -> Result<Operation> {
-        let Handle { placed, mode, failed, .. } = self.state.tables.take_handle(close.handle)?;
+        let Handle { opened, mode, failed, .. } = self.state.tables.take_handle(close.handle)?;
         let (operation, sender) =
-            (syncing(Kind::OpenOrClose, &placed, placed.file.writable), self.sender.clone());
+            (syncing(Kind::OpenOrClose, &opened, opened.file.writable), self.sender.clone());
         let done = move |result| sender.send(Message::Done(id, result));
-        placed.close(close.commit.then_some(mode), failed.into_inner(), done);
+        opened.close(close.commit.then_some(mode), failed.into_inner(), done);
         Ok(operation)
     }
 }
@@ -306,9 +307,9 @@ fn on_file(kind: Kind, label: &Arc<Label>, writes: bool) -> Operation {
 }
 
 /// A flush or a close, which is reported as being in the sync stage on its file's drive.
-fn syncing(kind: Kind, placed: &PlacedFile, writes: bool) -> Operation {
-    let operation = on_file(kind, &placed.file.label, writes);
-    operation.tracker.place_on(&placed.drive.name);
+fn syncing(kind: Kind, opened: &FileOnDrive, writes: bool) -> Operation {
+    let operation = on_file(kind, &opened.file.label, writes);
+    operation.tracker.set_drive(&opened.drive.name);
     operation.tracker.enter(Stage::Sync);
     operation
 }

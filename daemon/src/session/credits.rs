@@ -9,8 +9,8 @@ pub struct Credits(pub [u32; 3]);
 
 impl Credits {
     pub fn check(&self, priority: Priority, cost: u32) -> Result<()> {
-        let spent = || format!("this stream's {priority} credits are spent; wait for a completion");
-        if cost <= self.0[priority as usize] { Ok(()) } else { Err(Error::new(libc::EAGAIN, spent())) }
+        let exhausted = || format!("this stream's {priority} credits are exhausted; wait for a completion");
+        if cost <= self.0[priority as usize] { Ok(()) } else { Err(Error::new(libc::EAGAIN, exhausted())) }
     }
 
     /// Takes credits that `check` has found to be there.

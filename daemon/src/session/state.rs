@@ -71,7 +71,7 @@ impl State {
                 }
             }
             Message::Opened(id, handle) => {
-                self.reply(id, Ok(Some(handle.placed.file.state)));
+                self.reply(id, Ok(Some(handle.opened.file.state)));
                 self.tables.handles.insert(id, handle.into());
             }
             Message::Done(id, result) => self.reply(id, result.map(|()| None)),

@@ -10,7 +10,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
     base::Result,
-    dispatch::PlacedFile,
+    dispatch::FileOnDrive,
     drive::RingHandle,
     resource::{Buffer, Charge, Label},
     transfer::Tracker,
@@ -34,7 +34,7 @@ pub enum BufferState {
 
 /// An open file. Each operation that uses it holds a reference, so it can be closed only while unshared.
 pub struct Handle {
-    pub placed: PlacedFile,
+    pub opened: FileOnDrive,
     pub mode: WriteMode,
     /// The error of the first write that failed. A commit is refused if there is one.
     pub failed: OnceLock<Error>,

@@ -62,7 +62,6 @@ impl DataPath {
 pub struct Transfer {
     pub extents: Vec<Extent>,
     pub buffers: Vec<Arc<Buffer>>,
-    pub len: u64,
     pub grows_file: bool,
     pub rules: Rules,
     pub tuning: Tuning,
@@ -79,7 +78,7 @@ pub struct Transfer {
     strict: bool,
     /// The highest file offset that it reaches.
     pub end: u64,
-    /// The extents are in the client's order for this many bytes, so a failure reports no more as done.
+    /// A failure reports at most this many bytes as done, since the extents after them were reordered.
     pub longest_prefix: u64,
 }
 
@@ -93,7 +92,7 @@ impl Transfer {
         ticket: Ticket,
         engine: &Selection,
     ) -> Box<Self> {
-        ticket.tracker.take_route(data_path.route());
+        ticket.tracker.set_route(data_path.route());
         ticket.tracker.enter(Stage::Queued);
         let is_gds = matches!(data_path, DataPath::Gds(..));
         // Only whole pages are written with direct I/O, so that no page is written both directly and through
@@ -106,12 +105,12 @@ impl Transfer {
             direct: alignment.map(|it| Alignment { file: it.file.max(granule), ..it }),
             block: if request.tuning.block_size == 0 { SLOT } else { request.tuning.block_size.into() },
         };
-        let (chunks, size) = match request.tuning.queue_depth {
+        let (chunks, scale) = match request.tuning.queue_depth {
             // A larger window keeps cuFile's calls busy while other bounce buffers are being copied.
             0 => (128, Some(if is_gds { 1.5 } else { 1.0 })),
             chunks => (chunks, None),
         };
-        let window = Window { chunks, size, in_waves: request.tuning.sequential_requests() };
+        let window = Window { chunks, scale, in_waves: request.tuning.sequential_requests() };
 
         if let Some(why) = engine.fallback.as_ref().filter(|_| !is_gds) {
             notes.fall_back("no_io_uring", why);
@@ -131,7 +130,6 @@ impl Transfer {
             if grows_file { put_file_end_last(&mut request.extents, granule) } else { u64::MAX };
         Box::new(Self {
             engine: if is_gds { proto::Engine::Cufile } else { engine.engine },
-            len: request.extents.iter().map(|extent| extent.len).sum(),
             grows_file,
             longest_prefix,
             extents: request.extents,
@@ -150,11 +148,6 @@ impl Transfer {
             file,
             ticket,
         })
-    }
-
-    /// Whether direct I/O can resume after a short read or write of this many bytes.
-    pub fn is_aligned(&self, bytes: u64) -> bool {
-        self.rules.direct.is_none_or(|it| bytes.is_multiple_of(it.file))
     }
 
     pub fn ends_with_sync(&self) -> bool {

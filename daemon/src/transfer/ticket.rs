@@ -16,7 +16,7 @@ pub enum Update {
     RingReads(Vec<Completion>),
 }
 
-/// Receives the updates of transfers and rings, each with the id of its ticket. It must not block.
+/// Receives each update with its ticket's id, and must not block. A session's `Sender` implements this.
 pub trait Listener: Send + Sync {
     fn update(&self, id: u64, update: Update);
 }
@@ -40,7 +40,7 @@ impl Ticket {
         Self { received: Instant::now(), ..Self::new(self.id, self.listener.clone(), self.tracker.clone()) }
     }
 
-    pub fn ring_completed(&self, completions: Vec<Completion>) {
+    pub fn report_ring_reads(&self, completions: Vec<Completion>) {
         self.listener.update(self.id, Update::RingReads(completions));
     }
 

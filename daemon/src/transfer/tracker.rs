@@ -44,11 +44,11 @@ impl Tracker {
         self.stage.store(stage.into(), Ordering::Relaxed);
     }
 
-    pub fn take_route(&self, route: Route) {
+    pub fn set_route(&self, route: Route) {
         self.route.store(route.into(), Ordering::Relaxed);
     }
 
-    pub fn place_on(&self, drive: &Arc<str>) {
+    pub fn set_drive(&self, drive: &Arc<str>) {
         self.drive.get_or_init(|| drive.clone());
     }
 

@@ -1,4 +1,4 @@
-//! GPUDirect Storage, and only where it is real.
+//! GPUDirect Storage through cuFile.
 //!
 //! cuFile's compatibility mode succeeds at everything while copying through host memory, more slowly
 //! than the staged route. It is turned off here, and a library that still runs in it is refused.

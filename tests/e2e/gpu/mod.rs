@@ -77,7 +77,9 @@ fn one_transfer_may_mix_every_kind_of_memory() {
 fn auto_takes_gds_for_large_ranges_and_says_why() {
     for rig in rigs(&[Memory::Gds], |_| {}) {
         let (file, buffer) = (rig.daemon.put("f", &random(1, 4 * MIB)), rig.buffer(&vec![0; 4 * MIB]));
-        for (len, route, why) in [(4 * MIB, Route::Gds, "is real"), (4096, Route::Staged, "under 256 KiB")] {
+        for (len, route, why) in
+            [(4 * MIB, Route::Gds, "works for this file"), (4096, Route::Staged, "under 256 KiB")]
+        {
             let done = rig.client.run(Transfer::read(&file).segment(0, buffer.slice(0, len))).unwrap();
             assert_eq!(done.route, route);
             assert_mentions(&done.reason, &[why]);

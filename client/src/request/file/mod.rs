@@ -126,14 +126,14 @@ impl Located {
         self.in_folder.as_ref().filter(|(known, _)| Arc::ptr_eq(known, daemon)).map(|(_, path)| path)
     }
 
-    /// Whether `send` is certain to name the file by its folder, and so to pass no descriptors.
+    /// Whether `to_source` is certain to name the file by its folder, and so to pass no descriptors.
     pub fn is_in_folder(&self, daemon: &Arc<proto::Daemon>) -> bool {
         matches!(self.name, Name::InFolder(..)) || self.path_in_folder(daemon).is_some()
     }
 
     /// The file as a command names it. This may pass descriptors, so the caller must send exactly one command
     /// with the result, before awaiting anything else.
-    pub async fn send(&self, connection: &Connection, purpose: Purpose) -> Result<Source> {
+    pub async fn to_source(&self, connection: &Connection, purpose: Purpose) -> Result<Source> {
         let daemon = connection.daemon();
         if let Some(path) = self.path_in_folder(&daemon) {
             return Ok(Source::Path(path.clone()));

@@ -1,10 +1,10 @@
-//! The actions that the pipeline requests. The I/O thread performs them, and tests simulate them.
+//! The actions that the pipeline requests. `Executor` performs them, and tests simulate them.
 
 use std::time::Duration;
 
 use gpuferry_proto::Progress;
 
-use super::{flight::Flight, pool::PoolKey};
+use super::{chunk::InFlightChunk, pool::PoolKey};
 use crate::transfer::{Outcome, Tracker};
 
 /// Each operation that is started must be answered with one call of `Pipeline::handle_result`. Until then,
@@ -14,7 +14,7 @@ pub trait Backend {
     type Transfer: Report;
 
     /// Starts the part of a chunk's file I/O that has not been done yet.
-    fn start_io(&mut self, tag: usize, transfer: &Self::Transfer, flight: &Flight);
+    fn start_io(&mut self, tag: usize, transfer: &Self::Transfer, flight: &InFlightChunk);
 
     /// Starts the copies between a chunk's slot, which is in `pool`, and the client's memory.
     fn start_copy(

@@ -5,8 +5,8 @@
 
 mod active;
 mod backend;
+mod chunk;
 mod counters;
-mod flight;
 mod pool;
 #[cfg(test)]
 mod simulation;
@@ -20,9 +20,9 @@ use std::{
 use active::Active;
 pub use active::Plan;
 pub use backend::{Backend, Report};
+pub use chunk::InFlightChunk;
+use chunk::Stage;
 pub use counters::Counters;
-pub use flight::Flight;
-use flight::Stage;
 use gpuferry_proto::Error;
 use pool::Pool;
 pub use pool::{PoolKey, Slot};
@@ -49,14 +49,14 @@ pub struct Pipeline<B: Backend> {
     transfers: Slab<Active<B::Transfer>>,
     arrivals: u64,
     /// A chunk's key here is the tag of its operations.
-    flights: Slab<Flight>,
+    in_flight: Slab<InFlightChunk>,
     pools: HashMap<PoolKey, Pool>,
 }
 
 impl<B: Backend> Pipeline<B> {
     pub fn new(backend: B, scheduler: Scheduler, counters: Arc<Counters>, epoch: Instant) -> Self {
-        let (now, transfers, arrivals, flights, pools) = Default::default();
-        Self { backend, scheduler, counters, now, epoch, transfers, arrivals, flights, pools }
+        let (now, transfers, arrivals, in_flight, pools) = Default::default();
+        Self { backend, scheduler, counters, now, epoch, transfers, arrivals, in_flight, pools }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -66,7 +66,7 @@ impl<B: Backend> Pipeline<B> {
     pub fn admit(&mut self, transfer: B::Transfer, plan: Plan) {
         self.arrivals += 1;
         let key = self.transfers.insert(Active::new(transfer, plan, self.arrivals));
-        self.reschedule(key);
+        self.schedule_or_finish(key);
     }
 
     /// Stops every transfer whose tracker has been cancelled. Its chunks in flight still run to their end.
@@ -74,7 +74,7 @@ impl<B: Backend> Pipeline<B> {
         let found = self.transfers.iter().filter(|(_, active)| active.transfer.tracker().is_cancelled());
         for key in Vec::from_iter(found.map(|(key, _)| key)) {
             self.transfers[key].stop(cancelled());
-            self.reschedule(key);
+            self.schedule_or_finish(key);
         }
     }
 
@@ -94,7 +94,7 @@ impl<B: Backend> Pipeline<B> {
                     if chunk.is_some_and(|chunk| active.pool_for(&chunk) == Some(key)) {
                         active.stop(error.clone());
                     }
-                    self.reschedule(waiter);
+                    self.schedule_or_finish(waiter);
                 }
             }
         }
@@ -151,13 +151,13 @@ impl<B: Backend> Pipeline<B> {
             self.scheduler.withdraw(&active.plan.owner, active.arrival, self.now);
         }
         let stage = if active.plan.rules.write && slot.is_some() { Stage::CopyToSlot } else { Stage::FileIo };
-        let tag = self.flights.insert(Flight { transfer: key, chunk, slot, stage, moved: 0 });
+        let tag = self.in_flight.insert(InFlightChunk { transfer: key, chunk, slot, stage, moved: 0 });
         self.start_stage(tag);
         true
     }
 
     fn start_stage(&mut self, tag: usize) {
-        let flight = &self.flights[tag];
+        let flight = &self.in_flight[tag];
         let active = &mut self.transfers[flight.transfer];
         if let (Stage::CopyToSlot | Stage::CopyFromSlot(_), Some(slot)) = (&flight.stage, flight.slot) {
             active.copy.enter(self.now);
@@ -172,13 +172,13 @@ impl<B: Backend> Pipeline<B> {
 
     /// The copies that were last requested for a chunk, for a backend that has kept only the tag.
     pub fn copies(&self, tag: usize) -> impl Iterator<Item = (u64, u64, u64)> {
-        let flight = &self.flights[tag];
+        let flight = &self.in_flight[tag];
         flight.copies(&self.transfers[flight.transfer].plan.extents)
     }
 
     /// Takes the result of a chunk's operation. `bytes` is the amount of file I/O that the operation did.
     pub fn handle_result(&mut self, tag: usize, bytes: u64, status: Result<()>) {
-        let flight = &mut self.flights[tag];
+        let flight = &mut self.in_flight[tag];
         let key = flight.transfer;
         let failure = match &mut flight.stage {
             Stage::FileIo => return self.handle_io_result(tag, bytes, status),
@@ -201,7 +201,7 @@ impl<B: Backend> Pipeline<B> {
     }
 
     fn handle_io_result(&mut self, tag: usize, bytes: u64, status: Result<()>) {
-        let flight = &mut self.flights[tag];
+        let flight = &mut self.in_flight[tag];
         let active = &mut self.transfers[flight.transfer];
         flight.moved += bytes;
         let (write, is_short) = (active.plan.rules.write, flight.moved < flight.chunk.needed);
@@ -234,7 +234,7 @@ impl<B: Backend> Pipeline<B> {
     }
 
     fn finish_chunk(&mut self, tag: usize, failure: Option<Failure>) {
-        let Flight { transfer: key, chunk, slot, moved, .. } = self.flights.remove(tag);
+        let InFlightChunk { transfer: key, chunk, slot, moved, .. } = self.in_flight.remove(tag);
         let active = &mut self.transfers[key];
         let done = match failure {
             None => chunk.payload,
@@ -250,7 +250,7 @@ impl<B: Backend> Pipeline<B> {
             pool.give_back(slot);
             self.wake_waiters(slot.pool);
         }
-        self.reschedule(key);
+        self.schedule_or_finish(key);
     }
 
     fn wake_waiters(&mut self, pool: PoolKey) {
@@ -262,7 +262,7 @@ impl<B: Backend> Pipeline<B> {
     }
 
     /// Tells the scheduler whether a transfer has chunks to issue, and finishes the transfer if it has ended.
-    fn reschedule(&mut self, key: usize) {
+    fn schedule_or_finish(&mut self, key: usize) {
         let active = &self.transfers[key];
         if active.has_more() {
             return self.scheduler.ready(&active.plan.owner, active.arrival, key, self.now);

@@ -15,7 +15,7 @@ use std::{
 use gpuferry_proto::{Error, Priority, Progress};
 use rand::{prelude::*, rngs::StdRng};
 
-use super::{Backend, Flight, Pipeline, Plan, PoolKey, Report};
+use super::{Backend, InFlightChunk, Pipeline, Plan, PoolKey, Report};
 use crate::{
     engine::ARENA,
     policy::{Alignment, Chunk, Extent, Owner, Parts, Rules, SLOT, Scheduler, Window, put_file_end_last},
@@ -115,8 +115,8 @@ impl Model {
 impl Backend for Model {
     type Transfer = Rc<Client>;
 
-    fn start_io(&mut self, tag: usize, client: &Rc<Client>, flight: &Flight) {
-        let Flight { chunk, moved, .. } = *flight;
+    fn start_io(&mut self, tag: usize, client: &Rc<Client>, flight: &InFlightChunk) {
+        let InFlightChunk { chunk, moved, .. } = *flight;
         let slot = flight.slot.map_or(0..0, |slot| slot.address..slot.address + chunk.len);
         let address = chunk.in_place.map_or(slot.start, |extent| extent.address);
         let is_cufile = flight.slot.is_some_and(|slot| matches!(slot.pool, PoolKey::Device(_)));
@@ -293,7 +293,7 @@ impl Simulation<'_> {
         self.pipeline.backend.blocks.push(client.memory_before.clone());
         self.clients.push(client.clone());
         let chunks = self.pick(&[1, 3, 128, 128]);
-        let window = Window { chunks, size: None, in_waves: self.random.random_bool(0.2) };
+        let window = Window { chunks, scale: None, in_waves: self.random.random_bool(0.2) };
         let parts = Parts::new(&mut extents, self.pick(&[0, 1, 3]), window);
         let priority = self.pick(&[Priority::Urgent, Priority::Normal, Priority::Bulk]);
         let owner = Owner { priority, job: stream % 2, connection: stream, limit: None };
@@ -445,7 +445,7 @@ impl Simulation<'_> {
     fn check_nothing_is_left(&self) {
         assert!(self.clients.iter().all(|client| client.has_ended.get()), "a transfer was lost");
         let stats = self.pipeline.counters.stats("");
-        assert_eq!((stats.chunks_in_flight, stats.bytes_in_flight, self.pipeline.flights.len()), (0, 0, 0));
+        assert_eq!((stats.chunks_in_flight, stats.bytes_in_flight, self.pipeline.in_flight.len()), (0, 0, 0));
         assert!(stats.pools.iter().all(|pool| pool.bytes_used == 0), "a slot was leaked");
     }
 }

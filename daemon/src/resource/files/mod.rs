@@ -30,7 +30,7 @@ use crate::{
 };
 
 /// A file as its client named it.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub struct Label {
     /// Empty for a passed file.
     pub folder: String,
@@ -127,7 +127,7 @@ impl OpenFile {
 
     /// Sends cached writes to a network filesystem's server, by closing a duplicate of the descriptor. NFS and
     /// FUSE flush on every close, and return the server's errors from it.
-    pub fn push_to_server(&self) -> Result<()> {
+    pub fn write_back(&self) -> Result<()> {
         let _as_caller = self.caller.assume()?;
         let buffered = self.buffered.as_ref().unwrap_or(&self.main);
         let copy = buffered.try_clone().map_err(|error| self.error("write", error))?;

@@ -26,7 +26,7 @@ pub struct GdsUse {
 
 #[derive(Default)]
 pub struct GdsVerdicts {
-    /// Whether cuFile opened with real GPUDirect Storage. A failure stands until the daemon restarts.
+    /// Whether cuFile opened with GPUDirect Storage, and not in compatibility mode. A failure stands until the daemon restarts.
     host: Mutex<Option<Result<()>>>,
     /// Held while cuFile opens, so that only one thread waits out the deadline if it hangs.
     opening: Mutex<()>,

@@ -16,7 +16,7 @@ pub enum Stage {
     CopyFromSlot(Option<Failure>),
 }
 
-pub struct Flight {
+pub struct InFlightChunk {
     /// The key of its transfer in the pipeline.
     pub transfer: usize,
     pub chunk: Chunk,
@@ -27,7 +27,7 @@ pub struct Flight {
     pub moved: u64,
 }
 
-impl Flight {
+impl InFlightChunk {
     /// The copies of the current stage, each as (destination, source, length).
     pub fn copies(&self, extents: &[Extent]) -> impl Iterator<Item = (u64, u64, u64)> {
         let to_slot = matches!(self.stage, Stage::CopyToSlot);
