@@ -12,10 +12,8 @@ use anyhow::{Context, Result, ensure};
 use gpuferry_client::{Buffer, Device, FileRef, Open, Transfer, proto};
 use gpuferry_os::size;
 
-use crate::{
-    connect::{Daemon, Via},
-    pieces::{self, PIECE},
-};
+use crate::connect::{Daemon, Via};
+use crate::pieces::{self, PIECE};
 
 const PIECES_AHEAD: usize = 4;
 

@@ -8,12 +8,10 @@ use gpuferry_os::text::{Printable, printable};
 use indicatif::{HumanBytes, HumanDuration};
 use serde_json::{Value, json};
 
-use crate::{
-    bench::Settings,
-    connect::Daemon,
-    observe,
-    print::{self, only_if},
-};
+use crate::bench::Settings;
+use crate::connect::Daemon;
+use crate::observe;
+use crate::print::{self, only_if};
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -14,12 +14,10 @@ use gpuferry_os::text::printable;
 use indicatif::HumanBytes;
 use serde_json::json;
 
-use crate::{
-    connect::Daemon,
-    observe::{self, Source, short_time},
-    print::{self, comma_list, only_if},
-    usage::{duration, lenient},
-};
+use crate::connect::Daemon;
+use crate::observe::{self, Source, short_time};
+use crate::print::{self, comma_list, only_if};
+use crate::usage::{duration, lenient};
 
 #[derive(clap::Args)]
 #[command(rename_all = "snake_case", mut_args = lenient)]

@@ -10,10 +10,8 @@ use anyhow::{Context, Result};
 use gpuferry_client::{Buffer, Device, FileRef, Open, Pending, Transfer, WriteMode};
 use gpuferry_os::size;
 
-use crate::{
-    connect::{Daemon, Via},
-    pieces::{self, PIECE, Piece},
-};
+use crate::connect::{Daemon, Via};
+use crate::pieces::{self, PIECE, Piece};
 
 const PIECES_IN_FLIGHT: usize = 4;
 

@@ -14,11 +14,9 @@ use anyhow::{Context, Result};
 use futures::{StreamExt, executor::block_on, stream::FuturesUnordered};
 use gpuferry_client::{Buffer, Direction, Open, Pending, Slice, Transfer, WriteMode, blocking::Client};
 
-use super::{
-    files::File,
-    plan::{Engine, Pass, Settings},
-    stats::{COPY, STORAGE, SYNC, Stats},
-};
+use super::files::File;
+use super::plan::{Engine, Pass, Settings};
+use super::stats::{COPY, STORAGE, SYNC, Stats};
 
 /// Set when the coordinator closes the worker's input, to end the current loop early.
 pub static STOP_REQUESTED: AtomicBool = AtomicBool::new(false);

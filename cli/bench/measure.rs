@@ -9,12 +9,10 @@ use anyhow::Result;
 use gpuferry_client::WriteMode;
 use indicatif::HumanBytes;
 
-use super::{
-    plan::{Pass, Plan},
-    stats::{Counters, Stats},
-    worker::Request,
-    workers::Workers,
-};
+use super::plan::{Pass, Plan};
+use super::stats::{Counters, Stats};
+use super::worker::Request;
+use super::workers::Workers;
 
 #[derive(Default, Clone)]
 pub struct Measured {

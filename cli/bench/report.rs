@@ -5,11 +5,9 @@ use std::{fmt::Write, time::Duration};
 use gpuferry_os::text::printable;
 use serde_json::{Map, Value, json};
 
-use super::{
-    measure::Measured,
-    plan::Plan,
-    stats::{STAGES, Stats},
-};
+use super::measure::Measured;
+use super::plan::Plan;
+use super::stats::{STAGES, Stats};
 use crate::print::{self, GIB};
 
 const PERCENTILES: [(&str, f64); 5] =

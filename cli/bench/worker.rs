@@ -14,14 +14,12 @@ use rand::seq::SliceRandom;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
 
-use super::{
-    data::Data,
-    engines::{Job, STOP_REQUESTED, Step},
-    files::Files,
-    locality::Locality,
-    plan::{Engine, Mapping, Pass, Setup},
-    stats::{Counters, Stats},
-};
+use super::data::Data;
+use super::engines::{Job, STOP_REQUESTED, Step};
+use super::files::Files;
+use super::locality::Locality;
+use super::plan::{Engine, Mapping, Pass, Setup};
+use super::stats::{Counters, Stats};
 use crate::connect::Daemon;
 
 /// One JSON line from the coordinator. The worker replies to each with one line, which holds a `Result`.

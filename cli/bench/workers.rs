@@ -16,15 +16,11 @@ use gpuferry_os::text::printable;
 use serde::de::DeserializeOwned;
 use signal_hook::iterator::Signals;
 
-use super::{
-    files,
-    plan::{Mapping, Plan},
-    worker::Request,
-};
-use crate::{
-    connect::Daemon,
-    signals::{Interrupted, stop_signals},
-};
+use super::files;
+use super::plan::{Mapping, Plan};
+use super::worker::Request;
+use crate::connect::Daemon;
+use crate::signals::{Interrupted, stop_signals};
 
 /// How long processes get to clean up before they are killed.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(10);

@@ -10,10 +10,8 @@ use gpuferry_client::{
 use indicatif::ProgressBar;
 
 use super::buffers::Buffers;
-use crate::{
-    connect::Via,
-    pieces::{self, PIECE, Piece},
-};
+use crate::connect::Via;
+use crate::pieces::{self, PIECE, Piece};
 
 const PIECES_AT_ONCE: usize = 6;
 /// Small files get small buffers, so that many can be in flight.

@@ -8,10 +8,8 @@ use gpuferry_gpu::{CUFILE_VARIABLE, cufile};
 use gpuferry_os::{socket::RUN_DIRECTORY, text::printable, topology::Topology};
 use indicatif::HumanBytes;
 
-use super::{
-    host::{FABRIC_REMEDY, Gpu, STUB_REMEDY},
-    report::{Finding, Report, nodes},
-};
+use super::host::{FABRIC_REMEDY, Gpu, STUB_REMEDY};
+use super::report::{Finding, Report, nodes};
 use crate::{connect::Daemon, print};
 
 /// With a lower memlock limit, the daemon cannot register the buffers of ordinary jobs.

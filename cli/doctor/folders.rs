@@ -10,11 +10,9 @@ use std::{
 use gpuferry_client::{Device, FileRef, Route, blocking::Client, proto};
 use indicatif::HumanBytes;
 
-use super::{
-    host::Gpu,
-    report::{Finding, Report, nodes},
-    trial::{Outcome, Trial},
-};
+use super::host::Gpu;
+use super::report::{Finding, Report, nodes};
+use super::trial::{Outcome, Trial};
 
 /// Enough to show how a transfer would run.
 const PROBE_BYTES: usize = 1 << 20;

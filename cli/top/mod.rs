@@ -20,11 +20,9 @@ use ratatui::{
 };
 use tokio::sync::mpsc;
 
-use crate::{
-    connect::Daemon,
-    observe::{self, Source},
-    usage::duration,
-};
+use crate::connect::Daemon;
+use crate::observe::{self, Source};
+use crate::usage::duration;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -10,10 +10,8 @@ use ratatui::{
 };
 
 use super::model::{Kind, Row, Screen};
-use crate::{
-    observe::{UNFINISHED, short_time, unfinished_row},
-    print::comma_list,
-};
+use crate::observe::{UNFINISHED, short_time, unfinished_row};
+use crate::print::comma_list;
 
 /// A transfer that has made no progress for this long is highlighted.
 const STALLED_NS: u64 = 5_000_000_000;

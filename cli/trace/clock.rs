@@ -6,12 +6,10 @@ use anyhow::{Context, Result, bail};
 use gpuferry_os::text::printable;
 use jiff::{Timestamp, civil, tz::TimeZone};
 
-use super::{
-    dmon::{Parser, Stamp},
-    inputs::Input,
-    rebase::{self, Item},
-    time::{HEADROOM, Time},
-};
+use super::dmon::{Parser, Stamp};
+use super::inputs::Input;
+use super::rebase::{self, Item};
+use super::time::{HEADROOM, Time};
 
 /// The timing information at the start of an input.
 pub enum Start {

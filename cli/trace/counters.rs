@@ -2,11 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::{
-    chrome::Events,
-    dmon::{Row, Tool},
-    time::Time,
-};
+use super::chrome::Events;
+use super::dmon::{Row, Tool};
+use super::time::Time;
 
 /// The counter groups of PaddlePaddle's CrossStackProfiler. All other columns of dcgmi go in [`OTHERS`].
 const GROUPS: [(&str, &[&str]); 5] = [

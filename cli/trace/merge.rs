@@ -18,20 +18,16 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use gpuferry_os::text::printable;
 
-use super::{
-    chrome::Events,
-    clock::{Clock, Start, read_start},
-    counters::Counters,
-    dmon::{self, Parser},
-    inputs::{self, Group, Input},
-    output::Output,
-    rebase::{self, Item, Rebaser},
-    time::Time,
-};
-use crate::{
-    print,
-    usage::{duration, lenient},
-};
+use super::chrome::Events;
+use super::clock::{Clock, Start, read_start};
+use super::counters::Counters;
+use super::dmon::{self, Parser};
+use super::inputs::{self, Group, Input};
+use super::output::Output;
+use super::rebase::{self, Item, Rebaser};
+use super::time::Time;
+use crate::print;
+use crate::usage::{duration, lenient};
 
 const MAX_WARNINGS: u64 = 10;
 const FLUSH_BYTES: usize = 1 << 20;

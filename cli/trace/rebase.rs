@@ -11,10 +11,8 @@ use std::{
 use serde::de::{self, DeserializeSeed, IgnoredAny};
 use serde_json::value::RawValue;
 
-use super::{
-    chrome::Events,
-    time::{Time, scaled},
-};
+use super::chrome::Events;
+use super::time::{Time, scaled};
 use crate::json::Entries;
 
 pub type Event = Vec<(String, Box<RawValue>)>;

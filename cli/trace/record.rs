@@ -23,20 +23,16 @@ use tokio::{
     time::{Instant, MissedTickBehavior, sleep_until, timeout_at},
 };
 
-use super::{
-    chrome::Events,
-    counters::Counters,
-    dmon::Parser,
-    output::Output,
-    slices::{FIRST_PID, Slices},
-    time::{HEADROOM, Time},
-};
-use crate::{
-    connect::Daemon,
-    observe::{self, Source},
-    print, signals,
-    usage::duration,
-};
+use super::chrome::Events;
+use super::counters::Counters;
+use super::dmon::Parser;
+use super::output::Output;
+use super::slices::{FIRST_PID, Slices};
+use super::time::{HEADROOM, Time};
+use crate::connect::Daemon;
+use crate::observe::{self, Source};
+use crate::usage::duration;
+use crate::{print, signals};
 
 /// The DCGM field ids that `counters` groups, plus FBUSD and FBTTL, from which it derives FB_USED_RATIO.
 const DCGM_FIELDS: &str = "203,1001,1002,1003,252,250,1005,1011,1012,1009,1010,1007,1008,1004";

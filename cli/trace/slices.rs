@@ -7,10 +7,8 @@ use gpuferry_client::{Direction, proto};
 use gpuferry_os::text::printable;
 use serde::Serialize;
 
-use super::{
-    chrome::{Events, Track},
-    time::Time,
-};
+use super::chrome::{Events, Track};
+use super::time::Time;
 use crate::observe::file;
 
 /// The first process id for jobs. Lower ones are for the counters of daemons and GPUs.

@@ -10,16 +10,12 @@ use anyhow::{Context, Result, ensure};
 use gpuferry_client::Direction;
 use gpuferry_os::{size, text::printable};
 
-use super::{
-    outcome::{Outcome, Row, Samples, Speed},
-    sweep::Point,
-    text::read_text,
-};
-use crate::{
-    bench::{Settings, ds_io_lines},
-    print::{self, GIB},
-    usage::Problems,
-};
+use super::outcome::{Outcome, Row, Samples, Speed};
+use super::sweep::Point;
+use super::text::read_text;
+use crate::bench::{Settings, ds_io_lines};
+use crate::print::{self, GIB};
+use crate::usage::Problems;
 
 /// Larger files are refused, so that a stray one cannot fill memory. Real logs are far smaller.
 const MAX_LOG_BYTES: u64 = 64 << 20;

@@ -9,10 +9,8 @@ use serde::Serialize;
 use serde_json::{Value, json, ser::PrettyFormatter};
 
 use super::tournament::median;
-use crate::{
-    bench::{Measured, Settings},
-    print::GIB,
-};
+use crate::bench::{Measured, Settings};
+use crate::print::GIB;
 
 const ROWS_SHOWN: usize = 12;
 

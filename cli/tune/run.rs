@@ -7,20 +7,16 @@ use gpuferry_client::{Copier, Direction, Route, blocking::Client, proto};
 use indicatif::{ProgressBar, ProgressStyle};
 use rand::seq::SliceRandom;
 
-use super::{
-    arguments::Arguments,
-    fixed_costs::{self, FixedCosts, METHODS},
-    logs,
-    outcome::{Outcome, Row, Samples, Speed},
-    sweep::Point,
-    tournament::{Ranking, Tournament},
-};
-use crate::{
-    bench::{Measured, Pass, Plan, Workers},
-    connect::Daemon,
-    print::{self, GIB},
-    signals::Interrupted,
-};
+use super::arguments::Arguments;
+use super::fixed_costs::{self, FixedCosts, METHODS};
+use super::logs;
+use super::outcome::{Outcome, Row, Samples, Speed};
+use super::sweep::Point;
+use super::tournament::{Ranking, Tournament};
+use crate::bench::{Measured, Pass, Plan, Workers};
+use crate::connect::Daemon;
+use crate::print::{self, GIB};
+use crate::signals::Interrupted;
 
 struct Runner<'a> {
     arguments: &'a Arguments,

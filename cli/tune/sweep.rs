@@ -7,11 +7,9 @@ use gpuferry_os::text::{nearest, printable};
 use serde_json::{Value, json};
 
 use super::{arguments::Arguments, text::read_text};
-use crate::{
-    bench::{self, Plan},
-    json::Entries,
-    usage::Problems,
-};
+use crate::bench::{self, Plan};
+use crate::json::Entries;
+use crate::usage::Problems;
 
 const MAX_POINTS: usize = 4096;
 /// Each set of workers has its own buffers and files, so their number is capped.

@@ -4,11 +4,9 @@ use std::ffi::c_void;
 
 use cudarc::driver::sys::{CUmemAllocationHandleType, CUpointer_attribute};
 
-use crate::{
-    Context, DeviceRange, Error, Gpu, Result,
-    driver::{Driver, cuda},
-    memory::SHARING_UNIT,
-};
+use crate::driver::{Driver, cuda};
+use crate::memory::SHARING_UNIT;
+use crate::{Context, DeviceRange, Error, Gpu, Result};
 
 /// How another process can import an allocation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -10,11 +10,9 @@ use cudarc::driver::sys::{
     CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationHandleType, CUmemLocation, CUmemLocationType,
 };
 
-use crate::{
-    Context, DeviceRange, Error, Result,
-    allocation::{check_inside, mapping_around},
-    driver::{Driver, cuda},
-};
+use crate::allocation::{check_inside, mapping_around};
+use crate::driver::{Driver, cuda};
+use crate::{Context, DeviceRange, Error, Result};
 
 const DESCRIPTOR: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;

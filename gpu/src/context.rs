@@ -10,10 +10,8 @@ use std::{
 use cudarc::driver::sys::{CUcontext, CUstreamCaptureMode};
 use parking_lot::Mutex;
 
-use crate::{
-    Gpu, Result,
-    driver::{Driver, cuda},
-};
+use crate::driver::{Driver, cuda};
+use crate::{Gpu, Result};
 
 /// A reference to a GPU's primary context. The context costs hundreds of MiB of GPU memory, and is destroyed
 /// with the process's last reference.

@@ -5,10 +5,8 @@ use std::ptr;
 
 use cudarc::driver::sys::{CUDA_MEMCPY2D, CUmemorytype, CUstream};
 
-use crate::{
-    Error, Result,
-    driver::{BatchAttributes, BatchCall, Driver, cuda},
-};
+use crate::driver::{BatchAttributes, BatchCall, Driver, cuda};
+use crate::{Error, Result};
 
 /// Where a copy's two ends are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -4,10 +4,8 @@ use std::{ffi::CStr, path::Path, sync::OnceLock};
 
 use cudarc::driver::sys::{CUdevice, CUuuid};
 
-use crate::{
-    Error, Result, Uuid,
-    driver::{Driver, cuda},
-};
+use crate::driver::{Driver, cuda};
+use crate::{Error, Result, Uuid};
 
 /// The newest CUDA that the driver supports, such as "12.8".
 pub fn driver_version() -> Result<String> {

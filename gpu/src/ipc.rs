@@ -9,11 +9,9 @@ use std::{
 use cudarc::driver::sys::{CUipcMem_flags, CUipcMemHandle};
 use parking_lot::Mutex;
 
-use crate::{
-    Allocation, Context, DeviceRange, Error, Result, Sharing,
-    allocation::{check_inside, mapping_around},
-    driver::{Driver, cuda},
-};
+use crate::allocation::{check_inside, mapping_around};
+use crate::driver::{Driver, cuda};
+use crate::{Allocation, Context, DeviceRange, Error, Result, Sharing};
 
 /// Names a whole allocation to another process. An address that is used again gets a new handle.
 pub type IpcHandle = [u8; 64];

@@ -11,12 +11,10 @@ use pyo3::{
     types::{PyBytes, PyDict, PySlice},
 };
 
-use crate::{
-    allocation::{Allocation, alias},
-    completion::OrRaise,
-    dlpack,
-    inbox::Owners,
-};
+use crate::allocation::{Allocation, alias};
+use crate::completion::OrRaise;
+use crate::dlpack;
+use crate::inbox::Owners;
 
 /// Memory that the daemon can access: shared host memory, or memory on a GPU.
 ///

@@ -8,16 +8,14 @@ use gpuferry_os::text::printable;
 use parking_lot::Mutex;
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyInt};
 
-use crate::{
-    buffer::Buffer,
-    captures::streams_to_follow,
-    completion::{Completion, OrRaise},
-    future::Future,
-    inbox,
-    lease::{Hold, Locator},
-    segments::{Range, segments},
-    wait::wait,
-};
+use crate::buffer::Buffer;
+use crate::captures::streams_to_follow;
+use crate::completion::{Completion, OrRaise};
+use crate::future::Future;
+use crate::inbox;
+use crate::lease::{Hold, Locator};
+use crate::segments::{Range, segments};
+use crate::wait::wait;
 
 fn parse_named<T: FromStr<Err = String>>(what: &str, text: &str) -> PyResult<T> {
     text.parse().map_err(|why| PyValueError::new_err(format!("unknown {what} '{}': {why}", printable(text))))

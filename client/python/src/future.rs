@@ -17,10 +17,8 @@ use parking_lot::Mutex;
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::{
-    completion::{Completion, OrRaise},
-    wait::wait,
-};
+use crate::completion::{Completion, OrRaise};
+use crate::wait::wait;
 
 /// A transfer in flight. Call `result`, or await it.
 ///

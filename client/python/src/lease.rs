@@ -16,10 +16,8 @@ use gpuferry_os::fork::Generation;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use crate::{
-    completion::OrRaise,
-    wait::{wait, wait_in_destructor},
-};
+use crate::completion::OrRaise;
+use crate::wait::{wait, wait_in_destructor};
 
 /// How long a destructor waits for a daemon that does not answer.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);

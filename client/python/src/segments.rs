@@ -5,11 +5,9 @@ use std::collections::HashMap;
 use gpuferry_client::{Buffer, Slice};
 use pyo3::{exceptions::PyValueError, intern, prelude::*, types::PyTuple};
 
-use crate::{
-    allocation::Allocation,
-    inbox::Owners,
-    lease::{Hold, Lease, Locator, Span},
-};
+use crate::allocation::Allocation;
+use crate::inbox::Owners;
+use crate::lease::{Hold, Lease, Locator, Span};
 
 /// Contiguous memory, and where it lies in the file: in runs of `run` bytes, `stride` apart.
 pub struct Range {

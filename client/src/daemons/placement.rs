@@ -14,11 +14,9 @@ use gpuferry_gpu::{Gpu, Uuid};
 use gpuferry_os::{socket::node_of, text::printable, topology::Topology};
 use parking_lot::Mutex;
 
-use super::{
-    Options,
-    link::{ClientConfig, Connector, Link, Target},
-    private::PrivateDaemon,
-};
+use super::Options;
+use super::link::{ClientConfig, Connector, Link, Target};
+use super::private::PrivateDaemon;
 use crate::model::{Error, Result, fall_back};
 use crate::proto;
 use crate::wire::Connection;

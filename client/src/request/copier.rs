@@ -4,11 +4,9 @@ use std::{collections::HashMap, sync::Arc};
 
 use gpuferry_gpu::{Sharing, Uuid};
 
-use super::{
-    Request,
-    buffers::{Access, register_current},
-    choice::Work,
-};
+use super::Request;
+use super::buffers::{Access, register_current};
+use super::choice::Work;
 use crate::daemons::Target;
 use crate::model::{Buffer, Error, GpuMemory, Result, Transfer, cancellable, error};
 use crate::proto::{self, Availability, Copier, Direction, Route};

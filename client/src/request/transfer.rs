@@ -5,13 +5,11 @@ use std::sync::Arc;
 use futures::future::join_all;
 use gpuferry_gpu::Uuid;
 
-use super::{
-    buffers::{AccessMap, register},
-    file::Located,
-    handle,
-    placement::{is_open_on, reopen_on},
-    quota::{Quota, Quotas},
-};
+use super::buffers::{AccessMap, register};
+use super::file::Located;
+use super::handle;
+use super::placement::{is_open_on, reopen_on};
+use super::quota::{Quota, Quotas};
 use crate::daemons::{Daemons, Target};
 use crate::model::{
     Buffer, Completion, FileKind, OpenFile, Result, Settings, Status, Transfer, cancellable, log_fallback,

@@ -6,14 +6,12 @@ use gpuferry_proto::{Route, Tuning};
 use parking_lot::RwLock;
 
 use super::{file::FileOnDrive, finish::finish, folders::Folders, gds_trial};
-use crate::{
-    base::Result,
-    drive::Drives,
-    engine::{Copier, Copiers},
-    policy::{Notes, route},
-    resource::{Caller, Label, Purpose, Source, files},
-    transfer::{DataPath, Request, Ticket, Transfer},
-};
+use crate::base::Result;
+use crate::drive::Drives;
+use crate::engine::{Copier, Copiers};
+use crate::policy::{Notes, route};
+use crate::resource::{Caller, Label, Purpose, Source, files};
+use crate::transfer::{DataPath, Request, Ticket, Transfer};
 
 pub struct Dispatcher {
     pub drives: Arc<Drives>,

@@ -4,11 +4,9 @@ use std::{sync::Arc, time::Instant};
 
 use gpuferry_proto::{Error, Stage, WriteMode};
 
-use crate::{
-    drive::Drive,
-    resource::File,
-    transfer::{Failure, Outcome, Transfer},
-};
+use crate::drive::Drive;
+use crate::resource::File;
+use crate::transfer::{Failure, Outcome, Transfer};
 
 /// Called on the I/O thread when no chunk is in flight. Whatever can block goes to one of the drive's pools.
 pub fn finish(drive: &Drive, mut transfer: Box<Transfer>, outcome: Outcome) {

@@ -5,11 +5,9 @@ use std::{collections::BTreeMap, os::fd::AsFd, sync::Arc};
 use gpuferry_os::text::printable;
 use gpuferry_proto::Error;
 
-use crate::{
-    base::{FolderConfig, Result, StartError},
-    drive::{Drive, Drives},
-    resource::Folder,
-};
+use crate::base::{FolderConfig, Result, StartError};
+use crate::drive::{Drive, Drives};
+use crate::resource::Folder;
 
 #[derive(Clone)]
 pub struct FolderOnDrive {

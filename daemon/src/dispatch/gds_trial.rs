@@ -14,11 +14,9 @@ use gpuferry_os::mapping::Mapping;
 use gpuferry_proto::{Error, Route};
 
 use super::file::FileOnDrive;
-use crate::{
-    base::{Result, gpu_error},
-    policy::{Extent, SLOT},
-    resource::{GdsUse, Gpu, OpenFile, OpenGpu},
-};
+use crate::base::{Result, gpu_error};
+use crate::policy::{Extent, SLOT};
+use crate::resource::{GdsUse, Gpu, OpenFile, OpenGpu};
 
 /// Every page size and direct I/O alignment divides this.
 const PAGE: u64 = 64 << 10;

@@ -5,11 +5,9 @@ use std::{collections::HashMap, sync::Arc};
 use gpuferry_proto::{Priority, WriteMode};
 
 use super::dispatcher::Dispatcher;
-use crate::{
-    base::Workers,
-    resource::{Caller, Label, Purpose, Source},
-    transfer::{Request, Ticket, cancelled},
-};
+use crate::base::Workers;
+use crate::resource::{Caller, Label, Purpose, Source};
+use crate::transfer::{Request, Ticket, cancelled};
 
 /// A file that is not open yet.
 pub struct Location {

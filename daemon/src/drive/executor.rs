@@ -7,18 +7,14 @@ use gpuferry_gpu::CopyKind;
 use gpuferry_proto::Progress;
 use slab::Slab;
 
-use super::{
-    mailbox::{Command, Mailbox, OnDone},
-    pipeline::{Backend, InFlightChunk, Plan, PoolKey, Report, Slot},
-    registry::Registry,
-    ring::Ring,
-};
-use crate::{
-    base::{CallPool, Result, Workers},
-    engine::{ARENA, Arena, CopyOrder, CufileCall, Engine, Io, Memory, ResultQueue},
-    policy::{MAX_IN_FLIGHT, Parts},
-    transfer::{DataPath, Outcome, Tracker, Transfer},
-};
+use super::mailbox::{Command, Mailbox, OnDone};
+use super::pipeline::{Backend, InFlightChunk, Plan, PoolKey, Report, Slot};
+use super::registry::Registry;
+use super::ring::Ring;
+use crate::base::{CallPool, Result, Workers};
+use crate::engine::{ARENA, Arena, CopyOrder, CufileCall, Engine, Io, Memory, ResultQueue};
+use crate::policy::{MAX_IN_FLIGHT, Parts};
+use crate::transfer::{DataPath, Outcome, Tracker, Transfer};
 
 /// cuFile's calls block, so a large window needs a thread for each chunk. The threads start on demand.
 const CUFILE_THREADS: usize = 64;

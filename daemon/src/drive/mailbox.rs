@@ -7,11 +7,9 @@ use std::sync::{
 };
 
 use super::{pipeline::PoolKey, ring::Binding};
-use crate::{
-    base::{Result, Wakeup},
-    engine::Arena,
-    transfer::{Outcome, Transfer},
-};
+use crate::base::{Result, Wakeup};
+use crate::engine::Arena;
+use crate::transfer::{Outcome, Transfer};
 
 /// Takes a transfer back from its drive, once none of its chunks is in flight. It runs `dispatch::finish`.
 pub type OnDone = Box<dyn FnOnce(Box<Transfer>, Outcome) + Send>;

@@ -32,11 +32,9 @@ pub use ring::SharedRing;
 pub use ring_handle::RingHandle;
 use thread::IoThread;
 
-use crate::{
-    base::{Config, DriveProfile, EngineChoice, Profiles, QueueTimes, Result, Workers},
-    engine::{self, ResultQueue, Selection},
-    transfer::Transfer,
-};
+use crate::base::{Config, DriveProfile, EngineChoice, Profiles, QueueTimes, Result, Workers};
+use crate::engine::{self, ResultQueue, Selection};
+use crate::transfer::Transfer;
 
 /// Once this many drives are running, all further ones share one I/O thread.
 const MAX_DRIVES: usize = 64;

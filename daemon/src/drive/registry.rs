@@ -3,10 +3,8 @@
 use std::{collections::HashMap, io, sync::Arc};
 
 use super::mailbox::{Command, Mailbox};
-use crate::{
-    engine::Engine,
-    resource::{Backing, Buffer},
-};
+use crate::engine::Engine;
+use crate::resource::{Backing, Buffer};
 
 /// The largest buffer that io_uring can register. Larger ones are registered in pieces.
 const PIECE: u64 = 1 << 30;

@@ -14,12 +14,10 @@ use gpuferry_proto::{
     ring::{Page, READ_BYTES, SLOTS, SPIN},
 };
 
-use crate::{
-    engine::Selection,
-    policy::{Extent, LARGEST_OFFSET, Notes, Owner},
-    resource::{Buffer, File},
-    transfer::{DataPath, Request, Ticket, Transfer, cancelled},
-};
+use crate::engine::Selection;
+use crate::policy::{Extent, LARGEST_OFFSET, Notes, Owner};
+use crate::resource::{Buffer, File};
+use crate::transfer::{DataPath, Request, Ticket, Transfer, cancelled};
 
 /// Completions go to the session once there are this many, the oldest is this old, or the ring is idle.
 const BATCH: usize = 1024;

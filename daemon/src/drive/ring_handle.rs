@@ -2,16 +2,12 @@
 
 use std::sync::{Arc, atomic::Ordering};
 
-use super::{
-    Drive,
-    mailbox::Command,
-    ring::{Binding, SharedRing},
-};
-use crate::{
-    policy::Owner,
-    resource::{Buffer, File},
-    transfer::{Ticket, Tracker},
-};
+use super::Drive;
+use super::mailbox::Command;
+use super::ring::{Binding, SharedRing};
+use crate::policy::Owner;
+use crate::resource::{Buffer, File};
+use crate::transfer::{Ticket, Tracker};
 
 /// This handle keeps the ring's drive running, so it must be held until the ring's ticket has completed.
 pub struct RingHandle {

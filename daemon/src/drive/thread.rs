@@ -13,18 +13,14 @@ use std::{
 
 use gpuferry_os::host_time;
 
-use super::{
-    executor::{Admitted, Executor, Origin},
-    mailbox::Command,
-    peers::Peers,
-    pipeline::{Counters, Pipeline, PoolKey},
-    ring::{Ring, State},
-};
-use crate::{
-    engine::{ChunkResult, NO_WAIT},
-    policy::Scheduler,
-    transfer::{Failure, Outcome, Transfer},
-};
+use super::executor::{Admitted, Executor, Origin};
+use super::mailbox::Command;
+use super::peers::Peers;
+use super::pipeline::{Counters, Pipeline, PoolKey};
+use super::ring::{Ring, State};
+use crate::engine::{ChunkResult, NO_WAIT};
+use crate::policy::Scheduler;
+use crate::transfer::{Failure, Outcome, Transfer};
 
 /// The host pool is freed after this long without work.
 const POOL_IDLE: Duration = Duration::from_secs(5);

@@ -4,10 +4,8 @@ use gpuferry_gpu::{Pinned, cufile};
 use gpuferry_os::mapping::Mapping;
 use gpuferry_proto::Error;
 
-use crate::{
-    base::{Deferred, Result, gpu_error},
-    resource::Gpu,
-};
+use crate::base::{Deferred, Result, gpu_error};
+use crate::resource::Gpu;
 
 pub const ARENA: u64 = 8 << 20;
 

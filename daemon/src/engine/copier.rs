@@ -12,11 +12,9 @@ use gpuferry_proto::Error;
 use parking_lot::Mutex;
 
 use super::results::{ChunkResult, ResultQueue};
-use crate::{
-    base::{Result, gpu_error},
-    policy::MAX_IN_FLIGHT,
-    resource::{Gpu, OpenGpu},
-};
+use crate::base::{Result, gpu_error};
+use crate::policy::MAX_IN_FLIGHT;
+use crate::resource::{Gpu, OpenGpu};
 
 /// Waiting orders go to the driver as one batch, which is closed once it has this many bytes.
 const BATCH_BYTES: u64 = 4 << 20;

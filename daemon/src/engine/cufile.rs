@@ -4,15 +4,11 @@ use std::sync::Arc;
 
 use gpuferry_gpu::cufile;
 
-use super::{
-    arena::{Arena, Memory},
-    results::{ChunkResult, ResultQueue},
-};
-use crate::{
-    base::{Result, gpu_error},
-    policy::Chunk,
-    resource::Caller,
-};
+use super::arena::{Arena, Memory};
+use super::results::{ChunkResult, ResultQueue};
+use crate::base::{Result, gpu_error};
+use crate::policy::Chunk;
+use crate::resource::Caller;
 
 pub struct CufileCall {
     pub file: Arc<cufile::File>,

@@ -5,10 +5,8 @@ use std::{io, sync::Arc};
 use crossbeam_channel::{Receiver, Sender};
 use gpuferry_proto::Error;
 
-use crate::{
-    base::{Result, Wakeup},
-    policy::MAX_IN_FLIGHT,
-};
+use crate::base::{Result, Wakeup};
+use crate::policy::MAX_IN_FLIGHT;
 
 /// The end of one operation on a chunk: a read, a write, or a set of GPU copies.
 pub struct ChunkResult {

@@ -2,10 +2,8 @@
 
 use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
-use super::{
-    file_io::{Engine, Io, NO_WAIT},
-    results::{ChunkResult, ResultQueue},
-};
+use super::file_io::{Engine, Io, NO_WAIT};
+use super::results::{ChunkResult, ResultQueue};
 use crate::{base::CallPool, policy::MAX_IN_FLIGHT, resource::Caller};
 
 pub struct Threads {

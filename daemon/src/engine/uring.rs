@@ -17,15 +17,11 @@ use io_uring::{
     types::{Fd, SubmitArgs, Timespec},
 };
 
-use super::{
-    file_io::{Engine, Io, NO_WAIT},
-    results::ChunkResult,
-};
-use crate::{
-    base::{Result, Wakeup},
-    policy::MAX_CHUNKS,
-    resource::Caller,
-};
+use super::file_io::{Engine, Io, NO_WAIT};
+use super::results::ChunkResult;
+use crate::base::{Result, Wakeup};
+use crate::policy::MAX_CHUNKS;
+use crate::resource::Caller;
 
 /// Room for every chunk in flight and the read of the eventfd.
 const ENTRIES: u32 = 4 * MAX_CHUNKS;

@@ -14,10 +14,8 @@ use gpuferry_os::{mapping::Mapping, text::printable};
 use gpuferry_proto::{Error, GpuChunks, register_buffer::Memory};
 use rustix::fs::SealFlags;
 
-use super::{
-    gpus::{Gpu, Gpus},
-    release::OnRelease,
-};
+use super::gpus::{Gpu, Gpus};
+use super::release::OnRelease;
 use crate::base::{Deferred, Result, Workers, invalid};
 
 /// A value that is kept only for what dropping it does.

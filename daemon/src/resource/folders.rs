@@ -10,10 +10,8 @@ use gpuferry_os::text::printable;
 use gpuferry_proto::{self as proto, Error};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
 
-use crate::{
-    base::{Device, FolderConfig, Result, gpu_error},
-    policy::RateLimit,
-};
+use crate::base::{Device, FolderConfig, Result, gpu_error};
+use crate::policy::RateLimit;
 
 pub struct Folder {
     pub root: OwnedFd,

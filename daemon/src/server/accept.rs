@@ -20,10 +20,8 @@ use tokio::{
 };
 use tonic::{Status, transport::server::Connected};
 
-use crate::{
-    resource::{Caller, Charge, Ledger, Resource, identity},
-    session::SessionContext,
-};
+use crate::resource::{Caller, Charge, Ledger, Resource, identity};
+use crate::session::SessionContext;
 
 /// A refused connection stays open this long, so that its first request can be answered with the reason.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);

@@ -10,10 +10,8 @@ use hyper_util::rt::TokioIo;
 use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 use tokio::{net::TcpListener, sync::Semaphore};
 
-use crate::{
-    base::StartError,
-    session::{Query, SessionContext},
-};
+use crate::base::StartError;
+use crate::session::{Query, SessionContext};
 
 const MAX_CONNECTIONS: usize = 16;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);

@@ -19,10 +19,8 @@ use gpuferry_os::{
 };
 use rustix::fs::Mode;
 
-use crate::{
-    base::{Config, StartError},
-    resource::identity,
-};
+use crate::base::{Config, StartError};
+use crate::resource::identity;
 
 const CANNOT_IDENTIFY: &str =
     "this kernel cannot say who is calling (it has no SO_PEERGROUPS, as under gVisor)";

@@ -15,12 +15,10 @@ use tokio::{
 };
 
 use super::systemd;
-use crate::{
-    base::{Config, StartError},
-    dispatch::Folders,
-    resource::{Folder, files},
-    session::SessionContext,
-};
+use crate::base::{Config, StartError};
+use crate::dispatch::Folders;
+use crate::resource::{Folder, files};
+use crate::session::SessionContext;
 
 const MOUNTS: &str = "/proc/self/mountinfo";
 

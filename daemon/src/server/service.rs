@@ -8,15 +8,11 @@ use tokio_stream::{Stream, StreamExt, wrappers::ReceiverStream};
 use tokio_util::task::TaskTracker;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{
-    accept::{Admission, charge},
-    describe,
-};
-use crate::{
-    base::DriveProfile,
-    resource::{Caller, Resource},
-    session::{self, Query, SessionContext},
-};
+use super::accept::{Admission, charge};
+use super::describe;
+use crate::base::DriveProfile;
+use crate::resource::{Caller, Resource};
+use crate::session::{self, Query, SessionContext};
 
 fn authorise<T>(request: &Request<T>) -> Admission {
     let anonymous = || Err(Status::unauthenticated("the connection has no peer credentials"));

@@ -25,22 +25,16 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{
-    accept, http,
-    listen::{self, Access, Sockets},
-    numa, reload,
-    service::Service,
-    stalls::log_stalls,
-    systemd,
-};
-use crate::{
-    base::{Config, Events, FATAL_GPU_ERROR, Metrics, StartError, workers},
-    dispatch::{Dispatcher, Folders},
-    drive::{Drives, Membership},
-    engine::Copiers,
-    resource::{Gpus, Ledger, identity},
-    session::{SessionContext, SideSockets},
-};
+use super::listen::{self, Access, Sockets};
+use super::service::Service;
+use super::stalls::log_stalls;
+use super::{accept, http, numa, reload, systemd};
+use crate::base::{Config, Events, FATAL_GPU_ERROR, Metrics, StartError, workers};
+use crate::dispatch::{Dispatcher, Folders};
+use crate::drive::{Drives, Membership};
+use crate::engine::Copiers;
+use crate::resource::{Gpus, Ledger, identity};
+use crate::session::{SessionContext, SideSockets};
 
 /// Once work in flight has been cancelled, each step of cleaning up gets this long: a drive may be stuck.
 const CLEANUP_DEADLINE: Duration = Duration::from_secs(5);

@@ -4,16 +4,12 @@ use gpuferry_gpu::Uuid;
 use gpuferry_os::text::printable;
 use gpuferry_proto::{self as proto, Copier, Direction, Error, Opening};
 
-use super::{
-    state::State,
-    tables::{Device, Operation, Tables},
-};
-use crate::{
-    base::{Result, invalid},
-    policy::{Extent, LARGEST_OFFSET, route},
-    resource::{Buffer, parse_uuid},
-    transfer::Request,
-};
+use super::state::State;
+use super::tables::{Device, Operation, Tables};
+use crate::base::{Result, invalid};
+use crate::policy::{Extent, LARGEST_OFFSET, route};
+use crate::resource::{Buffer, parse_uuid};
+use crate::transfer::Request;
 
 /// Reads an enum field. A value from a newer client must not be mistaken for the default.
 pub fn known<T: TryFrom<i32>>(value: i32, what: &str) -> Result<T> {

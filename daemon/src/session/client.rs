@@ -5,11 +5,9 @@ use std::sync::Arc;
 use gpuferry_proto::{Completion, Labels, Priority, WatchResponse};
 
 use super::{context::SessionContext, tables::Operation};
-use crate::{
-    base::Result,
-    policy::Owner,
-    resource::{Caller, Charge, Resource},
-};
+use crate::base::Result;
+use crate::policy::Owner;
+use crate::resource::{Caller, Charge, Resource};
 
 pub struct Client {
     pub context: Arc<SessionContext>,

@@ -9,20 +9,16 @@ use gpuferry_proto::{
 use tokio::sync::Semaphore;
 use tonic::Status;
 
-use super::{
-    check::{self, known},
-    messages::{Message, Sender},
-    side::Side,
-    state::State,
-    tables::{BufferState, Device, Handle, Kind, Operation},
-};
-use crate::{
-    base::{Deferred, Result, invalid},
-    dispatch::{FileOnDrive, Location, Opens},
-    drive::{RingHandle, SharedRing},
-    resource::{Buffer, Label, Purpose, Resource, Source},
-    transfer::Ticket,
-};
+use super::check::{self, known};
+use super::messages::{Message, Sender};
+use super::side::Side;
+use super::state::State;
+use super::tables::{BufferState, Device, Handle, Kind, Operation};
+use crate::base::{Deferred, Result, invalid};
+use crate::dispatch::{FileOnDrive, Location, Opens};
+use crate::drive::{RingHandle, SharedRing};
+use crate::resource::{Buffer, Label, Purpose, Resource, Source};
+use crate::transfer::Ticket;
 
 /// The I/O thread polls every ring on each pass, so their number is capped.
 const MAX_RINGS: usize = 64;

@@ -6,11 +6,9 @@ use gpuferry_proto::{self as proto, Error};
 use tokio_util::sync::CancellationToken;
 
 use super::{registry::SessionRegistry, side::SideSockets};
-use crate::{
-    base::{Events, Result},
-    dispatch::Dispatcher,
-    resource::{Gpus, Ledger},
-};
+use crate::base::{Events, Result};
+use crate::dispatch::Dispatcher;
+use crate::resource::{Gpus, Ledger};
 
 pub struct SessionContext {
     /// What clients are told about the daemon, except for its folders, which a reload can change.

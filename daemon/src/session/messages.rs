@@ -6,11 +6,9 @@ use gpuferry_proto::Unfinished;
 use tokio::sync::{mpsc, oneshot};
 
 use super::tables::Handle;
-use crate::{
-    base::{Backlog, Result},
-    resource::Buffer,
-    transfer::{Listener, Update},
-};
+use crate::base::{Backlog, Result};
+use crate::resource::Buffer;
+use crate::transfer::{Listener, Update};
 
 /// The result of work that ran elsewhere, with its command's id, or a request from the server.
 pub enum Message {

@@ -14,19 +14,15 @@ use gpuferry_proto::{AttachRequest, AttachResponse, Labels, Welcome, event};
 use tokio::sync::mpsc;
 use tonic::Status;
 
-use super::{
-    client::Client,
-    commands,
-    context::SessionContext,
-    messages::{Message, Sender},
-    side::Side,
-    state::State,
-    tables::{BufferState, Operation},
-};
-use crate::{
-    drive::RingHandle,
-    resource::{Caller, gpus},
-};
+use super::client::Client;
+use super::commands;
+use super::context::SessionContext;
+use super::messages::{Message, Sender};
+use super::side::Side;
+use super::state::State;
+use super::tables::{BufferState, Operation};
+use crate::drive::RingHandle;
+use crate::resource::{Caller, gpus};
 
 /// The session stops reading requests while it has this many unsent events and unanswered commands.
 const MAX_BACKLOG: usize = 1 << 15;

@@ -16,10 +16,8 @@ use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
-use crate::{
-    base::{Deferred, Result, Workers, invalid},
-    resource::peer_of,
-};
+use crate::base::{Deferred, Result, Workers, invalid};
+use crate::resource::peer_of;
 
 /// How many descriptors may be read ahead of their commands, with a packet counting as at least three.
 /// Further packets stay in the socket, which blocks the sender.

@@ -4,14 +4,12 @@ use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use gpuferry_proto::{Completion, Direction, FileState, Stage, Unfinished, event};
 
-use super::{
-    client::Client,
-    context::stopping,
-    credits::Credits,
-    messages::{Message, Query, Report},
-    outbox::Outbox,
-    tables::{BufferState, Kind, Operation, Tables},
-};
+use super::client::Client;
+use super::context::stopping;
+use super::credits::Credits;
+use super::messages::{Message, Query, Report};
+use super::outbox::Outbox;
+use super::tables::{BufferState, Kind, Operation, Tables};
 use crate::{base::Result, drive::RingHandle, resource::Gpu, transfer::Update};
 
 /// A client with more unread events than this is sent only the progress that frees a buffer.

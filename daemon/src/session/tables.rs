@@ -8,13 +8,11 @@ use std::{
 use gpuferry_proto::{self as proto, Direction, Error, Priority, WriteMode};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::{
-    base::Result,
-    dispatch::FileOnDrive,
-    drive::RingHandle,
-    resource::{Buffer, Charge, Label},
-    transfer::Tracker,
-};
+use crate::base::Result;
+use crate::dispatch::FileOnDrive;
+use crate::drive::RingHandle;
+use crate::resource::{Buffer, Charge, Label};
+use crate::transfer::Tracker;
 
 #[derive(Default)]
 pub struct Tables {

@@ -27,12 +27,10 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Status;
 
 use super::{Query, SessionContext, SideSockets};
-use crate::{
-    base::{Config, Events},
-    dispatch::{Dispatcher, Folders},
-    drive::Drives,
-    resource::{Caller, Gpus, Ledger},
-};
+use crate::base::{Config, Events};
+use crate::dispatch::{Dispatcher, Folders};
+use crate::drive::Drives;
+use crate::resource::{Caller, Gpus, Ledger};
 
 const CREDITS: u32 = 64;
 const BUFFER_BYTES: u64 = 64 << 10;

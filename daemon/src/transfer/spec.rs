@@ -5,16 +5,12 @@ use std::sync::Arc;
 use gpuferry_gpu::cufile;
 use gpuferry_proto::{self as proto, Completion, Error, Route, Stage, Tuning, WriteMode};
 
-use super::{
-    outcome::{Outcome, cancelled},
-    ticket::Ticket,
-};
-use crate::{
-    base::Result,
-    engine::{Copier, Selection},
-    policy::{Alignment, Extent, Notes, Owner, Rules, SLOT, Window, put_file_end_last},
-    resource::{Buffer, File, Gpu},
-};
+use super::outcome::{Outcome, cancelled};
+use super::ticket::Ticket;
+use crate::base::Result;
+use crate::engine::{Copier, Selection};
+use crate::policy::{Alignment, Extent, Notes, Owner, Rules, SLOT, Window, put_file_end_last};
+use crate::resource::{Buffer, File, Gpu};
 
 /// A transfer whose ranges have been checked against its buffers.
 pub struct Request {

@@ -8,10 +8,8 @@ use std::{
 
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::{
-    reads::{Phase, Read, Ring},
-    table::{IDLE_TIMEOUT, Table},
-};
+use super::reads::{Phase, Read, Ring};
+use super::table::{IDLE_TIMEOUT, Table};
 use crate::daemons::Target;
 use crate::model::{Buffer, Error, OpenFile, Result};
 use crate::proto::{self, Priority};

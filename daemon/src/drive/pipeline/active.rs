@@ -5,10 +5,8 @@ use std::time::{Duration, Instant};
 use gpuferry_proto::{Error, Progress, Stage};
 
 use super::{backend::Report, pool::PoolKey};
-use crate::{
-    policy::{Chunk, Extent, Owner, Parts, Rules},
-    transfer::{Failure, Outcome},
-};
+use crate::policy::{Chunk, Extent, Owner, Parts, Rules};
+use crate::transfer::{Failure, Outcome};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 

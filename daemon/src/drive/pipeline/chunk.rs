@@ -1,10 +1,8 @@
 //! A chunk in flight, and its stages.
 
 use super::pool::Slot;
-use crate::{
-    policy::{Chunk, Extent},
-    transfer::Failure,
-};
+use crate::policy::{Chunk, Extent};
+use crate::transfer::Failure;
 
 /// The operation that a chunk is waiting for. A chunk without a slot has only `FileIo`. Different chunks
 /// are in different stages at the same time, which is how file I/O overlaps with copies.

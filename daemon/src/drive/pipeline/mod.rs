@@ -28,11 +28,9 @@ use pool::Pool;
 pub use pool::{PoolKey, Slot};
 use slab::Slab;
 
-use crate::{
-    base::Result,
-    policy::{Next, Scheduler},
-    transfer::{Failure, cancelled},
-};
+use crate::base::Result;
+use crate::policy::{Next, Scheduler};
+use crate::transfer::{Failure, cancelled};
 
 /// `issue_chunks` returns after this many transfers have found their pool full, so that its cost does not
 /// grow with the number of waiting transfers.

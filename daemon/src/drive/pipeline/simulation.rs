@@ -16,11 +16,11 @@ use gpuferry_proto::{Error, Priority, Progress};
 use rand::{prelude::*, rngs::StdRng};
 
 use super::{Backend, InFlightChunk, Pipeline, Plan, PoolKey, Report};
-use crate::{
-    engine::ARENA,
-    policy::{Alignment, Chunk, Extent, Owner, Parts, Rules, SLOT, Scheduler, Window, put_file_end_last},
-    transfer::{Failure, Outcome, Tracker},
+use crate::engine::ARENA;
+use crate::policy::{
+    Alignment, Chunk, Extent, Owner, Parts, Rules, SLOT, Scheduler, Window, put_file_end_last,
 };
+use crate::transfer::{Failure, Outcome, Tracker};
 
 const SEEDS: u64 = 400;
 const PAGE: u64 = 4096;

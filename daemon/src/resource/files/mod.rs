@@ -24,10 +24,8 @@ use parking_lot::Mutex;
 pub use sweep::sweep_tree;
 
 use super::identity::Caller;
-use crate::{
-    base::{Deferred, Result, gpu_error},
-    policy::{Alignment, RateLimit},
-};
+use crate::base::{Deferred, Result, gpu_error};
+use crate::policy::{Alignment, RateLimit};
 
 /// A file as its client named it.
 #[derive(Debug, Default, PartialEq, Eq, Hash)]

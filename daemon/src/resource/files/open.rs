@@ -14,11 +14,9 @@ use rustix::{
 };
 
 use super::{Durability, Label, OpenFile, atomic::Replacement, beneath};
-use crate::{
-    base::{Deferred, Result},
-    policy::Alignment,
-    resource::{folders::Folder, identity::Caller},
-};
+use crate::base::{Deferred, Result};
+use crate::policy::Alignment;
+use crate::resource::{folders::Folder, identity::Caller};
 
 /// Where a file comes from.
 pub enum Source {
