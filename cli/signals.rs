@@ -3,16 +3,9 @@
 use tokio::signal::unix::{SignalKind, signal};
 
 /// The error of a command that was stopped by this signal.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted by signal {0}")]
 pub struct Interrupted(pub i32);
-
-impl std::fmt::Display for Interrupted {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "interrupted by signal {}", self.0)
-    }
-}
-
-impl std::error::Error for Interrupted {}
 
 /// SIGINT, SIGTERM, and SIGHUP unless it is ignored, as it is under `nohup`.
 pub fn stop_signals() -> Vec<i32> {

@@ -5,7 +5,7 @@ use std::{ffi::OsString, fmt, time::Duration};
 use clap::error::{ContextKind, ErrorKind};
 use gpuferry_os::{size, text::printable};
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, thiserror::Error)]
 pub struct Problems(pub Vec<String>);
 
 /// Accepts a flag with dashes as well as underscores. A value that starts with a dash is passed on to the
@@ -110,5 +110,3 @@ impl fmt::Display for Problems {
         }
     }
 }
-
-impl std::error::Error for Problems {}

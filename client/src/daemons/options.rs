@@ -60,12 +60,11 @@ impl Options {
 fn reconnect_from_environment() -> Duration {
     const DEFAULT: Duration = Duration::from_secs(30);
     let Ok(text) = env::var("GPUFERRY_RECONNECT_SECONDS") else { return DEFAULT };
-    text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or_else(
-        || {
-            tracing::warn!("GPUFERRY_RECONNECT_SECONDS is not a number of seconds; using {DEFAULT:?}");
-            DEFAULT
-        },
-    )
+    let time = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    time.unwrap_or_else(|| {
+        tracing::warn!("GPUFERRY_RECONNECT_SECONDS is not a number of seconds; using {DEFAULT:?}");
+        DEFAULT
+    })
 }
 
 fn copier_from_environment() -> Copier {

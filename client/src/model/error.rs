@@ -9,7 +9,8 @@ use crate::proto;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure, with a Linux error number and a message that gives the cause and the remedy.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{message}")]
 pub struct Error {
     errno: i32,
     message: String,
@@ -92,14 +93,6 @@ impl Error {
         self.completion().map_or(0, |completion| completion.bytes)
     }
 }
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Error {}
 
 impl From<proto::Error> for Error {
     fn from(error: proto::Error) -> Self {

@@ -113,10 +113,6 @@ pub(crate) async fn close(target: &Target, file: &OpenFile, commit: bool) -> Res
         // This fails only if the daemon is gone, and then the file is closed too.
         let _ = close(lease.into_id(), false).await;
     }
-    write_error.map_or(Ok(()), |error| {
-        Err(Error::new(
-            error.errno(),
-            format!("{} is not committed, since a write failed: {error}", file.name),
-        ))
-    })
+    let Some(error) = write_error else { return Ok(()) };
+    Err(Error::new(error.errno(), format!("{} is not committed, since a write failed: {error}", file.name)))
 }

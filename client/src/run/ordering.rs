@@ -38,12 +38,11 @@ pub(crate) struct Gpus {
 impl Gpus {
     pub fn queue(&self, context: &Context) -> Arc<GpuQueue> {
         let mut queues = self.queues.lock();
-        let index =
-            queues.iter().position(|queue| queue.context.gpu() == context.gpu()).unwrap_or_else(|| {
-                queues.push(Arc::new(GpuQueue::new(context.clone())));
-                queues.len() - 1
-            });
-        queues[index].clone()
+        let known = queues.iter().find(|queue| queue.context.gpu() == context.gpu()).cloned();
+        known.unwrap_or_else(|| {
+            queues.push(Arc::new(GpuQueue::new(context.clone())));
+            queues[queues.len() - 1].clone()
+        })
     }
 }
 

@@ -30,15 +30,8 @@ struct Shared<T> {
 impl<T: Send + 'static> CallPool<T> {
     pub fn new(name: &'static str, max_threads: usize, capacity: usize, work: fn(T)) -> Self {
         let (sender, jobs) = crossbeam_channel::bounded(capacity);
-        Self(Arc::new(Shared {
-            sender,
-            jobs,
-            work,
-            name,
-            max_threads,
-            threads: 0.into(),
-            unfinished: 0.into(),
-        }))
+        let (threads, unfinished) = Default::default();
+        Self(Arc::new(Shared { sender, jobs, work, name, max_threads, threads, unfinished }))
     }
 
     /// Blocks while the queue is full.

@@ -76,7 +76,7 @@ fn try_gds(request: Request, copier: Copier, mut notes: Notes, opened: FileOnDri
         // A trial moves bytes, which a cancelled transfer and a strict write must not do before they fail. A
         // route that was asked for by name runs without a trial.
         let (asked, write) = (request.route, request.write.is_some());
-        let must_not_move = ticket.is_cancelled() || (request.strict && write);
+        let must_not_move = ticket.tracker.is_cancelled() || (request.strict && write);
         let trial = (asked == Route::Auto && !must_not_move).then_some(&request.extents[..]);
         let registered = gds_trial::register(asked, &copier.gpu, &opened, write, trial);
         match route::confirm_gds(asked, registered, &opened.file.label, &mut notes) {

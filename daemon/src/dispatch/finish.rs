@@ -10,10 +10,10 @@ use crate::transfer::{Failure, Outcome, Transfer};
 
 /// Called on the I/O thread when no chunk is in flight. Whatever can block goes to one of the drive's pools.
 pub fn finish(drive: &Drive, mut transfer: Box<Transfer>, outcome: Outcome) {
-    transfer.buffers.clear();
+    transfer.request.buffers.clear();
     transfer.ticket.tracker.enter(Stage::Sync);
     let blocks = matches!(outcome.failure, Some(Failure::EndOfFile))
-        || (transfer.rules.write && !transfer.on_handle)
+        || (transfer.rules.write && !transfer.request.on_handle)
         || needs_writeback(&transfer, &outcome);
     match transfer.ends_with_sync().then_some(&drive.syncs).or(blocks.then_some(&drive.opens)) {
         Some(workers) => workers.spawn(move || complete(transfer, outcome, File::drop_here)),
@@ -27,7 +27,7 @@ fn needs_writeback(transfer: &Transfer, outcome: &Outcome) -> bool {
 }
 
 fn complete(transfer: Box<Transfer>, mut outcome: Outcome, close: fn(Arc<File>)) {
-    let error = match (outcome.failure.take(), transfer.write) {
+    let error = match (outcome.failure.take(), transfer.request.write) {
         (Some(failure), _) => {
             outcome.bytes = outcome.bytes.min(transfer.longest_prefix);
             Some(explain(&transfer, failure))

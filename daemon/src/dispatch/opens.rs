@@ -48,7 +48,7 @@ impl Opens {
             let (dispatcher, caller) = (dispatcher.clone(), caller.clone());
             let is_urgent = waiting.iter().any(|(request, _)| request.owner.priority == Priority::Urgent);
             workers.queue(is_urgent, move || {
-                let wanted = waiting.iter().any(|(_, ticket)| !ticket.is_cancelled());
+                let wanted = waiting.iter().any(|(_, ticket)| !ticket.tracker.is_cancelled());
                 let file =
                     if wanted { dispatcher.open(source, label, purpose, caller) } else { Err(cancelled()) };
                 // `repeat_n` moves `file` into the last transfer, so the file closes when the transfers end.

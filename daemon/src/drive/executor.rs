@@ -90,24 +90,28 @@ impl Executor {
     /// Registers a transfer's buffers and credentials, and checks that it may start. Returns its personality
     /// and its plan, into which its extents are moved.
     pub fn prepare(&mut self, transfer: &mut Transfer) -> Result<(Option<u16>, Plan)> {
-        for buffer in transfer.buffers.iter().filter(|buffer| buffer.gpu.is_none()) {
+        for buffer in transfer.request.buffers.iter().filter(|buffer| buffer.gpu.is_none()) {
             let failure = self.registry.register(buffer, &mut *self.engine, &self.mailbox);
             // When the client copies, these are its bounce buffers, for which no fallback is reported.
-            if let Some(why) = failure.filter(|_| !transfer.is_copied_by_client) {
+            if let Some(why) = failure.filter(|_| !transfer.request.is_copied_by_client) {
                 transfer.notes.fall_back("unregistered", why);
             }
         }
         transfer.may_start()?;
-        let (caller, stream) = (&transfer.file.caller, transfer.owner.connection);
+        let (caller, stream) = (&transfer.file.caller, transfer.request.owner.connection);
         if caller.differs_from_daemon() && !self.personalities.contains_key(&stream) {
             self.personalities.extend(self.engine.register_caller(caller)?.map(|id| (stream, id)));
         }
         let plan = Plan {
-            parts: Parts::new(&mut transfer.extents, transfer.tuning.parallelism, transfer.window),
-            len: transfer.extents.iter().map(|extent| extent.len).sum(),
-            extents: std::mem::take(&mut transfer.extents),
+            parts: Parts::new(
+                &mut transfer.request.extents,
+                transfer.request.tuning.parallelism,
+                transfer.window,
+            ),
+            len: transfer.request.extents.iter().map(|extent| extent.len).sum(),
+            extents: std::mem::take(&mut transfer.request.extents),
             rules: transfer.rules,
-            owner: transfer.owner,
+            owner: transfer.request.owner,
             pool: match &transfer.data_path {
                 DataPath::Host => PoolKey::Host,
                 DataPath::Staged(copier) => PoolKey::Pinned(copier.gpu.serial),
@@ -129,10 +133,8 @@ impl Executor {
             let (address, registered) = match &*arena {
                 Memory::Host { mapping, .. } => {
                     // SAFETY: `remove_pool` unregisters an arena before dropping it.
-                    (
-                        mapping.address(),
-                        unsafe { self.engine.register(mapping.address(), ARENA) }.ok().flatten(),
-                    )
+                    let registered = unsafe { self.engine.register(mapping.address(), ARENA) };
+                    (mapping.address(), registered.ok().flatten())
                 }
                 Memory::Device(arena) => (arena.address(), None),
             };
@@ -171,7 +173,7 @@ impl Backend for Executor {
             }
             (Some(slot), ..) => (slot.address, slot.registered),
             (None, Some(extent), _) => {
-                let buffer = &transfer.buffers[extent.buffer];
+                let buffer = &transfer.request.buffers[extent.buffer];
                 (extent.address, self.registry.covering(buffer, extent.address, chunk.len))
             }
             (None, None, _) => unreachable!("a chunk that is not in place has a slot"),
@@ -186,7 +188,7 @@ impl Backend for Executor {
             registered,
             personality: *personality,
             offload: !chunk.direct && chunk.len >= LARGE_CACHED_IO,
-            submit_now: transfer.tuning.single_submit(),
+            submit_now: transfer.request.tuning.single_submit(),
         };
         // SAFETY: the pipeline keeps the slot and the transfer, with its file and buffers, until the result.
         unsafe { self.engine.push(io, &transfer.file.caller) };

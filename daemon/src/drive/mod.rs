@@ -258,18 +258,8 @@ impl Drives {
 }
 
 fn is_network(file: BorrowedFd<'_>) -> bool {
-    // NFS, FUSE, Lustre, GPFS, BeeGFS, WekaFS, Ceph, CIFS, SMB2 and 9P.
-    const MAGIC: [u32; 10] = [
-        0x6969,
-        0x6573_5546,
-        0x0bd0_0bd0,
-        0x4750_4653,
-        0x1983_0326,
-        0x1803_1977,
-        0x00c3_6400,
-        0xff53_4d42,
-        0xfe53_4d42,
-        0x0102_1997,
-    ];
-    rustix::fs::fstatfs(file).is_ok_and(|mount| MAGIC.contains(&(mount.f_type as u32)))
+    let magic = rustix::fs::fstatfs(file).map_or(0, |mount| mount.f_type as u32);
+    // NFS, FUSE, Lustre, GPFS and BeeGFS, and then WekaFS, Ceph, CIFS, SMB2 and 9P.
+    matches!(magic, 0x6969 | 0x6573_5546 | 0x0bd0_0bd0 | 0x4750_4653 | 0x1983_0326)
+        || matches!(magic, 0x1803_1977 | 0x00c3_6400 | 0xff53_4d42 | 0xfe53_4d42 | 0x0102_1997)
 }

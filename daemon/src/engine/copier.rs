@@ -89,8 +89,7 @@ fn start_thread(context: &Context) -> Result<(Sender<CopyOrder>, JoinHandle<()>)
     let run = move || {
         // Entering the context once saves the four driver calls that each operation would make to enter it.
         let _entered = context.enter();
-        Queue { stream, spare_events, orders: VecDeque::new(), batches: VecDeque::new(), queued: 0 }
-            .run(&inbox)
+        Queue { stream, spare_events, orders: VecDeque::new(), batches: VecDeque::new() }.run(&inbox)
     };
     let thread = thread::Builder::new().name("ferry-copy".into()).spawn(run);
     Ok((orders, thread.map_err(|error| Error::os("cannot start a copy thread", error))?))
@@ -104,8 +103,6 @@ struct Queue {
     orders: VecDeque<CopyOrder>,
     /// For each batch on the stream, its number of orders and the event that marks its end.
     batches: VecDeque<(usize, Event)>,
-    /// How many orders, from the front of `orders`, are in those batches.
-    queued: usize,
 }
 
 impl Queue {
@@ -117,28 +114,26 @@ impl Queue {
                 self.orders.push_back(order);
             }
             self.orders.extend(inbox.try_iter());
-            match self.spare_events.pop_if(|_| self.queued < self.orders.len()) {
-                Some(event) => self.queue_batch(event),
+            let queued = self.batches.iter().map(|(count, _)| count).sum();
+            match self.spare_events.pop_if(|_| queued < self.orders.len()) {
+                Some(event) => self.queue_batch(queued, event),
                 None => self.finish_oldest_batch(),
             }
         }
     }
 
-    fn queue_batch(&mut self, event: Event) {
-        let (kind, mut bytes) = (self.orders[self.queued].kind, 0);
+    fn queue_batch(&mut self, first: usize, event: Event) {
+        let (kind, mut bytes) = (self.orders[first].kind, 0);
         let fits = |order: &&CopyOrder| {
             let has_room = bytes < BATCH_BYTES;
             bytes += order.bytes();
             has_room && order.kind == kind
         };
-        let batch = self.queued..self.queued + self.orders.range(self.queued..).take_while(fits).count();
+        let batch = first..first + self.orders.range(first..).take_while(fits).count();
         let copies = self.orders.range(batch.clone()).flat_map(|order| order.copies.iter().copied());
         // SAFETY: the caller of `submit` keeps the memory until the result, which is sent after the copies end.
         match unsafe { self.stream.copy(kind, copies) }.and_then(|()| self.stream.record(&event)) {
-            Ok(()) => {
-                self.queued = batch.end;
-                self.batches.push_back((batch.len(), event));
-            }
+            Ok(()) => self.batches.push_back((batch.len(), event)),
             Err(error) => self.answer(batch, event, Err(error)),
         }
     }
@@ -146,7 +141,6 @@ impl Queue {
     fn finish_oldest_batch(&mut self) {
         if let Some((count, event)) = self.batches.pop_front() {
             let result = event.synchronize();
-            self.queued -= count;
             self.answer(0..count, event, result);
         }
     }

@@ -23,12 +23,8 @@ impl ChunkResult {
     /// The result of a system call that returned a count or an errno.
     pub fn of_call(tag: usize, returned: Result<u64, i32>) -> Self {
         let error = |errno| Error::new(errno, io::Error::from_raw_os_error(errno).to_string());
-        Self {
-            tag,
-            bytes: returned.unwrap_or(0),
-            status: returned.map(drop).map_err(error),
-            copies: Vec::new(),
-        }
+        let status = returned.map(drop).map_err(error);
+        Self { tag, bytes: returned.unwrap_or(0), status, copies: Vec::new() }
     }
 }
 

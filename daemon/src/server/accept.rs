@@ -35,12 +35,8 @@ pub type Admission = Result<Arc<Caller>, Status>;
 pub struct Connection {
     stream: UnixStream,
     admission: Admission,
-    standing: Standing,
-}
-
-enum Standing {
-    Admitted { _charge: Charge },
-    Refused { until: Pin<Box<Sleep>>, _permit: OwnedSemaphorePermit },
+    /// The charge for an admitted connection, or the deadline and the permit of a refused one.
+    held: Result<Charge, (Pin<Box<Sleep>>, OwnedSemaphorePermit)>,
 }
 
 pub async fn accept(
@@ -62,14 +58,14 @@ pub async fn accept(
         } else {
             charge(ledger, &caller, Resource::Connections)
         };
-        let (admission, standing) = match admitted {
-            Ok(_charge) => (Ok(Arc::new(caller)), Standing::Admitted { _charge }),
+        let (admission, held) = match admitted {
+            Ok(charge) => (Ok(Arc::new(caller)), Ok(charge)),
             Err(status) => {
-                let Ok(_permit) = refusals.clone().try_acquire_owned() else { continue };
-                (Err(status), Standing::Refused { until: Box::pin(sleep(REFUSAL_TIME)), _permit })
+                let Ok(permit) = refusals.clone().try_acquire_owned() else { continue };
+                (Err(status), Err((Box::pin(sleep(REFUSAL_TIME)), permit)))
             }
         };
-        let _ = to.send(Ok(Connection { stream, admission, standing })).await;
+        let _ = to.send(Ok(Connection { stream, admission, held })).await;
     }
 }
 
@@ -115,8 +111,8 @@ impl Connected for Connection {
 impl Connection {
     /// The stream, unless a refused connection's time is up.
     fn stream(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut UnixStream>> {
-        if let Standing::Refused { until, .. } = &mut self.standing
-            && until.as_mut().poll(cx).is_ready()
+        if let Err((deadline, _)) = &mut self.held
+            && deadline.as_mut().poll(cx).is_ready()
         {
             return Err(io::ErrorKind::TimedOut.into());
         }

@@ -65,11 +65,8 @@ impl Reloader {
         let is_covered = |it: &&Arc<Folder>| it.mount_in_its_place().is_some_and(|id| !earlier.contains(&id));
         let dispatcher = &self.context.dispatcher;
         for name in dispatcher.folders().iter().filter(is_covered).map(|it| &it.description.name) {
-            match Folders::clone(&dispatcher.folders()).with(
-                name,
-                &self.config.folders[name],
-                &dispatcher.drives,
-            ) {
+            let config = &self.config.folders[name];
+            match Folders::clone(&dispatcher.folders()).with(name, config, &dispatcher.drives) {
                 Ok(folders) => self.install(folders),
                 Err(error) => tracing::error!("{error}"),
             }

@@ -25,7 +25,7 @@ pub fn request(
 ) -> Result<Request> {
     state.client.context.check_running()?;
     let write = known::<Direction>(transfer.direction, "direction")? == Direction::Write;
-    let priority = known(transfer.priority, "priority")?;
+    let priority: proto::Priority = known(transfer.priority, "priority")?;
     let tuning = transfer.tuning.unwrap_or_default();
     tuning.check().map_err(invalid)?;
     let max_segments = state.client.context.description.limits.unwrap_or_default().segments;
@@ -34,7 +34,10 @@ pub fn request(
         return Err(Error::new(libc::E2BIG, message));
     }
     let credits = proto::credit_cost(transfer.segments.len(), opening);
-    state.credits.check(priority, credits)?;
+    if credits > state.credits[priority as usize] {
+        let message = format!("this stream's {priority} credits are exhausted; wait for a completion");
+        return Err(Error::new(libc::EAGAIN, message));
+    }
 
     let mut request = Request {
         extents: Vec::with_capacity(transfer.segments.len()),
@@ -71,10 +74,8 @@ fn add_segments(tables: &Tables, segments: &[proto::Segment], request: &mut Requ
                 )));
             }
             if file.saturating_add(len) > LARGEST_OFFSET {
-                return Err(Error::new(
-                    libc::EFBIG,
-                    format!("file offset {file} is larger than any file can be"),
-                ));
+                let message = format!("file offset {file} is larger than any file can be");
+                return Err(Error::new(libc::EFBIG, message));
             }
             Extent { file, address: buffer.address + buffer_offset, len, buffer: request.buffers.len() }
                 .push_onto(&mut request.extents);
@@ -95,10 +96,8 @@ fn device(transfer: &proto::Transfer, request: &Request) -> Result<Device> {
     if !named.is_empty() && named != actual && !named.parse().is_ok_and(|it: Uuid| it.to_string() == actual) {
         let named = printable(named).to_string();
         let why = format!("its buffers are on {actual}; name that, or none");
-        return Err(Error::new(
-            libc::ENODEV,
-            format!("unknown device '{named:.64}' for this transfer: {why}"),
-        ));
+        let message = format!("unknown device '{named:.64}' for this transfer: {why}");
+        return Err(Error::new(libc::ENODEV, message));
     }
     route::check(request.route, request.gpu.is_some())?;
     match device {

@@ -8,7 +8,6 @@ mod check;
 mod client;
 mod commands;
 mod context;
-mod credits;
 mod messages;
 mod outbox;
 mod registry;

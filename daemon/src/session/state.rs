@@ -6,7 +6,6 @@ use gpuferry_proto::{Completion, Direction, FileState, Stage, Unfinished, event}
 
 use super::client::Client;
 use super::context::stopping;
-use super::credits::Credits;
 use super::messages::{Message, Query, Report};
 use super::outbox::Outbox;
 use super::tables::{BufferState, Kind, Operation, Tables};
@@ -18,7 +17,8 @@ const MAX_QUEUED_PROGRESS: usize = 1024;
 pub struct State {
     pub client: Client,
     pub tables: Tables,
-    pub credits: Credits,
+    /// The credits left for each priority. They bound the memory and descriptors that transfers hold here.
+    pub credits: [u32; 3],
     pub outbox: Outbox,
     /// The GPUs that this client has used, by serial number, kept open for its next buffer.
     pub gpus: HashMap<u64, Arc<Gpu>>,
@@ -26,12 +26,12 @@ pub struct State {
 
 impl State {
     pub fn new(client: Client) -> Self {
-        let credits = Credits([client.context.description.limits.unwrap_or_default().credits; 3]);
+        let credits = [client.context.description.limits.unwrap_or_default().credits; 3];
         Self { client, credits, tables: Tables::default(), outbox: Outbox::default(), gpus: HashMap::new() }
     }
 
     pub fn begin(&mut self, id: u64, operation: Operation) {
-        self.credits.take(operation.priority, operation.credits);
+        self.credits[operation.priority as usize] -= operation.credits;
         self.client.context.events.work_began(matches!(operation.kind, Kind::Transfer));
         self.tables.insert(id, operation);
     }
@@ -39,7 +39,7 @@ impl State {
     /// Undoes `begin`. Dropping the result returns the operation's charges and its share of a handle.
     fn end(&mut self, id: u64) -> Option<Operation> {
         let operation = self.tables.remove(id)?;
-        self.credits.give_back(operation.priority, operation.credits);
+        self.credits[operation.priority as usize] += operation.credits;
         self.client.context.events.work_ended(matches!(operation.kind, Kind::Transfer));
         Some(operation)
     }

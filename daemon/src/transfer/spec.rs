@@ -56,22 +56,15 @@ impl DataPath {
 
 /// A transfer with its file and route. It keeps both, and the client's memory, alive.
 pub struct Transfer {
-    pub extents: Vec<Extent>,
-    pub buffers: Vec<Arc<Buffer>>,
+    pub request: Request,
     pub grows_file: bool,
     pub rules: Rules,
-    pub tuning: Tuning,
     pub window: Window,
     pub data_path: DataPath,
     pub notes: Notes,
     pub file: Arc<File>,
     pub ticket: Ticket,
-    pub owner: Owner,
-    pub is_copied_by_client: bool,
-    pub write: Option<WriteMode>,
-    pub on_handle: bool,
     engine: proto::Engine,
-    strict: bool,
     /// The highest file offset that it reaches.
     pub end: u64,
     /// A failure reports at most this many bytes as done, since the extents after them were reordered.
@@ -124,37 +117,32 @@ impl Transfer {
         let grows_file = rules.write && !file.unpublished && end > file.known_size();
         let longest_prefix =
             if grows_file { put_file_end_last(&mut request.extents, granule) } else { u64::MAX };
+        let engine = if is_gds { proto::Engine::Cufile } else { engine.engine };
+        request.owner.limit = file.limit;
         Box::new(Self {
-            engine: if is_gds { proto::Engine::Cufile } else { engine.engine },
+            request,
             grows_file,
-            longest_prefix,
-            extents: request.extents,
-            buffers: request.buffers,
-            write: request.write,
-            on_handle: request.on_handle,
-            strict: request.strict,
-            is_copied_by_client: request.is_copied_by_client,
-            owner: Owner { limit: file.limit, ..request.owner },
-            end,
             rules,
-            tuning: request.tuning,
             window,
             data_path,
             notes,
             file,
             ticket,
+            engine,
+            end,
+            longest_prefix,
         })
     }
 
     pub fn ends_with_sync(&self) -> bool {
-        matches!(self.write, Some(WriteMode::Sync | WriteMode::Atomic))
+        matches!(self.request.write, Some(WriteMode::Sync | WriteMode::Atomic))
     }
 
     /// The last check before any byte moves, when every fallback is known.
     pub fn may_start(&self) -> Result<()> {
         match self.notes.fallbacks.first() {
-            _ if self.ticket.is_cancelled() => Err(cancelled()),
-            Some(fallback) if self.strict => Err(Error::new(
+            _ if self.ticket.tracker.is_cancelled() => Err(cancelled()),
+            Some(fallback) if self.request.strict => Err(Error::new(
                 libc::EOPNOTSUPP,
                 format!("strict mode forbids this fallback: {}", fallback.message),
             )),
@@ -178,9 +166,9 @@ impl Transfer {
         if outcome.cached > 0 && self.rules.direct.is_some() {
             self.notes.reasons.push("partial pages went through the page cache".into());
         }
-        let Self { data_path, notes, file, ticket, is_copied_by_client, engine, .. } = *self;
+        let Self { data_path, notes, file, ticket, request, engine, .. } = *self;
         let copied_by = match data_path {
-            DataPath::Host if is_copied_by_client => proto::Copier::Client,
+            DataPath::Host if request.is_copied_by_client => proto::Copier::Client,
             DataPath::Host => proto::Copier::Auto,
             DataPath::Staged(_) | DataPath::Gds(..) => proto::Copier::Daemon,
         };
@@ -196,7 +184,7 @@ impl Transfer {
             copied_by: copied_by.into(),
         };
         // Before the client sees the completion, a written file must be closed and a failed temporary removed.
-        drop(data_path);
+        drop((request, data_path));
         close(file);
         completion.timing = Some(ticket.timing(outcome));
         (ticket, completion)

@@ -44,10 +44,6 @@ impl Ticket {
         self.listener.update(self.id, Update::RingReads(completions));
     }
 
-    pub fn is_cancelled(&self) -> bool {
-        self.tracker.is_cancelled()
-    }
-
     pub fn progress(&self, progress: Progress) {
         self.listener.update(self.id, Update::Progress(progress));
     }

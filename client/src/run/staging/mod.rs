@@ -124,14 +124,12 @@ type Spans = Vec<(Instant, Instant)>;
 fn covered(spans: &mut Spans) -> Duration {
     spans.sort();
     let mut end = None;
-    spans
-        .iter()
-        .map(|&(from, to)| {
-            let from = end.map_or(from, |end| from.max(end));
-            end = Some(to.max(from));
-            to.saturating_duration_since(from)
-        })
-        .sum()
+    let not_yet_counted = |&(from, to): &(Instant, Instant)| {
+        let from = end.map_or(from, |end| from.max(end));
+        end = Some(to.max(from));
+        to.saturating_duration_since(from)
+    };
+    spans.iter().map(not_yet_counted).sum()
 }
 
 struct Pipeline<'a> {
