@@ -59,8 +59,11 @@ impl IoThread {
         queue_time: Duration,
         peers: Option<Peers>,
     ) {
-        let (now, epoch) = (host_time(), Instant::now() - host_time());
-        let mut pipeline = Pipeline::new(executor, Scheduler::new(queue_time), counters, epoch);
+        // Preemption between the two clock reads makes a sample too early, so the latest is the most exact.
+        let epoch = || Instant::now() - host_time();
+        let mut pipeline =
+            Pipeline::new(executor, Scheduler::new(queue_time), counters, epoch().max(epoch()));
+        let now = host_time();
         pipeline.now = now;
         let (has_new_work, has_cancels, is_stopping) = Default::default();
         let mut thread =
