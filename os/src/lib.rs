@@ -16,6 +16,13 @@ pub fn cpu_time() -> std::time::Duration {
     time.try_into().unwrap_or_default()
 }
 
+/// Returns the heap's free pages to the kernel. By itself, glibc returns only those at the end of a heap.
+pub fn trim_heap() {
+    // SAFETY: the call touches only memory that the allocator owns, and takes the allocator's locks.
+    #[cfg(target_env = "gnu")]
+    let _ = unsafe { libc::malloc_trim(0) };
+}
+
 /// The monotonic clock, which reads the same in every process of the host.
 pub fn host_time() -> std::time::Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()

@@ -113,7 +113,7 @@ fn sixty_four_clients_leave_the_daemon_as_they_found_it() {
 
     let is_back = || {
         holdings(pid).iter().zip(before).all(|(now, before)| *now <= before)
-            && resident_kib(pid, "VmRSS") < resident_before + (8 << 10)
+            && resident_kib(pid, "VmRSS") < resident_before + (4 << 10)
     };
     let deadline = Instant::now() + Duration::from_secs(40);
     while !is_back() && Instant::now() < deadline {

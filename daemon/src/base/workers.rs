@@ -17,6 +17,8 @@ pub const IDLE_EXIT: Duration = Duration::from_secs(5);
 
 /// Jobs queued or running in any pool.
 static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
+/// Threads running in any pool.
+static THREADS: AtomicUsize = AtomicUsize::new(0);
 
 /// A thread pool. Its queue has no limit of its own: credits and the other limits on clients bound it.
 #[derive(Clone)]
@@ -87,13 +89,21 @@ impl Pool {
         state.threads += 1;
         drop(state);
         let pool = self.clone();
-        let has_started =
-            thread::Builder::new().name(self.name.into()).spawn(move || pool.serve(IDLE_EXIT)).is_ok();
+        let has_started = thread::Builder::new().name(self.name.into()).spawn(move || pool.run()).is_ok();
         if !has_started {
             let mut state = self.state.lock();
             (state.threads, state.is_waking) = (state.threads - 1, false);
         }
         has_started
+    }
+
+    /// Serves the pool until it is idle. The daemon's last pool thread then trims the heap.
+    fn run(self: &Arc<Self>) {
+        THREADS.fetch_add(1, Ordering::SeqCst);
+        self.serve(IDLE_EXIT);
+        if THREADS.fetch_sub(1, Ordering::SeqCst) == 1 {
+            gpuferry_os::trim_heap();
+        }
     }
 
     fn serve(self: &Arc<Self>, idle_timeout: Duration) {
