@@ -5,6 +5,7 @@ import ctypes
 import errno
 import gc
 import mmap
+import signal
 import weakref
 
 import gpuferry
@@ -130,17 +131,22 @@ def test_what_has_no_plain_bytes_is_refused(ferry):
             ferry.read("data:f", memory)
 
 
-def test_memory_lives_until_the_end_and_no_longer(slow, folder):
+def test_memory_lives_until_the_end_and_no_longer(daemon, ferry, folder):
     source = numpy.frombuffer(noise(1, 2 * MIB), "u1").copy()
-    alive, future = weakref.ref(source), slow.write("data:f", source)
-    del source, future
-    gc.collect()
-    assert alive() is not None
+    # The write cannot end while the daemon is stopped, however long the collection takes.
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        alive, future = weakref.ref(source), ferry.write("data:f", source)
+        del source, future
+        gc.collect()
+        assert alive() is not None
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
     eventually("the array is let go", lambda: alive() is None)
     assert (folder / "f").read_bytes() == noise(1, 2 * MIB)
 
     growing = bytearray(10)
-    future = slow.read("data:f", growing)
+    future = ferry.read("data:f", growing)
     future.result()
     growing.extend(b"more")
 
