@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import gpuferry
 import pytest
 import torch
-from support import MIB, eventually, noise, python, raw
+from support import MIB, Daemon, eventually, noise, python, raw
 
 
 def test_failures_are_the_matching_oserror(ferry, folder):
@@ -62,6 +62,31 @@ def test_a_future_times_out_and_cancels(slow):
     with pytest.raises(OSError) as failure:
         future.result()
     assert failure.value.errno == errno.ECANCELED and future.done() and not future.cancel()
+
+
+def test_a_cancel_returns_true_however_fast_it_takes_effect(folder, request):
+    # On one CPU, the threads that carry out a cancel preempt a caller of the lowest priority.
+    cpus = os.sched_getaffinity(0)
+    request.addfinalizer(lambda: os.sched_setaffinity(0, cpus))
+    os.sched_setaffinity(0, [min(cpus)])
+    code = """
+import gpuferry, os, sys, time
+ferry = gpuferry.connect(sys.argv[1])
+source = ferry.alloc(1 << 28)
+ferry.write('data:f', source[:4096]).result()
+os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+for _ in range(50):
+    future = ferry.write('data:f', source)
+    time.sleep(0.002)
+    print(future.cancel())
+    try:
+        future.result()
+    except OSError as error:
+        print(error.errno, flush=True)
+os._exit(0)
+"""
+    with Daemon(folder, "bytes_per_second = '4M'") as daemon:
+        assert python(code, daemon.socket).stdout.split() == 50 * ["True", str(errno.ECANCELED)]
 
 
 def test_a_reusable_buffer_may_be_overwritten(slow, folder):

@@ -71,8 +71,9 @@ impl Future {
     /// Requests cancellation, and returns False if it has already ended. It ends only once nothing accesses
     /// its memory: with ECANCELED, unless it was too far along.
     fn cancel(&self) -> PyResult<bool> {
+        let was_pending = !self.done()?;
         self.inner()?.1.cancel();
-        Ok(!self.done()?)
+        Ok(was_pending)
     }
 
     /// Bytes moved so far, updated up to ten times a second.
