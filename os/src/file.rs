@@ -6,7 +6,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{FileType, Mode, OFlags},
+    fs::{FileType, Mode, OFlags, Statx, StatxTimestamp},
     io::Errno,
 };
 
@@ -29,6 +29,11 @@ pub fn settle(file: impl AsFd, direct: bool) -> io::Result<()> {
     Ok(())
 }
 
+/// Opens a directory so that it can be listed, locked and synced, which `O_PATH` does not allow.
+pub fn open_directory(parent: impl AsFd, path: impl rustix::path::Arg) -> rustix::io::Result<OwnedFd> {
+    rustix::fs::openat(parent, path, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+}
+
 /// Fails unless the file is regular, with the errno that `open` gives for such a file.
 pub fn require_regular(kind: FileType) -> io::Result<()> {
     match kind {
@@ -36,6 +41,16 @@ pub fn require_regular(kind: FileType) -> io::Result<()> {
         FileType::Directory => Err(Errno::ISDIR.into()),
         _ => Err(Errno::NXIO.into()),
     }
+}
+
+/// What tells one file from another: its `st_dev`, its inode, and its creation time or else 0.
+pub fn identity(stat: &Statx) -> (u64, u64, u64) {
+    (rustix::fs::makedev(stat.stx_dev_major, stat.stx_dev_minor), stat.stx_ino, unix_ns(stat.stx_btime))
+}
+
+/// Nanoseconds since the Unix epoch.
+pub fn unix_ns(time: StatxTimestamp) -> u64 {
+    (time.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(time.tv_nsec.into())
 }
 
 /// The errno to report for a failed open, and its cause with the remedy.
@@ -84,17 +99,22 @@ pub fn raise_open_file_limit() {
 
 const TEMPORARY_PREFIX: &str = ".gpuferry-";
 
-/// A name for an atomic write's temporary file. `boot` identifies the boot of the host that created it.
-pub fn temporary_name(boot: u64, unique: u64) -> String {
-    format!("{TEMPORARY_PREFIX}{boot:016x}-{unique:016x}.tmp")
+/// A name for an atomic write's temporary file. `origin` identifies the boot and the mount that created it.
+pub fn temporary_name(origin: u64, unique: u64) -> String {
+    format!("{TEMPORARY_PREFIX}{origin:016x}-{unique:016x}.tmp")
 }
 
-/// The `boot` of a name from [`temporary_name`]. Such names are reserved: the daemon deletes stale ones.
+/// The `origin` of a name from [`temporary_name`]. Such names are reserved: the daemon deletes stale ones.
 pub fn temporary_boot(name: &[u8]) -> Option<u64> {
+    temporary_numbers(name).map(|(origin, _)| origin)
+}
+
+/// The `origin` and `unique` of a name from [`temporary_name`].
+pub fn temporary_numbers(name: &[u8]) -> Option<(u64, u64)> {
     let middle = str::from_utf8(name).ok()?.strip_prefix(TEMPORARY_PREFIX)?.strip_suffix(".tmp")?;
-    let (boot, unique) = middle.split_once('-')?;
-    let (boot, unique) = (u64::from_str_radix(boot, 16).ok()?, u64::from_str_radix(unique, 16).ok()?);
-    (temporary_name(boot, unique).as_bytes() == name).then_some(boot)
+    let (origin, unique) = middle.split_once('-')?;
+    let (origin, unique) = (u64::from_str_radix(origin, 16).ok()?, u64::from_str_radix(unique, 16).ok()?);
+    (temporary_name(origin, unique).as_bytes() == name).then_some((origin, unique))
 }
 
 #[test]

@@ -120,6 +120,24 @@ impl Tuning {
     }
 }
 
+impl FileState {
+    /// What tells this file from any other: its filesystem, inode and creation time.
+    pub fn identity(&self) -> (u64, u64, u64) {
+        (self.filesystem, self.inode, self.birth_unix_ns)
+    }
+}
+
+impl From<conditional_file::Source> for file::Source {
+    fn from(source: conditional_file::Source) -> Self {
+        match source {
+            conditional_file::Source::Path(path) => Self::Path(path),
+            conditional_file::Source::Passed(passed) => Self::Passed(passed),
+        }
+    }
+}
+
+const ESTALE: i32 = 116;
+
 impl Error {
     /// An error with a Linux error number.
     pub fn new(errno: i32, message: impl Into<String>) -> Self {
@@ -133,6 +151,21 @@ impl Error {
             "cannot read past the end of {file}: the read needs {needed} bytes and the file has {size}"
         );
         Self { file_size: Some(size), ..Self::new(ENODATA, message) }
+    }
+
+    /// The error for a write that would be repeated on another file than the one on which it began.
+    pub fn not_the_same_file(file: impl fmt::Display) -> Self {
+        let message =
+            format!("the daemon restarted, and {file} is another file by now, or none; open it again");
+        Self::new(ESTALE, message)
+    }
+
+    /// The error for an atomic write that the next daemon cannot resume.
+    pub fn atomic_write_lost(file: impl fmt::Display) -> Self {
+        Self::new(
+            ESTALE,
+            format!("the daemon restarted, and {file} lost its unfinished atomic write; write it again"),
+        )
     }
 
     /// A failed system call, as "`doing`: cause".

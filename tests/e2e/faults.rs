@@ -87,6 +87,7 @@ fn what_cannot_be_repeated_fails_clearly() {
     let mut daemon = Daemon::start();
     let (client, buffer) = (daemon.client(), Buffer::new(Device::Host, 1).unwrap());
     let atomic = client.open(Open::write(daemon.put("kept", b"old"), WriteMode::Atomic)).unwrap();
+    fs::remove_file(daemon.path(&names_in(&daemon.directory)[0])).unwrap();
     let replaced = client.open(Open::read(daemon.put("replaced", b"old"))).unwrap();
     daemon.stop(Signal::KILL);
     fs::remove_file(daemon.path("replaced")).unwrap();

@@ -70,6 +70,40 @@ fn an_atomic_write_through_a_link_replaces_its_target() {
 }
 
 #[test]
+fn replacing_the_name_leaves_a_links_target_as_it_is() {
+    let (daemon, outside) = (Daemon::start(), scratch());
+    let (client, blob) = (daemon.client(), outside.path().join("blob"));
+    [&blob, &daemon.path("blob")].iter().for_each(|path| fs::write(path, "old").unwrap());
+    let (inside, beside) = (daemon.path("link"), outside.path().join("link"));
+    for (link, name) in [(&inside, &"data:link".into()), (&inside, &inside), (&beside, &beside)] {
+        for (target, by_handle) in ["blob".as_ref(), blob.as_path(), "missing".as_ref()]
+            .into_iter()
+            .flat_map(|it| [(it, false), (it, true)])
+        {
+            symlink(target, link).unwrap();
+            if by_handle {
+                let file = client.open(Open::write(name, WriteMode::Atomic).replace_name(true)).unwrap();
+                client.run(Transfer::write(&file).segment(0, &bytes("new"))).unwrap();
+                client.commit(file).unwrap();
+            } else {
+                client
+                    .run(
+                        Transfer::write(name)
+                            .segment(0, &bytes("new"))
+                            .mode(WriteMode::Atomic)
+                            .replace_name(true),
+                    )
+                    .unwrap();
+            }
+            assert!(!link.is_symlink() && fs::read(link).unwrap() == b"new", "{name:?} to {target:?}");
+            fs::remove_file(link).unwrap();
+        }
+    }
+    assert_eq!([daemon.get("blob"), fs::read(&blob).unwrap()], [b"old"; 2]);
+    assert_eq!([names_in(&daemon.directory), names_in(outside.path())], [["blob"]; 2]);
+}
+
+#[test]
 fn a_handle_shows_nothing_before_its_commit_and_ends_at_its_last_byte() {
     let daemon = Daemon::start();
     let (client, name) = (daemon.client(), daemon.put("f", b"old"));
@@ -126,24 +160,28 @@ fn abandoned_temporaries_are_swept_and_live_ones_kept() {
     let (survivor, outside) = (Daemon::start(), scratch());
     fs::create_dir(daemon.path("sub")).unwrap();
     daemon.put("sub/.gpuferry-notes.tmp", b"not ours");
+    // Another host can write to a local filesystem too, through an export. Its locks are not seen here.
+    let foreign = gpuferry_os::file::temporary_name(1, 2);
+    daemon.put(&format!("sub/{foreign}"), b"another host's");
+    fs::File::open(daemon.path("sub").join(&foreign)).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     let (doomed, living) = (daemon.impatient_client(), survivor.client());
     let abandon = |path| doomed.open(Open::write(path, WriteMode::Atomic)).unwrap();
     let _abandoned = [abandon(daemon.path("sub/a")), abandon(outside.path().join("b"))];
     let live = living.open(Open::write(daemon.path("sub/live"), WriteMode::Atomic)).unwrap();
     daemon.stop(Signal::KILL);
-    assert_eq!((names_in(&daemon.path("sub")).len(), names_in(outside.path()).len()), (3, 1));
+    assert_eq!((names_in(&daemon.path("sub")).len(), names_in(outside.path()).len()), (4, 1));
     // Once this fails, the dead daemon's locks are gone.
     assert!(doomed.run(Transfer::read("data:x")).is_err());
 
     // A folder is swept at the start, any other directory by the first atomic write into it.
     daemon.restart();
-    eventually("the folder is swept", || names_in(&daemon.path("sub")).len() == 2);
+    eventually("the folder is swept", || names_in(&daemon.path("sub")).len() == 3);
     daemon.client().run(Transfer::write(outside.path().join("c")).mode(WriteMode::Atomic)).unwrap();
     assert_eq!(names_in(outside.path()), ["c"]);
     living.commit(live).unwrap();
-    assert_eq!(names_in(&daemon.path("sub")), [".gpuferry-notes.tmp", "live"]);
+    assert_eq!(names_in(&daemon.path("sub")), [&foreign, ".gpuferry-notes.tmp", "live"]);
 
-    let reserved = format!("data:{}", gpuferry_os::file::temporary_name(1, 2));
+    let reserved = format!("data:{foreign}");
     assert_fails(daemon.client().run(Transfer::write(reserved)), libc::EINVAL, &["reserved"]);
 }
 

@@ -17,7 +17,7 @@ use crate::proto::{self, ferry_client::FerryClient};
 use crate::request::{
     Placement,
     buffers::{self, Access},
-    copier, file, handle, placement,
+    copier, file, handle, placement, resume,
 };
 use crate::run::{
     self,
@@ -109,8 +109,18 @@ impl Client {
             let gpu = if daemons.count() > 1 { open.device.gpu()? } else { None };
             let is_a_handle = || Error::invalid("a handle is open already; use it as it is");
             let file = &open.file.name().ok_or_else(is_a_handle)?.clone().into();
-            let call =
-                |target| async move { handle::open(&target, file, open.purpose(), open.expected_size).await };
+            let read_handles = &shared.read_handles;
+            let call = |target| async move {
+                let mut waits = 0;
+                let opened = loop {
+                    match handle::open(&target, file, open.purpose(), open.expected_size).await {
+                        Err(error) if read_handles.make_room(&target, &error, &mut waits).await => {}
+                        result => break result?,
+                    }
+                };
+                read_handles.add(&opened);
+                resume::prepare(&target, &opened).await.map(|()| opened)
+            };
             retry(daemons, placement::destination(daemons, &open.file, gpu).await?, call).await
         });
         Ok(Handle { file: task.await?, thread: self.0.clone() })
@@ -171,6 +181,11 @@ impl Client {
     /// The default device of the folder that holds a file, if there is one. This looks at the filesystem.
     pub fn default_device(&self, file: &FileRef) -> Result<Option<Device>> {
         file.name().map_or(Ok(None), |name| file::default_device(name, &self.daemon_for(name)))
+    }
+
+    /// Whether a file is named `FOLDER:path`, with a folder that a daemon serves.
+    pub fn is_in_named_folder(&self, file: &FileRef) -> bool {
+        file.folder().is_some_and(|folder| self.daemons().links().any(|link| link.serves(folder)))
     }
 
     /// The path at which this process sees a file, also one named `FOLDER:path`. This looks at the filesystem.

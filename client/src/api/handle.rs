@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::thread::ClientThread;
-use crate::daemons::{Destination, Target, retry};
+use crate::daemons::{Destination, retry};
 use crate::model::{Device, FileKind, FileRef, OpenFile, Purpose, Result};
-use crate::proto::{self, WriteMode, command::Kind};
+use crate::proto::{self, WriteMode};
 use crate::request::handle;
 
 /// How to open a file, to give to [`Client::open`](crate::Client::open).
@@ -17,12 +17,20 @@ pub struct Open {
     pub(super) expected_size: u64,
     write: Option<WriteMode>,
     permissions: u32,
+    replaces_name: bool,
 }
 
 impl Open {
     /// Opens it for reading.
     pub fn read(file: impl Into<FileRef>) -> Self {
-        Self { file: file.into(), device: Device::Host, write: None, expected_size: 0, permissions: 0o666 }
+        Self {
+            file: file.into(),
+            device: Device::Host,
+            write: None,
+            expected_size: 0,
+            permissions: 0o666,
+            replaces_name: false,
+        }
     }
 
     /// Opens it for writing, and for reading too if allowed. The mode takes effect at [`Handle::commit`].
@@ -40,6 +48,11 @@ impl Open {
         Self { permissions: bits, ..self }
     }
 
+    /// Makes an atomic write replace the name: see [`Transfer::replace_name`](crate::Transfer::replace_name).
+    pub fn replace_name(self, replace_name: bool) -> Self {
+        Self { replaces_name: replace_name, ..self }
+    }
+
     /// Says which memory it will be used with, so that it is opened on that GPU's daemon. This matters
     /// for writing: a handle that only reads is opened on other daemons as needed.
     pub fn device(self, device: Device) -> Self {
@@ -47,7 +60,14 @@ impl Open {
     }
 
     pub(super) fn purpose(&self) -> Purpose {
-        Purpose { write: self.write, as_handle: true, permissions: self.permissions, cached: true }
+        let replaces_name = self.replaces_name && self.write == Some(WriteMode::Atomic);
+        Purpose {
+            write: self.write,
+            as_handle: true,
+            permissions: self.permissions,
+            cached: true,
+            replaces_name,
+        }
     }
 }
 
@@ -70,17 +90,14 @@ impl Handle {
         let (file, in_use) = (self.file.clone(), self.file.users.token());
         let task = self.thread.run(|shared| async move {
             let (file, _in_use) = (&file, in_use);
-            let flush = |target: Target| async move {
-                let handle = handle::id(&target, file).await?;
-                target.connection.request(Kind::Flush(proto::Flush { handle })).await
-            };
+            let flush = |target| async move { handle::flush(&target, file).await };
             retry(&shared.daemons, Destination::Daemon(file.daemon), flush).await
         });
         task.await
     }
 
     /// Waits for the transfers submitted so far, carries out the write mode, and closes the file. If any
-    /// write to this handle failed, this fails too, and an atomic write leaves the old file in place.
+    /// write or flush on this handle failed, this fails too, and an atomic write leaves the old file in place.
     pub async fn commit(self) -> Result<()> {
         self.finish(true).await
     }

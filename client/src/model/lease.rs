@@ -33,7 +33,14 @@ impl Lease {
     }
 
     pub fn is_on(&self, connection: &Arc<impl Release>) -> bool {
-        std::ptr::addr_eq(self.connection.as_ptr(), Arc::as_ptr(connection))
+        self.resource.is_some() && std::ptr::addr_eq(self.connection.as_ptr(), Arc::as_ptr(connection))
+    }
+
+    /// Frees the resource now. The lease is then on no connection.
+    pub fn release(&mut self) {
+        if let Some((connection, resource)) = self.connection.upgrade().zip(self.resource.take()) {
+            connection.release(self.id, resource);
+        }
     }
 
     /// Gives up ownership, for a caller that frees the resource itself.
@@ -45,8 +52,6 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some((connection, resource)) = self.connection.upgrade().zip(self.resource.take()) {
-            connection.release(self.id, resource);
-        }
+        self.release();
     }
 }

@@ -1,6 +1,9 @@
 //! The live state of one submitted transfer, which its task and the caller share.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{
+    OnceLock,
+    atomic::{AtomicU64, Ordering},
+};
 
 use futures::FutureExt;
 use parking_lot::Mutex;
@@ -14,6 +17,8 @@ pub(crate) struct Status {
     pub cancel: CancellationToken,
     /// Notified when the transfer no longer needs its memory.
     pub became_reusable: Notify,
+    /// For a write in place to a path: the identity of the file that the path named before the first attempt.
+    pub first_file: OnceLock<Option<(u64, u64, u64)>>,
     state: Mutex<(Stage, Vec<Claim>)>,
     bytes: AtomicU64,
 }

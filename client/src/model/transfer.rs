@@ -27,6 +27,7 @@ pub(crate) struct Settings {
     pub tuning: proto::Tuning,
     pub permissions: u32,
     pub cached: bool,
+    pub replaces_name: bool,
 }
 
 impl Settings {
@@ -40,6 +41,7 @@ impl Settings {
             as_handle,
             permissions: self.permissions,
             cached: self.cached,
+            replaces_name: self.replaces_name && self.writes() && self.mode == WriteMode::Atomic,
         }
     }
 }
@@ -66,6 +68,7 @@ impl Transfer {
             tuning: proto::Tuning::default(),
             permissions: 0o666,
             cached: false,
+            replaces_name: false,
         };
         Self { file: file.into(), segments: Vec::new(), settings, streams: Vec::new(), kept: Vec::new() }
     }
@@ -105,6 +108,13 @@ impl Transfer {
     /// Sets what a finished write guarantees.
     pub fn mode(mut self, mode: WriteMode) -> Self {
         self.settings.mode = mode;
+        self
+    }
+
+    /// Makes an atomic write replace the name, as a rename does: a symbolic link is itself replaced, and the
+    /// old file need not be writable. By default, the write replaces the file that a link leads to.
+    pub fn replace_name(mut self, replace_name: bool) -> Self {
+        self.settings.replaces_name = replace_name;
         self
     }
 

@@ -1,8 +1,11 @@
 //! Opening a file on a daemon, reopening it after a restart or on another daemon, and closing it.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
-use super::file::Located;
+use futures::future::OptionFuture;
+use tokio::task::spawn_blocking;
+
+use super::{file::Located, quota::Quota, resume};
 use crate::daemons::Target;
 use crate::model::{Error, Lease, OpenFile, Purpose, Resource, Result, error};
 use crate::proto::{self, Direction, WriteMode, command::Kind};
@@ -25,7 +28,7 @@ pub(crate) async fn open(
         on_other_daemons: Default::default(),
         users: Default::default(),
         closing: Default::default(),
-        write_error: Default::default(),
+        writes: Default::default(),
         rings: Default::default(),
     }))
 }
@@ -47,8 +50,14 @@ async fn send_open(
     Ok((lease, reply.file.unwrap_or_default()))
 }
 
-fn identity(state: proto::FileState) -> impl PartialEq {
-    (state.filesystem, state.inode, state.birth_unix_ns)
+/// A new file can reuse an inode number. Where files have no creation time to show that, as on NFS, a file that
+/// is only read must also be unchanged.
+fn is_same_file(file: &OpenFile, now: proto::FileState) -> bool {
+    let times = [file.state.modified_unix_ns, now.modified_unix_ns];
+    // An older daemon reports no modification time.
+    let is_unchanged = times[0] == times[1] || times.contains(&0);
+    file.state.identity() == now.identity()
+        && (now.birth_unix_ns != 0 || file.purpose.write.is_some() || is_unchanged)
 }
 
 /// The same file, opened on another daemon. Writes must stay with the daemon that will commit them.
@@ -66,33 +75,65 @@ pub(super) async fn open_on_other_daemon(target: &Target, file: &OpenFile) -> Re
     }
     let other = match open(target, &file.name.clone().into(), file.purpose, 0).await {
         Err(error) if error.is_daemon_lost => return Err(error),
-        Ok(other) if identity(other.state) != identity(file.state) => Err(refused("is another file by now")),
+        Ok(other) if !is_same_file(file, other.state) => Err(refused("is another file by now")),
         other => other,
     };
     others.entry(target.link.index).or_insert(other).clone()
 }
 
-/// The handle's id on a connection. After a restart this reopens the file, and checks that it is the same.
-pub(crate) async fn id(target: &Target, file: &OpenFile) -> Result<u64> {
+/// The handle's id on a connection. After a restart, or after it was closed for being idle, this reopens the
+/// file. It never creates one, and fails if the name leads to another.
+pub(crate) async fn id(target: &Target, file: &OpenFile, quota: Option<&Quota>) -> Result<u64> {
     if file.client != target.link.client.id {
         return Err(error!(EBADF, "the handle belongs to another client; open the file with this one"));
     }
-    let stale = |why| error!(ESTALE, "the daemon restarted, and {} {why}", file.name);
     let mut current = file.lease.lock().await;
     match &*current {
-        Some(lease) if lease.is_on(&target.connection) => return Ok(lease.id),
-        None => return Err(error!(EBADF, "{} has been closed; open it again", file.name)),
-        Some(_) if file.purpose.write == Some(WriteMode::Atomic) => {
-            return Err(stale("lost its unfinished atomic write; write it again"));
-        }
-        Some(_) => {}
+        Some(lease) if lease.is_on(&target.connection) => Ok(lease.id),
+        Some(_) => Ok(current.insert(Box::pin(reopen(target, file, quota)).await?).id),
+        None => Err(error!(EBADF, "{} has been closed; open it again", file.name)),
     }
-    let reopen = async { send_open(&target.connection, &file.name.clone().into(), file.purpose, 0).await };
-    let (lease, state) = Box::pin(reopen).await?;
-    if identity(state) != identity(file.state) {
-        return Err(stale("is another file by now; open it again"));
+}
+
+async fn reopen(target: &Target, file: &OpenFile, quota: Option<&Quota>) -> Result<Lease> {
+    let _permit = OptionFuture::from(quota.map(|quota| quota.lookups.acquire())).await;
+    let mut located = Located::from(file.name.clone());
+    located.conditions = resume::conditions(target, file).await?;
+    let (lease, state) = send_open(&target.connection, &located, file.purpose, 0).await?;
+    if file.purpose.write != Some(WriteMode::Atomic) && !is_same_file(file, state) {
+        let why = "the daemon restarted or ran out of descriptors";
+        return Err(error!(
+            ESTALE,
+            "{} is another file by now, and was closed when {why}; open it again", file.name
+        ));
     }
-    Ok(current.insert(lease).id)
+    file.writes.spans_restart.fetch_or(file.writes.has_unsynced.load(Ordering::Relaxed), Ordering::Relaxed);
+    Ok(lease)
+}
+
+/// Makes a handle's finished writes durable.
+pub(crate) async fn flush(target: &Target, file: &OpenFile) -> Result<()> {
+    sync(target, file, |handle| Kind::Flush(proto::Flush { handle })).await
+}
+
+/// Sends a command that syncs the file. Once one has failed, or its answer is lost, every later one fails.
+async fn sync(target: &Target, file: &OpenFile, command: impl FnOnce(u64) -> Kind) -> Result<()> {
+    let remember = |error: &Error| drop(file.writes.sync_error.set(error.clone()));
+    file.writes.sync_error.get().cloned().map_or(Ok(()), Err)?;
+    let handle = id(target, file, None).await?;
+    resume::check_earlier_writes(file).await.inspect_err(remember)?;
+    // A daemon that has died unnoticed must not count as lost during the sync, so ask it something first.
+    // No handle has the id 0.
+    match target.connection.request(Kind::Flush(proto::Flush { handle: 0 })).await {
+        Err(error) if error.is_daemon_lost => return Err(error),
+        _answered => {}
+    }
+    target.connection.request(command(handle)).await.inspect_err(|error| match error.errno() {
+        _ if error.is_daemon_lost => resume::note_unanswered_sync(file),
+        // The daemon refused the command, and synced nothing.
+        libc::EBUSY => {}
+        _ => remember(error),
+    })
 }
 
 /// Closes a file that nothing uses any more. With `commit`, the daemon first carries out the write mode.
@@ -100,19 +141,34 @@ pub(crate) async fn close(target: &Target, file: &OpenFile, commit: bool) -> Res
     // Locked until the end, so that the file cannot be opened on another daemon meanwhile.
     let mut others = file.on_other_daemons.lock().await;
     others.clear();
-    let close = |handle, commit| target.connection.request(Kind::Close(proto::Close { handle, commit }));
-    let write_error = file.write_error.get().filter(|_| commit);
-    if commit && write_error.is_none() && file.purpose.write.is_some_and(|mode| mode != WriteMode::InPlace) {
-        let result = close(id(target, file).await?, true).await;
-        if !result.as_ref().is_err_and(|error| error.is_daemon_lost) {
-            file.lease.lock().await.take().map(Lease::into_id);
+    let not_committed = |why: &str, error: &Error| {
+        Err(Error::new(error.errno(), format!("{} is not committed, since {why}: {error}", file.name)))
+    };
+    let mut is_open = true;
+    let result = match (file.writes.error.get(), file.writes.sync_error.get()) {
+        _ if !commit => Ok(()),
+        (Some(error), _) => not_committed("a write failed", error),
+        (_, Some(error)) if error.errno() == libc::ESTALE => Err(error.clone()),
+        (_, Some(error)) => not_committed("a flush failed", error),
+        _ if file.purpose.write.is_none_or(|mode| mode == WriteMode::InPlace) => Ok(()),
+        _ => {
+            let commit = |handle| {
+                is_open = false;
+                Kind::Close(proto::Close { handle, commit: true })
+            };
+            match sync(target, file, commit).await {
+                Err(error) if error.is_daemon_lost => return Err(error),
+                result => result,
+            }
         }
-        return result;
-    }
-    if let Some(lease) = file.lease.lock().await.take().filter(|lease| lease.is_on(&target.connection)) {
+    };
+    let lease = file.lease.lock().await.take().filter(|lease| lease.is_on(&target.connection));
+    if let Some(handle) = lease.map(Lease::into_id).filter(|_| is_open) {
         // This fails only if the daemon is gone, and then the file is closed too.
-        let _ = close(lease.into_id(), false).await;
+        let _ = target.connection.request(Kind::Close(proto::Close { handle, commit: false })).await;
     }
-    let Some(error) = write_error else { return Ok(()) };
-    Err(Error::new(error.errno(), format!("{} is not committed, since a write failed: {error}", file.name)))
+    // A discarded file's space must be free when the caller continues.
+    let own = file.writes.own.lock().take();
+    OptionFuture::from(own.map(|own| spawn_blocking(move || drop(own)))).await;
+    result
 }

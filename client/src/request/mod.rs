@@ -5,9 +5,11 @@ mod choice;
 pub(crate) mod copier;
 pub(crate) mod file;
 pub(crate) mod handle;
+pub(crate) mod idle_handles;
 mod import;
 pub(crate) mod placement;
 pub(crate) mod quota;
+pub(crate) mod resume;
 mod transfer;
 
 pub use placement::Placement;

@@ -33,6 +33,8 @@ pub(crate) struct Quota {
     pub early_bytes: Semaphore,
     /// Staged transfers of several pieces, each of which holds its file open.
     pub open_files: Semaphore,
+    /// Lookups and reopens that no credits cover. On a stuck mount, each keeps one of the client's threads.
+    pub lookups: Arc<Semaphore>,
 }
 
 #[derive(Default)]
@@ -54,6 +56,7 @@ impl Quotas {
                 early_reads: Semaphore::new(MAX_OPEN_FILES / 2),
                 early_bytes: Semaphore::new(PINNED_QUOTA / 2),
                 open_files: Semaphore::new(MAX_OPEN_FILES),
+                lookups: Semaphore::new(4).into(),
             })
         };
         self.0.lock().entry((filesystem, priority)).or_insert_with(new).clone()

@@ -6,7 +6,7 @@ use futures::future::join_all;
 use gpuferry_gpu::Uuid;
 
 use super::buffers::{AccessMap, register};
-use super::file::Located;
+use super::file::{Located, identity_of};
 use super::handle;
 use super::placement::{is_open_on, reopen_on};
 use super::quota::{Quota, Quotas};
@@ -14,7 +14,7 @@ use crate::daemons::{Daemons, Target};
 use crate::model::{
     Buffer, Completion, FileKind, OpenFile, Result, Settings, Status, Transfer, cancellable, log_fallback,
 };
-use crate::proto::{self, Copier, Opening, Segment, file::Source};
+use crate::proto::{self, Copier, Opening, Segment, WriteMode, file::Source};
 
 pub(crate) struct Request<'a> {
     pub target: &'a Target,
@@ -31,7 +31,7 @@ pub(crate) struct Request<'a> {
 
 /// A file as one daemon knows it.
 pub(crate) enum File {
-    Named(Located),
+    Named(Box<Located>),
     Handle(Arc<OpenFile>),
 }
 
@@ -64,14 +64,21 @@ impl<'a> Request<'a> {
         for (buffer, result) in on_host().zip(join_all(on_host().map(|it| register(connection, it))).await) {
             access.insert(buffer, result?);
         }
-        let (file, filesystem) = match &transfer.file.0 {
+        let (mut file, filesystem) = match &transfer.file.0 {
             FileKind::Handle(file) => (File::Handle(reopened.unwrap_or(file.clone())), file.state.filesystem),
             FileKind::Named(name) => {
-                let (file, filesystem) = Located::new(name, connection, transfer.settings.writes()).await?;
-                (File::Named(file), filesystem)
+                let (file, filesystem) =
+                    Located::new(name, connection, transfer.settings.purpose(false)).await?;
+                (File::Named(Box::new(file)), filesystem)
             }
         };
         let quota = quotas.get(filesystem, transfer.settings.priority, &connection.limits);
+        if let File::Named(file) = &mut file
+            && transfer.settings.writes()
+            && transfer.settings.mode != WriteMode::Atomic
+        {
+            cancellable(&status.cancel, Box::pin(keep_to_first_file(file, target, &quota, status))).await??;
+        }
         Ok(Self { target, transfer, buffers, status, file, filesystem, quota, access })
     }
 
@@ -123,7 +130,9 @@ impl<'a> Request<'a> {
         };
         let purpose = settings.purpose(false);
         let (source, permissions) = match file {
-            File::Handle(file) => (Source::Handle(handle::id(self.target, file).await?), None),
+            File::Handle(file) => {
+                (Source::Handle(handle::id(self.target, file, Some(&self.quota)).await?), None)
+            }
             File::Named(file) => {
                 (Box::pin(file.to_source(connection, purpose)).await?, purpose.masked_permissions())
             }
@@ -151,4 +160,28 @@ impl<'a> Request<'a> {
         completion.fallbacks.iter().for_each(|fallback| log_fallback(&fallback.kind, &fallback.message));
         Ok(completion)
     }
+}
+
+/// Notes which file a path names before a write's first attempt, and confines later attempts to that file. If
+/// the write creates the file or this process cannot see it, a later attempt takes whatever the path names.
+async fn keep_to_first_file(
+    file: &mut Located,
+    target: &Target,
+    quota: &Quota,
+    status: &Status,
+) -> Result<()> {
+    if let Some(first) = status.first_file.get() {
+        file.conditions.same_as = first.map(|(filesystem, inode, birth_unix_ns)| proto::FileState {
+            filesystem,
+            inode,
+            birth_unix_ns,
+            ..Default::default()
+        });
+        return Ok(());
+    }
+    let (name, daemon) = (file.name.clone(), target.connection.daemon());
+    let permit = quota.lookups.clone().acquire_owned().await;
+    let (first, _permit) = tokio::task::spawn_blocking(move || (identity_of(&name, &daemon), permit)).await?;
+    status.first_file.get_or_init(|| first);
+    Ok(())
 }

@@ -3,7 +3,10 @@
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{ordering::Gpus, staging::Pools};
-use crate::{daemons::Daemons, request::quota::Quotas};
+use crate::{
+    daemons::Daemons,
+    request::{idle_handles::ReadHandles, quota::Quotas},
+};
 
 pub(crate) struct Shared {
     pub daemons: Daemons,
@@ -11,6 +14,7 @@ pub(crate) struct Shared {
     pub tasks: TaskTracker,
     /// Cancelled when the client starts to close.
     pub closing: CancellationToken,
+    pub read_handles: ReadHandles,
     pub(super) quotas: Quotas,
     pub(super) pools: Pools,
     pub(super) gpus: Gpus,
@@ -18,7 +22,7 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub fn new(daemons: Daemons, closing: CancellationToken) -> Self {
-        let (tasks, quotas, pools, gpus) = Default::default();
-        Self { daemons, tasks, closing, quotas, pools, gpus }
+        let (tasks, read_handles, quotas, pools, gpus) = Default::default();
+        Self { daemons, tasks, closing, read_handles, quotas, pools, gpus }
     }
 }

@@ -1,6 +1,6 @@
 //! A transfer's task, from its submission to its end. The functions are in the order in which they run.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
 use gpuferry_gpu::Context;
 use tokio_util::task::TaskTracker;
@@ -9,7 +9,7 @@ use super::{Shared, ordering::PriorWork, staging};
 use crate::daemons::{Attempts, Destination, Target};
 use crate::model::{Buffer, Completion, Error, Result, Status, Transfer, Use, cancellable, error};
 use crate::proto::{Copier, WriteMode};
-use crate::request::{Request, Scope, copier, placement};
+use crate::request::{Request, Scope, copier, placement, resume};
 
 /// Claims the transfer's memory now, on the caller's thread. The returned future does the rest.
 pub(crate) fn start(
@@ -22,6 +22,10 @@ pub(crate) fn start(
         prepared.iter().flat_map(|(buffers, _)| buffers).map(|buffer| &buffer.registrations().transfers);
     let in_use: Vec<_> =
         buffers.chain(transfer.file.handle().map(|handle| &handle.users)).map(TaskTracker::token).collect();
+    if let Some(handle) = transfer.file.handle().filter(|_| prepared.is_ok() && transfer.settings.writes()) {
+        handle.writes.end.fetch_max(transfer.end(), Ordering::Relaxed);
+        handle.writes.has_unsynced.fetch_or(transfer.settings.mode == WriteMode::InPlace, Ordering::Relaxed);
+    }
     async move {
         let result = match prepared {
             Ok((buffers, prior_work)) => run(&shared, &transfer, &buffers, &prior_work, &status).await,
@@ -29,7 +33,7 @@ pub(crate) fn start(
         };
         let failed_write = result.as_ref().err().filter(|_| transfer.settings.writes());
         if let Some((handle, error)) = transfer.file.handle().zip(failed_write) {
-            handle.write_error.get_or_init(|| error.clone());
+            handle.writes.error.get_or_init(|| error.clone());
         }
         // A caller that sees the end may rely on the transfer holding no reference to the memory's owner.
         drop(transfer);
@@ -90,9 +94,11 @@ async fn run(
         1 => Destination::Daemon(0),
         _ => cancellable(&status.cancel, find_destination()).await??,
     };
-    let mut attempts = Attempts::new(daemons, destination, &status.cancel);
+    let (mut attempts, mut waits) = (Attempts::new(daemons, destination, &status.cancel), 0);
     loop {
         let mut target = attempts.next().await?;
+        let was_connected =
+            transfer.settings.mode == WriteMode::Sync && target.connection.why_lost().is_none();
         let attempt = async {
             let request = Request::resolve(daemons, quotas, &mut target, transfer, buffers, status).await?;
             match gpu {
@@ -105,6 +111,17 @@ async fn run(
             Ok(completion) => return Ok(with_fallback(completion, target)),
             Err(error) => error,
         };
+        if Box::pin(shared.read_handles.make_room(&target, &error, &mut waits)).await
+            && status.reclaim_memory()
+        {
+            continue;
+        }
+        let syncs = transfer.settings.writes() && transfer.settings.mode == WriteMode::Sync;
+        if let Some(handle) =
+            transfer.file.handle().filter(|_| syncs && error.is_daemon_lost && was_connected)
+        {
+            resume::note_unanswered_sync(handle);
+        }
         attempts.retry_after(target, &error)?;
         if !status.reclaim_memory() {
             let (file, remedy) = (&transfer.file, "its buffer had been given back, so write it again");

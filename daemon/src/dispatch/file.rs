@@ -40,6 +40,7 @@ impl FileOnDrive {
                     format!("{} is not committed, since a write failed: {message}", file.label),
                 )),
                 None if syncs => file.commit(),
+                None if commit.is_some() => file.check_no_sync_failed(),
                 None => Ok(()),
             };
             file.drop_here();

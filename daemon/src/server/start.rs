@@ -125,6 +125,7 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
             folders: Vec::new(),
             limits: Some(config.limits.for_clients()),
             accepts_descriptors: config.accept_descriptors,
+            accepts_conditions: true,
             memlock_bytes: memlock_limit(),
             acts_as_callers,
             has_peer_directory,

@@ -3,8 +3,8 @@
 use std::sync::{Arc, OnceLock};
 
 use gpuferry_proto::{
-    self as proto, Command, Completion, Direction, Error, Labels, MOST_COMMANDS, Opening, Stage, WriteMode,
-    command, event, file, register_buffer::Memory,
+    self as proto, Command, Completion, Conditions, Direction, Error, Labels, MOST_COMMANDS, Opening, Stage,
+    WriteMode, command, event, file, register_buffer::Memory,
 };
 use tokio::sync::Semaphore;
 use tonic::Status;
@@ -56,7 +56,7 @@ struct Batch<'a> {
 /// The file of a transfer that has passed its checks.
 enum Target {
     Open(FileOnDrive),
-    Unopened(Location),
+    Unopened(Location, Conditions),
 }
 
 /// Dropped together with a buffer's mapping or import, to tell the session that the memory is released.
@@ -121,12 +121,13 @@ impl Batch<'_> {
         let dispatcher = &self.state.client.context.dispatcher;
         match checked {
             Ok((Target::Open(file), request)) => dispatcher.start(request, file, ticket),
-            Ok((Target::Unopened(location), request)) => {
+            Ok((Target::Unopened(location, conditions), request)) => {
                 // Space is preallocated only for the bytes written, so that holes stay holes.
                 let expected_size = if request.write == Some(WriteMode::Atomic) { operation.len } else { 0 };
                 let (write, cached, permissions) =
                     (request.write, request.cached, permissions(transfer.permissions));
-                let purpose = Purpose { write, as_handle: false, permissions, expected_size, cached };
+                let purpose =
+                    Purpose { write, as_handle: false, permissions, expected_size, cached, conditions };
                 // The transfer continues in `Opens::start`, after the batch's last command.
                 self.opens.add(location, purpose, request, ticket);
             }
@@ -144,14 +145,14 @@ impl Batch<'_> {
         let writes = operation.direction == Direction::Write;
         let source = transfer.file.take().and_then(|file| file.source);
         let Some(file::Source::Handle(id)) = source else {
-            let location = self.locate(source)?;
+            let (location, conditions) = self.locate(source)?;
             operation.label = Some(location.label.clone());
             let (descriptors, opening) = match location.source {
                 Source::Folder(_) if !writes && !transfer.cached => (1, Opening::FolderRead),
                 _ => (descriptors_of_file(writes), Opening::Other),
             };
             operation.descriptors = Some(self.state.client.charge(Resource::Descriptors, descriptors)?);
-            return Ok((Target::Unopened(location), opening));
+            return Ok((Target::Unopened(location, conditions), opening));
         };
         let handle = operation.handle.insert(self.state.tables.handle(id)?.clone());
         let file = &handle.opened.file;
@@ -169,7 +170,13 @@ impl Batch<'_> {
     }
 
     /// Resolves a file that is not a handle to its source and the thread pool that will open it.
-    fn locate(&mut self, source: Option<file::Source>) -> Result<Location> {
+    fn locate(&mut self, source: Option<file::Source>) -> Result<(Location, Conditions)> {
+        let (source, conditions) = match source {
+            Some(file::Source::Conditional(it)) => {
+                (it.source.map(Into::into), it.conditions.unwrap_or_default())
+            }
+            plain => (plain, Conditions::default()),
+        };
         let context = &self.state.client.context;
         let folders = context.dispatcher.folders();
         let (source, label, workers) = match source {
@@ -191,7 +198,7 @@ impl Batch<'_> {
         if label.path.len() >= libc::PATH_MAX as usize {
             return Err(Error::new(libc::ENAMETOOLONG, "a path may have at most 4095 bytes"));
         }
-        Ok(Location { source, label: Arc::new(label), workers: workers.clone() })
+        Ok((Location { source, label: Arc::new(label), workers: workers.clone() }, conditions))
     }
 
     fn ring(&mut self, id: u64, ring: proto::Ring) -> Result<Operation> {
@@ -258,7 +265,8 @@ impl Batch<'_> {
     }
 
     fn open(&mut self, id: u64, open: proto::Open) -> Result<Operation> {
-        let Location { source, label, workers } = self.locate(open.file.and_then(|file| file.source))?;
+        let (Location { source, label, workers }, conditions) =
+            self.locate(open.file.and_then(|file| file.source))?;
         let client = &self.state.client;
         client.context.check_running()?;
         let mode = known(open.mode, "write mode")?;
@@ -267,7 +275,8 @@ impl Batch<'_> {
         let _charges =
             [client.charge(Resource::OpenFiles, 1)?, client.charge(Resource::Descriptors, descriptors)?];
         let (permissions, expected_size) = (permissions(open.permissions), open.expected_size);
-        let purpose = Purpose { write, as_handle: true, permissions, expected_size, cached: true };
+        let purpose =
+            Purpose { write, as_handle: true, permissions, expected_size, cached: true, conditions };
         let operation = on_file(Kind::OpenOrClose, &label, write.is_some());
         let (context, caller, sender) = (client.context.clone(), client.caller.clone(), self.sender.clone());
         workers.spawn(move || {

@@ -129,6 +129,9 @@ async fn drain(state: &mut State, mut messages: mpsc::UnboundedReceiver<Message>
     }
     // A release that is under way keeps its entry, so that it is still answered.
     state.tables.buffers.retain(|_, buffer| matches!(buffer, BufferState::Releasing(_)));
+    if state.client.context.draining.is_cancelled() {
+        state.tables.handles.values().for_each(|handle| handle.opened.file.leave_for_next_daemon());
+    }
     state.tables.handles.clear();
     while let Some(message) = messages.recv().await {
         // A registration or an open that finishes now is answered, and its result is dropped at once.

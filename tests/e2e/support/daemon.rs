@@ -26,7 +26,7 @@ pub struct Daemon {
 
 /// Runs a script, with `at` as its `$0`, in a new mount namespace, and then the arguments that follow.
 /// Root needs no user namespace, which CUDA IPC cannot cross.
-fn in_own_mounts(script: &str, at: &str) -> Command {
+pub fn in_own_mounts(script: &str, at: &str) -> Command {
     let mut unshare = Command::new("unshare");
     unshare.arg(if is_root() { "-m" } else { "-Urm" });
     unshare.args(["sh", "-c", &format!(r#"{script} && exec "$@""#), at]);
@@ -89,9 +89,14 @@ impl Daemon {
 
     /// Starts a plain daemon in place of one that has ended.
     pub fn restart(&mut self) {
+        self.restart_with(|_| {});
+    }
+
+    pub fn restart_with(&mut self, adjust: impl FnOnce(&mut Command)) {
         self.child.wait().unwrap();
         let mut serve = command();
         Self::prepare(&mut serve, &self.run, &self.data);
+        adjust(&mut serve);
         self.child = serve.spawn().unwrap();
         self.wait_until_listening();
     }

@@ -1,5 +1,6 @@
 //! References to files. The `request` layer resolves them against a daemon.
 
+mod descriptors;
 mod name;
 mod open;
 
@@ -11,6 +12,7 @@ use std::{
     sync::Arc,
 };
 
+pub(crate) use descriptors::{ClaimedTemporary, Counted, OwnDescriptors};
 pub(crate) use name::{LocalPath, Name};
 pub(crate) use open::{OpenFile, Purpose};
 

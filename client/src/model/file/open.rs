@@ -3,13 +3,17 @@
 use std::{
     any::Any,
     collections::HashMap,
-    sync::{Arc, OnceLock},
+    path::PathBuf,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU64},
+    },
 };
 
 use tokio::sync::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::Name;
+use super::{Name, OwnDescriptors};
 use crate::model::{Error, Lease, Result};
 use crate::proto::{self, WriteMode};
 
@@ -23,6 +27,8 @@ pub(crate) struct Purpose {
     pub permissions: u32,
     /// Whether reads may go through the page cache.
     pub cached: bool,
+    /// Whether an atomic write replaces the name, as a rename does, instead of the file that it leads to.
+    pub replaces_name: bool,
 }
 
 impl Purpose {
@@ -54,8 +60,36 @@ pub(crate) struct OpenFile {
     pub users: TaskTracker,
     /// Cancelled when it starts to close. Its rings then finish their reads and close too.
     pub closing: CancellationToken,
-    /// The first write that failed, even one that never reached the daemon.
-    pub write_error: OnceLock<Error>,
+    pub writes: Writes,
     /// A slot for the `run` layer's table of rings, so that finding a ring takes no client-wide lock.
     pub rings: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+/// What the client remembers of a handle's writes, since a daemon forgets when it restarts.
+#[derive(Default)]
+pub(crate) struct Writes {
+    /// The first write that failed, even one that never reached the daemon.
+    pub error: OnceLock<Error>,
+    /// The first flush that failed, or whose result is not known. Every later flush and commit fails too.
+    pub sync_error: OnceLock<Error>,
+    /// The file offset just past the last byte of any write.
+    pub end: AtomicU64,
+    /// Whether any write was submitted that does not make itself durable.
+    pub has_unsynced: AtomicBool,
+    /// Whether such a write may have gone to an earlier daemon.
+    pub spans_restart: AtomicBool,
+    pub own: parking_lot::Mutex<Option<Arc<OwnDescriptors>>>,
+    /// The real path that an atomic write replaces.
+    pub destination: OnceLock<PathBuf>,
+}
+
+impl Drop for Writes {
+    fn drop(&mut self) {
+        // A client's thread must not block.
+        if let Some(own) = self.own.get_mut().take()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn_blocking(move || drop(own));
+        }
+    }
 }

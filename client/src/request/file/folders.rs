@@ -21,17 +21,19 @@ pub fn named<'a>(daemon: &'a proto::Daemon, name: &str) -> Option<&'a proto::Fol
     daemon.folders.iter().find(|folder| folder.name == name)
 }
 
-/// The innermost folder that holds a path, and the path beneath it.
+/// The innermost folder that holds a path, and the path beneath it. With `keep_name`, a link in the last
+/// component is not followed.
 pub fn containing<'a>(
     daemon: &'a proto::Daemon,
     path: &Path,
     write: bool,
+    keep_name: bool,
 ) -> Option<(&'a proto::Folder, PathBuf)> {
     if daemon.folders.is_empty() {
         return None;
     }
-    let real = local::real_path(path).ok()?;
-    let stat = |path: &Path| rustix::fs::statx(CWD, path, AtFlags::empty(), IDENTITY).ok();
+    let real = local::resolve(path, keep_name).ok()?;
+    let stat = |path: &Path| rustix::fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, IDENTITY).ok();
     let exists = stat(&real).map(|stat| (real.as_path(), Some(stat)));
     let (folder, root) =
         innermost(daemon, exists.into_iter().chain(real.ancestors().skip(1).map(|it| (it, stat(it)))))?;
@@ -175,7 +177,7 @@ mod tests {
         ] {
             let (path, expected) =
                 (std::path::absolute(root.join(path)).unwrap(), expected.map(String::from));
-            assert_eq!(named(containing(&daemon, &path, false)), expected, "{path:?}");
+            assert_eq!(named(containing(&daemon, &path, false, false)), expected, "{path:?}");
             // Any mount or rename on the machine can make one cached lookup fail.
             let at_once = (0..100).find_map(|_| named(containing_cached(&daemon, &path)));
             assert_eq!(at_once, expected.filter(|_| is_plain), "{path:?}");

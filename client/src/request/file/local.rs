@@ -1,6 +1,7 @@
 //! Opening a file in this process, to pass it to the daemon. Everything here blocks.
 
 use std::{
+    ffi::OsStr,
     fs, io,
     os::{
         fd::{AsRawFd, OwnedFd},
@@ -19,7 +20,7 @@ use rustix::{
 };
 
 use crate::model::{Error, LocalPath, Name, Purpose, Result};
-use crate::proto::WriteMode;
+use crate::proto::{self, WriteMode};
 
 /// A path without symbolic links. Its last component need not exist.
 pub fn real_path(path: &Path) -> io::Result<PathBuf> {
@@ -42,6 +43,15 @@ pub fn real_path(path: &Path) -> io::Result<PathBuf> {
     Err(Errno::LOOP.into())
 }
 
+/// [`real_path`], except that with `keep_name` a link in the last component is not followed.
+pub fn resolve(path: &Path, keep_name: bool) -> io::Result<PathBuf> {
+    let is_last = |name: &&OsStr| keep_name && path.as_os_str().as_bytes().ends_with(name.as_bytes());
+    match path.parent().zip(path.file_name().filter(is_last)) {
+        Some((parent, name)) => Ok(fs::canonicalize(parent)?.join(name)),
+        None => real_path(path),
+    }
+}
+
 /// The `st_dev` of a descriptor, or of a path or its nearest existing ancestor. It is 0 if unknown.
 pub fn filesystem(name: &Name) -> u64 {
     let stat = match name {
@@ -55,10 +65,11 @@ pub fn filesystem(name: &Name) -> u64 {
 /// The descriptors that the daemon needs, and the path to use for them in messages.
 pub type Opened = (Vec<OwnedFd>, PathBuf);
 
-pub fn open(local: &LocalPath, purpose: Purpose) -> Result<Opened> {
+pub fn open(local: &LocalPath, purpose: Purpose, may_create: bool) -> Result<Opened> {
+    let create = if may_create { OFlags::CREATE } else { OFlags::empty() };
     let open = || {
         if purpose.write == Some(WriteMode::Atomic) {
-            let real = real_path(&local.absolute)?;
+            let real = resolve(&local.absolute, purpose.replaces_name)?;
             return Ok((vec![directory_of(&real)?], real));
         }
         let open = |flags| {
@@ -67,9 +78,9 @@ pub fn open(local: &LocalPath, purpose: Purpose) -> Result<Opened> {
         let file = match purpose.write {
             None => open(OFlags::RDONLY),
             Some(_) if purpose.as_handle => {
-                open(OFlags::RDWR | OFlags::CREATE).or_else(|_| open(OFlags::WRONLY | OFlags::CREATE))
+                open(OFlags::RDWR | create).or_else(|_| open(OFlags::WRONLY | create))
             }
-            Some(_) => open(OFlags::WRONLY | OFlags::CREATE),
+            Some(_) => open(OFlags::WRONLY | create),
         }?;
         require_regular(&file)?;
         settle(&file, !purpose.needs_buffered())?;
@@ -78,7 +89,12 @@ pub fn open(local: &LocalPath, purpose: Purpose) -> Result<Opened> {
         let directory = may_sync.then(|| directory_of(&real_path(&local.absolute).ok()?).ok()).flatten();
         Ok(([Some(file), direct, directory].into_iter().flatten().collect(), local.given.clone()))
     };
-    open().map_err(|error| explain(&local.given, error))
+    open().map_err(|error: io::Error| match error.kind() {
+        io::ErrorKind::NotFound if !may_create => {
+            proto::Error::not_the_same_file(printable(&local.given)).into()
+        }
+        _ => explain(&local.given, error),
+    })
 }
 
 /// Reopens the caller's descriptor, direct and buffered as needed, so that its own flags stay unchanged.

@@ -15,10 +15,11 @@ use std::{
 
 use futures::future::Either;
 use gpuferry_os::text::printable;
+use rustix::fs::{AtFlags, CWD, StatxFlags};
 use tokio::task::spawn_blocking;
 
 use crate::model::{Device, Error, FileKind, FileRef, LocalPath, Name, Purpose, Result, error};
-use crate::proto::{self, file::Source};
+use crate::proto::{self, Conditions, conditional_file::Source as Found, file::Source};
 use crate::wire::Connection;
 
 /// Decides whether ambiguous text names a folder. This blocks if the text before a colon is not a folder's
@@ -56,7 +57,9 @@ pub(crate) fn file_name(name: &Name, daemon: &proto::Daemon) -> Option<OsString>
 pub(crate) fn default_device(name: &Name, daemon: &proto::Daemon) -> Result<Option<Device>> {
     let folder = match disambiguate(name, daemon)? {
         Name::InFolder(folder, _) => folders::named(daemon, &folder),
-        Name::Local(local) => folders::containing(daemon, &local.absolute, false).map(|(folder, _)| folder),
+        Name::Local(local) => {
+            folders::containing(daemon, &local.absolute, false, false).map(|(folder, _)| folder)
+        }
         _ => None,
     };
     Ok(folder.and_then(|folder| folder.default_device.parse().ok()))
@@ -69,6 +72,26 @@ pub(crate) fn local_path(name: &Name, daemon: &proto::Daemon) -> Result<PathBuf>
         Name::Ambiguous(local) | Name::Local(local) => Ok(local.given),
         Name::Descriptor(_) => Err(Error::no_path()),
     }
+}
+
+/// The real path by which this process reaches a file, if it can. With `keep_name`, a link in the last
+/// component is not followed. This blocks.
+pub(super) fn own_path(name: &Name, daemon: &proto::Daemon, keep_name: bool) -> Option<PathBuf> {
+    let path = match disambiguate(name, daemon).ok()? {
+        Name::InFolder(folder, path) => {
+            folders::visible_path(daemon, &folder, Path::new("")).ok()?.join(path)
+        }
+        Name::Ambiguous(local) | Name::Local(local) => local.absolute,
+        Name::Descriptor(_) => return None,
+    };
+    local::resolve(&path, keep_name).ok()
+}
+
+/// The identity of the file that a path names now, if this process sees one. This blocks.
+pub(super) fn identity_of(name: &Name, daemon: &proto::Daemon) -> Option<(u64, u64, u64)> {
+    let wanted = StatxFlags::INO | StatxFlags::BTIME;
+    let stat = rustix::fs::statx(CWD, own_path(name, daemon, false)?, AtFlags::empty(), wanted).ok()?;
+    Some(gpuferry_os::file::identity(&stat))
 }
 
 /// The `st_dev` of the filesystem that holds a file or would hold it once created, or 0 if that is unknown.
@@ -89,35 +112,41 @@ async fn filesystem_of(name: &Name, daemon: &proto::Daemon) -> Result<u64> {
 /// A name, and for a local path the daemon's folder that holds it, if that has been looked up.
 pub(crate) struct Located {
     pub name: Name,
+    pub conditions: Conditions,
     /// Valid only for this description, since a reload may give the folder's name to another directory.
     in_folder: Option<(Arc<proto::Daemon>, proto::FolderPath)>,
 }
 
 impl From<Name> for Located {
     fn from(name: Name) -> Self {
-        Self { name, in_folder: None }
+        Self { name, conditions: Conditions::default(), in_folder: None }
     }
 }
 
 impl Located {
     /// Locates a file and returns its filesystem too. Switching to a pool thread costs more than the lookups
     /// themselves, so both share one switch, or need none if the kernel has the path cached.
-    pub async fn new(name: &Name, connection: &Connection, write: bool) -> Result<(Self, u64)> {
+    pub async fn new(name: &Name, connection: &Connection, purpose: Purpose) -> Result<(Self, u64)> {
         let daemon = connection.daemon();
         let name = disambiguate_async(name, &daemon).await?;
         let path = match &name {
             Name::Local(local) if !connection.descriptors_only => &local.absolute,
             _ => return filesystem_of(&name, &daemon).await.map(|filesystem| (name.into(), filesystem)),
         };
-        if !write && let Some((folder, path)) = folders::containing_cached(&daemon, path) {
+        if purpose.write.is_none()
+            && let Some((folder, path)) = folders::containing_cached(&daemon, path)
+        {
             let in_folder = Some((daemon.clone(), folder_path(&folder.name, &path)));
-            return Ok((Self { name, in_folder }, folder.filesystem));
+            return Ok((Self { in_folder, ..name.into() }, folder.filesystem));
         }
         let path = path.clone();
         let look_up = move || {
-            let (found, filesystem) = (folders::containing(&daemon, &path, write), local::filesystem(&name));
+            let (found, filesystem) = (
+                folders::containing(&daemon, &path, purpose.write.is_some(), purpose.replaces_name),
+                local::filesystem(&name),
+            );
             let in_folder = found.map(|(folder, path)| (daemon.clone(), folder_path(&folder.name, &path)));
-            (Self { name, in_folder }, filesystem)
+            (Self { in_folder, ..name.into() }, filesystem)
         };
         Ok(spawn_blocking(look_up).await?)
     }
@@ -135,25 +164,61 @@ impl Located {
     /// with the result, before awaiting anything else.
     pub async fn to_source(&self, connection: &Connection, purpose: Purpose) -> Result<Source> {
         let daemon = connection.daemon();
-        if let Some(path) = self.path_in_folder(&daemon) {
-            return Ok(Source::Path(path.clone()));
+        let conditions = Conditions { replace_name: purpose.replaces_name, ..self.conditions };
+        if !daemon.accepts_conditions && conditions.replace_name {
+            self.refuse_link(&daemon).await?;
         }
-        let may_use_folder = !connection.descriptors_only;
+        let source = self.find(connection, daemon.clone(), purpose).await?;
+        Ok(match daemon.accepts_conditions && conditions != Conditions::default() {
+            true => Source::Conditional(proto::ConditionalFile {
+                source: Some(source),
+                conditions: Some(conditions),
+            }),
+            false => source.into(),
+        })
+    }
+
+    /// An older daemon would replace the file that the link leads to.
+    async fn refuse_link(&self, daemon: &Arc<proto::Daemon>) -> Result<()> {
+        let (name, daemon) = (self.name.clone(), daemon.clone());
+        if spawn_blocking(move || own_path(&name, &daemon, true).is_some_and(|path| path.is_symlink()))
+            .await?
+        {
+            let remedy = "upgrade the daemon, or remove the link first";
+            return Err(error!(
+                ENOSYS,
+                "{} is a symbolic link, which this daemon cannot replace; {remedy}", self.name
+            ));
+        }
+        Ok(())
+    }
+
+    async fn find(
+        &self,
+        connection: &Connection,
+        daemon: Arc<proto::Daemon>,
+        purpose: Purpose,
+    ) -> Result<Found> {
+        if let Some(path) = self.path_in_folder(&daemon) {
+            return Ok(Found::Path(path.clone()));
+        }
+        let (may_use_folder, may_create) = (!connection.descriptors_only, self.conditions.same_as.is_none());
         let found = match disambiguate_async(&self.name, &daemon).await? {
             Name::InFolder(folder, path) => Either::Left(folder_path(&folder, &path)),
             Name::Descriptor(file) => {
                 Either::Right(spawn_blocking(move || local::reopen_both(&file, purpose)).await??)
             }
             Name::Ambiguous(local) | Name::Local(local) => {
-                spawn_blocking(move || find_or_open(&local, &daemon, may_use_folder, purpose)).await??
+                spawn_blocking(move || find_or_open(&local, &daemon, may_use_folder, may_create, purpose))
+                    .await??
             }
         };
         let (descriptors, path) = match found {
-            Either::Left(path) => return Ok(Source::Path(path)),
+            Either::Left(path) => return Ok(Found::Path(path)),
             Either::Right(opened) => opened,
         };
         let descriptors = connection.pass(&Vec::from_iter(descriptors.iter().map(AsFd::as_fd))).await?;
-        Ok(Source::Passed(proto::PassedFile { descriptors, path: path.as_os_str().as_bytes().into() }))
+        Ok(Found::Passed(proto::PassedFile { descriptors, path: path.as_os_str().as_bytes().into() }))
     }
 }
 
@@ -162,11 +227,14 @@ fn find_or_open(
     local: &LocalPath,
     daemon: &proto::Daemon,
     may_use_folder: bool,
+    may_create: bool,
     purpose: Purpose,
 ) -> Result<Either<proto::FolderPath, local::Opened>> {
-    match folders::containing(daemon, &local.absolute, purpose.write.is_some()).filter(|_| may_use_folder) {
+    match folders::containing(daemon, &local.absolute, purpose.write.is_some(), purpose.replaces_name)
+        .filter(|_| may_use_folder)
+    {
         Some((folder, path)) => Ok(Either::Left(folder_path(&folder.name, &path))),
-        None if daemon.accepts_descriptors => local::open(local, purpose).map(Either::Right),
+        None if daemon.accepts_descriptors => local::open(local, purpose, may_create).map(Either::Right),
         None => Err(error!(
             EACCES,
             "{} is in none of the daemon's folders, and it serves no other files; `gpuferry status` lists them",

@@ -56,7 +56,7 @@ impl RingTask {
         let (ring, target) = (&self.ring, Target::new(shared.daemons.link(self.handle.daemon)));
         let connection = &target.connection;
         let mut buffer_released = pin!(self.buffer.registrations().release_requested.notified());
-        let handle = handle::id(&target, &self.handle).await?;
+        let handle = handle::id(&target, &self.handle, None).await?;
         let access = (register(connection, &self.buffer).await?, register(connection, &ring.page).await?);
         let (Access::Registered(buffer), Access::Registered(page)) = &access else {
             return Err(Error::invalid("a ring needs shared memory"));

@@ -1,7 +1,8 @@
 //! Replacing a file atomically: write a temporary beside it, sync it, rename it, sync the directory.
 //!
 //! The temporary has a name from the start, since cuFile and many network filesystems refuse
-//! `O_TMPFILE`. Its writer holds a lock on it, which is how a sweep tells it from an abandoned one.
+//! `O_TMPFILE`. Its writer holds a lock on it, which is how a sweep tells it from an abandoned one. A client's
+//! [`claim`] keeps it through a restart, after which the next daemon resumes the write.
 
 use std::{
     io,
@@ -9,13 +10,17 @@ use std::{
     sync::Arc,
 };
 
-use gpuferry_os::file::{CAUTIOUS, require_regular, temporary_name};
+use gpuferry_os::{
+    claim,
+    file::{CAUTIOUS, open_directory, require_regular, settle, temporary_name},
+};
+use gpuferry_proto::{Conditions, Temporary};
 use rustix::{
     fs::{self, AtFlags, FallocateFlags, FileType, FlockOperation, Gid, Mode, OFlags, Stat, Uid, XattrFlags},
     io::Errno,
 };
 
-use super::sweep;
+use super::{origin::Mount, sweep};
 use crate::resource::identity::Caller;
 
 const ACL: &str = "system.posix_acl_access";
@@ -25,7 +30,8 @@ pub struct Replacement {
     caller: Arc<Caller>,
     directory: OwnedFd,
     name: Vec<u8>,
-    temporary: Option<String>,
+    /// `None` once the temporary is no longer this value's to remove.
+    pub temporary: Option<Temporary>,
     pub file: OwnedFd,
     /// The file being replaced.
     pub old: Option<Stat>,
@@ -41,10 +47,16 @@ impl Replacement {
         name: Vec<u8>,
         new_mode: Mode,
         expected_size: u64,
+        conditions: Conditions,
     ) -> io::Result<Self> {
-        let (old, old_acl) = examine_old(&directory, &name)?.unzip();
-        sweep::sweep_now_and_then(directory.as_fd(), caller.peer.uid);
-        let (temporary, file) = create_locked(&directory)?;
+        let (old, old_acl) = examine_old(&directory, &name, conditions.replace_name)?.unzip();
+        let (temporary, file) = match conditions.resume {
+            Some(temporary) => (temporary, reopen_locked(&directory, temporary)?),
+            None => {
+                sweep::sweep_now_and_then(directory.as_fd(), caller.peer.uid);
+                create_locked(&directory)?
+            }
+        };
         let (temporary, old_acl) = (Some(temporary), old_acl.flatten());
         let this = Self { caller, directory, name, temporary, file, old, old_acl, new_mode };
         // ext4 serialises writes that extend a file, and runs writes into allocated space in parallel.
@@ -85,33 +97,56 @@ impl Replacement {
     }
 
     pub fn publish(mut self) -> io::Result<()> {
-        if let Some(temporary) = &self.temporary {
-            fs::renameat(&self.directory, temporary, &self.directory, &self.name)?;
+        if let Some(temporary) = self.temporary {
+            fs::renameat(&self.directory, name_of(temporary), &self.directory, &self.name)?;
         }
         self.temporary = None;
         Ok(sync_directory(self.directory.as_fd(), self.file.as_fd())?)
     }
-}
 
-impl Drop for Replacement {
-    fn drop(&mut self) {
-        if let Some(temporary) = &self.temporary
-            && let Ok(_as_caller) = self.caller.assume()
-        {
-            // If this fails, a later sweep removes the file.
-            let _ = fs::unlinkat(&self.directory, temporary, AtFlags::empty());
+    /// Leaves the temporary for the next daemon if its client has claimed it. Any thread may call this.
+    pub fn discard_unless_claimed(mut self) {
+        let Ok(_as_caller) = self.caller.assume() else { return };
+        if let Ok(readable) = open_directory(&self.directory, ".") {
+            self.temporary.take_if(|temporary| claim::exists(readable.as_fd(), temporary.unique));
         }
     }
 }
 
-/// The old file's state and ACL. Fails if the caller may not write to it, although a rename would succeed.
-fn examine_old(directory: &OwnedFd, name: &[u8]) -> io::Result<Option<(Stat, Option<Vec<u8>>)>> {
+fn name_of(temporary: Temporary) -> String {
+    temporary_name(temporary.origin, temporary.unique)
+}
+
+impl Drop for Replacement {
+    fn drop(&mut self) {
+        if let Some(temporary) = self.temporary
+            && let Ok(_as_caller) = self.caller.assume()
+        {
+            // If this fails, a later sweep removes the file.
+            let _ = fs::unlinkat(&self.directory, name_of(temporary), AtFlags::empty());
+        }
+    }
+}
+
+/// The old file's state and ACL. Without `replace_name`, this fails if the caller may not write to that file,
+/// although a rename would succeed.
+fn examine_old(
+    directory: &OwnedFd,
+    name: &[u8],
+    replace_name: bool,
+) -> io::Result<Option<(Stat, Option<Vec<u8>>)>> {
     let stat = match fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW) {
         Err(Errno::NOENT) => return Ok(None),
         result => result?,
     };
-    require_regular(FileType::from_raw_mode(stat.st_mode))?;
-    fs::accessat(directory, name, fs::Access::WRITE_OK, AtFlags::EACCESS)?;
+    let kind = FileType::from_raw_mode(stat.st_mode);
+    if replace_name && kind.is_symlink() {
+        return Ok(None);
+    }
+    require_regular(kind)?;
+    if !replace_name {
+        fs::accessat(directory, name, fs::Access::WRITE_OK, AtFlags::EACCESS)?;
+    }
     let old = fs::openat(directory, name, OFlags::RDONLY | OFlags::NOFOLLOW | CAUTIOUS, Mode::empty());
     let read_acl = |old: OwnedFd| {
         let mut acl = vec![0; fs::fgetxattr(&old, ACL, &mut [0u8; 0]).ok()?];
@@ -120,24 +155,36 @@ fn examine_old(directory: &OwnedFd, name: &[u8]) -> io::Result<Option<(Stat, Opt
     Ok(Some((stat, old.ok().and_then(read_acl))))
 }
 
-fn create_locked(directory: &OwnedFd) -> io::Result<(String, OwnedFd)> {
+fn create_locked(directory: &OwnedFd) -> io::Result<(Temporary, OwnedFd)> {
+    let mount = Mount::of(directory.as_fd())?;
     for _ in 0..8 {
-        let name = temporary_name(sweep::this_boot(), rand::random());
+        let temporary = mount.new_temporary();
+        let name = name_of(temporary);
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let file = fs::openat(directory, &name, flags, Mode::RUSR | Mode::WUSR)?;
         // A sweep may lock or remove the file before it is locked here. Other lock errors are harmless,
         // because a sweep removes nothing on a filesystem without locks.
         let contested = fs::flock(&file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK);
         if !contested && fs::statat(directory, &name, AtFlags::SYMLINK_NOFOLLOW).is_ok() {
-            return Ok((name, file));
+            return Ok((temporary, file));
         }
     }
     Err(Errno::AGAIN.into())
 }
 
+fn reopen_locked(directory: &OwnedFd, temporary: Temporary) -> io::Result<OwnedFd> {
+    let file =
+        fs::openat(directory, name_of(temporary), OFlags::RDWR | OFlags::NOFOLLOW | CAUTIOUS, Mode::empty())?;
+    require_regular(FileType::from_raw_mode(fs::fstat(&file)?.st_mode))?;
+    settle(&file, false)?;
+    // The dead daemon may not have dropped its lock yet. The client's claim then protects the file by itself.
+    let _ = fs::flock(&file, FlockOperation::NonBlockingLockExclusive);
+    Ok(file)
+}
+
 /// Makes the names in a directory durable. `file` is any file in it.
 pub fn sync_directory(directory: BorrowedFd<'_>, file: BorrowedFd<'_>) -> rustix::io::Result<()> {
-    match fs::openat(directory, ".", OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) {
+    match open_directory(directory, ".") {
         // Some network filesystems refuse to fsync a directory, because their names are durable at once.
         Ok(readable) => {
             fs::fsync(readable).or_else(|error| if error == Errno::INVAL { Ok(()) } else { Err(error) })

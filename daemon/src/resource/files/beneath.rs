@@ -38,8 +38,8 @@ pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
     path.split_at(path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1))
 }
 
-/// The directory and name that a path leads to, after following symbolic links. The name need not exist.
-pub fn locate(root: BorrowedFd<'_>, path: &[u8]) -> Result<(OwnedFd, Vec<u8>)> {
+/// The directory and name that a path leads to. The name need not exist, and is a link only without `follow`.
+pub fn locate(root: BorrowedFd<'_>, path: &[u8], follow: bool) -> Result<(OwnedFd, Vec<u8>)> {
     let mut path = path.to_vec();
     for _ in 0..40 {
         let (parent, name) = split(&path);
@@ -48,6 +48,9 @@ pub fn locate(root: BorrowedFd<'_>, path: &[u8]) -> Result<(OwnedFd, Vec<u8>)> {
         }
         let directory =
             open(root, &[parent, b"."].concat(), OFlags::PATH | OFlags::DIRECTORY, Mode::empty())?;
+        if !follow {
+            return Ok((directory, name.to_vec()));
+        }
         match rustix::fs::readlinkat(&directory, name, Vec::new()) {
             Ok(target) if target.as_bytes().starts_with(b"/") => return Err(Errno::XDEV),
             Ok(target) => path = [parent, target.as_bytes()].concat(),

@@ -3,6 +3,7 @@
 mod atomic;
 mod beneath;
 mod open;
+mod origin;
 mod sweep;
 mod walk;
 
@@ -11,7 +12,7 @@ use std::{
     os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd},
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
 };
 
@@ -67,6 +68,7 @@ pub struct OpenFile {
     buffered: Option<OwnedFd>,
     written_end: AtomicU64,
     durability: Mutex<Durability>,
+    is_left_for_next_daemon: AtomicBool,
 }
 
 #[derive(Default)]
@@ -81,6 +83,16 @@ struct Durability {
 impl AsFd for OpenFile {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.main.as_fd()
+    }
+}
+
+impl Drop for OpenFile {
+    fn drop(&mut self) {
+        if let Some(replacement) = self.durability.get_mut().replacement.take()
+            && *self.is_left_for_next_daemon.get_mut()
+        {
+            replacement.discard_unless_claimed();
+        }
     }
 }
 
@@ -100,6 +112,11 @@ impl OpenFile {
 
     pub fn note_written(&self, end: u64) {
         self.written_end.fetch_max(end, Ordering::Relaxed);
+    }
+
+    /// Makes closing the file keep an atomic write's temporary, if its client can resume the write.
+    pub fn leave_for_next_daemon(&self) {
+        self.is_left_for_next_daemon.store(true, Ordering::Relaxed);
     }
 
     /// Whether the filesystem has no block device, so that other hosts may not see this host's page cache.
@@ -152,6 +169,10 @@ impl OpenFile {
             durability.failed = synced.err().map(|error| Error::os(doing(), error));
         }
         durability.failed.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn check_no_sync_failed(&self) -> Result<()> {
+        self.durability.lock().failed.clone().map_or(Ok(()), Err)
     }
 
     /// Syncs, and drops the file from the page cache.

@@ -6,8 +6,10 @@ use std::{
     sync::Arc,
 };
 
-use gpuferry_os::file::{CAUTIOUS, explain_open, reopen, require_regular, settle, temporary_boot};
-use gpuferry_proto::{Error, FileState, WriteMode};
+use gpuferry_os::file::{
+    CAUTIOUS, explain_open, identity, reopen, require_regular, settle, temporary_boot, unix_ns,
+};
+use gpuferry_proto::{Conditions, Error, FileState, WriteMode};
 use rustix::{
     fs::{self, AtFlags, FileType, Mode, OFlags, StatxFlags},
     io::Errno,
@@ -35,6 +37,7 @@ pub struct Purpose {
     pub expected_size: u64,
     /// Whether reads may go through the page cache.
     pub cached: bool,
+    pub conditions: Conditions,
 }
 
 /// A file's descriptors, not yet examined.
@@ -49,7 +52,13 @@ struct Opened {
 fn check_allowed(source: &Source, label: &Label, purpose: Purpose, caller: &Caller) -> Result<()> {
     let refuse = |errno, why| Err(Error::new(errno, format!("cannot open {label}: {why}")));
     let by_name = matches!(source, Source::Folder(_)) || purpose.write == Some(WriteMode::Atomic);
+    let Conditions { same_as, replace_name, resume, .. } = purpose.conditions;
+    let conditions_apply = match purpose.write {
+        Some(WriteMode::Atomic) => same_as.is_none() && (resume.is_none() || purpose.as_handle),
+        _ => !replace_name && resume.is_none(),
+    };
     match source {
+        _ if !conditions_apply => refuse(libc::EINVAL, "a condition is for another write mode; leave it out"),
         _ if by_name && !caller.may_open_paths() => refuse(
             libc::EACCES,
             "this daemon opens paths and writes atomically only for its own user; give it CAP_SETUID and CAP_SETGID, or use an ordinary path in place",
@@ -66,7 +75,14 @@ fn check_allowed(source: &Source, label: &Label, purpose: Purpose, caller: &Call
 
 pub fn open(source: Source, label: Arc<Label>, purpose: Purpose, caller: Arc<Caller>) -> Result<OpenFile> {
     check_allowed(&source, &label, purpose, &caller)?;
-    let failed = |error| {
+    let Conditions { same_as, resume, resumed_length, .. } = purpose.conditions;
+    let failed = |error: io::Error| {
+        if error.kind() == io::ErrorKind::NotFound && same_as.is_some() {
+            return Error::not_the_same_file(&label);
+        }
+        if error.kind() == io::ErrorKind::NotFound && resume.is_some() {
+            return Error::atomic_write_lost(&label);
+        }
         let mut error = explain(&label, error);
         if error.errno == libc::EACCES && caller.outranks_daemon() {
             error.message +=
@@ -92,20 +108,10 @@ pub fn open(source: Source, label: Arc<Label>, purpose: Purpose, caller: Arc<Cal
     let alignment = alignment(&stat).filter(|_| is_direct);
     main = buffered.take_if(|_| alignment.is_none()).unwrap_or(main);
 
-    let filesystem = fs::makedev(stat.stx_dev_major, stat.stx_dev_minor);
-    let birth = (stat.stx_btime.tv_sec as u64).wrapping_mul(1_000_000_000);
-    // An atomic write reports an empty file with the identity of the file that it will replace, if any.
-    let (size, mode, inode, birth_unix_ns) = match &durability.replacement {
-        Some(Replacement { old: Some(old), .. }) => (0, old.st_mode, old.st_ino, 0),
-        Some(_) => (0, purpose.permissions, 0, 0),
-        None => (
-            stat.stx_size,
-            stat.stx_mode.into(),
-            stat.stx_ino,
-            birth.wrapping_add(stat.stx_btime.tv_nsec.into()),
-        ),
-    };
-    let state = FileState { size, permissions: mode & 0o7777, filesystem, inode, birth_unix_ns };
+    if same_as.is_some_and(|expected| expected.identity() != identity(&stat)) {
+        return Err(Error::not_the_same_file(&label));
+    }
+    let state = describe(&stat, durability.replacement.as_ref(), purpose);
     drop(as_caller);
     Ok(OpenFile {
         label,
@@ -119,9 +125,31 @@ pub fn open(source: Source, label: Arc<Label>, purpose: Purpose, caller: Arc<Cal
         cufile: Default::default(),
         main,
         buffered,
-        written_end: 0.into(),
+        written_end: resume.map_or(0, |_| resumed_length).into(),
         durability: durability.into(),
+        is_left_for_next_daemon: false.into(),
     })
+}
+
+/// An atomic write reports an empty file with the inode of the file that it will replace, if any.
+fn describe(stat: &fs::Statx, replacement: Option<&Replacement>, purpose: Purpose) -> FileState {
+    let (filesystem, inode, birth_unix_ns) = identity(stat);
+    let Some(replacement) = replacement else {
+        let (size, permissions) = (stat.stx_size, u32::from(stat.stx_mode) & 0o7777);
+        let modified_unix_ns = unix_ns(stat.stx_mtime);
+        return FileState {
+            size,
+            permissions,
+            filesystem,
+            inode,
+            birth_unix_ns,
+            modified_unix_ns,
+            temporary: None,
+        };
+    };
+    let (mode, inode) = replacement.old.map_or((purpose.permissions, 0), |old| (old.st_mode, old.st_ino));
+    let temporary = replacement.temporary;
+    FileState { permissions: mode & 0o7777, filesystem, inode, temporary, ..FileState::default() }
 }
 
 /// The alignment for direct I/O. It is assumed to be 4 KiB if statx does not report it. A reported 0 means
@@ -140,15 +168,16 @@ fn alignment(stat: &fs::Statx) -> Option<Alignment> {
 fn open_beneath(folder: &Folder, path: &[u8], purpose: Purpose, caller: &Arc<Caller>) -> io::Result<Opened> {
     let root = folder.root.as_fd();
     let open = |flags| beneath::open(root, path, flags | CAUTIOUS, Mode::from_raw_mode(purpose.permissions));
+    let create = if purpose.conditions.same_as.is_some() { OFlags::empty() } else { OFlags::CREATE };
     let file = match purpose.write {
         Some(WriteMode::Atomic) => {
-            let (directory, name) = beneath::locate(root, path)?;
+            let (directory, name) = beneath::locate(root, path, !purpose.conditions.replace_name)?;
             return replace(directory, name, purpose, caller);
         }
         Some(_) if purpose.as_handle => {
-            open(OFlags::RDWR | OFlags::CREATE).or_else(|_| open(OFlags::WRONLY | OFlags::CREATE))?
+            open(OFlags::RDWR | create).or_else(|_| open(OFlags::WRONLY | create))?
         }
-        Some(_) => open(OFlags::WRONLY | OFlags::CREATE)?,
+        Some(_) => open(OFlags::WRONLY | create)?,
         None => open(OFlags::RDONLY)?,
     };
     require_regular(FileType::from_raw_mode(fs::fstat(&file)?.st_mode))?;
@@ -157,7 +186,7 @@ fn open_beneath(folder: &Folder, path: &[u8], purpose: Purpose, caller: &Arc<Cal
     let mut opened =
         Opened { direct: needs_both.then(|| reopen(&file, true).ok()).flatten(), ..Opened::default() };
     if purpose.write.is_some_and(|mode| purpose.as_handle || mode == WriteMode::Sync) {
-        opened.durability.directory = Some(beneath::locate(root, path)?.0);
+        opened.durability.directory = Some(beneath::locate(root, path, true)?.0);
     }
     opened.keep(file)?;
     Ok(opened)
@@ -207,7 +236,8 @@ fn adopt(passed: Vec<OwnedFd>, path: &[u8], purpose: Purpose, caller: &Arc<Calle
 
 fn replace(directory: OwnedFd, name: Vec<u8>, purpose: Purpose, caller: &Arc<Caller>) -> io::Result<Opened> {
     let mode = Mode::from_raw_mode(purpose.permissions);
-    let replacement = Replacement::begin(caller.clone(), directory, name, mode, purpose.expected_size)?;
+    let replacement =
+        Replacement::begin(caller.clone(), directory, name, mode, purpose.expected_size, purpose.conditions)?;
     Ok(Opened {
         direct: reopen(&replacement.file, true).ok(),
         buffered: Some(replacement.file.try_clone()?),

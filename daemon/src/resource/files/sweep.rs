@@ -4,39 +4,31 @@ use std::{
     collections::BTreeMap,
     fs::File,
     os::{
-        fd::{AsFd, BorrowedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd},
         unix::{ffi::OsStrExt, fs::MetadataExt},
     },
     path::Path,
-    sync::LazyLock,
     thread,
-    time::{Duration, Instant},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use gpuferry_os::{
-    file::{CAUTIOUS, temporary_boot},
-    text::Printable,
+    claim,
+    file::{CAUTIOUS, open_directory, temporary_boot, temporary_numbers},
+    text::{Printable, printable},
 };
+use gpuferry_proto::Temporary;
 use parking_lot::Mutex;
 use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags};
 
+use super::origin::{Mount, Writer};
 use crate::resource::identity;
 
 const INTERVAL: Duration = Duration::from_secs(600);
-/// Another host's lock may be invisible here, so its temporary is removed only once it is this old.
-const FOREIGN_AGE: Duration = Duration::from_secs(24 * 3600);
+/// A temporary that cannot be proved abandoned is reported to the operator once it is this old.
+const REPORTED_AGE: Duration = Duration::from_secs(24 * 3600);
 /// The walk at start-up stops after this many entries, to limit its load on a large shared filesystem.
 const MAX_ENTRIES: usize = 200_000;
-
-/// Identifies the running kernel, whose locks we can see.
-pub fn this_boot() -> u64 {
-    static BOOT: LazyLock<u64> = LazyLock::new(|| {
-        let id =
-            std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().replace('-', "");
-        id.get(..16).and_then(|half| u64::from_str_radix(half, 16).ok()).unwrap_or_else(rand::random)
-    });
-    *BOOT
-}
 
 /// Sweeps a directory as the user that this thread acts for, unless that was done within `INTERVAL`.
 pub fn sweep_now_and_then(directory: BorrowedFd<'_>, uid: u32) {
@@ -52,10 +44,9 @@ pub fn sweep_now_and_then(directory: BorrowedFd<'_>, uid: u32) {
         }
         swept.insert((stat.st_dev, stat.st_ino, uid), Instant::now());
     }
-    let readable =
-        fs::openat(directory, ".", OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
-    for entry in readable.and_then(fs::Dir::new).into_iter().flatten().map_while(Result::ok) {
-        sweep_one(directory, entry.file_name().to_bytes());
+    let Ok(readable) = open_directory(directory, ".") else { return };
+    for entry in fs::Dir::read_from(&readable).into_iter().flatten().map_while(Result::ok) {
+        sweep_one(readable.as_fd(), entry.file_name().to_bytes());
     }
 }
 
@@ -86,18 +77,25 @@ enum Found {
     Removed,
 }
 
-/// Removes one temporary unless it is locked. Returns `None` for a file that may not or cannot be removed.
+/// Removes one temporary if its writer is proved to have gone. `directory` must be open to read. Returns `None`
+/// for a file that may not or cannot be removed.
 fn sweep_one(directory: BorrowedFd<'_>, name: &[u8]) -> Option<Found> {
-    let boot = temporary_boot(name)?;
+    let (origin, unique) = temporary_numbers(name)?;
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | CAUTIOUS;
     let file = File::from(fs::openat(directory, name, flags, Mode::empty()).ok()?);
-    let metadata = file.metadata().ok()?;
-    let is_local = fs::major(metadata.dev()) != 0;
-    let is_old = metadata.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > FOREIGN_AGE));
-    if !metadata.is_file() || !(boot == this_boot() || is_local || is_old) {
+    let metadata = file.metadata().ok().filter(|metadata| metadata.is_file())?;
+    let changed = UNIX_EPOCH + Duration::new(metadata.ctime().try_into().ok()?, metadata.ctime_nsec() as u32);
+    if Mount::of(directory).ok()?.writer_of(Temporary { origin, unique }, changed) == Writer::Unknown {
+        if changed.elapsed().is_ok_and(|age| age > REPORTED_AGE) {
+            let path = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap_or_default();
+            tracing::warn!(
+                "{} has not changed for over a day, but another host may still be writing it; if none is, remove it",
+                printable(&path)
+            );
+        }
         return None;
     }
-    if fs::flock(&file, FlockOperation::NonBlockingLockShared).is_err() {
+    if claim::exists(directory, unique) || fs::flock(&file, FlockOperation::NonBlockingLockShared).is_err() {
         return Some(Found::Locked);
     }
     fs::unlinkat(directory, name, AtFlags::empty()).ok()?;
