@@ -69,6 +69,18 @@ impl Mapping {
         Ok((memfd, mapping))
     }
 
+    /// Maps whole pages of a shared mapping again from its file, as copy-on-write. They keep their address and
+    /// content, and later writes reach neither the file nor another process.
+    pub fn make_private(&self, file: impl AsFd, offset: usize, len: usize) -> io::Result<()> {
+        assert!(offset + len <= self.len);
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+        // SAFETY: `self` owns the range, and the kernel replaces it in one step with the same bytes.
+        unsafe { mm::mmap(self.as_ptr().add(offset).cast(), len, access, flags, file, offset as u64) }?;
+        // With this advice, a read maps each of the file's huge pages whole.
+        let _ = self.advise(offset, len, libc::MADV_HUGEPAGE);
+        Ok(())
+    }
+
     /// The first byte. Others may write the memory at any time, so no reference to it is handed out.
     pub fn as_ptr(&self) -> *mut u8 {
         self.address as *mut u8

@@ -206,7 +206,9 @@ class Client:
     ) -> Future:
         """Starts a read at `offset` that fills all of `into`. It fails with ENODATA if the file is short."""
         span, stream = describe(into, fills=True)
-        return self._submit(file, [(offset, span)], ("read", "in_place", priority, route), stream, copy=copy)
+        return self._submit(
+            file, [(offset, span)], ("read", "in_place", priority, route), stream, copy=copy, any_memory=False
+        )
 
     def write(
         self,
@@ -225,7 +227,9 @@ class Client:
         "atomic" replaces the whole file durably: a crash leaves either the old file or the new one.
         """
         span, stream = describe(data, fills=False)
-        return self._submit(file, [(offset, span)], ("write", mode, priority, route), stream, copy=copy)
+        return self._submit(
+            file, [(offset, span)], ("write", mode, priority, route), stream, copy=copy, any_memory=False
+        )
 
     def readv(
         self,
@@ -238,7 +242,9 @@ class Client:
     ) -> Future:
         """`read` for many (file offset, memory) pairs in one transfer. Sorted offsets merge best."""
         ranges, stream = describe_all(segments, fills=True)
-        return self._submit(file, ranges, ("read", "in_place", priority, route), stream, copy=copy)
+        return self._submit(
+            file, ranges, ("read", "in_place", priority, route), stream, copy=copy, any_memory=False
+        )
 
     def writev(
         self,
@@ -252,7 +258,9 @@ class Client:
     ) -> Future:
         """`write` for many (file offset, memory) pairs in one transfer."""
         ranges, stream = describe_all(segments, fills=False)
-        return self._submit(file, ranges, ("write", mode, priority, route), stream, copy=copy)
+        return self._submit(
+            file, ranges, ("write", mode, priority, route), stream, copy=copy, any_memory=False
+        )
 
     def _submit(
         self,
@@ -263,8 +271,16 @@ class Client:
         tuning: Tuning | None = None,
         cached: bool = False,
         copy: Copy = "auto",
+        any_memory: bool = True,
     ) -> Future:
-        return self._connected().submit(_file(file), ranges, (*names, copy), as_tuple(stream), tuning, cached)
+        """Starts a transfer.
+
+        The user of an integration cannot choose its memory. So with `any_memory`, the fallbacks
+        `client_staging` and `misaligned` are not logged, and strict mode allows them.
+        """
+        return self._connected().submit(
+            _file(file), ranges, (*names, copy), as_tuple(stream), tuning, cached, any_memory
+        )
 
     def open(
         self,

@@ -3,14 +3,17 @@
 
 use std::{
     collections::BTreeMap,
+    os::fd::OwnedFd,
     sync::{Arc, OnceLock, Weak},
 };
 
 use gpuferry_client::{Buffer, Device};
 use gpuferry_gpu::{Context, Gpu, Pinned};
-use gpuferry_os::fork::Generation;
+use gpuferry_os::{fork::Generation, mapping::Mapping};
 use parking_lot::Mutex;
-use pyo3::prelude::*;
+use pyo3::{exceptions::PyValueError, prelude::*};
+
+use crate::wait::wait;
 
 /// This lock and each allocation's are taken only under the GIL, so neither is ever held during a fork.
 static BY_ADDRESS: Mutex<BTreeMap<u64, Weak<Allocation>>> = Mutex::new(BTreeMap::new());
@@ -22,17 +25,22 @@ pub struct Allocation {
     pub gpu: Option<u32>,
     pinned: OnceLock<(Pinned, Generation)>,
     buffer: Mutex<(Generation, Buffer)>,
+    /// Host memory's memfd and mapping, while it is shared.
+    shared: Mutex<Option<Shared>>,
 }
 
+pub type Shared = (Arc<OwnedFd>, Arc<Mapping>);
+
 impl Allocation {
-    pub fn new(_: Python<'_>, buffer: Buffer) -> gpuferry_client::Result<Arc<Self>> {
+    pub fn new(_: Python<'_>, buffer: Buffer, shared: Option<Shared>) -> gpuferry_client::Result<Arc<Self>> {
         let gpu = match buffer.device() {
             Device::Uuid(uuid) => Some(Gpu::by_uuid(uuid)?.ordinal()),
             _ => None,
         };
         let (address, len, buffer) =
             (buffer.address(), buffer.len(), Mutex::new((Generation::current(), buffer)));
-        let allocation = Arc::new(Self { address, len, gpu, pinned: OnceLock::new(), buffer });
+        let allocation =
+            Arc::new(Self { address, len, gpu, pinned: OnceLock::new(), buffer, shared: shared.into() });
         let mut all = BY_ADDRESS.lock();
         if all.len().is_power_of_two() {
             all.retain(|_, known| known.strong_count() > 0);
@@ -63,6 +71,21 @@ impl Allocation {
             std::mem::forget(std::mem::replace(&mut *own, renewed));
         }
         own.1.clone()
+    }
+
+    /// Turns shared host memory into ordinary memory with the same address and content.
+    pub fn make_private(&self, py: Python<'_>) -> PyResult<()> {
+        if self.gpu.is_some() || self.pinned.get().is_some() {
+            return Err(PyValueError::new_err("only a host buffer that is not pinned can be made private"));
+        }
+        wait(py, None, self.buffer(py).release())?;
+        let Some((memfd, mapping)) = self.shared.lock().clone() else { return Ok(()) };
+        mapping.make_private(&memfd, 0, mapping.size())?;
+        BY_ADDRESS.lock().remove(&self.address);
+        *self.shared.lock() = None;
+        // SAFETY: the new buffer keeps the mapping.
+        self.buffer.lock().1 = unsafe { Buffer::from_host_pointer(mapping.as_ptr(), self.len, mapping) };
+        Ok(())
     }
 
     pub fn pin(&self, ordinal: u32) -> gpuferry_client::Result<()> {

@@ -11,7 +11,7 @@ use pyo3::{
     types::{PyBytes, PyDict, PySlice},
 };
 
-use crate::allocation::{Allocation, alias};
+use crate::allocation::{Allocation, Shared, alias};
 use crate::completion::OrRaise;
 use crate::dlpack;
 use crate::inbox::Owners;
@@ -32,8 +32,8 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    fn whole(py: Python<'_>, buffer: gpuferry_client::Buffer) -> PyResult<Self> {
-        let allocation = Allocation::new(py, buffer).or_raise(py)?;
+    fn whole(py: Python<'_>, buffer: gpuferry_client::Buffer, shared: Option<Shared>) -> PyResult<Self> {
+        let allocation = Allocation::new(py, buffer, shared).or_raise(py)?;
         Ok(Self { address: allocation.address, nbytes: allocation.len, allocation })
     }
 
@@ -45,7 +45,12 @@ impl Buffer {
 #[pyfunction]
 pub fn alloc(py: Python<'_>, nbytes: usize, device: &str) -> PyResult<Buffer> {
     let device: Device = device.parse().map_err(PyValueError::new_err)?;
-    Buffer::whole(py, py.detach(|| gpuferry_client::Buffer::new(device, nbytes)).or_raise(py)?)
+    if device == Device::Host {
+        let (buffer, memfd, mapping) =
+            py.detach(|| gpuferry_client::Buffer::with_mapping(nbytes)).or_raise(py)?;
+        return Buffer::whole(py, buffer, Some((memfd, mapping)));
+    }
+    Buffer::whole(py, py.detach(|| gpuferry_client::Buffer::new(device, nbytes)).or_raise(py)?, None)
 }
 
 /// The CUDA ordinal of the GPU that holds an address.
@@ -78,6 +83,12 @@ impl Buffer {
         }
         this.py().detach(|| allocation.pin(device)).or_raise(this.py())?;
         Ok(this)
+    }
+
+    /// Turns the whole allocation into ordinary memory, which holds no descriptor and is copied on write after
+    /// a fork. It waits for the allocation's transfers, and for the daemons to release it.
+    fn _make_private(&self, py: Python<'_>) -> PyResult<()> {
+        self.allocation.make_private(py)
     }
 
     fn __len__(&self) -> usize {

@@ -83,6 +83,8 @@ impl Connection {
     }
 
     /// `names` is the direction, the write mode, the priority, the route and the copier.
+    #[expect(clippy::too_many_arguments)]
+    #[pyo3(signature = (file, ranges, names, streams, tuning, cached, any_memory = false))]
     fn submit(
         &self,
         file: &Bound<'_, PyAny>,
@@ -91,6 +93,7 @@ impl Connection {
         streams: Vec<usize>,
         tuning: Option<Tuning>,
         cached: bool,
+        any_memory: bool,
     ) -> PyResult<Future> {
         let (direction, mode, priority, route, copy) = names;
         let (block_size, queue_depth, parallelism, single_submit, sequential_requests) =
@@ -105,6 +108,7 @@ impl Connection {
             .copy(parse_named("copy", &copy)?)
             .tuning(tuning)
             .cached(cached)
+            .any_memory(any_memory)
             .segments(segments)
             .keep(owners);
         for stream in streams_to_follow(file.py(), streams) {

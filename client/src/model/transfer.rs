@@ -28,6 +28,7 @@ pub(crate) struct Settings {
     pub permissions: u32,
     pub cached: bool,
     pub replaces_name: bool,
+    pub any_memory: bool,
 }
 
 impl Settings {
@@ -69,6 +70,7 @@ impl Transfer {
             permissions: 0o666,
             cached: false,
             replaces_name: false,
+            any_memory: false,
         };
         Self { file: file.into(), segments: Vec::new(), settings, streams: Vec::new(), kept: Vec::new() }
     }
@@ -146,6 +148,13 @@ impl Transfer {
     /// once for all the processes that want it.
     pub fn cached(mut self, cached: bool) -> Self {
         self.settings.cached = cached;
+        self
+    }
+
+    /// Says that the caller could not choose the memory. The fallbacks `client_staging` and `misaligned` are
+    /// then only named in the completion: they are not logged, and strict mode allows them.
+    pub fn any_memory(mut self, any_memory: bool) -> Self {
+        self.settings.any_memory = any_memory;
         self
     }
 

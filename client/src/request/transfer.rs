@@ -151,13 +151,16 @@ impl<'a> Request<'a> {
             priority: settings.priority.into(),
             tuning: Some(settings.tuning),
             strict: self.target.options().strict,
+            allow_misaligned: settings.any_memory,
             cached: settings.cached,
             copy: copied_to.map_or(Copier::Auto, |_| Copier::Client).into(),
             copy_device: copied_to.map(|gpu| gpu.to_string()).unwrap_or_default(),
             permissions,
         };
         let completion = connection.transfer(transfer, progress, cancel).await?;
-        completion.fallbacks.iter().for_each(|fallback| log_fallback(&fallback.kind, &fallback.message));
+        let unexpected =
+            completion.fallbacks.iter().filter(|it| !settings.any_memory || it.kind != "misaligned");
+        unexpected.for_each(|fallback| log_fallback(&fallback.kind, &fallback.message));
         Ok(completion)
     }
 }

@@ -129,6 +129,7 @@ impl Ring {
             tuning: Tuning::default(),
             // A result on the page has no room for a fallback's message.
             strict: true,
+            allow_misaligned: false,
             cached: false,
             owner: *owner,
         };

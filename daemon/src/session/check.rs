@@ -49,6 +49,7 @@ pub fn request(
         is_copied_by_client: known::<Copier>(transfer.copy, "copier")? == Copier::Client,
         tuning,
         strict: transfer.strict,
+        allow_misaligned: transfer.allow_misaligned,
         cached: transfer.cached && !write && transfer.route() != proto::Route::Gds,
         owner: state.client.owner(priority),
     };

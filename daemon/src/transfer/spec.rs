@@ -25,6 +25,7 @@ pub struct Request {
     pub is_copied_by_client: bool,
     pub tuning: Tuning,
     pub strict: bool,
+    pub allow_misaligned: bool,
     /// A read through the page cache.
     pub cached: bool,
     pub owner: Owner,
@@ -140,7 +141,8 @@ impl Transfer {
 
     /// The last check before any byte moves, when every fallback is known.
     pub fn may_start(&self) -> Result<()> {
-        match self.notes.fallbacks.first() {
+        let is_allowed = |it: &&proto::Fallback| self.request.allow_misaligned && it.kind == "misaligned";
+        match self.notes.fallbacks.iter().find(|it| !is_allowed(it)) {
             _ if self.ticket.tracker.is_cancelled() => Err(cancelled()),
             Some(fallback) if self.request.strict => Err(Error::new(
                 libc::EOPNOTSUPP,

@@ -8,6 +8,7 @@ mod storage;
 use std::{
     any::Any,
     fmt,
+    os::fd::OwnedFd,
     sync::{Arc, atomic::Ordering},
 };
 
@@ -41,9 +42,7 @@ impl Buffer {
     /// where the kernel allows. GPU memory is not initialised.
     pub fn new(device: Device, len: usize) -> Result<Self> {
         let Some(gpu) = device.gpu()? else {
-            let (memfd, mapping) = Mapping::shareable(len)
-                .map_err(|error| Error::os(format!("cannot allocate {len} bytes of shared memory"), error))?;
-            return Ok(Self::from_storage(mapping.address(), len, Location::Shared(memfd), mapping));
+            return Ok(Self::with_mapping(len)?.0);
         };
         let memory = DeviceMemory::new(&Context::new(gpu)?, len)?;
         let address = memory.range().address;
@@ -51,6 +50,16 @@ impl Buffer {
         let buffer = unsafe { Self::from_device_pointer(address, len, memory) }?;
         buffer.set_long_lived(true);
         Ok(buffer)
+    }
+
+    /// [`new`](Self::new) for host memory. It also returns the memfd and its mapping.
+    #[doc(hidden)]
+    pub fn with_mapping(len: usize) -> Result<(Self, Arc<OwnedFd>, Arc<Mapping>)> {
+        let (memfd, mapping) = Mapping::shareable(len)
+            .map_err(|error| Error::os(format!("cannot allocate {len} bytes of shared memory"), error))?;
+        let (memfd, mapping) = (Arc::new(memfd), Arc::new(mapping));
+        let location = Location::Shared(memfd.clone());
+        Ok((Self::from_storage(mapping.address(), len, location, mapping.clone()), memfd, mapping))
     }
 
     /// Wraps ordinary host memory. The daemon cannot reach it, so the client stages its bytes.

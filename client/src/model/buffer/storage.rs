@@ -4,7 +4,10 @@ use std::{
     any::Any,
     os::fd::OwnedFd,
     ptr,
-    sync::atomic::{AtomicBool, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use gpuferry_gpu::{Allocation, Context, DeviceRange};
@@ -21,7 +24,7 @@ pub(crate) struct Storage {
 
 pub(crate) enum Location {
     /// Host memory in a memfd.
-    Shared(OwnedFd),
+    Shared(Arc<OwnedFd>),
     /// Host memory that no other process can reach.
     Private,
     Gpu(GpuMemory),

@@ -52,7 +52,11 @@ fn explain(Request { target, transfer, buffers, access, .. }: &Request) -> Resul
             return Err(Error::route_cannot_run(route, why));
         }
         total.reason = format!("staged by the client, since {why}");
-        total.fallbacks.push(fall_back(target.options().strict, "client_staging", total.reason.clone())?);
+        let (kind, message) = ("client_staging", total.reason.clone());
+        total.fallbacks.push(match transfer.settings.any_memory {
+            true => proto::Fallback { kind: kind.into(), message },
+            false => fall_back(target.options().strict, kind, message)?,
+        });
     }
     if let Some(why) = access.why_staged(buffers, true) {
         total.add_reason(&format!("staged by the client, since {why}"));
