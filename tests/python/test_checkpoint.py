@@ -1,5 +1,6 @@
 """torch.distributed.checkpoint, against its stock writer and reader."""
 
+import inspect
 import io
 import os
 import pickle
@@ -7,13 +8,16 @@ import socket
 import sys
 import zipfile
 from collections import Counter
+from pathlib import Path
 
 import gpuferry
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from checkpoint_cases import Marked
 from gpuferry.checkpoint import Reader, Writer, buffer_bytes, release_buffers, set_buffer_limit
 from support import BIN, MIB, PROGRAMS, Daemon, eventually, raw, run, traffic
+from torch.distributed.checkpoint import format_utils
 
 pytestmark = [
     pytest.mark.usefixtures("daemon"),
@@ -75,11 +79,77 @@ def test_every_item_is_a_valid_zip_and_another_dtype_is_converted(folder):
     assert torch.equal(target["turned"], state(1)["turned"].double())
 
 
+@pytest.mark.parametrize("ours, stock", [(Writer, dcp.FileSystemWriter), (Reader, dcp.FileSystemReader)])
+def test_every_argument_of_stock_has_its_name_place_and_default(ours, stock):
+    mine, theirs = (list(inspect.signature(it).parameters.values())[1:] for it in (ours, stock))
+    about = [[(it.name, it.kind, it.default) for it in each] for each in (mine[: len(theirs)], theirs)]
+    assert about[0] == about[1] and issubclass(ours, stock)
+    for path in "a", "/", "/proc/a/b", "s3://a/b", Path("s3://a"), "":
+        assert ours.validate_checkpoint_id(path) == stock.validate_checkpoint_id(path)
+    assert ours("a/b").checkpoint_id == stock("a/b").checkpoint_id
+
+
+def test_a_colon_names_a_folder_only_if_the_daemon_has_it_and_a_url_is_refused(folder, monkeypatch):
+    (folder / "here").mkdir()
+    monkeypatch.chdir(folder / "here")
+    for name, path in (
+        ("at-12:30", "here/at-12:30"),
+        ("./data:a", "here/data:a"),
+        ("data:b", "b"),
+        ("", "here"),
+    ):
+        dcp.save({"name": name}, storage_writer=Writer(name))
+        for reader in Reader(name), dcp.FileSystemReader(folder / path):
+            dcp.load(back := {"name": None}, storage_reader=reader)
+            assert back == {"name": name}
+    with pytest.raises(dcp.CheckpointException, match="use FsspecWriter"):
+        dcp.save({"name": 1}, storage_writer=Writer("memory://a"))
+
+
+def test_pytorchs_converter_reads_a_checkpoint(folder):
+    dcp.save(state(1), storage_writer=Writer(folder, thread_count=3))
+    format_utils.dcp_to_torch_save(folder, folder / "whole.pt")
+    assert plain(torch.load(folder / "whole.pt", weights_only=False)) == plain(state(1))
+    assert len(list(folder.glob("*.distcp"))) == 3
+
+
+def test_a_subclass_that_changes_nothing_loads_without_being_declared_safe(folder):
+    dcp.save({"t": torch.ones(3).as_subclass(Marked)}, storage_writer=Writer(folder))
+    dcp.load(back := {"t": torch.zeros(3)}, storage_reader=dcp.FileSystemReader(folder))
+    assert back["t"].tolist() == [1] * 3
+
+
+def test_what_stock_decodes_still_comes_through_the_daemon_and_tied_tensors_come_once(ferry, folder):
+    saved = {"a": torch.ones(MIB), "b": torch.full((MIB,), 2.0), "turned": torch.ones(512, 512).t()}
+    dcp.save(saved, storage_writer=dcp.FileSystemWriter(folder))
+    tied = torch.zeros(MIB)
+    dcp.load({"a": tied, "b": tied, "turned": torch.zeros(512, 512)}, storage_reader=Reader(folder))
+    assert tied.unique().tolist() == [2] and traffic(ferry, "read") // MIB == 5
+
+
+def test_a_view_with_the_same_ends_as_its_base_does_not_count_as_tied(folder):
+    dcp.save({"a": torch.ones(3), "b": torch.full((2,), 2.0)}, storage_writer=Writer(folder))
+    base = torch.zeros(3)
+    dcp.load({"a": base, "b": base[::2]}, storage_reader=Reader(folder))
+    assert base.tolist() == [2, 1, 2]
+
+
+def test_a_large_tensor_is_stored_before_its_planner_reuses_it(folder):
+    class Reusing(dcp.DefaultSavePlanner):
+        def resolve_data(self, item):
+            return scratch.fill_(int(item.index.fqn))
+
+    scratch = torch.zeros(17 * MIB, dtype=torch.uint8)
+    dcp.save({"1": scratch, "2": scratch}, storage_writer=Writer(folder), planner=Reusing())
+    dcp.load(back := {"1": scratch}, storage_reader=Reader(folder))
+    assert back["1"].max() == 1
+
+
 def test_a_truncated_file_is_refused_by_name(folder):
     dcp.save(state(1), storage_writer=Writer(folder))
     [data] = folder.glob("*.distcp")
     os.truncate(data, 3 * MIB)
-    with pytest.raises(dcp.CheckpointException, match=f"{data.name}.*'dense.large'"):
+    with pytest.raises(dcp.CheckpointException, match=f"{data.name}' has {3 * MIB} bytes, and 'conjugate'"):
         loaded(folder)
 
 
@@ -153,13 +223,19 @@ def test_a_snapshot_keeps_what_marks_a_tensor_as_a_shard(folder):
     assert back["t"].tolist() == [2, 3, 0, 1] or torch.__version__ < (2, 16)
 
 
-def test_saves_without_collectives_replace_their_own_kind_only(folder):
+def test_a_save_without_collectives_replaces_a_collective_one_only_if_it_is_alone(folder, monkeypatch):
     for seed in 1, 2:
         dcp.save(state(seed), storage_writer=Writer(folder / "own"), use_collectives=False)
     assert loaded(folder / "own") == plain(state(2)) and len(os.listdir(folder / "own")) == 2
     dcp.save(state(1), storage_writer=Writer(folder / "other"))
-    with pytest.raises(FileExistsError):
-        dcp.save(state(2), storage_writer=Writer(folder / "other"), use_collectives=False)
+    with monkeypatch.context() as several_ranks, pytest.raises(FileExistsError, match="would hide"):
+        several_ranks.setattr(torch.distributed, "is_initialized", lambda: True)
+        several_ranks.setattr(torch.distributed, "get_world_size", lambda: 2)
+        writer = Writer(folder / "other")
+        writer.set_up_storage_writer(True, rank=0, use_collectives=False)
+        writer.prepare_local_plan(dcp.SavePlan([]))
+    dcp.save(state(2), storage_writer=Writer(folder / "other"), use_collectives=False)
+    assert loaded(folder / "other") == plain(state(2)) and len(os.listdir(folder / "other")) == 2
 
 
 class FailingPlanner(dcp.DefaultSavePlanner):
@@ -190,18 +266,19 @@ def save(value):
     dcp.save({"a": torch.full((3 << 20,), value), "b": value}, storage_writer=Writer(sys.argv[1]))
 torch.set_num_threads(1)
 save(0)
-seen = set()
+start = time.monotonic()
+save(0)
+seen, longest = set(), max(0.25, 4 * (time.monotonic() - start))
 for turn in range(1, 41):
     if (child := os.fork()) == 0:
         for value in range(1000 * turn, 1000 * turn + 999):
             save(value)
-    time.sleep(random.Random(turn).uniform(0, 0.25))
+    time.sleep(random.Random(turn).uniform(0, longest))
     os.kill(child, 9), os.waitpid(child, 0)
     state = {"a": torch.full((3 << 20,), -1), "b": -1}
     dcp.load(state, storage_reader=dcp.FileSystemReader(sys.argv[1]))
     assert (state["a"] == state["b"]).all()
     seen.add(state["b"])
-time.sleep(1.1)
 save(0)
 print(len(seen))
 """

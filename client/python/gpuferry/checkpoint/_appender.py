@@ -1,12 +1,17 @@
 """Writes a file sequentially in a few large transfers. Large pieces are written from their own memory,
 and the small pieces between them are copied into a shared buffer."""
 
+import contextlib
+import io
 from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from .. import _native
-from .._client import Client, Priority
+from .._client import Client, Priority, default_client
 from .._memory import Range, Span, Stream
 from .._pool import SCRATCH
 from .._routing import Routing
@@ -41,7 +46,7 @@ class Appender:
             self._add((self._scratch.address + at, count, False, self._scratch), True, None, None)
 
     def refer(self, span: Span, device: torch.device, stream: Stream) -> None:
-        """Appends memory without copying it. The memory must not change until `finish` returns."""
+        """Appends memory without copying it. The memory must not change until `wait` returns."""
         self._add(span, not span[2] and _native.shared_start(span[0], span[1]) is not None, device, stream)
         if self.offset - self._batch_start >= BATCH_BYTES:
             self._send()
@@ -66,6 +71,38 @@ class Appender:
             for future in self._pending.popleft():
                 future.result()
 
-    def finish(self) -> None:
+    def wait(self) -> None:
+        """Waits until all that was appended has been written."""
         self._send()
         self._wait(0)
+
+
+class AppenderStream(io.RawIOBase):
+    """An `Appender` as the file object that PyTorch's own code writes to. Closing it closes nothing."""
+
+    def __init__(self, file: Appender) -> None:
+        self._file = file
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._file.offset
+
+    def write(self, data: Any) -> int:
+        with memoryview(data) as view:
+            if view.nbytes:
+                self._file.copy(view.cast("B"))
+            return view.nbytes
+
+
+@contextlib.contextmanager
+def new_file(
+    path: Path, size: int, priority: Priority, routing: Routing, device: str | None = None
+) -> Iterator[Appender]:
+    """Writes a file of about `size` bytes. It appears at the end of the block, whole and durable."""
+    ferry = default_client()
+    with ferry.open(path, "atomic", expected_size=size, device=device) as handle:
+        file = Appender(ferry, handle, priority, routing)
+        yield file
+        file.wait()

@@ -1,14 +1,12 @@
 """One tensor as `torch.save` stores it: an uncompressed zip of a pickle and the storage's bytes.
 
-This module writes and parses the zip itself, so that the bytes can move directly between tensor and drive.
+This module writes the zip itself, so that the bytes can move directly between tensor and drive.
 """
 
 import functools
 import io
-import os
 import pickle
 import struct
-import zipfile
 import zlib
 from collections import OrderedDict
 from typing import Any, NamedTuple
@@ -119,87 +117,3 @@ def tail(tensor: torch.Tensor, head: bytes, checksum: int) -> bytes:
         struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, 4, 4, len(directory), min(start, _IN_EXTRA), 0),
     )
     return descriptor + directory + b"".join(ends)
-
-
-class Stored(NamedTuple):
-    """A row-major tensor in a file."""
-
-    offset: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-
-class _Window(io.RawIOBase):
-    def __init__(self, descriptor: int, offset: int, length: int) -> None:
-        self._descriptor, self._offset, self._length, self._position = descriptor, offset, length, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, position: int, whence: int = 0) -> int:
-        self._position = max(0, position + (0, self._position, self._length)[whence])
-        return self._position
-
-    def read(self, count: int = -1) -> bytes:
-        left = max(0, self._length - self._position)
-        data = os.pread(
-            self._descriptor, left if count < 0 else min(count, left), self._offset + self._position
-        )
-        self._position += len(data)
-        return data
-
-
-class _Unpickler(pickle.Unpickler):
-    """Accepts only plain tensors. Instead of building one, it returns the arguments that would."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
-            return lambda *arguments: arguments
-        if (module, name) == ("collections", "OrderedDict"):
-            return dict
-        if module in ("torch", "torch.storage") and name.endswith("Storage"):
-            return torch.uint8 if name == "UntypedStorage" else torch.serialization.StorageType(name).dtype
-        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
-            return dtype
-        raise pickle.UnpicklingError(name)
-
-    def persistent_load(self, reference: Any) -> Any:
-        return reference
-
-
-def locate(descriptor: int, offset: int, length: int) -> Stored | None:
-    """Finds the bytes of a plain, row-major tensor. Returns None for anything that needs `torch.load`."""
-    try:
-        window = _Window(descriptor, offset, length)
-        with zipfile.ZipFile(window) as archive:
-            records = {record.filename.partition("/")[2]: record for record in archive.infolist()}
-            for record in records.values():
-                # PyTorch writes 0 when checksums are off, and zipfile skips the check if CRC is unset.
-                if not record.CRC:
-                    del record.CRC
-            if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
-                return None
-            storage, skipped, shape, strides, _, _, *more = _Unpickler(
-                archive.open(records["data.pkl"])
-            ).load()
-        dtype = more.pop(0) if more and isinstance(more[0], torch.dtype) else storage[1]
-        record, model = (
-            records[f"data/{storage[2]}"],
-            torch.empty_strided(shape, strides, dtype=dtype, device="meta"),
-        )
-        window.seek(record.header_offset)
-        magic, name_length, extra_length = struct.unpack("<4s22x2H", window.read(30))
-        start = record.header_offset + 30 + name_length + extra_length
-        # What is left in `more` would mark the values as conjugated or negated.
-        is_plain = magic == b"PK\3\4" and not record.compress_type and not any(more) and model.is_contiguous()
-        fits = (
-            0 <= skipped * dtype.itemsize <= record.file_size - model.nbytes
-            and start + record.file_size <= length
-        )
-        return (
-            Stored(offset + start + skipped * dtype.itemsize, dtype, tuple(shape))
-            if is_plain and fits
-            else None
-        )
-    except Exception:
-        return None

@@ -1,5 +1,6 @@
 """The shared buffers that snapshots reuse. They belong to the process, since each save has a new Writer."""
 
+import contextlib
 import os
 import threading
 import weakref
@@ -17,6 +18,10 @@ class _Buffers:
         self.borrowed_bytes = 0
         # Whether a returned buffer is kept for reuse.
         self.keeps_returned = True
+        # The borrowed buffers whose tensors the program itself may hold, by address.
+        self.exposed: dict[int, Buffer] = {}
+        # The addresses of those among them that a forked child has too. They are never reused.
+        self.forked: set[int] = set()
 
     def total(self) -> int:
         return self.borrowed_bytes + sum(map(len, self.idle))
@@ -24,7 +29,10 @@ class _Buffers:
     def give_back(self, buffer: Buffer) -> None:
         with self.lock:
             self.borrowed_bytes -= len(buffer)
-            if self.keeps_returned and self.total() + len(buffer) <= self.limit:
+            self.exposed.pop(buffer.address, None)
+            if buffer.address in self.forked:
+                self.forked.remove(buffer.address)
+            elif self.keeps_returned and self.total() + len(buffer) <= self.limit:
                 self.idle.append(buffer)
 
 
@@ -45,9 +53,16 @@ def borrow(nbytes: int) -> Buffer | None:
             _buffers.idle.clear()
             buffer = _native.alloc(nbytes, "cpu")
         _buffers.borrowed_bytes += len(buffer)
+        _buffers.exposed[buffer.address] = buffer
     borrowed = buffer[:]
     weakref.finalize(borrowed, _buffers.give_back, buffer)
     return borrowed
+
+
+def hand_to_saver(address: int) -> None:
+    """Notes that only an async save's thread uses a borrowed buffer. A forked child has no such thread."""
+    with _buffers.lock:
+        _buffers.exposed.pop(address, None)
 
 
 def buffer_bytes() -> int:
@@ -81,10 +96,23 @@ def release_buffers() -> None:
         _buffers.idle.clear()
 
 
+def _before_fork() -> None:
+    """Makes the snapshots that a child could use copy-on-write, as ordinary tensors are."""
+    _buffers.lock.acquire()
+    for address, buffer in list(_buffers.exposed.items()):
+        _buffers.forked.add(address)
+        # CUDA would go on using a pinned buffer's old pages, so that one stays shared.
+        with contextlib.suppress(ValueError):
+            buffer._make_private()
+
+
 def _after_fork() -> None:
     """Gives a forked child an empty pool: the inherited pages are shared, and the parent still uses them."""
     global _buffers
+    _buffers.lock.release()
     _buffers = _Buffers(_buffers.limit)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(
+    before=_before_fork, after_in_parent=lambda: _buffers.lock.release(), after_in_child=_after_fork
+)

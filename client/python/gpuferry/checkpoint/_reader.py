@@ -1,16 +1,21 @@
 """The storage reader for torch.distributed.checkpoint."""
 
+import contextlib
 import dataclasses
 import functools
+import io
+import itertools
+import operator
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import IO, Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint._extension import ExtensionRegistry
+from torch.distributed.checkpoint.filesystem import FileSystemReader, _StorageInfo
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
@@ -19,43 +24,97 @@ from .. import _native
 from .._boxes import Box
 from .._cache import is_resident
 from .._client import Copy, Priority, Route, default_client
-from .._memory import Range, Stream, describe, is_dense
+from .._memory import Range, Stream, describe
 from .._routing import MIN_GDS_BYTES, Routing, cancel_and_wait
-from ._archive import Stored, locate
+from . import _folder
+from ._locating import Stored, locate
+from ._plain import check_allocated
+from ._targets import Fill, Targets
 
 BATCH_BYTES = 128 << 20
 MAX_BATCHES_IN_FLIGHT = 3
 
 
+class _Found(NamedTuple):
+    """An item in its file. Without `stored`, the stock reader decodes the `length` bytes at `offset`."""
+
+    item: ReadItem
+    stored: Stored | None
+    offset: int
+    length: int
+    file_size: int
+
+
 @dataclasses.dataclass
 class _Batch:
-    # Each item, the tensor being filled, and whether that is the planner's tensor or a temporary.
-    items: list[tuple[ReadItem, torch.Tensor, bool]] = dataclasses.field(default_factory=list)
+    path: Path
     futures: list[_native.Future] = dataclasses.field(default_factory=list)
+    # The items that are not read in place, with the tensor or BytesIO that each is read into.
+    temporaries: list[tuple[_Found, Any]] = dataclasses.field(default_factory=list)
+
+
+def _no_file(*_: object) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()
+
+
+class _Decoder(FileSystemReader):
+    """The stock reader, over items whose bytes have been read from the file at `path`."""
+
+    def __init__(self, reader: FileSystemReader, path: Path) -> None:
+        vars(self).update(vars(reader), fs=SimpleNamespace(concat_path=os.path.join, create_stream=_no_file))
+        self._path = path
+
+    def load(self, items: Iterable[tuple[_Found, Any]], planner: LoadPlanner) -> None:
+        self._waiting = deque(items)
+        self._current, everything = self._waiting[0][0], [found for found, _ in self._waiting]
+        try:
+            self.read_data(LoadPlan([found.item for found in everything]), planner).wait()
+        except Exception as error:
+            name = self._current.item.storage_index.fqn
+            error.add_note(self._shortfall(self._current) or f"The item is {name!r} in {str(self._path)!r}.")
+            raise
+        # A planner of the caller's may take any bytes for an object.
+        for shortfall in filter(None, map(self._shortfall, everything)):
+            raise EOFError(shortfall)
+
+    def _slice_file(self, file: object, sinfo: Any) -> IO[bytes]:
+        self._current, data = self._waiting.popleft()
+        return super()._slice_file(data, _StorageInfo(sinfo.relative_path, 0, sinfo.length))
+
+    def _shortfall(self, found: _Found) -> str | None:
+        place, name = self.storage_data[found.item.storage_index], found.item.storage_index.fqn
+        if (end := place.offset + place.length) <= found.file_size:
+            return None
+        return (
+            f"{str(self._path)!r} has {found.file_size} bytes, and {name!r} ends at {end}; restore the file"
+        )
 
 
 class Reader(FileSystemReader):
     """For `dcp.load`. Reads checkpoints written by `Writer` or the stock FileSystemWriter.
 
-    Plain tensors are read through the daemon, and only the part that this rank needs. The rest, such
-    as objects and compressed items, is left to the stock reader. `route` and `copy` are those of
+    Of a plain tensor, only the part that this rank needs is read. Other items, such as objects and
+    compressed tensors, are read whole and decoded by the stock reader. `route` and `copy` are those of
     `Client.read`, for tensors that are read straight into a GPU. `cached` forces or forbids the page cache.
     """
 
     def __init__(
         self,
         path: str | os.PathLike[str] = "",
+        _extension_registry: ExtensionRegistry | None = None,
         *,
         priority: Priority = "normal",
         route: Route = "auto",
         copy: Copy = "auto",
         cached: bool | None = None,
     ) -> None:
-        super().__init__(path)
+        super().__init__(path, _extension_registry)
+        self.fs = _folder.Paths()
+        self.path = self.fs.init_path(path)
         self.priority, self._routing, self._cached = priority, Routing(route, copy), cached
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        self.path = Path(default_client().local_path(self.path))
+        self.path = self.fs.init_path(_folder.local_path(self.path))
         return super().read_metadata(*args, **kwargs)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
@@ -75,25 +134,28 @@ class Reader(FileSystemReader):
         by_file: dict[str, list[ReadItem]] = {}
         for item in plan.items:
             by_file.setdefault(self.storage_data[item.storage_index].relative_path, []).append(item)
-        others: list[ReadItem] = []
+        targets = Targets([item for items in by_file.values() for item in items], planner)
+        shared = plan.storage_data if isinstance(plan.storage_data, set) else set()
+        folder = Path(_folder.local_path(self.path)).absolute()
         pending: deque[_Batch] = deque()
         try:
             for name, items in by_file.items():
-                path = Path(self.path, name).absolute()
-                takes_gds = functools.cache(functools.partial(self._takes_gds, path))
-                for batch in self._batches(path, items, others):
-                    pending.append(_Batch())
-                    self._start(pending[-1], path, batch, planner, plan.storage_data or (), takes_gds)
+                takes_gds = functools.cache(functools.partial(self._takes_gds, folder / name))
+                for found in self._batches(folder / name, items):
+                    pending.append(_Batch(folder / name))
+                    self._start(pending[-1], found, targets, shared, takes_gds)
                     while len(pending) > MAX_BATCHES_IN_FLIGHT:
-                        _finish(pending[0], planner)
+                        self._finish(pending[0], planner)
                         pending.popleft()
             while pending:
-                _finish(pending[0], planner)
+                self._finish(pending[0], planner)
                 pending.popleft()
         finally:
             # After a failure, no transfer may keep writing to the caller's tensors.
             cancel_and_wait(future for batch in pending for future in batch.futures)
-        return super().read_data(dataclasses.replace(plan, items=others), planner)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
 
     def _takes_gds(self, path: Path, gpu: torch.device) -> bool:
         if not self._routing.takes_gds(default_client(), path, gpu):
@@ -101,30 +163,20 @@ class Reader(FileSystemReader):
         with open(path, "rb", buffering=0) as file:
             return not is_resident(file.fileno())
 
-    def _batches(
-        self, path: Path, items: list[ReadItem], others: list[ReadItem]
-    ) -> Iterator[list[tuple[ReadItem, Stored]]]:
-        batch: list[tuple[ReadItem, Stored]] = []
+    def _batches(self, path: Path, items: list[ReadItem]) -> Iterator[list[_Found]]:
+        batch: list[_Found] = []
         size = 0
         with open(path, "rb", buffering=0) as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
             file_size = os.fstat(file.fileno()).st_size
-            for item in sorted(items, key=lambda item: self.storage_data[item.storage_index].offset):
+            for item in items:
                 place = self.storage_data[item.storage_index]
-                if place.offset + place.length > file_size:
-                    name, end = item.storage_index.fqn, place.offset + place.length
-                    raise EOFError(
-                        f"{str(path)!r} has {file_size} bytes, and {name!r} ends at {end}; restore the file"
-                    )
-                is_tensor = item.type == LoadItemType.TENSOR and not getattr(
-                    place, "transform_descriptors", None
-                )
+                is_tensor = item.type == LoadItemType.TENSOR and not place.transform_descriptors
                 stored = locate(file.fileno(), place.offset, place.length) if is_tensor else None
-                if stored is None or not _is_inside(item, stored):
-                    others.append(item)
-                    continue
-                batch.append((item, stored))
-                size += item.lengths.numel() * stored.dtype.itemsize
+                stored = stored if stored and _is_inside(item, stored) else None
+                length = max(0, min(place.length, file_size - place.offset))
+                batch.append(_Found(item, stored, place.offset, length, file_size))
+                size += item.lengths.numel() * stored.dtype.itemsize if stored else length
                 if size >= BATCH_BYTES:
                     yield batch
                     batch, size = [], 0
@@ -134,62 +186,64 @@ class Reader(FileSystemReader):
     def _start(
         self,
         batch: _Batch,
-        path: Path,
-        items: list[tuple[ReadItem, Stored]],
-        planner: LoadPlanner,
-        shared: Any,
+        items: list[_Found],
+        targets: Targets,
+        shared: set[MetadataIndex],
         takes_gds: Callable[[torch.device], bool],
     ) -> None:
-        # A custom planner may return the same scratch tensor for every item, or change what it commits.
-        is_default = all(
-            getattr(type(planner), name) is getattr(DefaultLoadPlanner, name)
-            for name in ("resolve_tensor", "transform_tensor", "commit_tensor")
-        )
-        transfers: dict[tuple[bool, torch.device, Stream], list[Range]] = {}
-        for item, stored in items:
-            tensor = planner.resolve_tensor(item).detach() if is_default else None
-            is_direct = tensor is not None and _can_fill(tensor, item, stored)
-            if tensor is None or not is_direct:
+        transfers: dict[tuple[bool, torch.device | None, Stream], list[Range]] = {}
+        for found in items:
+            item, stored, offset, length, _size = found
+            fill, tensor = targets.take(item, stored)
+            if fill is Fill.NOT_NEEDED:
+                continue
+            cached = item.storage_index in shared if self._cached is None else self._cached
+            if stored is None:
+                batch.temporaries.append((found, data := io.BytesIO(bytes(length))))
+                if length:
+                    span, _ = describe(data.getbuffer(), fills=True)
+                    transfers.setdefault((cached, None, None), []).append((offset, span))
+                continue
+            if tensor is None:
                 tensor = torch.empty(item.lengths, dtype=stored.dtype, device="cpu")
+                batch.temporaries.append((found, tensor))
             box = Box(stored.offset, stored.dtype.itemsize, stored.shape, item.storage_offsets, item.lengths)
             span, stream = describe(tensor, fills=True)
-            cached = self._cached
-            if cached is None:
-                is_long = tensor.is_cuda and box.is_contiguous and box.nbytes >= MIN_GDS_BYTES
-                cached = item.storage_index in shared and not (is_long and takes_gds(tensor.device))
-            transfers.setdefault((cached, tensor.device, stream), []).extend(box.ranges(span))
-            batch.items.append((item, tensor, is_direct))
+            gpu = tensor.device if span[2] else None
+            if cached and self._cached is None and gpu is not None:
+                cached = not (box.is_contiguous and box.nbytes >= MIN_GDS_BYTES and takes_gds(gpu))
+            transfers.setdefault((cached, gpu, stream), []).extend(box.ranges(span))
         for (cached, _, stream), ranges in transfers.items():
+            ranges.sort(key=operator.itemgetter(0))
             batch.futures.append(
-                self._routing.submit(default_client(), path, ranges, "read", self.priority, stream, cached)
+                self._routing.submit(
+                    default_client(), batch.path, ranges, "read", self.priority, stream, cached
+                )
             )
+
+    def _finish(self, batch: _Batch, planner: LoadPlanner) -> None:
+        for future in batch.futures:
+            future.result()
+        for is_tensor, run in itertools.groupby(batch.temporaries, lambda it: it[0].stored is not None):
+            if is_tensor:
+                for found, tensor in run:
+                    _copy(found.item, tensor, planner)
+            else:
+                _Decoder(self, batch.path).load(run, planner)
+
+
+def _copy(item: ReadItem, tensor: torch.Tensor, planner: LoadPlanner) -> None:
+    target = planner.resolve_tensor(item).detach()
+    if target.shape != tensor.shape:
+        name = item.storage_index.fqn
+        raise AssertionError(f"{name!r} is stored as {tensor.shape}, and wanted as {target.shape}")
+    check_allocated(target)
+    target.copy_(tensor)
+    planner.commit_tensor(item, target)
 
 
 def _is_inside(item: ReadItem, stored: Stored) -> bool:
-    ends = map(sum, zip(item.storage_offsets, item.lengths, strict=True))
-    return len(item.lengths) == len(stored.shape) and all(
-        end <= size for end, size in zip(ends, stored.shape, strict=True)
+    return len(item.storage_offsets) == len(item.lengths) == len(stored.shape) and all(
+        0 <= start <= size - length
+        for start, length, size in zip(item.storage_offsets, item.lengths, stored.shape, strict=True)
     )
-
-
-def _can_fill(tensor: torch.Tensor, item: ReadItem, stored: Stored) -> bool:
-    is_plain = (
-        is_dense(tensor) and (tensor.is_cpu or tensor.is_cuda) and not (tensor.is_conj() or tensor.is_neg())
-    )
-    return (
-        is_plain and tensor.dtype == stored.dtype and tensor.shape == item.lengths and tensor.is_contiguous()
-    )
-
-
-def _finish(batch: _Batch, planner: LoadPlanner) -> None:
-    for future in batch.futures:
-        future.result()
-    for item, tensor, is_direct in batch.items:
-        if not is_direct:
-            target = planner.resolve_tensor(item).detach()
-            if target.shape != tensor.shape:
-                raise ValueError(
-                    f"{item.storage_index.fqn!r} is stored as {tensor.shape}, and wanted as {target.shape}"
-                )
-            tensor = target.copy_(tensor)
-        planner.commit_tensor(item, tensor)

@@ -10,17 +10,20 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, ItemsView, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed._shard.sharded_tensor.shard import Shard
+from torch.distributed.tensor import DTensor
 
 from .._client import tensor_in
 from .._memory import is_dense
 from .._pinning import pin_if_possible
 from . import _buffers
+from ._plain import check_allocated
 
 # A tensor of at least this size is page-aligned, both in a snapshot and in a file.
 PAGE_ALIGNED = 64 << 10
@@ -62,9 +65,9 @@ def wait_for_earlier_saves() -> None:
 class Snapshot(dict[str, Any]):
     """A copied state dict. A save waits for its turn when it first calls `items` or pickles the dict."""
 
-    def __init__(self, state: Mapping[str, Any], begin: Callable[[], None]) -> None:
+    def __init__(self, state: Mapping[str, Any], begin: Callable[[], None], address: int) -> None:
         super().__init__(state)
-        self._begin = begin
+        self._begin, self._address = begin, address
         self._turn = _Turn(self)
         _turns.append(self._turn)
 
@@ -72,6 +75,7 @@ class Snapshot(dict[str, Any]):
         if self._turn.saver in (None, self._turn.creator):
             self._turn.saver = threading.current_thread()
             if self._turn.saver is not self._turn.creator:
+                _buffers.hand_to_saver(self._address)
                 self._begin()
             wait_for_earlier_saves()
 
@@ -83,37 +87,57 @@ class Snapshot(dict[str, Any]):
         return dict, (list(self.items()),)
 
 
-def _replace(value: Any, change: Callable[[torch.Tensor], torch.Tensor], other: Callable[[Any], Any]) -> Any:
-    """Rebuilds a nested state, applying `change` to plain tensors and `other` to every other leaf."""
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    """The tensors of a nested state that go into a snapshot's buffer."""
     if isinstance(value, ShardedTensor):
-        shards = [Shard(change(shard.tensor), shard.metadata) for shard in value.local_shards()]
+        yield from _tensors([shard.tensor for shard in value.local_shards()])
+    elif isinstance(value, DTensor):
+        yield from _tensors(value._local_tensor)
+    elif isinstance(value, torch.Tensor):
+        if is_dense(value):
+            yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+
+
+def _rebuild(value: Any, copies: dict[int, torch.Tensor]) -> Any:
+    """A deep copy of a nested state. `copies` has the copies of its `_tensors`, by the originals' ids."""
+    if isinstance(value, ShardedTensor):
+        shards = [Shard(_rebuild(shard.tensor, copies), shard.metadata) for shard in value.local_shards()]
         sharded = torch.Tensor._make_wrapper_subclass(type(value), value.size(), dtype=value.dtype)
         vars(sharded).update(vars(value), _local_shards=shards)
         return sharded
+    if isinstance(value, DTensor):
+        # The constructor keeps the local tensor where it is, whatever the mesh's device.
+        return type(value)(_rebuild(value._local_tensor, copies), value._spec, requires_grad=False)
     if isinstance(value, torch.Tensor):
-        if is_dense(value) and not value.is_meta:
-            return change(value)
-        if hasattr(value, "_local_tensor"):
-            # A DTensor's constructor keeps the local tensor where it is, whatever its mesh's device.
-            distributed: Any = value
-            return type(distributed)(
-                _replace(distributed._local_tensor, change, other), distributed._spec, requires_grad=False
-            )
-        return other(value.detach())
+        return copies[id(value)] if id(value) in copies else value.detach().clone()
     if isinstance(value, Mapping):
-        rebuilt = copy.copy(value) if isinstance(value, dict) else {}
-        for key, item in value.items():
-            rebuilt[key] = _replace(item, change, other)
-        return rebuilt
-    if type(value) in (list, tuple):
-        return type(value)(_replace(item, change, other) for item in value)
-    return other(value)
+        originals = dict(value.items())
+        # The copy of a model's state dict keeps its `_metadata`.
+        mapping = copy.copy(value) if type(value) is OrderedDict else {}
+        mapping.update((key, _rebuild(item, copies)) for key, item in originals.items())
+        return _like(value, mapping, originals.values(), mapping.values())
+    if isinstance(value, list | tuple):
+        items = [_rebuild(item, copies) for item in value]
+        return _like(value, items if isinstance(value, list) else tuple(items), value, items)
+    return copy.deepcopy(value)
+
+
+def _like(container: Any, plain: Any, originals: Iterable[Any], copies: Iterable[Any]) -> Any:
+    """Gives the `plain` copy of a container that container's class, if the class can be copied."""
+    if type(container) is type(plain):
+        return plain
+    try:
+        return copy.deepcopy(container, dict(zip(map(id, originals), copies, strict=True)))
+    except Exception:
+        return plain
 
 
 def take(state: Mapping[str, Any], begin: Callable[[], None]) -> Snapshot:
     """Copies the state into a snapshot. `begin` is called later, on the thread that saves the snapshot."""
-    tensors: dict[int, torch.Tensor] = {}
-    _replace(state, lambda tensor: tensors.setdefault(id(tensor), tensor), lambda other: other)
+    tensors = {id(tensor): tensor for tensor in _tensors(state)}
     places, size = {}, 0
     for key, tensor in tensors.items():
         places[key] = size + -size % (4096 if tensor.nbytes >= PAGE_ALIGNED else 64)
@@ -140,10 +164,11 @@ def take(state: Mapping[str, Any], begin: Callable[[], None]) -> Snapshot:
                 if buffer is None
                 else tensor_in(buffer, places[key], shape, dtype)
             )
+            check_allocated(tensor)
             staged.copy_(tensor, non_blocking=tensor.is_cuda)
             # Keep the tensor's class and attributes, which may tell the planner that it is a shard.
             copies[key] = (
                 staged.as_subclass(type(tensor)) if hasattr(tensor, "__create_write_items__") else staged
             )
             vars(copies[key]).update(vars(tensor))
-        return Snapshot(_replace(state, lambda tensor: copies[id(tensor)], copy.deepcopy), begin)
+        return Snapshot(_rebuild(state, copies), begin, 0 if buffer is None else buffer.address)

@@ -1,33 +1,42 @@
 """The storage writer for torch.distributed.checkpoint."""
 
 import contextlib
-import ctypes
 import dataclasses
 import errno
-import io
-import math
+import functools
 import os
 import pickle
 import threading
 import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint import filesystem
+from torch.distributed.checkpoint._extension import StreamTransformExtension
+from torch.distributed.checkpoint.filesystem import FileSystemWriter, SerializationFormat
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.staging import AsyncStager
-from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
+from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from .._client import Copy, Priority, Route, default_client
-from .._memory import describe, is_dense
+from .._client import Copy, Priority, Route
 from .._rewriting import retry_after_restart
 from .._routing import Routing
-from . import _archive, _folder, _snapshot
-from ._appender import Appender
-from ._checksums import Checksums
+from . import _folder, _items, _leftovers, _snapshot
+from ._appender import new_file
+from ._claims import Claim
+
+# Each file that is being written takes descriptors in the daemon, and buffers here.
+MAX_FILES_AT_ONCE = 8
+
+
+class CheckpointExistsError(FileExistsError, RuntimeError):
+    """A checkpoint is in a save's way. The stock writer raises RuntimeError for that."""
 
 
 class _Destination(NamedTuple):
@@ -42,20 +51,28 @@ class _Save:
     folder: Path
     rank: int
     is_collective: bool
-    claim: _folder.Claim | None = None
+    claim: Claim | None = None
 
     @property
     def metadata(self) -> Path:
         return self.folder / (".metadata" if self.is_collective else f"__{self.rank}.metadata")
 
+    def new_claim(self) -> Claim:
+        return Claim(self.folder, "__" if self.is_collective else f"__{self.rank}_")
 
-class Writer(StorageWriter, AsyncStager):
-    """For `dcp.save` and `dcp.async_save`. Each rank writes one file, and the metadata is committed last.
+    def hidden_by(self) -> list[Path]:
+        """The collective checkpoint's metadata, if a load would prefer that to this save's."""
+        collective = self.folder / ".metadata"
+        return [collective] if not self.is_collective and collective.exists() else []
 
-    A save that fails or is killed leaves an earlier checkpoint at the same path intact. An async save
-    copies the state into reused shared buffers and returns. `priority` defaults to "bulk" for async saves
-    and "normal" for others. Without `overwrite`, an existing checkpoint is an error. `route` and `copy` are
-    those of `Client.write`, for tensors written from a GPU. An async save writes only from host memory.
+
+class Writer(FileSystemWriter, AsyncStager):
+    """For `dcp.save` and `dcp.async_save`. It takes the stock FileSystemWriter's arguments.
+
+    The metadata is committed last, so a save that fails or is killed leaves an earlier checkpoint at the
+    same path intact. An async save copies the state into reused shared buffers and returns. `priority`
+    defaults to "bulk" for async saves and "normal" for others. `route` and `copy` are those of
+    `Client.write`, for tensors written from a GPU. An async save writes only from host memory.
     """
 
     _synchronize_after_execute = False
@@ -63,15 +80,33 @@ class Writer(StorageWriter, AsyncStager):
     def __init__(
         self,
         path: str | os.PathLike[str] = "",
-        *,
+        single_file_per_rank: bool = True,
+        sync_files: bool = True,
+        thread_count: int = 1,
+        per_thread_copy_ahead: int = 10_000_000,
+        cache_staged_state_dict: bool = False,
         overwrite: bool = True,
+        _extensions: Sequence[StreamTransformExtension] | None = None,
+        serialization_format: SerializationFormat = SerializationFormat.TORCH_SAVE,
+        *,
         priority: Priority | None = None,
         route: Route = "auto",
         copy: Copy = "auto",
     ) -> None:
-        self.path, self.overwrite, self.priority = path, overwrite, priority
-        self._routing = Routing(route, copy)
-        self.save_id = str(uuid.uuid4())
+        super().__init__(
+            path,
+            single_file_per_rank,
+            sync_files,
+            thread_count,
+            per_thread_copy_ahead,
+            cache_staged_state_dict,
+            overwrite,
+            _extensions,
+            serialization_format,
+        )
+        self.fs = _folder.Paths()
+        self.path = self.fs.init_path(path)
+        self.priority, self._routing = priority, Routing(route, copy)
         # Overlapping saves may share a writer, and each has a thread.
         self._thread = threading.local()
         self._sent: _Destination | None = None
@@ -94,18 +129,20 @@ class Writer(StorageWriter, AsyncStager):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return "://" not in os.fspath(checkpoint_id)
+        return _folder.Paths.validate_checkpoint_id(checkpoint_id)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        super().reset(checkpoint_id)
         if checkpoint_id:
-            self._thread.reset_to = self.path = checkpoint_id
-            self._sent = self._sent and self._sent._replace(path=checkpoint_id)
-        self.save_id = str(uuid.uuid4())
+            self._thread.reset_to = path = self.fs.init_path(checkpoint_id)
+            self._sent = self._sent and self._sent._replace(path=path)
 
     def storage_meta(self) -> StorageMeta:
         return StorageMeta(checkpoint_id=self.checkpoint_id, save_id=self.save_id)
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        # As in the stock writer: a snapshot is on the host, so there is nothing to copy ahead.
+        self.per_thread_copy_ahead = 0
         now = _Destination(self.path, os.getcwd())
 
         def begin() -> None:
@@ -120,94 +157,128 @@ class Writer(StorageWriter, AsyncStager):
         """The buffers belong to the process: see `release_buffers`."""
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        if not self.checkpoint_id or not self.validate_checkpoint_id(self.checkpoint_id):
+        super().set_up_storage_writer(is_coordinator, *args, **kwargs)
+        if "://" in os.fspath(self.checkpoint_id):
             raise ValueError(
-                f"cannot save to {self.checkpoint_id!r}; give a directory as the path or checkpoint_id"
+                f"cannot save to the URL {self.checkpoint_id!r}; give a directory, or use FsspecWriter"
             )
         _snapshot.wait_for_earlier_saves()
         destination = self._destination()
-        folder = Path(
-            destination.directory if destination else os.getcwd(),
-            default_client().local_path(self.checkpoint_id),
+        folder = Path(destination.directory if destination else "", _folder.local_path(self.checkpoint_id))
+        self._thread.save = _Save(
+            folder.absolute(), kwargs.get("rank") or 0, kwargs.get("use_collectives", True)
         )
-        self._thread.save = _Save(folder, kwargs.get("rank") or 0, kwargs.get("use_collectives", True))
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         save: _Save = self._thread.save
         if not self.overwrite and save.metadata.exists():
-            raise FileExistsError(errno.EEXIST, "a checkpoint exists, and overwrite is off", str(save.folder))
-        if not save.is_collective and (save.folder / ".metadata").exists():
+            why = "a checkpoint exists, and overwrite is off"
+            raise CheckpointExistsError(errno.EEXIST, why, str(save.folder))
+        # No rank can tell when the others have committed, and so when the collective checkpoint may go.
+        if save.hidden_by() and (not self.overwrite or (dist.is_initialized() and dist.get_world_size() > 1)):
             why = "a collective checkpoint exists and would hide this one; remove it, or save elsewhere"
-            raise FileExistsError(errno.EEXIST, why, str(save.folder))
+            raise CheckpointExistsError(errno.EEXIST, why, str(save.folder))
         _folder.make(save.folder)
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         save: _Save = self._thread.save
-        save.claim = _folder.Claim(save.folder, "__" if save.is_collective else f"__{save.rank}_")
-        # Store nothing in the plans: a planner may reuse the plans of an earlier save.
-        return plans
+        claim = save.claim = save.new_claim()
+        return [
+            dataclasses.replace(plan, storage_data=filesystem._StoragePrefix(f"__{rank}_{claim.tag}_"))
+            for rank, plan in enumerate(plans, 0 if save.is_collective else save.rank)
+        ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        save: _Save = self._thread.save
+        is_async = self._destination() is not None
+        priority = self.priority or ("bulk" if is_async else "normal")
+        # An async save's snapshot is in host memory.
+        device = "cuda" if not is_async and torch.cuda.is_initialized() else None
+        # A planner may return the plan of an earlier save, which a parent process may have made.
+        sent = getattr(plan.storage_data, "prefix", f"__{save.rank}_")
+        prefix = f"__{save.rank}_{save.claim.tag}_" if save.claim else sent
+        paths: list[Path] = []
+
+        def write_file(items: list[WriteItem]) -> list[WriteResult]:
+            paths.append(path := save.folder / f"{prefix}{uuid.uuid4().hex}.distcp")
+            size = sum(map(_items.max_stored_bytes, items)) if _items.has_plain_format(self) else 0
+            with new_file(path, size, priority, self._routing, device) as file:
+                return _items.DataFile(file, path.name, planner, self).write(items)
+
         done: Future[list[WriteResult]] = Future()
-        done.set_result(retry_after_restart(lambda: self._write_file(plan, planner)) if plan.items else [])
+        try:
+            # Another thread would not see this one's current CUDA streams.
+            threads = 1 if device else min(self.thread_count, MAX_FILES_AT_ONCE)
+            done.set_result(_write_files(write_file, self._split(plan.items), threads))
+        except BaseException:
+            _remove(paths)
+            if save.claim is not None:
+                save.claim.end()
+            raise
         return done
 
-    def _write_file(self, plan: SavePlan, planner: SavePlanner) -> list[WriteResult]:
-        ferry, name, results = default_client(), _folder.new_data_file(self._thread.save.rank), []
-        path, size = self._thread.save.folder / name, sum(map(_max_stored_bytes, plan.items))
-        # An async save's snapshot is in host memory.
-        device = "cuda" if not self._destination() and torch.cuda.is_initialized() else None
-        with ferry.open(path, "atomic", expected_size=size, device=device) as handle:
-            priority = self.priority or ("bulk" if self._destination() else "normal")
-            file, checksums = Appender(ferry, handle, priority, self._routing), Checksums()
-            for item in plan.items:
-                start = file.offset
-                _append(file, planner.resolve_data(item), checksums)
-                place = filesystem._StorageInfo(name, start, file.offset - start)
-                results.append(WriteResult(index=item.index, size_in_bytes=place.length, storage_data=place))
-            file.finish()
-        return results
+    def _split(self, items: list[WriteItem]) -> list[list[WriteItem]]:
+        """The items of each file, as the stock writer divides them."""
+        if not self.single_file_per_rank:
+            return [[item] for item in items]
+        return list(filter(None, filesystem._split_by_size_and_type(self.thread_count, items)))
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         save: _Save = self._thread.save
-        assert save.claim is not None
+        claim = save.claim or save.new_claim()
         metadata.version = getattr(filesystem, "CURRENT_DCP_VERSION", None)
         metadata.storage_data = {result.index: result.storage_data for rank in results for result in rank}
         metadata.storage_meta = self.storage_meta()
-        ferry, data = default_client(), pickle.dumps(metadata)
-        buffer = ferry.alloc(len(data))
-        buffer[:] = data
-        leftovers = save.claim.leftovers({place.relative_path for place in metadata.storage_data.values()})
-        ferry.write(save.metadata, buffer, mode="atomic").result()
-        save.claim.end()
-        for path in leftovers:
-            with contextlib.suppress(OSError):
-                path.unlink()
+        data, hiding = pickle.dumps(metadata), save.hidden_by()
+
+        def commit() -> None:
+            with new_file(save.metadata, len(data), "normal", self._routing) as file:
+                file.copy(data)
+
+        own = {place.relative_path for place in metadata.storage_data.values()}
+        leftovers = _leftovers.find(claim, [save.metadata, *hiding], own)
+        claim.begin_commit()
+        retry_after_restart(commit)
+        for path in hiding:
+            path.unlink(missing_ok=True)
+            _folder.sync(save.folder)
+        claim.end()
+        save.claim = None
+        _remove(leftovers)
 
 
-def _max_stored_bytes(item: WriteItem) -> int:
-    """An upper bound on the bytes that a tensor takes in the file, for preallocation."""
-    if item.tensor_data is None:
-        return 0
-    nbytes = math.prod(item.tensor_data.chunk.sizes) * item.tensor_data.properties.dtype.itemsize
-    return nbytes + (6144 if nbytes >= _snapshot.PAGE_ALIGNED else 2048)
+def _write_files(
+    write_file: Callable[[list[WriteItem]], list[WriteResult]], files: list[list[WriteItem]], threads: int
+) -> list[WriteResult]:
+    waiting = deque(files)
+    results: list[WriteResult] = []
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        while not errors:
+            try:
+                items = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                results.extend(retry_after_restart(functools.partial(write_file, items)))
+            except BaseException as error:
+                errors.append(error)
+
+    # An executor would refuse the work of an async save that is still running when the program ends.
+    helpers = [threading.Thread(target=work) for _ in range(1, min(threads, len(files)))]
+    for helper in helpers:
+        helper.start()
+    work()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors.pop(0)
+    return results
 
 
-def _append(file: Appender, data: torch.Tensor | io.BytesIO, checksums: Checksums) -> None:
-    if isinstance(data, io.BytesIO):
-        return file.copy(data.getbuffer())
-    if not is_dense(data) or not (data.is_cpu or data.is_cuda):
-        pickled = io.BytesIO()
-        torch.save(data.detach().cpu(), pickled)
-        return file.copy(pickled.getbuffer())
-    span, stream = describe(data, fills=False)
-    is_large = span[1] >= _snapshot.PAGE_ALIGNED
-    head = _archive.head(data, file.offset, 4096 if is_large else 64)
-    file.copy(head)
-    if is_large or span[2]:
-        file.refer(span, data.device, stream)
-    else:
-        file.copy(ctypes.string_at(span[0], span[1]))
-    # Compute the checksum last, so that a large tensor's write is in flight meanwhile.
-    file.copy(_archive.tail(data, head, checksums.of(span)))
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.unlink()
