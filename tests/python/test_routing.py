@@ -131,9 +131,11 @@ def load_as_a_rank(request, folder, monkeypatch):
         target, client, cached = tensors(2, device), gpuferry.default_client(), []
         path.read_bytes() if is_warm else evict(path)
 
-        def submit(file, ranges, names, stream=None, tuning=None, is_cached=False, copy="auto"):
+        def submit(file, ranges, names, stream=None, tuning=None, is_cached=False, copy="auto", **more):
             cached.extend(it[1][1] for it in ranges if is_cached)
-            return gpuferry.Client._submit(client, file, ranges, names, stream, tuning, is_cached, copy)
+            return gpuferry.Client._submit(
+                client, file, ranges, names, stream, tuning, is_cached, copy, **more
+            )
 
         monkeypatch.setattr(client, "_submit", submit)
         if request.param == "checkpoint":

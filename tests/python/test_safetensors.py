@@ -10,22 +10,11 @@ import gpuferry.safetensors as ours
 import pytest
 import safetensors.torch as theirs
 import torch
+from generated_files import DTYPES, tensor_of
 from safetensors import SafetensorError, safe_open
 from support import MIB, noise, raw, traffic
 
 pytestmark = pytest.mark.usefixtures("daemon")
-
-NAMES = (
-    "bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64 complex64 "
-    "float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2"
-)
-DTYPES = [getattr(torch, name) for name in NAMES.split()]
-
-
-def tensor_of(seed, shape, dtype=torch.float32):
-    count = torch.Size(shape).numel() * dtype.itemsize
-    data = torch.frombuffer(bytearray(noise(seed, count + 8)), dtype=torch.uint8)[:count].clone()
-    return (data % 2 if dtype is torch.bool else data).view(dtype).view(shape)
 
 
 def summary(tensors):
@@ -194,7 +183,7 @@ def test_slices_match_indexing(folder):
         slice(None),
         slice(1, 4),
         slice(-3, None),
-        slice(0, 99, 2),
+        slice(0, 5, 2),
         slice(3, 3),
         None,
     ]

@@ -1,5 +1,5 @@
-"""Loads and saves safetensors files. `load_file`, `save_file`, `load_model` and `safe_open` replace
-those of the safetensors library, which need not be installed.
+"""Loads and saves safetensors files. `load_file`, `save_file`, `load_model`, `save_model` and `safe_open`
+replace those of the safetensors library, which need not be installed.
 
 Every loader takes a file, an index, or a folder with either, and these keywords:
 
@@ -13,7 +13,7 @@ Every loader takes a file, an index, or a folder with either, and these keywords
     route, copy as for `Client.read`. They apply to the tensors that are read into a GPU
 """
 
-import weakref
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypedDict, Unpack
 
@@ -21,15 +21,25 @@ import torch
 
 from .._client import Copy, Path, Priority, Route, default_client
 from .._routing import Routing
-from ._filling import fill
-from ._format import Entry, SafetensorError, lay_out
+from ._errors import SafetensorError, also, both
+from ._filling import Filler
+from ._format import lay_out
+from ._frameworks import Device, Framework, check_backend, parse_device
+from ._indexing import bounds, without_clamping
 from ._model import Model
-from ._reading import Part, Reader, whole
+from ._reading import Part, Reader, despite_replacement, whole
+from ._ties import aliases, by_storage, fills_its_storage
 from ._writing import write
 
-__all__ = ["SafetensorError", "iter_tensors", "load_file", "load_model", "safe_open", "save_file"]
-
-Device = str | int | torch.device | None
+__all__ = [
+    "SafetensorError",
+    "iter_tensors",
+    "load_file",
+    "load_model",
+    "safe_open",
+    "save_file",
+    "save_model",
+]
 
 
 class Selection(TypedDict, total=False):
@@ -48,7 +58,7 @@ def _reader(device: Device, selection: Selection) -> Reader:
             f"unknown keywords {sorted(unknown)}; these exist: {sorted(Selection.__optional_keys__)}"
         )
     routing = Routing(selection.get("route", "auto"), selection.get("copy", "auto"))
-    place = torch.device("cuda", device) if isinstance(device, int) else torch.device(device or "cpu")
+    place = parse_device(device)
     return Reader(
         default_client(), place, routing, selection.get("cached"), selection.get("world_size", 1) > 1
     )
@@ -80,8 +90,9 @@ def load_file(
 ) -> dict[str, torch.Tensor]:
     """Reads tensors into new memory. `backend` is the safetensors library's, and has no effect.
 
-    Host tensors are in shared memory, and adjacent ones share an allocation that is freed with the last.
+    Adjacent host tensors share an allocation, which is freed with the last of them.
     """
+    check_backend(backend)
     reader = _reader(device, selection)
     with Model(default_client(), filename, selection.get("keys")) as model:
         return dict(reader.read(_parts(model, selection)))
@@ -97,7 +108,7 @@ def iter_tensors(
     if memory_limit < 1:
         raise ValueError("memory_limit must be at least 1")
     reader = _reader(device, selection)
-    with Model(default_client(), filename, selection.get("keys")) as model:
+    with Model(default_client(), filename, selection.get("keys"), is_lazy=True) as model:
         yield from reader.read(_parts(model, selection), memory_limit)
 
 
@@ -112,14 +123,15 @@ def load_model(
 ) -> tuple[list[str], list[str]]:
     """Fills a module's or a dict's existing tensors, and returns the missing and the unexpected names.
 
-    A tensor that is tied to a loaded one is not missing. A different dtype is converted on the way through
-    `device`. Nothing is changed if a shape differs or, with `strict`, a name does. The exception is a module
-    with load hooks or extra state: its tensors are read to `device` and passed to `load_state_dict`.
+    A tensor that is tied to another is not missing. A different dtype is converted on the way through
+    `device`. Nothing is changed if a shape differs or, with `strict`, a name does. The exception is a model
+    that customises how it is loaded: its tensors are read to `device` and passed to its `load_state_dict`.
     """
+    check_backend(backend)
     reader = _reader(device, selection)
     with Model(default_client(), filename, selection.get("keys")) as files:
         wants_all = selection.get("keys") is None
-        return fill(model, _parts(files, selection), reader, files.path if strict else None, wants_all)
+        return Filler(reader, files.path, _parts(files, selection), strict, wants_all).fill(model)
 
 
 def save_file(
@@ -135,11 +147,54 @@ def save_file(
 
     `route` and `copy` are those of `Client.write`, for the tensors that are on a GPU.
     """
-    write(default_client(), filename, lay_out(tensors, metadata), priority, Routing(route, copy))
+    parts, path, routing = lay_out(tensors, metadata), os.fsdecode(filename), Routing(route, copy)
+    try:
+        write(default_client(), path, parts, priority, routing)
+    except OSError as error:
+        # The safetensors library raises its own error for any failure to write.
+        raise also(error, SafetensorError) from None
+
+
+def save_model(
+    model: torch.nn.Module,
+    filename: Path,
+    metadata: dict[str, str] | None = None,
+    force_contiguous: bool = True,
+    *,
+    priority: Priority = "normal",
+    route: Route = "auto",
+    copy: Copy = "auto",
+) -> None:
+    """Saves a module's state as `save_file` does, with one name for each group of tied tensors.
+
+    `metadata` gains an entry from each other name to the saved one. Without `force_contiguous`, a strided
+    tensor is an error.
+    """
+    state = model.state_dict()
+    for name, value in state.items():
+        if not isinstance(value, torch.Tensor):
+            raise both(ValueError, AttributeError)(f"{name!r} is not a tensor; store the state as tensors")
+    for names in by_storage(state):
+        if not any(fills_its_storage(state[name]) for name in names):
+            raise RuntimeError(
+                f"tensors {names} are parts of a storage that the model does not name; clone them, "
+                "or use save_file(model.state_dict(), ...)"
+            )
+    ties = aliases(state)
+    for name, kept in ties.items():
+        metadata = {} if metadata is None else metadata
+        metadata.setdefault(name, kept)
+    tensors = {name: tensor for name, tensor in state.items() if name not in ties}
+    for name, tensor in tensors.items():
+        if tensor.layout != torch.strided:
+            raise both(ValueError, RuntimeError)(f"{name!r} is not a dense tensor; convert it")
+        if not (force_contiguous or tensor.is_contiguous()):
+            raise ValueError(f"{name!r} is not contiguous; pass force_contiguous=True")
+    save_file(tensors, filename, metadata, priority=priority, route=route, copy=copy)
 
 
 class safe_open:
-    """Reads tensors and slices of them on demand. The framework is "pt", or "np" for NumPy arrays."""
+    """Reads tensors and slices of them on demand, for "pt", "np", "tf", "flax", "mlx" or "paddle"."""
 
     def __init__(
         self,
@@ -152,20 +207,24 @@ class safe_open:
         route: Route = "auto",
         copy: Copy = "auto",
     ) -> None:
-        if framework not in ("pt", "torch", "pytorch", "np", "numpy"):
-            raise ValueError(f"the framework {framework!r} is not supported; use 'pt' or 'np'")
-        self._as_numpy = framework in ("np", "numpy")
-        self._reader = _reader(device, {"cached": cached, "route": route, "copy": copy})
-        self._model = Model(default_client(), filename)
-        self._slices: weakref.WeakSet[Slice] = weakref.WeakSet()
+        check_backend(backend)
+        self._framework = Framework(framework, device)
+        self._clamps = self._framework.is_torch and backend != "pread"
+        self._reader = _reader(self._framework.device, {"cached": cached, "route": route, "copy": copy})
+        self._files: Model | None = Model(default_client(), filename, None, is_lazy=True)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # Slices stay usable after the block. If any exist, the files close when the last one is freed.
-        if not self._slices:
-            self._model.close()
+        # Slices stay usable after the block. Each keeps its file open until it is freed.
+        self._files = None
+
+    @property
+    def _model(self) -> Model:
+        if (model := self._files) is None:
+            raise SafetensorError("the file is closed; use it inside its `with` block, or open it again")
+        return model
 
     def keys(self) -> list[str]:
         """The tensors' names, sorted."""
@@ -177,28 +236,29 @@ class safe_open:
 
     def metadata(self) -> dict[str, str] | None:
         """The first file's metadata."""
-        return self._model.shards[0].header.metadata
+        metadata = self._model.shards[0].header.metadata
+        return None if metadata is None else dict(metadata)
 
     def get_tensor(self, name: str) -> Any:
         """Reads one tensor. `get_tensors` is faster for all of them."""
-        return self._convert(self._reader.read_one(self._find(name)))
+        return self._framework.convert(self._reader.read_one(self._find(name)))
 
     def get_tensors(self) -> dict[str, Any]:
         """Reads all the tensors."""
-        return {name: self._convert(tensor) for name, tensor in self._reader.read(_parts(self._model, {}))}
+        parts = _parts(self._model, {})
+        tensors = despite_replacement(parts, lambda: list(self._reader.read(parts)))
+        return {name: self._framework.convert(tensor) for name, tensor in tensors}
 
     def get_slice(self, name: str) -> "Slice":
         """Returns a lazy tensor. Indexing it reads only the selected part."""
-        self._slices.add(lazy := Slice(self, self._find(name)))
-        return lazy
+        return Slice(self, self._find(name))
 
     def _find(self, name: str) -> Part:
-        if name not in self._model.tensors:
-            raise self._model.not_found(name)
-        return whole(*self._model.tensors[name])
-
-    def _convert(self, tensor: torch.Tensor) -> Any:
-        return tensor.numpy() if self._as_numpy else tensor
+        if not isinstance(name, str):
+            raise both(SafetensorError, TypeError)(f"a tensor's name is a string, and {name!r} is not")
+        if name not in (model := self._model).tensors:
+            raise model.not_found(name)
+        return whole(*model.tensors[name])
 
 
 class Slice:
@@ -216,33 +276,14 @@ class Slice:
         return self._part.entry.stored_dtype
 
     def __getitem__(self, index: Any) -> Any:
-        starts, lengths, rest = _bounds(self._part.entry, index if isinstance(index, tuple) else (index,))
-        part = self._part._replace(box=self._part.box._replace(starts=starts, lengths=lengths))
-        return self._file._convert(self._file._reader.read_one(part)[rest].contiguous())
-
-
-def _bounds(entry: Entry, index: tuple[Any, ...]) -> tuple[list[int], list[int], tuple[Any, ...]]:
-    """Returns the starts and lengths of the index's bounding box, and the index relative to that box."""
-    starts, lengths = [0] * len(entry.shape), list(entry.shape)
-    if not all(it is None or it is ... or type(it) in (int, slice) for it in index):
-        return starts, lengths, index
-    spare = len(lengths) - sum(it is not None and it is not ... for it in index)
-    if spare < 0:
-        raise IndexError(f"too many indices for tensor {entry.name!r} of shape {entry.shape}")
-    rest, dimension = list(index), 0
-    for place, item in enumerate(index):
-        if item is ...:
-            dimension, spare = dimension + spare, 0
-        elif item is not None:
-            chosen = range(lengths[dimension])[item]
-            if isinstance(chosen, int):
-                starts[dimension], lengths[dimension], rest[place] = chosen, 1, 0
-            elif chosen.step < 0:
-                raise ValueError("a slice's step must be above 0")
-            else:
-                starts[dimension], lengths[dimension] = (
-                    (chosen[0], chosen[-1] - chosen[0] + 1) if chosen else (0, 0)
-                )
-                rest[place] = slice(None, None, chosen.step)
-            dimension += 1
-    return starts, lengths, tuple(rest)
+        file, entry = self._file, self._part.entry
+        index = index if file._clamps else without_clamping(entry, index)
+        try:
+            starts, lengths, rest = bounds(entry, index)
+            part = self._part._replace(box=self._part.box._replace(starts=starts, lengths=lengths))
+            selected = file._reader.read_one(part)[rest]
+        except (IndexError, TypeError, ValueError) as error:
+            if file._clamps or isinstance(error, OSError):
+                raise
+            raise also(error, SafetensorError) from error.__cause__
+        return file._framework.convert(selected.contiguous())

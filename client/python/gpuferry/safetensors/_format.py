@@ -4,26 +4,17 @@ import json
 import math
 import struct
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+
+from .._memory import is_dense
+from ._errors import SafetensorError, both
 
 # The format's own limit.
 MAX_HEADER_BYTES = 100_000_000
 
-_LibraryError = Exception
-if not TYPE_CHECKING:
-    try:
-        from safetensors import SafetensorError as _LibraryError
-    except ImportError:
-        _LibraryError = Exception
-
-
-class SafetensorError(ValueError, _LibraryError):
-    """A file is damaged. If the safetensors library is installed, this subclasses its error of this name."""
-
-
-# For each dtype of the format: its size in bits, and its name in torch.
+# For each dtype of the format: its size in bits, and its name in torch. A file stores the last one first.
 _DTYPES = {
     "BOOL": (8, "bool"),
     "F4": (4, "float4_e2m1fn_x2"),
@@ -50,6 +41,8 @@ _DTYPES = {
 }
 _TO_TORCH = {name: getattr(torch, known) for name, (_, known) in _DTYPES.items() if hasattr(torch, known)}
 _FROM_TORCH = {dtype: name for name, dtype in _TO_TORCH.items()}
+_PLACES = {dtype: -place for place, dtype in enumerate(_FROM_TORCH)}
+_FIELDS = "dtype", "shape", "data_offsets"
 
 
 class Entry(NamedTuple):
@@ -87,27 +80,52 @@ def header_length(file: str, start: bytes, size: int) -> int:
     return length
 
 
-def _reject_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"{key!r} is given twice")
-        found[key] = value
-    return found
+class _Repeating(dict[str, Any]):
+    """A JSON object that repeats a key. The last value counts, and `earlier` has the others."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__()
+        self.earlier = []
+        for key, value in pairs:
+            if key in self:
+                self.earlier.append((key, self[key]))
+            self[key] = value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    return found if len(found) == len(pairs) else _Repeating(pairs)
+
+
+def _earlier(value: Any) -> list[tuple[str, Any]]:
+    return value.earlier if type(value) is _Repeating else []
+
+
+def _reject_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")
 
 
 def _are_counts(values: Any) -> bool:
     return type(values) is list and all(type(value) is int and 0 <= value < 1 << 63 for value in values)
 
 
-def _entry(name: str, info: Any, data_start: int) -> Entry:
-    fields: Any = info if type(info) is dict else {}
-    stored, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
+def _fields(info: Any) -> tuple[str, list[int], list[int]]:
+    if type(info) is not dict:
+        # The safetensors library also reads the three fields from an array.
+        is_array = type(info) is list and len(info) == len(_FIELDS)
+        is_object = isinstance(info, dict) and not any(key in _FIELDS for key, _ in _earlier(info))
+        info = dict(zip(_FIELDS, info, strict=True)) if is_array else info if is_object else {}
+    stored, shape, offsets = info.get("dtype"), info.get("shape"), info.get("data_offsets")
     if not (type(stored) is str and _are_counts(shape) and _are_counts(offsets) and len(offsets) == 2):
-        raise ValueError("needs a dtype, a shape and two data_offsets")
+        raise ValueError("needs one dtype, one shape and two data_offsets")
     if stored not in _DTYPES:
         raise ValueError(f"has the unknown dtype {stored!r}")
-    if len(shape) > 64 or (0 in shape and math.prod(filter(None, shape)) >> 60):
+    return stored, shape, offsets
+
+
+def _entry(name: str, info: Any, data_start: int) -> Entry:
+    stored, shape, offsets = _fields(info)
+    if len(shape) - shape.count(1) > 64 or (0 in shape and math.prod(filter(None, shape)) >> 60):
         raise ValueError("has a shape that no tensor can have")
     nbytes, bits = offsets[1] - offsets[0], _DTYPES[stored][0] * math.prod(shape)
     if bits != 8 * nbytes:
@@ -122,11 +140,19 @@ def _entry(name: str, info: Any, data_start: int) -> Entry:
 
 def parse(file: str, text: bytes, size: int) -> Header:
     try:
-        header = json.loads(text.decode(), object_pairs_hook=_reject_duplicates)
+        header = json.loads(text.decode(), object_pairs_hook=_object, parse_constant=_reject_constant)
+        if b"\\u" in text:
+            # This fails if an escape is half of a surrogate pair.
+            json.dumps(header, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise _damaged(file, f"its header is not valid JSON ({error})") from None
-    if type(header) is not dict:
+    if not isinstance(header, dict):
         raise _damaged(file, "its header is not a JSON object")
+    for name, info in _earlier(header):
+        try:
+            _fields(None if name == "__metadata__" else info)
+        except ValueError:
+            raise _damaged(file, f"{name!r} is given twice") from None
     metadata = header.pop("__metadata__", None)
     if metadata is not None and not _is_text_map(metadata):
         raise _damaged(file, "its __metadata__ is not an object of strings")
@@ -158,26 +184,50 @@ def _is_text_map(value: Any) -> bool:
     )
 
 
+def _storable(name: str, tensor: object) -> torch.Tensor:
+    """Checks a tensor, and returns it or an equal one that a transfer can take."""
+    if not isinstance(name, str) or name == "__metadata__":
+        kind = ValueError if isinstance(name, str) else both(ValueError, TypeError)
+        raise kind(f"{name!r} cannot name a tensor; choose another name")
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        raise ValueError(f"{name!r} is not a dense tensor; convert it, or put it in the metadata")
+    if tensor.dtype not in _FROM_TORCH:
+        raise both(ValueError, KeyError)(f"{name!r} is {tensor.dtype}, which the format lacks; convert it")
+    if torch.nn.parameter.is_lazy(tensor):
+        raise ValueError(f"{name!r} has not been initialised; run the model once before saving it")
+    if tensor.is_meta:
+        raise both(TypeError, NotImplementedError)(f"{name!r} is on the meta device; give it values first")
+    if _FROM_TORCH[tensor.dtype] == "F4" and not tensor.shape:
+        raise SafetensorError(f"{name!r} is a scalar that packs two values; give it a dimension")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        tensor = tensor.cpu()
+    if is_dense(tensor):
+        return tensor
+    # A subclass that has a storage of its own is saved from it.
+    try:
+        storage, layout = tensor.untyped_storage(), (tensor.storage_offset(), tensor.shape, tensor.stride())
+        storage.data_ptr()
+    except RuntimeError:
+        raise both(TypeError, RuntimeError)(
+            f"{name!r} only wraps other tensors; save those, for example from to_local() or unbind()"
+        ) from None
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, *layout)
+
+
 def lay_out(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None) -> list[tuple[int, Any]]:
     """A file's parts with their offsets. Wider dtypes go first, so that every tensor is aligned."""
     if not isinstance(tensors, Mapping):
         raise ValueError(f"expected a dict of names and tensors, not a {type(tensors).__name__}")
+    tensors = {name: _storable(name, tensor) for name, tensor in tensors.items()}
     if metadata is not None and not _is_text_map(metadata):
-        raise ValueError("metadata must map strings to strings")
-    for name, tensor in tensors.items():
-        if not isinstance(name, str) or name == "__metadata__":
-            raise ValueError(f"{name!r} cannot name a tensor; choose another name")
-        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
-            raise ValueError(f"{name!r} is not a dense tensor; convert it, or put it in the metadata")
-        if tensor.dtype not in _FROM_TORCH:
-            raise ValueError(f"{name!r} is {tensor.dtype}, which the format lacks; convert it")
+        raise both(ValueError, TypeError)("metadata must map strings to strings")
 
     header: dict[str, Any] = {} if metadata is None else {"__metadata__": dict(metadata)}
     end, parts = 0, []
-    for name, tensor in sorted(tensors.items(), key=lambda item: (-item[1].element_size(), item[0])):
+    for name, tensor in sorted(tensors.items(), key=lambda item: (_PLACES[item[1].dtype], item[0])):
         stored, shape = _FROM_TORCH[tensor.dtype], list(tensor.shape)
         if stored == "F4":
-            shape[-1:] = [2 * math.prod(shape[-1:])]
+            shape[-1] *= 2
         header[name] = {"dtype": stored, "shape": shape, "data_offsets": [end, end + tensor.nbytes]}
         parts.append((end, tensor))
         end += tensor.nbytes
@@ -185,7 +235,7 @@ def lay_out(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | N
     # The format allows trailing spaces. With them, the data of a large file starts on a page boundary.
     text += b" " * (-(8 + len(text)) % (4096 if end >> 20 else 8))
     if len(text) > MAX_HEADER_BYTES:
-        raise ValueError(
+        raise SafetensorError(
             f"the header would be over {MAX_HEADER_BYTES} bytes; save the tensors in several files"
         )
     return [(0, struct.pack("<Q", len(text)) + text), *((8 + len(text) + at, tensor) for at, tensor in parts)]

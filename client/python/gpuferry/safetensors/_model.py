@@ -3,51 +3,49 @@
 import errno
 import json
 import os
+from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 from typing import Self
 
-from .._cache import CacheAdvice
 from .._client import READ, Client, Path
-from .._native import Handle
 from .._pool import SCRATCH
-from ._format import Entry, Header, SafetensorError, header_length, parse
+from ._errors import SafetensorError
+from ._files import File, Opened
+from ._format import Entry, Header, header_length, parse
 from ._threads import Threads
 
 _INDEX = ".safetensors.index.json"
 
 
 class Shard:
-    """One file. Its header and data are read through one handle, even if the file is renamed meanwhile."""
+    """One file. Its header and its data come from the same file, even if its path is replaced meanwhile."""
 
-    def __init__(self, ferry: Client, path: str) -> None:
-        self.path = path
-        self.cache = CacheAdvice(ferry, path)
-        self._ferry, self._process, self._handle = ferry, os.getpid(), ferry.open(path)
-        start = self._read(ferry, 0, min(self.handle.size, 64 << 10))
-        end = 8 + header_length(path, start, self.handle.size)
-        self.header: Header = parse(path, start[8:end] + self._read(ferry, len(start), end), self.handle.size)
+    def __init__(self, ferry: Client, path: str, outlives_path: bool) -> None:
+        self.path, self.file = path, File(ferry, path, outlives_path)
+        opened = self.file.source()
+        assert isinstance(opened, Opened)
+        size = opened.handle.size
+        start = _read(ferry, opened, 0, min(size, 64 << 10))
+        end = 8 + header_length(path, start, size)
+        self.header: Header = parse(path, start[8:end] + _read(ferry, opened, len(start), end), size)
 
-    @property
-    def handle(self) -> Handle:
-        """A forked child reopens the file, by the inherited descriptor if there is one, else by path."""
-        if self._process != os.getpid():
-            same = self.cache.descriptor
-            self._handle, self._process = self._ferry.open(self.path if same is None else same), os.getpid()
-        return self._handle
 
-    def _read(self, ferry: Client, start: int, end: int) -> bytes:
-        scratch, pieces = SCRATCH.borrow(), []
-        for offset in range(start, end, len(scratch)):
-            count = min(end - offset, len(scratch))
-            ferry._submit(self.handle, [(offset, (scratch.address, count, False, scratch))], READ).result()
-            pieces.append(bytes(scratch[:count]))
-        return b"".join(pieces)
+def _read(ferry: Client, file: Opened, start: int, end: int) -> bytes:
+    scratch, pieces = SCRATCH.borrow(), []
+    for offset in range(start, end, len(scratch)):
+        count = min(end - offset, len(scratch))
+        ferry._submit(file.handle, [(offset, (scratch.address, count, False, scratch))], READ).result()
+        pieces.append(bytes(scratch[:count]))
+    return b"".join(pieces)
 
-    def close(self) -> None:
-        self.cache.close()
-        if self._process == os.getpid():
-            self._handle.close()
+
+def _is_index(path: str) -> bool:
+    """Text has no four zero bytes in a row, as the length at the start of a safetensors file has."""
+    if not (path.endswith(".json") and os.path.isfile(path)):
+        return False
+    with open(path, "rb") as file:
+        return file.read(8)[4:] != bytes(4)
 
 
 def _index_of(folder: str) -> str | None:
@@ -83,7 +81,7 @@ def _locate(ferry: Client, path: str) -> dict[str, str] | list[str]:
     except OSError:
         return [path]
     if not os.path.isdir(local):
-        return _read_index(local) if local.endswith(".json") else [path]
+        return _read_index(local) if _is_index(local) else [path]
     if os.path.exists(whole := os.path.join(local, "model.safetensors")):
         return [whole]
     if index := _index_of(local):
@@ -97,22 +95,23 @@ def _locate(ferry: Client, path: str) -> dict[str, str] | list[str]:
 
 def _check_series(folder: str, names: list[str]) -> None:
     """Names like model-00001-of-00003.safetensors say how many there should be."""
-    for name in names:
-        start, found, total = name.removesuffix(".safetensors").rpartition("-of-")
-        stem = start.rstrip("0123456789")
-        present = sum(
-            other.startswith(stem) and other.endswith(f"-of-{total}.safetensors") for other in names
-        )
-        if found and total.isdecimal() and present < int(total):
+    parts = {name: name.removesuffix(".safetensors").rpartition("-of-") for name in names}
+    series = {name: (start.rstrip("0123456789"), total) for name, (start, of, total) in parts.items() if of}
+    counts = Counter(series.values())
+    for name, (stem, total) in series.items():
+        if total.isdecimal() and (present := counts[stem, total]) < int(total):
             raise SafetensorError(
                 f"{folder!r} has {present} of the {int(total)} files like {name!r}; fetch the rest"
             )
 
 
 class Model:
-    """A file, an index, or a folder with either. With `keys`, an index's other shards are not opened."""
+    """A file, an index, or a folder with either. With `keys`, an index's other shards are not opened.
 
-    def __init__(self, ferry: Client, path: Path, keys: Iterable[str] | None = None) -> None:
+    With `is_lazy`, the caller decides when to read, so the files must outlive their paths.
+    """
+
+    def __init__(self, ferry: Client, path: Path, keys: Iterable[str] | None, is_lazy: bool = False) -> None:
         self.path = path = os.fsdecode(path)
         located = _locate(ferry, path)
         wanted = None if keys is None else dict.fromkeys([keys] if isinstance(keys, str) else keys)
@@ -121,7 +120,7 @@ class Model:
             files = sorted({file for name, file in located.items() if wanted is None or name in wanted})
         with Threads(8 if len(files) > 1 else 0) as threads:
             self.shards = [
-                it.result() for it in [threads.submit(partial(Shard, ferry, file)) for file in files]
+                it.result() for it in [threads.submit(partial(Shard, ferry, file, is_lazy)) for file in files]
             ]
 
         # Sorted by file, and then by offset.
@@ -144,7 +143,7 @@ class Model:
 
     def close(self) -> None:
         for shard in self.shards:
-            shard.close()
+            shard.file.close()
 
     def __enter__(self) -> Self:
         return self

@@ -3,11 +3,13 @@
 import errno
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -18,18 +20,21 @@ from .._client import Client, tensor_in
 from .._memory import Span, Stream, describe
 from .._pool import SCRATCH
 from .._routing import MIN_GDS_BYTES, Routing, cancel_and_wait
-from ._format import Entry, SafetensorError
+from ._errors import SafetensorError
+from ._files import MAX_OPEN_FILES, Mapped, Opened
+from ._format import Entry
 from ._model import Shard
 from ._threads import Threads
 
 # Small enough that allocating one group overlaps reading another, and that dropped tensors free memory.
 GROUP_BYTES = 64 << 20
 MAX_GROUPS_IN_FLIGHT = 8
-# Each group in host memory holds a file descriptor, so large models get larger groups.
+# Each group in host memory is a mapping of its own, so large models get larger groups.
 MAX_GROUPS = 128
 # For smaller tensors, the padding that aligns one for direct I/O would cost more than copying it.
 MIN_ALIGNED_BYTES = 64 << 10
 
+T = TypeVar("T")
 # Held while a group's memory is allocated.
 AllocationGuard = AbstractContextManager[object]
 
@@ -49,7 +54,9 @@ def whole(shard: Shard, entry: Entry) -> Part:
 
 def _is_read_in_place(part: Part) -> bool:
     target = part.target
-    return target is not None and target.dtype == part.entry.dtype and target.is_contiguous()
+    if target is None or target.dtype != part.entry.dtype:
+        return False
+    return target.is_contiguous() and not (target.is_conj() or target.is_neg())
 
 
 def _groups(parts: Sequence[Part], max_bytes: int) -> Iterator[tuple[list[Part], int]]:
@@ -109,43 +116,43 @@ class Reader:
     ) -> None:
         self._ferry, self._device, self._routing, self._cached = ferry, device, routing, cached
         self._has_other_ranks = has_other_ranks
-        self._uses_gds: dict[tuple[Shard, torch.device], bool] = {}
+        self._uses_gds: weakref.WeakKeyDictionary[Shard, dict[torch.device, bool]] = (
+            weakref.WeakKeyDictionary()
+        )
 
-    def _prefers_cache(self, group: Sequence[Part]) -> bool:
+    def _prefers_cache(self, file: Opened, group: Sequence[Part]) -> bool:
         if self._cached is not None:
             return self._cached
         # Columns share their pages with the columns that other ranks want.
         has_columns = not all(part.box.is_contiguous for part in group)
-        return (
-            has_columns
-            or self._has_other_ranks
-            or has_sibling_ranks()
-            or group[0].shard.cache.prefers_cache()
-        )
+        return has_columns or self._has_other_ranks or has_sibling_ranks() or file.cache.prefers_cache()
 
-    def _takes_gds(self, part: Part, gpu: torch.device | None) -> bool:
+    def _takes_gds(self, file: Opened, part: Part, gpu: torch.device | None) -> bool:
         """Whether the part is read directly even if the rest of its group goes through the page cache."""
         shard, is_long = part.shard, part.box.is_contiguous and part.box.nbytes >= MIN_GDS_BYTES
-        if gpu is None or not is_long or self._cached or shard.cache.was_resident:
+        if gpu is None or not is_long or self._cached or file.cache.was_resident:
             return False
-        if (shard, gpu) not in self._uses_gds:
-            self._uses_gds[shard, gpu] = self._routing.takes_gds(self._ferry, shard.handle, gpu)
-        return self._uses_gds[shard, gpu]
+        known = self._uses_gds.setdefault(shard, {})
+        if gpu not in known:
+            known[gpu] = self._routing.takes_gds(self._ferry, file.handle, gpu)
+        return known[gpu]
 
-    def _submit(self, group: Sequence[Part], memories: Sequence[_Memory]) -> list[_Transfer]:
-        prefers_cache = self._prefers_cache(group)
+    def _submit(self, file: Opened, group: Sequence[Part], memories: Sequence[_Memory]) -> list[_Transfer]:
+        prefers_cache = self._prefers_cache(file, group)
         by_kind: dict[tuple[bool, torch.device | None, Stream], list[tuple[Part, Span]]] = {}
         for part, (span, gpu, stream) in zip(group, memories, strict=True):
-            cached = prefers_cache and not self._takes_gds(part, gpu)
+            cached = prefers_cache and not self._takes_gds(file, part, gpu)
             by_kind.setdefault((cached, gpu, stream), []).append((part, span))
-        transfers, file = [], group[0].shard.handle
+        transfers = []
         for (cached, _, stream), pairs in by_kind.items():
             ranges = [it for part, span in pairs for it in part.box.ranges(span)]
-            future = self._routing.submit(self._ferry, file, ranges, "read", "normal", stream, cached)
+            future = self._routing.submit(self._ferry, file.handle, ranges, "read", "normal", stream, cached)
             transfers.append(_Transfer([part for part, _ in pairs], future))
         return transfers
 
     def _into_new_memory(self, group: Sequence[Part], guard: AllocationGuard) -> list[torch.Tensor]:
+        if isinstance(file := group[0].shard.file.source(), Mapped):
+            return [_copy_from(file, part) for part in group]
         places, size = _place(group)
         # For a small group, allocating a shared buffer costs far more than copying from a pooled one.
         is_small = size <= SCRATCH.nbytes // 4
@@ -155,26 +162,33 @@ class Reader:
             _Memory((buffer.address + at, part.box.nbytes, False, buffer))
             for part, at in zip(group, places, strict=True)
         ]
-        transfers = self._submit(group, memories)
+        transfers = self._submit(file, group, memories)
+        memory: Any = bytearray(size) if is_small else buffer
         tensors = [
-            tensor_in(buffer, at, it.box.lengths, it.entry.dtype)
+            tensor_in(memory, at, it.box.lengths, it.entry.dtype)
             for it, at in zip(group, places, strict=True)
         ]
         _finish(transfers, tensors)
         if is_small:
-            return [tensor.clone() for tensor in tensors]
-        self._ferry._connected().release(buffer)
+            memoryview(memory)[:] = memoryview(buffer)[:size]
+        else:
+            # Like the library's tensors, these must not be shared with a forked child or hold a descriptor.
+            buffer._make_private()
         return tensors
 
     def _start(self, group: Sequence[Part], guard: AllocationGuard) -> Callable[[], list[torch.Tensor]]:
         """Does the steps that need the caller's CUDA stream, and returns a function that does the rest."""
-        if _is_read_in_place(group[0]):
+        in_place = _is_read_in_place(group[0])
+        file = group[0].shard.file.source() if in_place or self._device.type == "cuda" else None
+        if not isinstance(file, Opened):
+            read = partial(self._into_new_memory, group, guard)
+            # Inference mode belongs to a thread, and the function runs on another.
+            return torch.inference_mode()(read) if torch.is_inference_mode_enabled() else read
+        if in_place:
             tensors = [part.target for part in group if part.target is not None]
-        elif self._device.type == "cuda":
-            tensors = [torch.empty(it.box.lengths, dtype=it.entry.dtype, device=self._device) for it in group]
         else:
-            return lambda: self._into_new_memory(group, guard)
-        transfers = self._submit(group, [_memory_of(tensor) for tensor in tensors])
+            tensors = [torch.empty(it.box.lengths, dtype=it.entry.dtype, device=self._device) for it in group]
+        transfers = self._submit(file, group, [_memory_of(tensor) for tensor in tensors])
         return lambda: _finish(transfers, tensors)
 
     def _deliver(
@@ -190,7 +204,12 @@ class Reader:
                 yield part.entry.name, source if source is part.target else part.target.detach().copy_(source)
 
     def read_one(self, part: Part) -> torch.Tensor:
-        return next(self._deliver([part], self._start([part], nullcontext())()))[1]
+        return despite_replacement(
+            [part], lambda: next(self._deliver([part], self._start([part], nullcontext())()))[1]
+        )
+
+    def read_to_host(self, part: Part) -> torch.Tensor:
+        return self._into_new_memory([part], nullcontext())[0]
 
     def read(
         self, parts: Sequence[Part], memory_limit: int | None = None
@@ -207,7 +226,11 @@ class Reader:
         def is_full(size: int) -> bool:
             if memory_limit is None:
                 return len(pending) >= MAX_GROUPS_IN_FLIGHT
-            return held + sum(waiting[1] for waiting in pending) + size > memory_limit
+            # Each pending group may keep a different file open.
+            return (
+                len(pending) >= MAX_OPEN_FILES
+                or held + sum(waiting[1] for waiting in pending) + size > memory_limit
+            )
 
         with Threads(MAX_GROUPS_IN_FLIGHT) as threads:
             for group, size in _groups(parts, max_bytes):
@@ -217,6 +240,33 @@ class Reader:
                 pending.append((group, size, threads.submit(self._start(group, guard))))
             while pending:
                 yield from self._deliver(pending[0][0], pending.popleft()[2].result())
+
+
+def despite_replacement(parts: Sequence[Part], read: Callable[[], T]) -> T:
+    """Reads again if a daemon could not reopen a replaced file, which this process still has open."""
+    try:
+        return read()
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+    for shard in {part.shard for part in parts}:
+        shard.file.park()
+    return read()
+
+
+def _copy_from(file: Mapped, part: Part) -> torch.Tensor:
+    box, dtype = part.box, part.entry.dtype
+    if not box.nbytes:
+        return torch.empty(box.lengths, dtype=dtype, device="cpu")
+    strides = torch.empty(box.shape, device="meta").stride()
+    count = 1 + sum((length - 1) * stride for length, stride in zip(box.lengths, strides, strict=True))
+    try:
+        data = file.read(box.first_byte, count * box.itemsize)
+    except OSError as error:
+        raise SafetensorError(
+            f"{part.shard.path!r} was replaced, and its tensor {part.entry.name!r} is lost; open it again"
+        ) from error
+    return torch.frombuffer(data, dtype=dtype).as_strided(box.lengths, strides).contiguous()
 
 
 def _memory_of(tensor: torch.Tensor) -> _Memory:
@@ -246,5 +296,5 @@ def _wait_for(transfer: _Transfer) -> None:
             (it.entry.name for it in parts if (done := done - it.box.nbytes) < 0), parts[-1].entry.name
         )
         raise SafetensorError(
-            f"{parts[0].shard.path!r} was cut short while tensor {name!r} was read"
+            f"{parts[0].shard.path!r} was cut short while tensor {name!r} was read; fetch or save it again"
         ) from error

@@ -20,7 +20,9 @@ def write(
         by_gpu.setdefault(gpu, []).append((offset, memory))
     first_gpu = next(filter(None, by_gpu), None)
     if first_gpu is None:
-        ferry.writev(path, parts, mode="atomic", priority=priority).result()
+        ferry._submit(
+            path, describe_all(parts, fills=False)[0], ("write", "atomic", priority, "auto")
+        ).result()
         return
 
     # A transfer's memory must be on one device, and the header is on the host, so this takes several.
