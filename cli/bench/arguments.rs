@@ -269,7 +269,7 @@ impl Arguments {
 
     fn note_unused_flags(&self, Plan { setup, pass, notes, .. }: &mut Plan) {
         let mut note = |is_given: bool, flag: &str, why: &str| {
-            notes.extend(is_given.then(|| format!("--{flag} has no effect: {why}")));
+            notes.extend(is_given.then(|| format!("--{flag} has no effect: {why}; leave it out")));
         };
         let why = "the daemon pins its bounce buffers once, ahead of the timing";
         note(self.slow_bounce_buffer, "slow_bounce_buffer", why);

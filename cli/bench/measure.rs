@@ -117,7 +117,7 @@ impl Measured {
             let others = all.checked_sub(own).filter(|&bytes| bytes > (own / 50).max(1 << 20))?;
             let (others, own) = (HumanBytes(others), HumanBytes(own));
             Some(format!(
-                "other jobs moved {others} on drive {drive} beside this run's {own}, so the figures may be low"
+                "other jobs moved {others} on drive {drive} beside this run's {own}, so the figures may be low; run it again when the drive is idle"
             ))
         };
         self.traffic.iter().filter_map(warning).collect()

@@ -97,7 +97,7 @@ impl Settings {
             let used = asked.next_multiple_of(unit).min(max.into());
             if used != asked {
                 notes.push(format!(
-                    "--{flag} {asked} is outside the daemon's bounds, so it is taken as {used}"
+                    "--{flag} {asked} is outside the daemon's bounds, so it is taken as {used}; ask for that instead"
                 ));
             }
             used as u32

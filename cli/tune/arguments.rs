@@ -77,7 +77,7 @@ impl Arguments {
             ("nvme_dir", !self.nvme_dir.is_empty() && !self.apply),
         ];
         for (flag, _) in for_a_sweep.iter().filter(|(_, is_given)| *is_given && self.from_logs.is_some()) {
-            tracing::warn!("--{flag} has no effect: --from_logs measures nothing");
+            tracing::warn!("--{flag} has no effect: --from_logs measures nothing; leave it out");
         }
     }
 }

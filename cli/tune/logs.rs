@@ -77,7 +77,7 @@ pub fn write(directory: &Path, points: &[Point], samples: &[Samples], outcome: &
         let others = fs::read_dir(&folder).with_context(failed)?.count().saturating_sub(points.len());
         if others > 0 {
             let folder = printable(&folder);
-            outcome.warn(format!("{folder} also holds {others} older logs, which did not count here"));
+            outcome.warn(format!("{folder} also holds {others} older logs, which did not count here; remove them before --from_logs ranks that folder"));
         }
     }
     Ok(())
@@ -166,7 +166,10 @@ pub fn rank(directory: &Path, wanted: &[Direction]) -> Result<Outcome> {
                 samples.entry(key).or_default()[direction as usize].extend(speeds)
             }
             Ok(_) => {}
-            Err(why) => outcome.warn(format!("cannot use {}: {why}", printable(&path))),
+            Err(why) => outcome.warn(format!(
+                "cannot use {}: {why}; run that setting again, or remove the log",
+                printable(&path)
+            )),
         }
     }
     let directory = printable(directory);
@@ -179,7 +182,9 @@ pub fn rank(directory: &Path, wanted: &[Direction]) -> Result<Outcome> {
         let extra = tags.iter().filter(|tag| !is_common(tag)).cloned().collect();
         let is_missing = |&it: &Direction| present[it as usize] && speeds[it as usize].is_empty();
         if let Some(missing) = [Direction::Read, Direction::Write].into_iter().find(is_missing) {
-            outcome.warn(format!("{settings} is not ranked, since it has no usable {missing} log"));
+            outcome.warn(format!(
+                "{settings} is not ranked, since it has no usable {missing} log; measure its {missing}s too"
+            ));
             continue;
         }
         let speeds = speeds.clone().map(Speed::of);

@@ -68,14 +68,14 @@ pub fn sweep(
     };
     match fixed.map(|fixed| runner.compare_methods(&points[ranking.tied[0]], &fixed?, &mut outcome)) {
         Some(Err(error)) if error.is::<Interrupted>() => return Err(error),
-        Some(Err(error)) => {
-            outcome.warn(format!("the methods of copying to the GPU were not compared: {error:#}"))
-        }
+        Some(Err(error)) => outcome.warn(format!(
+            "the methods of copying to the GPU were not compared: {error:#}; see `gpuferry doctor`"
+        )),
         _ => {}
     }
     runner.traffic.warnings().into_iter().for_each(|warning| outcome.warn(warning));
     if let Err(error) = logs::write(log_dir, &points, &samples, &mut outcome) {
-        outcome.warn(format!("{error:#}"));
+        outcome.warn(format!("{error:#}; to keep logs, run it again with another --log_dir"));
     }
     Ok(outcome)
 }

@@ -116,7 +116,9 @@ pub fn points(arguments: &Arguments, problems: &mut Problems) -> Vec<Point> {
         if (flag == "io_size" && arguments.io_size.is_some())
             || (flag == "loops" && arguments.loops.is_some())
         {
-            tracing::warn!("--{flag} has no effect: the sweep has values for it");
+            tracing::warn!(
+                "--{flag} has no effect: the sweep has values for it; leave it out, or remove that key from the sweep"
+            );
         }
         let is_extra = choices.len() > 1 && !NAMED.contains(&flag.as_str());
         let with = |(words, extra): &(Vec<OsString>, Vec<String>), (value, word): &Choice| {

@@ -26,7 +26,9 @@ impl Memory {
         if let Some(gpu) = gpu.filter(|_| on_device) {
             let arena = cufile::Arena::new(&gpu.cufile()?, ARENA as usize).map_err(gpu_error)?;
             if let Some(error) = &arena.unregistered {
-                tracing::warn!("cuFile will add a copy of its own, since a buffer is unregistered: {error}");
+                tracing::warn!(
+                    "cuFile will add a copy of its own, since a buffer is unregistered: {error}; see cufile.log, and check the GPU's free BAR1 memory with `nvidia-smi -q`"
+                );
             }
             return Ok(Self::Device(arena));
         }
@@ -34,8 +36,11 @@ impl Memory {
             .map_err(|error| Error::os("cannot allocate a bounce buffer", error))?;
         // SAFETY: the mapping is dropped after the pin, and a slot in use keeps its pool.
         let pinned = gpu.map(|gpu| unsafe { Pinned::new(&gpu.context, mapping.as_ptr(), mapping.size()) });
-        let warn =
-            |error: &_| tracing::warn!("GPU copies will be slow, since a buffer is not pinned: {error}");
+        let warn = |error: &_| {
+            tracing::warn!(
+                "GPU copies will be slow, since a buffer is not pinned: {error}; free some host memory, or raise the daemon's memory and memlock limits"
+            )
+        };
         let pinned = pinned.and_then(|pinned| pinned.inspect_err(warn).ok());
         Ok(Self::Host { _pinned: pinned, mapping })
     }

@@ -125,7 +125,7 @@ fn listen(path: &Path, access: Access) -> Result<Sockets, StartError> {
     let (grpc, grpc_file) = bind(path, SocketType::STREAM, access).map_err(failed)?;
     if !identity::identifies_callers() {
         tracing::warn!(
-            "{CANNOT_IDENTIFY}, so the daemon serves only its own user, through sockets of mode 0600"
+            "{CANNOT_IDENTIFY}, so the daemon serves only its own user, through sockets of mode 0600; start a daemon for each other user"
         );
     }
     Ok(Sockets { grpc, side, files: vec![grpc_file, side_file] })

@@ -31,7 +31,7 @@ pub async fn log_stalls(context: Arc<SessionContext>, stall_time: Duration) {
                     file = ?Printable(&proto::file_name(&it.folder, &it.path)).to_string(),
                     drive = it.drive,
                     stage = %it.stage(),
-                    "a {} has made no progress for {} s",
+                    "a {} has made no progress for {} s; check its drive or GPU in the kernel's log, and who else uses them with `gpuferry top`",
                     it.direction(),
                     it.idle_ns / 1_000_000_000
                 );

@@ -21,7 +21,9 @@ pub unsafe fn passed_sockets() -> Vec<OwnedFd> {
 
 pub fn notify(states: &[NotifyState<'_>]) {
     if let Err(error) = sd_notify::notify(states) {
-        tracing::warn!("cannot notify systemd: {error}");
+        tracing::warn!(
+            "cannot notify systemd: {error}; let the daemon reach NOTIFY_SOCKET, or unset it outside systemd"
+        );
     }
 }
 
@@ -38,7 +40,9 @@ pub async fn feed_watchdog(drives: Arc<Drives>) {
         let is_hung = |it: &Arc<Drive>| !it.heartbeat.has_answered() && !it.heartbeat.waits_for_drive();
         match asked.iter().filter_map(Weak::upgrade).find(is_hung) {
             None => notify(&[NotifyState::Watchdog]),
-            Some(drive) => tracing::error!(drive = %drive.name, "its I/O thread does not answer"),
+            Some(drive) => {
+                tracing::error!(drive = %drive.name, "its I/O thread does not answer, so systemd will restart the daemon; please report this with the log")
+            }
         }
     }
 }

@@ -157,7 +157,7 @@ impl Gpus {
                     self.kept.lock().push(gpu);
                 }
                 Err(error) => {
-                    tracing::warn!(gpu = %device.uuid(), "cannot open the GPU before its first use: {error}")
+                    tracing::warn!(gpu = %device.uuid(), "cannot open the GPU before its first use, which will try again: {error}; run `gpuferry doctor`")
                 }
             }
         }
