@@ -14,6 +14,7 @@ USUAL = {
     "files": ("files.batch", "2,000 small files, against a pool of threads"),
     "clients": ("sharing.clients", "16 clients against one"),
     "urgent": ("sharing.urgent", "an urgent reader beside a bulk writer, against fio"),
+    "new-buffer": ("sharing.new_buffer", "an urgent reader beside the first transfers on a 4 GiB buffer"),
     "load": ("loading.cold", "a cold safetensors load"),
     "save": ("saving.durable", "a durable checkpoint"),
     "cp": ("copying.cold", "a cold, durable copy of 4 GiB"),

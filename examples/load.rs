@@ -58,9 +58,7 @@ fn main() -> Result<()> {
     }
     let rate = latencies.len() as f64 * size as f64 / started.elapsed().as_secs_f64();
     latencies.sort_by(f64::total_cmp);
-    println!(
-        "{}",
-        serde_json::json!({"bytes_per_second": rate, "p99_seconds": latencies.get(latencies.len() * 99 / 100)})
-    );
+    let (p99, worst) = (latencies.get(latencies.len() * 99 / 100), latencies.last());
+    println!("{}", serde_json::json!({"bytes_per_second": rate, "p99_seconds": p99, "worst_seconds": worst}));
     Ok(())
 }

@@ -1,8 +1,9 @@
-"""Sharing one drive: many clients, an urgent reader beside a bulk writer, and two equal jobs."""
+"""Sharing one drive: many clients, an urgent reader beside a writer or a new buffer, and two equal jobs."""
 
 import json
 import shutil
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -10,9 +11,10 @@ from typing import NamedTuple
 
 import data
 import fio
-from contest import MIB, Contest
+import gpuferry
+from contest import GIB, MIB, Contest
 from harness import ROOT
-from processes import bench, serving
+from processes import Daemon, bench, serving
 from rows import Against, Row, Series
 
 PAIR = "a read urgent 2M 1", "b write bulk 2M 128"
@@ -21,48 +23,79 @@ PAIR = "a read urgent 2M 1", "b write bulk 2M 128"
 class Load(NamedTuple):
     bytes_per_second: float
     p99_seconds: float
+    worst_seconds: float
 
 
 def seconds(contest: Contest) -> int:
     return 1 if contest.is_quick else 2
 
 
-def prepare(contest: Contest) -> None:
-    """Two files, and the example `load`, where every user can use them."""
+def prepare(contest: Contest) -> data.Words:
+    """Two files, and the example `load`, where every user can use them. Returns the second's page sums."""
     folders = contest.program.parent, ROOT / "target/release"
     if not (found := [it / "examples/load" for it in folders if (it / "examples/load").exists()]):
         raise FileNotFoundError("the example `load` is missing: cargo build --release --examples")
     shutil.copy(found[0], contest.folder)
-    for name in "ab":
-        data.create(contest.folder / name, contest.size(512 * MIB))
+    sums = [data.create(contest.folder / name, contest.size(512 * MIB)) for name in "ab"]
     for name, mode in (".", 0o755), ("load", 0o755), ("a", 0o666), ("b", 0o666):
         (contest.folder / name).chmod(mode)
+    return sums[1]
+
+
+def start_load(contest: Contest, daemon: Daemon, load: str, user: int) -> subprocess.Popen[bytes]:
+    """A load with a user of its own, and so its own job. It runs once its input is closed."""
+    client = subprocess.Popen(
+        [contest.folder / "load", *load.split(), str(seconds(contest))],
+        cwd=contest.folder,
+        env={"GPUFERRY_SOCKET": daemon.socket},
+        user=user,
+        group=user,
+        extra_groups=[],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    )
+    assert client.stdout and client.stdout.readline() == b"ready\n", "a client failed"
+    return client
+
+
+def result_of(client: subprocess.Popen[bytes]) -> Load:
+    assert client.stdout
+    output = client.stdout.read()
+    assert client.wait() == 0, "a client failed"
+    return Load(**json.loads(output))
 
 
 def ferry_pair(contest: Contest, loads: tuple[str, str], *settings: str) -> list[Load]:
-    """Runs the loads together. Each has a user of its own, and so is its own job."""
+    """Runs the loads together."""
     with serving(contest, *settings) as daemon, ExitStack() as stack:
-        running = []
-        for user, load in enumerate(loads, 43000):
-            client = subprocess.Popen(
-                [contest.folder / "load", *load.split(), str(seconds(contest))],
-                cwd=contest.folder,
-                env={"GPUFERRY_SOCKET": daemon.socket},
-                user=user,
-                group=user,
-                extra_groups=[],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-            )
-            running.append(stack.enter_context(client))
-        for client in running:
-            assert client.stdout and client.stdout.readline() == b"ready\n", "a client failed"
+        running = [
+            stack.enter_context(start_load(contest, daemon, load, user))
+            for user, load in enumerate(loads, 43000)
+        ]
         for client in running:
             assert client.stdin
             client.stdin.close()
-        results = [Load(**json.load(client.stdout)) for client in running if client.stdout]
-        assert all(client.wait() == 0 for client in running), "a client failed"
-        return results
+        return [result_of(client) for client in running]
+
+
+def beside_buffer(contest: Contest, sums: data.Words, earlier_transfers: int) -> Load:
+    """The urgent reader, while this process fills a large buffer that it has used so many times before."""
+    size, step = contest.size(4 * GIB), len(sums) * data.PAGE
+    with serving(contest) as daemon, gpuferry.Client(daemon.socket) as client:
+        memory = memoryview(client.alloc(size))
+        segments = [(0, memory[start : start + step]) for start in range(0, size, step)]
+        for _ in range(earlier_transfers):
+            client.readv(contest.folder / "b", segments).wait()
+        data.spoil(data.words(memory))
+        with start_load(contest, daemon, PAIR[0], 43000) as reader:
+            assert reader.stdin
+            reader.stdin.close()
+            time.sleep(0.1)
+            client.readv(contest.folder / "b", segments).wait()
+            result = result_of(reader)
+        for _, part in segments:
+            data.check(data.words(part), sums, "the large buffer")
+        return result
 
 
 def fio_pair(contest: Contest, mebibytes: int) -> list[Load]:
@@ -71,7 +104,10 @@ def fio_pair(contest: Contest, mebibytes: int) -> list[Load]:
     common = "--bs=2M", "--time_based", f"--runtime={seconds(contest)}", "--lat_percentiles=1"
     jobs = fio.jobs(*common, *reader, *writer, mebibytes=mebibytes)
     sides = jobs[0]["read"], jobs[1]["write"]
-    return [Load(side["bw_bytes"], side["lat_ns"]["percentile"]["99.000000"] / 1e9) for side in sides]
+    return [
+        Load(side["bw_bytes"], side["lat_ns"]["percentile"]["99.000000"] / 1e9, side["lat_ns"]["max"] / 1e9)
+        for side in sides
+    ]
 
 
 def p99(name: str, runs: list[list[Load]]) -> Series:
@@ -114,6 +150,21 @@ def urgent(contest: Contest) -> Iterator[Row]:
     yield Row("urgent reader beside a bulk writer, p99", ours, Against(theirs, 10, "lower"), beside=[by_hand])
     ours, theirs, by_hand = (together(*it) for it in runs.items())
     yield Row("that reader and writer together", ours, Against(theirs), beside=[by_hand])
+
+
+def new_buffer(contest: Contest) -> Iterator[Row]:
+    """For 2 seconds, the reader of `urgent` runs while another job starts reading into a buffer of 4 GiB. The
+    daemon maps that buffer for its first transfer, and registers it during its second. The control is its
+    fourth, when it is registered already.
+    """
+    sums = prepare(contest)
+    earlier = {"first": 0, "second": 1, "fourth": 3}
+    runs = contest.race({name: partial(beside_buffer, contest, sums, earlier[name]) for name in earlier})
+    waits = {name: [load.worst_seconds for load in loads] for name, loads in runs.items()}
+    control = Series("beside a registered buffer", "ms", waits.pop("fourth"))
+    for name, worst in waits.items():
+        work = f"urgent reader beside a new 4 GiB buffer's {name} transfer, worst wait"
+        yield Row(work, Series("gpuferry", "ms", worst), limit=10, beside=[control])
 
 
 def queues(contest: Contest) -> Iterator[Row]:

@@ -8,7 +8,6 @@ use std::{
     io,
     process::{Command, ExitStatus},
     sync::mpsc,
-    thread,
 };
 
 /// A command that can be run repeatedly. Its thread exits when this is dropped.
@@ -19,21 +18,9 @@ impl Launcher {
     /// It runs with all signals blocked, so it should be short.
     pub fn new(thread_name: &str, mut command: Command) -> io::Result<Self> {
         let (requests, received) = mpsc::channel::<mpsc::Sender<_>>();
-        let (unshared, until_unshared) = mpsc::channel::<()>();
-        thread::Builder::new().name(thread_name.into()).spawn(move || {
-            // SAFETY: only the local is written. Descriptors are closed only in this thread's new table,
-            // where nothing owns them; if the kernel refuses, the thread keeps the shared one. Signals
-            // are blocked first, since their handlers write to descriptors.
-            unsafe {
-                let mut all = std::mem::zeroed();
-                libc::sigfillset(&mut all);
-                libc::pthread_sigmask(libc::SIG_BLOCK, &all, std::ptr::null_mut());
-                libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE);
-            }
-            drop(unshared);
-            received.into_iter().for_each(|reply| drop(reply.send(command.status())));
-        })?;
-        _ = until_unshared.recv();
+        let work = move |_| received.into_iter().for_each(|reply| drop(reply.send(command.status())));
+        // SAFETY: the command holds no descriptor, and an exit status is none.
+        unsafe { crate::own_table::spawn(thread_name, Vec::new(), work) }?;
         Ok(Self(requests))
     }
 

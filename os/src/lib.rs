@@ -6,6 +6,7 @@ pub mod file;
 pub mod fork;
 pub mod launcher;
 pub mod mapping;
+pub mod own_table;
 pub mod size;
 pub mod socket;
 pub mod text;
@@ -15,6 +16,11 @@ pub mod topology;
 pub fn cpu_time() -> std::time::Duration {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
     time.try_into().unwrap_or_default()
+}
+
+/// CPU time that the calling thread has used.
+pub fn thread_cpu_time() -> std::time::Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 /// Returns the heap's free pages to the kernel. By itself, glibc returns only those at the end of a heap.

@@ -21,6 +21,13 @@ pub const HUGE_PAGE: usize = 2 << 20;
 /// Added in Linux 6.1. The `libc` crate defines it only for glibc targets.
 const MADV_COLLAPSE: i32 = 25;
 
+/// Filling and emptying page tables hold the process's `mmap_lock`, for which any other thread waits that
+/// starts a thread or grows the heap. So each call covers only this much: under 1 ms, even on small pages.
+const POPULATE_STEP: usize = HUGE_PAGE;
+const UNMAP_STEP: usize = 16 * HUGE_PAGE;
+/// Each MADV_COLLAPSE call interrupts the other CPUs to drain their lists of new pages, whatever its length.
+const COLLAPSE_STEP: usize = 16 * HUGE_PAGE;
+
 /// A readable and writable mapping that starts on a huge-page boundary, unmapped on drop.
 #[derive(Debug)]
 pub struct Mapping {
@@ -57,14 +64,7 @@ impl Mapping {
         rustix::fs::ftruncate(&memfd, len as u64)?;
         rustix::fs::fcntl_add_seals(&memfd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let mapping = Self::map(len, Some(memfd.as_fd()))?;
-        // MADV_COLLAPSE works even with shmem_enabled=never, but needs one page present. Touching only one
-        // avoids allocating 511 more small pages just to copy them.
-        for start in (0..len / HUGE_PAGE).map(|page| page * HUGE_PAGE) {
-            mapping.touch(start);
-            if mapping.advise(start, HUGE_PAGE, MADV_COLLAPSE).is_err_and(|e| is_unsupported(&e)) {
-                break;
-            }
-        }
+        mapping.collapse();
         mapping.populate()?;
         Ok((memfd, mapping))
     }
@@ -122,8 +122,27 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// Puts a memfd's mapping on huge pages, as far as the kernel has any.
+    fn collapse(&self) {
+        let end = self.len - self.len % HUGE_PAGE;
+        for start in (0..end).step_by(COLLAPSE_STEP) {
+            let len = COLLAPSE_STEP.min(end - start);
+            let pages = || (start..start + len).step_by(HUGE_PAGE);
+            // MADV_COLLAPSE works even with shmem_enabled=never, but needs one page present. Touching only one
+            // avoids allocating 511 more small pages just to copy them.
+            pages().for_each(|page| self.touch(page));
+            match self.advise(start, len, MADV_COLLAPSE) {
+                Ok(()) => {}
+                Err(error) if is_unsupported(&error) => return,
+                // The call has stopped at the first huge page that it could not allocate.
+                Err(_) => pages().for_each(|page| _ = self.advise(page, HUGE_PAGE, MADV_COLLAPSE)),
+            }
+        }
+    }
+
     fn populate(&self) -> io::Result<()> {
-        match self.advise(0, self.len, libc::MADV_POPULATE_WRITE) {
+        let step = |start| self.advise(start, POPULATE_STEP.min(self.len - start), libc::MADV_POPULATE_WRITE);
+        match (0..self.len).step_by(POPULATE_STEP).try_for_each(step) {
             // Kernels before 5.14 lack MADV_POPULATE_WRITE.
             Err(error) if is_unsupported(&error) => {
                 (0..self.len).step_by(rustix::param::page_size()).for_each(|offset| self.touch(offset));
@@ -153,9 +172,9 @@ fn is_unsupported(error: &io::Error) -> bool {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if self.len > 0 {
+        for start in (0..self.len).step_by(UNMAP_STEP) {
             // SAFETY: `self` owns the range, and whoever took a pointer into it kept `self` alive.
-            let _ = unsafe { mm::munmap(self.as_ptr().cast(), self.len) };
+            let _ = unsafe { mm::munmap(self.as_ptr().add(start).cast(), UNMAP_STEP.min(self.len - start)) };
         }
     }
 }

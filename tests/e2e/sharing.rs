@@ -1,6 +1,6 @@
 //! The scheduler on a real drive. These check order and amounts; `benches/` measures the times.
 
-use gpuferry_client::{Buffer, Device, Pending, Priority, Transfer, blocking::Client};
+use gpuferry_client::{Buffer, Device, Engine, Pending, Priority, Transfer, blocking::Client};
 
 use crate::support::{daemon::Daemon, *};
 
@@ -47,4 +47,37 @@ fn a_folders_rate_limit_is_kept_and_shared_equally() {
     assert!((20..60).contains(&done), "the deep queue got {done} while the shallow one got 25");
     assert!((done + 25 - 3) as f64 / started.elapsed().as_secs_f64() < 20.0);
     deep.iter().for_each(Pending::cancel);
+}
+
+/// The bytes in the daemon's tables of registered buffers, which the kernel lists as `INDEX: ADDRESS/LENGTH`.
+fn registered_bytes(daemon: &Daemon) -> usize {
+    let files = std::fs::read_dir(format!("/proc/{}/fdinfo", daemon.child.id())).unwrap();
+    let text = String::from_iter(files.flatten().flat_map(|file| std::fs::read_to_string(file.path())));
+    text.lines().filter_map(|line| line.split_once(": 0x")?.1.split_once('/')?.1.parse::<usize>().ok()).sum()
+}
+
+#[test]
+fn a_buffer_is_pinned_only_once_it_is_used_again_and_until_it_is_released() {
+    let (daemon, bytes) = (Daemon::start(), random(1, 100 * MIB));
+    let (client, file) = (daemon.client(), daemon.put("f", &bytes));
+    let buffer = Buffer::new(Device::Host, bytes.len() + 4096).unwrap();
+    let pinned_mib = || registered_bytes(&daemon) / MIB;
+    // At this offset, chunks cross from one registered piece into the next.
+    let read = || {
+        buffer.copy_from(4096, &vec![0; bytes.len()]).unwrap();
+        let done = client.run(Transfer::read(&file).segment(0, buffer.slice(4096, bytes.len()))).unwrap();
+        assert_same(&contents(&buffer)[4096..], &bytes);
+        done
+    };
+    let first = read();
+    require!(first.engine == Engine::IoUring, "io_uring is not available");
+    if first.fallbacks.iter().any(|it| it.kind == "unregistered") {
+        // The memlock limit has no room for it.
+        return assert_eq!(pinned_mib(), 0);
+    }
+    assert_eq!(pinned_mib(), 0);
+    eventually("it is registered", || (read(), pinned_mib() >= 32).1);
+    read();
+    client.release(&buffer).unwrap();
+    assert_eq!(pinned_mib(), 0);
 }

@@ -9,7 +9,7 @@ use slab::Slab;
 
 use super::mailbox::{Command, Mailbox, OnDone};
 use super::pipeline::{Backend, InFlightChunk, Plan, PoolKey, Report, Slot};
-use super::registry::Registry;
+use super::registry::{Registration, Registry};
 use super::ring::Ring;
 use crate::base::{CallPool, Result, Workers};
 use crate::engine::{ARENA, Arena, CopyOrder, CufileCall, Engine, Io, Memory, ResultQueue};
@@ -48,7 +48,7 @@ impl Report for Admitted {
 #[derive(Default)]
 pub struct PoolMemory {
     arenas: Vec<Arc<Arena>>,
-    registrations: Vec<u16>,
+    registrations: Vec<Registration>,
     /// The threads that do the I/O of a pool of device memory.
     cufile_calls: Option<CallPool<CufileCall>>,
 }
@@ -87,11 +87,11 @@ impl Executor {
         }
     }
 
-    /// Registers a transfer's buffers and credentials, and checks that it may start. Returns its personality
+    /// Notes a transfer's buffers, registers its credentials, and checks that it may start. Returns its personality
     /// and its plan, into which its extents are moved.
     pub fn prepare(&mut self, transfer: &mut Transfer) -> Result<(Option<u16>, Plan)> {
         for buffer in transfer.request.buffers.iter().filter(|buffer| buffer.gpu.is_none()) {
-            let failure = self.registry.register(buffer, &mut *self.engine, &self.mailbox);
+            let failure = self.registry.admit(buffer, &*self.engine, &self.mailbox);
             // When the client copies, these are its bounce buffers, for which no fallback is reported.
             if let Some(why) = failure.filter(|_| !transfer.request.is_copied_by_client) {
                 transfer.notes.fall_back("unregistered", why);
@@ -127,19 +127,22 @@ impl Executor {
     pub fn add_arena(&mut self, key: PoolKey, arena: Result<Arena>) -> Option<Result<(u64, Option<u16>)>> {
         let pool = self.pools.get_mut(&key)?;
         if let Some(error) = arena.as_ref().err().filter(|_| !pool.arenas.is_empty()) {
-            tracing::warn!("a bounce pool cannot grow, so it keeps its current size: {error}");
+            tracing::warn!(
+                "a bounce pool cannot grow, which slows transfers: {error}; free some of that memory, or raise the daemon's limit on it"
+            );
         }
-        Some(arena.map(|arena| {
-            let (address, registered) = match &*arena {
+        Some(arena.map(Arc::new).map(|arena| {
+            let (address, registration) = match &**arena {
                 Memory::Host { mapping, .. } => {
-                    // SAFETY: `remove_pool` unregisters an arena before dropping it.
-                    let registered = unsafe { self.engine.register(mapping.address(), ARENA) };
-                    (mapping.address(), registered.ok().flatten())
+                    let (engine, range) = (&mut *self.engine, (mapping.address(), ARENA));
+                    // SAFETY: the range is the arena's own mapping.
+                    (mapping.address(), unsafe { self.registry.register_arena(engine, range, arena.clone()) })
                 }
                 Memory::Device(arena) => (arena.address(), None),
             };
-            pool.arenas.push(Arc::new(arena));
-            pool.registrations.extend(registered);
+            let registered = registration.as_ref().map(|it| it.index);
+            pool.arenas.push(arena);
+            pool.registrations.extend(registration);
             (address, registered)
         }))
     }
@@ -147,7 +150,7 @@ impl Executor {
     /// Frees a pool's memory, which must have no slot in use.
     pub fn remove_pool(&mut self, key: PoolKey) {
         if let Some(pool) = self.pools.remove(&key) {
-            pool.registrations.iter().for_each(|&index| self.engine.unregister(index));
+            self.registry.unregister(pool.registrations);
         }
     }
 }
@@ -174,7 +177,7 @@ impl Backend for Executor {
             (Some(slot), ..) => (slot.address, slot.registered),
             (None, Some(extent), _) => {
                 let buffer = &transfer.request.buffers[extent.buffer];
-                (extent.address, self.registry.covering(buffer, extent.address, chunk.len))
+                (extent.address, self.registry.for_io(&mut *self.engine, buffer, extent.address, chunk.len))
             }
             (None, None, _) => unreachable!("a chunk that is not in place has a slot"),
         };

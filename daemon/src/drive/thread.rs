@@ -1,8 +1,8 @@
 //! A drive's I/O thread. It runs the pipeline: it passes in commands, ring reads, results and the time.
 //!
-//! It hands file I/O, GPU copies and allocations to others and does not wait for them. It can still block
-//! in two places: registering memory with io_uring pins every page of it, once for each buffer or arena,
-//! and the kernel can make the submission of an I/O wait for the filesystem or the drive.
+//! It hands file I/O, GPU copies and allocations to others and does not wait for them. It copies and registers
+//! memory itself, but only a bounded amount on each pass. It blocks only where the kernel makes the submission
+//! of an I/O wait for the filesystem or the drive.
 
 use std::{
     collections::VecDeque,
@@ -80,12 +80,14 @@ impl IoThread {
     /// Takes in new work and starts what may start. Returns when the pipeline next needs to run.
     fn start_work(&mut self) -> Option<Duration> {
         while self.receive() {}
+        let Executor { registry, engine, .. } = &mut self.pipeline.backend;
+        registry.start_pass(&mut **engine);
         self.take_from_rings();
         if std::mem::take(&mut self.has_cancels) {
             self.pipeline.stop_cancelled();
         }
         self.copy_on_host();
-        // The time in a stage must not include the time before the work arrived or was registered.
+        // The time in a stage must not include the time before the work arrived.
         if std::mem::take(&mut self.has_new_work) {
             self.pipeline.now = host_time();
         }
@@ -97,7 +99,7 @@ impl IoThread {
     /// Returns how long the thread may sleep. If it may, other threads will wake it from now on.
     fn prepare_to_sleep(&mut self, deadline: Option<Duration>) -> Option<Duration> {
         let (executor, is_idle) = (&self.pipeline.backend, self.pipeline.is_idle());
-        if !executor.host_copies.is_empty() || (self.is_stopping && is_idle) {
+        if !executor.host_copies.is_empty() || executor.registry.has_work() || (self.is_stopping && is_idle) {
             return NO_WAIT;
         }
         let timeout = if is_idle && executor.pools.contains_key(&PoolKey::Host) {
@@ -164,7 +166,7 @@ impl IoThread {
                 executor.add_arena(key, arena).into_iter().for_each(|it| self.pipeline.add_arena(key, it))
             }
             Command::RemovePool(key) => self.remove_pool(key),
-            Command::ForgetBuffer(serial) => executor.registry.unregister(serial, &mut *executor.engine),
+            Command::ForgetBuffer(serial) => executor.registry.forget(serial),
             Command::ForgetStream(stream) => executor
                 .personalities
                 .remove(&stream)

@@ -38,7 +38,12 @@ pub trait Engine {
     /// Submits the queued I/O, sleeps until a result, a wake-up or the timeout, and appends the results.
     fn submit_and_wait(&mut self, timeout: Option<Duration>, results: &mut VecDeque<ChunkResult>);
 
-    /// Pins memory once, so that I/O need not pin it each time. `None` if this engine cannot.
+    /// How many bytes `register` may pin in all, or why it can pin none although it should.
+    fn registration_limit(&self) -> io::Result<u64> {
+        Ok(u64::MAX)
+    }
+
+    /// Pins memory once, so that I/O need not pin it each time. `None` if this engine has no room for that.
     ///
     /// # Safety
     /// The memory stays mapped until it is unregistered.

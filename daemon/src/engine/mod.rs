@@ -17,6 +17,7 @@ pub use cufile::CufileCall;
 pub use file_io::{Engine, Io, NO_WAIT};
 use gpuferry_proto as proto;
 pub use results::{ChunkResult, ResultQueue};
+pub use uring::memlock_limit;
 
 use crate::base::EngineChoice;
 

@@ -16,6 +16,7 @@ use io_uring::{
     squeue,
     types::{Fd, SubmitArgs, Timespec},
 };
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::file_io::{Engine, Io, NO_WAIT};
 use super::results::ChunkResult;
@@ -44,6 +45,8 @@ pub struct Uring {
     wakeup_count: *mut u64,
     is_reading_wakeup: bool,
     in_flight: usize,
+    /// Whether the kernel keeps a table of registered buffers.
+    has_table: bool,
     free_registrations: Vec<u16>,
 }
 
@@ -78,7 +81,15 @@ impl Uring {
         ring.submitter().register_enable_rings()?;
         let free_registrations = (0..REGISTRATIONS).rev().filter(|_| has_table).collect();
         let wakeup_count = Box::into_raw(Box::new(0));
-        Ok(Self { ring, wakeup, wakeup_count, is_reading_wakeup: false, in_flight: 0, free_registrations })
+        Ok(Self {
+            ring,
+            wakeup,
+            wakeup_count,
+            is_reading_wakeup: false,
+            in_flight: 0,
+            has_table,
+            free_registrations,
+        })
     }
 
     /// # Safety
@@ -144,10 +155,15 @@ impl Engine for Uring {
         }
     }
 
+    fn registration_limit(&self) -> io::Result<u64> {
+        if !self.has_table {
+            return Err(io::Error::other("use Linux 5.19 or later"));
+        }
+        Ok(memlock_limit().unwrap_or(u64::MAX))
+    }
+
     unsafe fn register(&mut self, address: u64, len: u64) -> io::Result<Option<u16>> {
-        let no_room =
-            || io::Error::other("the table of registered buffers is full, or Linux is older than 5.19");
-        let index = *self.free_registrations.last().ok_or_else(no_room)?;
+        let Some(&index) = self.free_registrations.last() else { return Ok(None) };
         let memory = libc::iovec { iov_base: address as _, iov_len: len as usize };
         // SAFETY: as the caller promised.
         unsafe { self.ring.submitter().register_buffers_update(index.into(), &[memory], None) }?;
@@ -173,6 +189,12 @@ impl Engine for Uring {
             self.free_registrations.push(index);
         }
     }
+}
+
+/// How much memory this process may pin. `None` for no limit, which is also what `CAP_IPC_LOCK` gives.
+pub fn memlock_limit() -> Option<u64> {
+    let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    rustix::process::getrlimit(rustix::process::Resource::Memlock).current.filter(|_| !is_exempt)
 }
 
 /// Explains why a ring could not be created, and names the remedy.

@@ -8,7 +8,7 @@ pub mod identity;
 mod limits;
 mod release;
 
-pub use buffers::{Backing, Buffer, parse_uuid};
+pub use buffers::{Buffer, parse_uuid};
 pub use files::{File, Label, OpenFile, Purpose, Source};
 pub use folders::Folder;
 pub use gpus::{GdsUse, Gpu, Gpus, OpenGpu};
