@@ -47,7 +47,7 @@ impl Source {
                 "no daemon is running under {RUN_DIRECTORY}; start one with `gpuferry serve`, or name its --socket"
             );
         }
-        failures.iter().for_each(|error| tracing::warn!("{error}"));
+        failures.iter().for_each(warn_of_missing);
         Ok(sources)
     }
 
@@ -148,4 +148,9 @@ pub fn unfinished_row(it: &proto::Unfinished) -> [String; 7] {
     let (age, idle, job) = (short_time(it.age_ns), short_time(it.idle_ns), printable(&it.job).to_string());
     let drive = if it.drive.is_empty() { "-" } else { &it.drive };
     [age, idle, it.stage().to_string(), job, drive.into(), what, file(&it.folder, &it.path)]
+}
+
+/// Says that a report lacks one of the host's daemons.
+pub fn warn_of_missing(error: &impl std::fmt::Display) {
+    tracing::warn!("one daemon is left out: {error}; `gpuferry doctor` checks each");
 }

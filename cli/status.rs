@@ -34,7 +34,7 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
     for socket in found.into_iter().filter(|socket| *socket != first) {
         options.socket = Some(socket);
         let other = blocking::Client::connect_with(options.clone());
-        clients.extend(other.inspect_err(|error| tracing::warn!("{error}")));
+        clients.extend(other.inspect_err(observe::warn_of_missing));
     }
     let states = clients.iter().map(|client| Ok((client.as_async(), client.describe()?, client.stats()?)));
     let states = states.collect::<Result<Vec<_>>>()?.into_iter();
@@ -102,9 +102,13 @@ fn as_text(client: &Client, described: &proto::DescribeResponse, stats: &proto::
         "engine",
         if daemon.engine_reason.is_empty() { daemon.engine().name() } else { &daemon.engine_reason },
     );
-    for proto::Folder { name, path, drive, default_device, read_only, bytes_per_second, .. } in
+    for folder @ proto::Folder { name, path, drive, default_device, read_only, bytes_per_second, .. } in
         &daemon.folders
     {
+        if let Some(error) = &folder.unavailable {
+            line("folder", &format!("{name} = {} ({})", Printable(path), printable(&error.message)));
+            continue;
+        }
         let device = only_if(!default_device.is_empty(), format_args!(", device {default_device}"));
         let access = only_if(*read_only, ", read-only");
         let limit = only_if(*bytes_per_second > 0, format!(", at most {}/s", HumanBytes(*bytes_per_second)));
@@ -151,6 +155,7 @@ fn as_json(client: &Client, described: &proto::DescribeResponse, stats: &proto::
         json!({
             "name": folder.name, "path": String::from_utf8_lossy(&folder.path), "drive": folder.drive,
             "device": device, "read_only": folder.read_only, "bytes_per_second": limit,
+            "unavailable": folder.unavailable.as_ref().map(|error| &error.message),
         })
     });
     let gpus =

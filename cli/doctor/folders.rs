@@ -25,13 +25,15 @@ const REPORT_IT: &str = "look at the kernel's and the daemon's logs, and attach 
 pub struct Folder {
     place: FileRef,
     default_device: String,
+    unavailable: Option<proto::Error>,
 }
 
 pub fn list(directories: &[PathBuf], served: &[proto::Folder]) -> Vec<Folder> {
-    let plain = |place| Folder { place, default_device: String::new() };
+    let plain = |place| Folder { place, default_device: String::new(), unavailable: None };
     let named = |it: &proto::Folder| Folder {
         place: FileRef::in_folder(&it.name, ""),
         default_device: it.default_device.clone(),
+        unavailable: it.unavailable.clone(),
     };
     match (directories, served) {
         ([], []) => vec![plain(FileRef::local("."))],
@@ -42,6 +44,10 @@ pub fn list(directories: &[PathBuf], served: &[proto::Folder]) -> Vec<Folder> {
 
 /// Checks one folder on a separate thread, which is abandoned if the drive is stuck.
 pub fn check(report: &mut Report, client: &Client, folder: Folder, gpus: &[Gpu], verify: bool) {
+    if let Some(error) = folder.unavailable {
+        let remedy = "repair its mount; if the folder stays unavailable, reload the daemon";
+        return report.add(Finding::failure("folder", error, remedy));
+    }
     let (name, client, gpus) = (folder.place.to_string(), client.clone(), gpus.to_vec());
     let (sender, findings) = mpsc::channel();
     let work = move || {

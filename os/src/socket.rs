@@ -118,6 +118,16 @@ fn read_option(socket: BorrowedFd<'_>, option: i32, words: &mut [u32]) -> io::Re
     }
 }
 
+/// Sends a packet, which must not be empty, on a socket that no runtime watches.
+pub fn send(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> rustix::io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
+        return Err(rustix::io::Errno::TOOMANYREFS);
+    }
+    net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
+}
+
 /// A received packet.
 #[derive(Debug)]
 pub struct Packet {
@@ -152,13 +162,7 @@ impl PacketSocket {
 
     /// Sends a packet, which must not be empty, if there is room for it now.
     pub fn try_send(&self, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
-            return Err(io::Error::from_raw_os_error(libc::ETOOMANYREFS));
-        }
-        net::sendmsg(&self.0, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?;
-        Ok(())
+        Ok(send(&self.0, bytes, descriptors)?)
     }
 
     /// Sends a packet, which must not be empty.
@@ -168,11 +172,15 @@ impl PacketSocket {
 
     /// Takes a packet that has already arrived. `None` means that the peer has closed.
     pub fn try_receive(&self) -> io::Result<Option<Packet>> {
+        self.try_receive_with(RecvFlags::empty())
+    }
+
+    fn try_receive_with(&self, flags: RecvFlags) -> io::Result<Option<Packet>> {
+        let flags = flags | RecvFlags::CMSG_CLOEXEC;
         let mut bytes = vec![0; MAX_PACKET];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        let received =
-            net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+        let received = net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags)?;
         let mut descriptors = Vec::new();
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(rights) = message {
@@ -186,14 +194,28 @@ impl PacketSocket {
 
     /// Waits for a packet, and has the kernel discard any descriptors that came with it.
     pub async fn receive_bytes(&self) -> io::Result<Option<Vec<u8>>> {
+        self.receive_bytes_with(RecvFlags::empty()).await
+    }
+
+    /// Waits for a packet and copies its data, but leaves it in the socket.
+    pub async fn peek_bytes(&self) -> io::Result<Option<Vec<u8>>> {
+        self.receive_bytes_with(RecvFlags::PEEK).await
+    }
+
+    async fn receive_bytes_with(&self, flags: RecvFlags) -> io::Result<Option<Vec<u8>>> {
         let mut bytes = [0; MAX_PACKET];
-        let len =
-            self.0.async_io(Interest::READABLE, |socket| Ok(rustix::io::read(socket, &mut bytes)?)).await?;
+        let receive = |socket: &OwnedFd| Ok(net::recv(socket, &mut bytes, flags)?.0);
+        let len = self.0.async_io(Interest::READABLE, receive).await?;
         Ok((len > 0).then(|| bytes[..len].to_vec()))
     }
 
     /// Waits for a packet. `None` means that the peer has closed.
     pub async fn receive(&self) -> io::Result<Option<Packet>> {
         self.0.async_io(Interest::READABLE, |_| self.try_receive()).await
+    }
+
+    /// Waits for a packet and copies it with its descriptors, but leaves it in the socket.
+    pub async fn peek(&self) -> io::Result<Option<Packet>> {
+        self.0.async_io(Interest::READABLE, |_| self.try_receive_with(RecvFlags::PEEK)).await
     }
 }

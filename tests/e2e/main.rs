@@ -26,6 +26,7 @@ mod sandbox;
 mod serve;
 mod sharing;
 mod soak;
+mod stuck;
 mod systemd;
 mod trace;
 mod transfers;

@@ -1,67 +1,10 @@
 //! Containers, and filesystems that are not local.
 
-use std::{
-    fs,
-    path::PathBuf,
-    process::{Child, Command},
-};
+use std::{fs, path::PathBuf, process::Command};
 
 use gpuferry_client::{Buffer, Device, Engine, Transfer, WriteMode};
-use rustix::process::{Pid, Signal, kill_process};
-use tempfile::TempDir;
 
-use crate::support::{daemon::Daemon, *};
-
-/// A FUSE mount of a scratch directory, which stands in for a network filesystem.
-struct Fuse {
-    server: Child,
-    backing: TempDir,
-    point: TempDir,
-}
-
-impl Fuse {
-    fn mount() -> Option<Self> {
-        let (backing, point) = (scratch(), scratch());
-        let server = is_root()
-            .then(|| Command::new("bindfs").arg("-f").args([backing.path(), point.path()]).spawn().ok())
-            .flatten();
-        let Some(server) = server else {
-            skip("it needs to mount bindfs");
-            return None;
-        };
-        fs::write(backing.path().join("mounted"), "").unwrap();
-        eventually("it is mounted", || point.path().join("mounted").exists());
-        Some(Self { server, backing, point })
-    }
-
-    fn serve(&self, engine: Engine) -> Daemon {
-        Daemon::with(|serve| {
-            _ = serve
-                .arg(format!("--folder=far={}", self.point.path().display()))
-                .args(["--engine", engine.name()])
-        })
-    }
-
-    fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.server), signal).unwrap();
-    }
-}
-
-impl Drop for Fuse {
-    fn drop(&mut self) {
-        let _ = (self.server.kill(), self.server.wait());
-        let _ = Command::new("umount").arg("-l").arg(self.point.path()).status();
-    }
-}
-
-/// Lets the filesystem go on, also when a test fails, so that nothing stays stuck in it.
-struct Stall<'a>(&'a Fuse);
-
-impl Drop for Stall<'_> {
-    fn drop(&mut self) {
-        self.0.signal(Signal::CONT);
-    }
-}
+use crate::support::{daemon::Daemon, fuse::Fuse, *};
 
 #[test]
 fn a_fuse_mount_is_one_drive_and_takes_every_write_mode() {
@@ -98,8 +41,7 @@ fn a_stuck_drive_holds_up_no_other() {
 
         // Misaligned, heap and GPU memory, so that every kind of bounce buffer is wanted. By handle
         // and by path, so that both the I/O and the opens are stuck.
-        let stall = Stall(&fuse);
-        fuse.signal(Signal::STOP);
+        let stall = fuse.freeze();
         let stuck = |index: usize| {
             let read = if index.is_multiple_of(2) { Transfer::read(&far) } else { Transfer::read("far:f") };
             client.submit(read.segment(0, buffers[index % buffers.len()].slice(1, 2 * MIB)))

@@ -77,16 +77,16 @@ impl Link {
         let lost = self.current();
         let Some(loss) = lost.why_lost() else { return Ok(()) };
         let Ok(_alone) = self.reconnecting.try_lock() else { return Err(loss) };
-        // A dead daemon's I/O can be stuck in a drive forever.
-        tokio::time::timeout(Duration::from_secs(1), lost.ended()).await.map_err(|_| loss)?;
+        lost.given_up().await;
         self.replace(&lost).await
     }
 
-    /// Waits until a lost connection has been replaced. The timeout counts from when its I/O stopped. After
+    /// Waits until a lost connection has been replaced. The timeout counts from when it was given up. After
     /// that, each call still tries once, so that a daemon that comes back late is found.
     pub async fn wait_for_restart(&self, lost: &Arc<Connection>) -> Result<()> {
         let timeout = self.client.options.reconnect;
-        let deadline = lost.ended().await.checked_add(timeout).map(|deadline| deadline.max(Instant::now()));
+        let deadline =
+            lost.given_up().await.checked_add(timeout).map(|deadline| deadline.max(Instant::now()));
         let mut last_failure = self.reconnecting.lock().await;
         while Arc::ptr_eq(&self.current(), lost) {
             if let Some((when, error)) = &*last_failure

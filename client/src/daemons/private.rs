@@ -8,6 +8,9 @@ use std::{
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
+    sync::mpsc,
+    thread,
+    time::Duration,
 };
 
 use gpuferry_os::{
@@ -18,6 +21,9 @@ use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
 use crate::model::{Error, Result, error};
+
+/// How long the client waits for a private daemon to exit.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct PrivateDaemon {
     pub socket: PathBuf,
@@ -54,7 +60,8 @@ impl PrivateDaemon {
 
 /// The daemon exits when its standard input closes: when this is dropped, or when its parent dies.
 struct Process {
-    child: Child,
+    /// `None` only while this is dropped.
+    child: Option<Child>,
     socket: PathBuf,
 }
 
@@ -64,7 +71,7 @@ impl Process {
             .split_first()
             .map_or_else(|| (find_program(), command), |(first, rest)| (first.into(), rest));
 
-        let child = Command::new(&program)
+        let mut child = Command::new(&program)
             .args(arguments)
             .args(["serve", "--private", "--socket"])
             .arg(&socket)
@@ -79,8 +86,9 @@ impl Process {
                 Error::os(format!("cannot start {program} as a private daemon ({remedy})"), error)
             })?;
         child.stdin.iter().for_each(gpuferry_os::fork::keep_from_children);
-        let mut daemon = Self { child, socket };
-        let ready = daemon.child.stdout.take().and_then(|stdout| BufReader::new(stdout).lines().next()?.ok());
+        let stdout = child.stdout.take();
+        let daemon = Self { child: Some(child), socket };
+        let ready = stdout.and_then(|stdout| BufReader::new(stdout).lines().next()?.ok());
         ready.ok_or_else(|| {
             error!(ECHILD, "the private daemon did not start; its message is on standard error")
         })?;
@@ -90,11 +98,15 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // `wait` closes the pipe, but a forked child may hold it open too, so a byte also signals the stop.
-        if let Some(pipe) = &mut self.child.stdin {
-            let _ = std::io::Write::write_all(pipe, b"\n");
+        let Some(mut child) = self.child.take() else { return };
+        // A forked child may hold the pipe open too, so a byte also signals the stop.
+        if let Some(mut pipe) = child.stdin.take() {
+            let _ = std::io::Write::write_all(&mut pipe, b"\n");
         }
-        let has_cleaned_up = self.child.wait().is_ok_and(|status| status.success());
+        // A stuck mount can keep even a killed daemon from exiting, so a thread is left behind to reap it.
+        let (report, exited) = mpsc::channel();
+        let _ = thread::Builder::new().name("gpuferry-reap".into()).spawn(move || report.send(child.wait()));
+        let has_cleaned_up = matches!(exited.recv_timeout(EXIT_TIMEOUT), Ok(Ok(status)) if status.success());
         if !has_cleaned_up && abstract_name(&self.socket).is_none() {
             let _ = (fs::remove_file(&self.socket), fs::remove_file(side_path(&self.socket)));
         }

@@ -25,7 +25,7 @@ pub(crate) struct Attempts<'a> {
 /// What must happen before the next attempt.
 enum Step {
     Start,
-    /// Wait until this connection has ended, or a daemon that is still stopping would be chosen again.
+    /// Wait until this connection is given up, or a daemon that is still stopping would be chosen again.
     FailOver(Target),
     WaitForRestart(Target),
 }
@@ -52,7 +52,7 @@ impl<'a> Attempts<'a> {
         let find = async {
             match &self.step {
                 Step::Start => {}
-                Step::FailOver(lost) => _ = lost.connection.ended().await,
+                Step::FailOver(lost) => _ = lost.connection.given_up().await,
                 Step::WaitForRestart(lost) => lost.link.wait_for_restart(&lost.connection).await?,
             }
             self.daemons.choose(&self.destination).await

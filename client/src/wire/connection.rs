@@ -10,7 +10,7 @@ use std::{
         Arc, OnceLock,
         atomic::{AtomicU64, Ordering},
     },
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use futures::future::BoxFuture;
@@ -21,8 +21,11 @@ use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
 
 use super::copy_info::CopyInfo;
-use crate::model::{Completion, Error, Lease, Release, Resource, Result, Status, error};
-use crate::proto::{self, Command, Priority, command::Kind, event, ferry_client::FerryClient};
+use crate::model::{Completion, Error, Lease, Release, Resource, Result, Status, cancellable, error};
+use crate::proto::{self, Command, Priority, command::Kind, event, ferry_client::FerryClient, file::Source};
+
+/// A lost daemon's I/O gets this long to stop before other work moves on. A stuck mount can hold it forever.
+const STOP_TIME: Duration = Duration::from_secs(1);
 
 /// Carries the descriptors that gRPC cannot.
 pub(crate) trait SideChannel: Send + Sync {
@@ -31,6 +34,8 @@ pub(crate) trait SideChannel: Send + Sync {
 
 pub(crate) struct Connection {
     daemon: Mutex<Arc<proto::Daemon>>,
+    /// Notified when `daemon` has changed.
+    changed: Notify,
     /// Whether the daemon accepts only files that this process has opened.
     pub descriptors_only: bool,
     pub limits: proto::Limits,
@@ -43,6 +48,9 @@ pub(crate) struct Connection {
     credits: [Semaphore; 3],
     next_id: AtomicU64,
     state: Mutex<State>,
+    /// Cancelled on reaching `Phase::Lost`.
+    lost: CancellationToken,
+    lost_at: OnceLock<Instant>,
     /// Cancelled on reaching `Phase::Ended`.
     ended: CancellationToken,
     ended_at: OnceLock<Instant>,
@@ -88,6 +96,7 @@ impl Connection {
         let limits = daemon.limits.unwrap_or_default();
         Arc::new(Self {
             daemon: Arc::new(daemon).into(),
+            changed: Notify::new(),
             descriptors_only,
             limits,
             copy_info: CopyInfo::default(),
@@ -97,6 +106,8 @@ impl Connection {
             credits: std::array::from_fn(|_| Semaphore::new(limits.credits as usize)),
             next_id: 1.into(),
             state: Mutex::new(State { phase: Phase::Open(commands), waiters: HashMap::new() }),
+            lost: CancellationToken::new(),
+            lost_at: OnceLock::new(),
             ended: CancellationToken::new(),
             ended_at: OnceLock::new(),
             generation: Generation::current(),
@@ -130,6 +141,31 @@ impl Connection {
         self.credits[priority as usize].acquire_many(cost).await.map_err(|_| self.failure())
     }
 
+    /// Whether a file is in a folder whose mount has not answered the daemon yet.
+    fn is_awaited(&self, file: Option<&proto::File>) -> bool {
+        let path = match file.and_then(|file| file.source.as_ref()) {
+            Some(Source::Path(path)) => path,
+            Some(Source::Conditional(conditional)) => match &conditional.source {
+                Some(proto::conditional_file::Source::Path(path)) => path,
+                _ => return false,
+            },
+            _ => return false,
+        };
+        let daemon = self.daemon.lock();
+        let mut errors = daemon.folders.iter().filter_map(|it| Some((&it.name, it.unavailable.as_ref()?)));
+        errors.any(|(name, error)| *name == path.folder && error.errno == libc::EAGAIN)
+    }
+
+    /// Waits until a file's folder has answered, as I/O on its mount would, or until the stream is lost.
+    async fn wait_for_folder(&self, file: Option<&proto::File>) {
+        loop {
+            let changed = self.changed.notified();
+            if !self.is_awaited(file) || self.lost.run_until_cancelled(changed).await.is_none() {
+                return;
+            }
+        }
+    }
+
     /// Runs a transfer whose credits the caller holds. Once this returns, the daemon no longer touches the
     /// transfer's memory, so the future must not be dropped earlier.
     pub async fn transfer(
@@ -138,6 +174,10 @@ impl Connection {
         progress: Option<Arc<Status>>,
         cancel: &CancellationToken,
     ) -> Result<Completion> {
+        if self.is_awaited(transfer.file.as_ref()) {
+            // Boxed to keep the task of an ordinary transfer small.
+            cancellable(cancel, Box::pin(self.wait_for_folder(transfer.file.as_ref()))).await?;
+        }
         let (sender, mut completion) = oneshot::channel();
         let id = self.send(Kind::Transfer(transfer), Some(Waiter::Transfer(sender, progress)));
         let completion = match cancel.run_until_cancelled(&mut completion).await {
@@ -164,6 +204,9 @@ impl Connection {
     /// Sends a command that opens a file or registers a buffer, and waits for its reply. If this future is
     /// dropped, the resource is freed as soon as the daemon has created it.
     pub async fn create(&self, kind: Kind, resource: Resource) -> Result<(Lease, proto::Reply)> {
+        if let Kind::Open(open) = &kind {
+            self.wait_for_folder(open.file.as_ref()).await;
+        }
         let (sender, reply) = oneshot::channel();
         self.send(kind, Some(Waiter::Create(sender, resource)));
         reply.await.map_err(|_| self.failure())?
@@ -191,10 +234,11 @@ impl Connection {
     /// that command arrives, so the caller must send it before awaiting anything else.
     pub async fn pass(&self, descriptors: &[BorrowedFd<'_>]) -> Result<u64> {
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-        match self.side.pass(id, descriptors).await {
+        let passed = self.lost.run_until_cancelled(self.side.pass(id, descriptors)).await;
+        match passed.ok_or_else(|| self.failure())? {
             Ok(()) => Ok(id),
             Err(error) if matches!(error.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET)) => {
-                self.ended.cancelled().await;
+                self.lost.cancelled().await;
                 Err(self.failure())
             }
             Err(error) => Err(Error::os("cannot pass a descriptor to the daemon", error)),
@@ -207,8 +251,10 @@ impl Connection {
         let mut state = self.state.lock();
         match &state.phase {
             Phase::Open(commands) => drop(commands.send(Command { id, kind: Some(kind) })),
-            Phase::Closing | Phase::Lost(_) => {}
-            Phase::Ended(_) => return id,
+            Phase::Closing => {}
+            Phase::Lost(_) if matches!(waiter, Some(Waiter::Retain(_))) => {}
+            // The daemon never sees this command, so it fails at once.
+            Phase::Lost(_) | Phase::Ended(_) => return id,
         }
         state.waiters.extend(waiter.map(|waiter| (id, waiter)));
         id
@@ -219,7 +265,8 @@ impl Connection {
         // An event of a kind that only a newer daemon knows is ignored.
         let proto::Event { id, kind: Some(kind) } = event else { return };
         if let event::Kind::Changed(daemon) = kind {
-            return *self.daemon.lock() = daemon.into();
+            *self.daemon.lock() = daemon.into();
+            return self.changed.notify_waiters();
         }
         let mut state = self.state.lock();
         if let event::Kind::Progress(progress) = kind {
@@ -257,6 +304,13 @@ impl Connection {
     pub fn mark_lost(&self, error: Error) {
         self.state.lock().phase = Phase::Lost(error);
         self.credits.iter().for_each(Semaphore::close);
+        self.lost_at.get_or_init(Instant::now);
+        self.lost.cancel();
+    }
+
+    /// Whether a caller waits for a command's answer.
+    pub fn has_waiting_work(&self) -> bool {
+        self.state.lock().waiters.values().any(|waiter| !matches!(waiter, Waiter::Retain(_)))
     }
 
     /// Records that the daemon's I/O has stopped, and fails every command in flight.
@@ -268,18 +322,25 @@ impl Connection {
         self.ended.cancel();
     }
 
-    /// Waits until the stream has ended and its I/O has stopped, and returns when that was.
-    pub async fn ended(&self) -> Instant {
-        self.ended.cancelled().await;
-        *self.ended_at.get_or_init(Instant::now)
+    /// Waits until the stream is lost, and its I/O has stopped or seems stuck, and returns when that was. Work
+    /// that has no command in flight here may then go to another daemon.
+    pub async fn given_up(&self) -> Instant {
+        self.lost.cancelled().await;
+        let deadline = *self.lost_at.get_or_init(Instant::now) + STOP_TIME;
+        let _ = tokio::time::timeout_at(deadline.into(), self.ended.cancelled()).await;
+        self.ended_at.get().copied().unwrap_or(deadline)
     }
 
-    /// Lets the daemon finish its work, and waits until it has freed everything.
+    /// Lets the daemon finish its work, and waits until it has freed everything. If its I/O is stuck, this waits
+    /// only for this client's own commands.
     pub async fn close(&self) {
         if let phase @ Phase::Open(_) = &mut self.state.lock().phase {
             *phase = Phase::Closing;
         }
-        self.ended.cancelled().await;
+        self.given_up().await;
+        if self.has_waiting_work() {
+            self.ended.cancelled().await;
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! What every layer uses: configuration, errors, thread pools, queues and events.
 
+mod awaited;
 mod config;
 mod error;
 mod events;
@@ -9,6 +10,7 @@ mod queue;
 mod wakeup;
 pub mod workers;
 
+pub use awaited::Awaited;
 pub use config::{
     Config, Device, EngineChoice, FolderConfig, Limits, QueueTimes, descriptor_limit, parse_gpu_context,
 };

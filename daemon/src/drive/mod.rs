@@ -6,6 +6,7 @@ mod heartbeat;
 mod mailbox;
 mod peers;
 mod pipeline;
+mod profiles;
 mod registry;
 mod ring;
 mod ring_handle;
@@ -28,6 +29,7 @@ use mailbox::{Command, Mailbox, OnDone};
 use parking_lot::Mutex;
 pub use peers::Membership;
 use pipeline::Counters;
+use profiles::{ProfileStore, READ_TIMEOUT};
 pub use ring::SharedRing;
 pub use ring_handle::RingHandle;
 use thread::IoThread;
@@ -41,8 +43,8 @@ const MAX_DRIVES: usize = 64;
 /// Once this many drives are running, starting another stops the unused ones. Otherwise they would pile
 /// up, because every container has mounts of its own.
 const KEPT_DRIVES: usize = 16;
-/// A thread that holds the profiles' lock for longer than this is already reloading them, or is stuck.
-const PROFILE_LOCK_TIMEOUT: Duration = Duration::from_millis(50);
+/// Saving a profile syncs it, which can be slow on a busy drive.
+const SAVE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A whole disk, an array, or a mount that has no block device.
 pub struct Drive {
@@ -85,8 +87,7 @@ pub struct Drives {
     lifeline: Arc<OwnedFd>,
     membership: Option<Membership>,
     started: Mutex<Started>,
-    /// Locked while profile files are read or written, so that a stale profile never replaces a newer one.
-    profiles: Mutex<Profiles>,
+    profiles: ProfileStore,
 }
 
 #[derive(Default)]
@@ -115,7 +116,7 @@ impl Drives {
             membership,
             lifeline: Arc::new(lifeline),
             started: Mutex::default(),
-            profiles: Profiles::new(config.profile_directory.clone()).into(),
+            profiles: ProfileStore::new(config.profile_directory.clone()),
         }
     }
 
@@ -132,7 +133,7 @@ impl Drives {
         }
         let QueueTimes { queue_time_us, network_queue_time_us, .. } = self.queue_times;
         let micros = if is_network(file) { network_queue_time_us } else { queue_time_us };
-        let profile = self.profiles.lock().load(&disk::lasting_name(filesystem));
+        let profile = self.stored_profile(filesystem);
         let mut started = self.started.lock();
         let mut name = disk::name(filesystem);
         if started.by_name.len() >= KEPT_DRIVES && !started.by_name.contains_key(&name) {
@@ -170,7 +171,7 @@ impl Drives {
         let own_counters = counters.clone();
         let peers = self.membership.as_ref().and_then(|membership| {
             let warn =
-                |error: &_| tracing::warn!(drive = %name, "cannot coordinate with other daemons: {error}");
+                |error: &_| tracing::warn!(drive = %name, "cannot coordinate with other daemons, so the drive is shared fairly only within this one: {error}; make peer_directory writable for every daemon, and restart this one");
             membership.page(name).inspect_err(warn).ok()
         });
         // The engine starts on the I/O thread, because an io_uring belongs to the thread that enables it.
@@ -201,26 +202,31 @@ impl Drives {
     /// Rereads the profiles, which another daemon or an operator may have changed. Returns the profile of each
     /// drive in use, followed by every other stored profile under the name of its file. This blocks.
     pub fn reload_profiles(&self) -> Vec<(String, DriveProfile)> {
-        let mut unused = Vec::new();
         let drives = self.all();
-        if let Some(profiles) = self.profiles.try_lock_for(PROFILE_LOCK_TIMEOUT) {
-            unused.extend(profiles.stored().into_iter().map(|name| (name.clone(), profiles.load(&name))));
-            for drive in &drives {
+        let reloaded = drives.clone();
+        let reload = move |profiles: &Profiles| {
+            let mut unused = profiles.stored();
+            for drive in reloaded {
                 let name = disk::lasting_name(drive.filesystem);
                 let profile = profiles.load(&name);
                 *drive.profile.lock() = profile;
-                unused.retain(|(other, _)| *other != name);
+                unused.retain(|other| *other != name);
             }
-        }
+            Vec::from_iter(unused.into_iter().map(|name| (name.clone(), profiles.load(&name))))
+        };
+        let unused = self.profiles.run(READ_TIMEOUT, reload).unwrap_or_default();
         drives.iter().map(|drive| (drive.name.to_string(), *drive.profile.lock())).chain(unused).collect()
     }
 
     /// The profile of the drive behind a filesystem, even if that drive is not in use. This blocks.
     pub fn profile_of(&self, filesystem: u64) -> DriveProfile {
         let drive = self.started.lock().by_filesystem.get(&filesystem).cloned();
-        let stored =
-            || Some(self.profiles.try_lock_for(PROFILE_LOCK_TIMEOUT)?.load(&disk::lasting_name(filesystem)));
-        drive.map(|drive| *drive.profile.lock()).or_else(stored).unwrap_or_default()
+        drive.map_or_else(|| self.stored_profile(filesystem), |drive| *drive.profile.lock())
+    }
+
+    fn stored_profile(&self, filesystem: u64) -> DriveProfile {
+        let load = move |profiles: &Profiles| profiles.load(&disk::lasting_name(filesystem));
+        self.profiles.run(READ_TIMEOUT, load).unwrap_or_default()
     }
 
     /// Stores a profile and applies it. Returns the drive's name and the profile's path. This blocks.
@@ -228,11 +234,15 @@ impl Drives {
         let unknown =
             || Error::new(libc::ENODEV, "the daemon has not used that filesystem; open a file on it first");
         let drive = self.started.lock().by_name.get(&disk::name(filesystem)).cloned().ok_or_else(unknown)?;
-        let (profiles, name) = (self.profiles.lock(), disk::lasting_name(filesystem));
-        let path = profiles.save(&name, update)?;
-        let profile = profiles.load(&name);
-        *drive.profile.lock() = profile;
-        Ok((drive.name.to_string(), path))
+        let save = move |profiles: &Profiles| {
+            let name = disk::lasting_name(filesystem);
+            let path = profiles.save(&name, update)?;
+            let profile = profiles.load(&name);
+            *drive.profile.lock() = profile;
+            Ok((drive.name.to_string(), path))
+        };
+        let stuck = "the daemon's directory of profiles does not answer; check its mount, and try again";
+        self.profiles.run(SAVE_TIMEOUT, save).unwrap_or_else(|| Err(Error::new(libc::ETIMEDOUT, stuck)))
     }
 
     /// Makes every drive look for transfers whose trackers have been cancelled.

@@ -29,8 +29,21 @@ impl Folder {
         (identity != (self.description.filesystem, self.description.inode)).then_some(now.stx_mnt_id)
     }
 
+    /// A folder's settings as clients know them. This does not touch its directory.
+    pub fn describe(name: &str, config: &FolderConfig) -> Result<proto::Folder> {
+        let device = config.device.map(device_name).transpose().map_err(gpu_error)?;
+        Ok(proto::Folder {
+            name: name.into(),
+            path: config.path.as_os_str().as_bytes().into(),
+            default_device: device.unwrap_or_default(),
+            read_only: config.read_only,
+            bytes_per_second: config.bytes_per_second.map_or(0, |size| size.0),
+            ..Default::default()
+        })
+    }
+
     /// Opens the directory. The caller fills in `description.drive`. This blocks.
-    pub fn open(name: &str, config: &FolderConfig) -> Result<Self> {
+    pub fn open(settings: proto::Folder, config: &FolderConfig) -> Result<Self> {
         let failed = |error: std::io::Error| {
             Error::os(format!("{} must be a directory", printable(&config.path)), error)
         };
@@ -38,18 +51,14 @@ impl Folder {
         let root = rustix::fs::open(&path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
         let root = root.map_err(|error| failed(error.into()))?;
         let stat = rustix::fs::fstat(&root).map_err(|error| failed(error.into()))?;
-        let device = config.device.map(device_name).transpose().map_err(gpu_error)?;
         let description = proto::Folder {
-            name: name.into(),
             path: path.as_os_str().as_bytes().into(),
             filesystem: stat.st_dev,
             inode: stat.st_ino,
-            default_device: device.unwrap_or_default(),
-            drive: String::new(),
-            read_only: config.read_only,
-            bytes_per_second: config.bytes_per_second.map_or(0, |size| size.0),
+            unavailable: None,
+            ..settings
         };
-        let folder = BuildHasherDefault::<DefaultHasher>::new().hash_one(name);
+        let folder = BuildHasherDefault::<DefaultHasher>::new().hash_one(&description.name);
         let limit = config.bytes_per_second.map(|size| RateLimit { folder, bytes_per_second: size.0 });
         Ok(Self { root, path, description, limit })
     }

@@ -3,23 +3,25 @@
 use std::{
     convert::Infallible,
     io,
-    os::fd::OwnedFd,
+    os::fd::{AsFd, OwnedFd},
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
 
-use gpuferry_os::socket::{self, PacketSocket};
-use rustix::net::SocketFlags;
+use gpuferry_os::socket::PacketSocket;
+use gpuferry_proto::{Join, SideEvent, side_event};
+use prost::Message;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
-    net::{UnixListener, UnixStream},
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::UnixStream,
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
     time::{Sleep, sleep, timeout},
 };
 use tonic::{Status, transport::server::Connected};
 
+use super::listeners::Listener;
 use crate::resource::{Caller, Charge, Ledger, Resource, identity};
 use crate::session::SessionContext;
 
@@ -40,14 +42,15 @@ pub struct Connection {
 }
 
 pub async fn accept(
-    listener: &UnixListener,
+    mut listener: Listener,
     ledger: &Arc<Ledger>,
     own_user_only: bool,
     to: &mpsc::Sender<io::Result<Connection>>,
 ) -> Infallible {
     let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
     loop {
-        let accepted = listener.accept().await.and_then(|(stream, _)| Ok((Caller::of(&stream)?, stream)));
+        let accepted = listener.accept().await.and_then(|socket| UnixStream::from_std(socket.into()));
+        let accepted = accepted.and_then(|stream| Ok((Caller::of(&stream)?, stream)));
         let Some((caller, stream)) = or_pause(accepted).await else { continue };
         let admitted = if own_user_only && !caller.is_own_user() {
             Err(Status::permission_denied("this is another user's private daemon"))
@@ -73,19 +76,29 @@ pub fn charge(ledger: &Arc<Ledger>, caller: &Caller, resource: Resource) -> Resu
     ledger.charge(caller.peer.uid, resource, 1).map_err(|error| Status::resource_exhausted(error.message))
 }
 
-/// Accepts connections on the side socket. Returns only if it cannot start.
-pub async fn accept_side(listener: OwnedFd, context: &Arc<SessionContext>) -> io::Result<Infallible> {
-    let listener = socket::watch(listener)?;
-    let accept =
-        |it: &OwnedFd| Ok(rustix::net::accept_with(it, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?);
+/// Accepts connections on the side socket. `alive` is the pipe that closes as soon as the daemon dies.
+pub async fn accept_side(
+    mut listener: Listener,
+    alive: OwnedFd,
+    context: &Arc<SessionContext>,
+) -> Infallible {
+    let alive = Arc::new(alive);
     loop {
-        let accepted = listener.async_io(Interest::READABLE, accept).await.and_then(PacketSocket::new);
+        let accepted = listener.accept().await.and_then(PacketSocket::new);
         let Some(connection) = or_pause(accepted).await else { continue };
         let Ok(peer) = identity::peer_of(&connection) else { continue };
         let Ok(charge) = context.ledger.charge(peer.uid, Resource::Streams, 1) else { continue };
-        let context = context.clone();
+        let (context, alive) = (context.clone(), alive.clone());
+        let handshake = async move {
+            let first = connection.peek_bytes().await?.unwrap_or_default();
+            if Join::decode(&first[..]).is_ok_and(|join| join.wants_alive) {
+                let event = SideEvent { kind: Some(side_event::Kind::Alive(true)) };
+                connection.try_send(&event.encode_to_vec(), &[alive.as_fd()])?;
+            }
+            context.side_sockets.handshake(connection).await
+        };
         tokio::spawn(async move {
-            let _ = timeout(HANDSHAKE_DEADLINE, context.side_sockets.handshake(connection)).await;
+            let _ = timeout(HANDSHAKE_DEADLINE, handshake).await;
             drop(charge);
         });
     }
@@ -94,7 +107,12 @@ pub async fn accept_side(listener: OwnedFd, context: &Arc<SessionContext>) -> io
 /// Pauses after a failure. A process that is out of descriptors would otherwise spin on `accept`.
 async fn or_pause<T>(accepted: io::Result<T>) -> Option<T> {
     if let Err(error) = &accepted {
-        tracing::warn!("cannot accept a connection: {error}");
+        let remedy = match error.raw_os_error() {
+            Some(libc::EMFILE | libc::ETOOMANYREFS) => "raise the daemon's limit (ulimit -n, LimitNOFILE)",
+            Some(libc::ENFILE) => "raise the sysctl fs.file-max",
+            _ => "if this goes on, check the host's free memory and the kernel's log",
+        };
+        tracing::warn!("cannot accept a connection: {error}; {remedy}");
         sleep(Duration::from_millis(200)).await;
     }
     accepted.ok()

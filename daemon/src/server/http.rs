@@ -8,8 +8,9 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
-use tokio::{net::TcpListener, sync::Semaphore};
+use tokio::{net::TcpStream, sync::Semaphore};
 
+use super::listeners::Listener;
 use crate::base::StartError;
 use crate::session::{Query, SessionContext};
 
@@ -32,10 +33,10 @@ pub fn listen(address: &str) -> Result<net::TcpListener, StartError> {
     })
 }
 
-pub async fn serve(listener: TcpListener, context: Arc<SessionContext>) {
+pub async fn serve(mut listener: Listener, context: Arc<SessionContext>) {
     let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(permit) = permits.clone().acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
+        let Ok(stream) = listener.accept().await.and_then(|it| TcpStream::from_std(it.into())) else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };

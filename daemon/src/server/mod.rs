@@ -3,7 +3,9 @@
 mod accept;
 mod describe;
 mod http;
+mod late;
 mod listen;
+mod listeners;
 mod numa;
 mod reload;
 mod service;

@@ -1,13 +1,16 @@
 //! Reloads folders and profiles without disconnecting clients.
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeMap, HashSet},
+    ffi::OsString,
     fs::{self, File},
+    os::unix::ffi::OsStringExt,
+    path::PathBuf,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use gpuferry_os::text::printable;
-use procfs_core::process::MountInfo;
 use sd_notify::NotifyState;
 use tokio::{
     io::{Interest, unix::AsyncFd},
@@ -21,12 +24,15 @@ use crate::resource::{Folder, files};
 use crate::session::SessionContext;
 
 const MOUNTS: &str = "/proc/self/mountinfo";
+/// A folder that is slow to open is checked this often.
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Reads the configuration again.
 pub type Reread = Arc<dyn Fn() -> Result<Config, StartError> + Send + Sync>;
 
 /// Reloads on SIGHUP. It also reopens a folder when a filesystem is mounted over its path, so that writes do
-/// not land in the hidden directory. For the same reason, an unmount does not reopen the folder.
+/// not land in the hidden directory. For the same reason, an unmount does not reopen the folder. A folder that
+/// answers late is served from then on.
 pub async fn follow(mut hangups: Signal, context: Arc<SessionContext>, first: Config, reread: Reread) {
     // SAFETY: the `AsyncFd` owns the file, so it stays open for as long as it is registered.
     let watch = |file| unsafe { AsyncFd::register_with_interest(file, Interest::PRIORITY) }.ok();
@@ -37,9 +43,11 @@ pub async fn follow(mut hangups: Signal, context: Arc<SessionContext>, first: Co
     let mut step: fn(&mut Reloader) = Reloader::follow_mounts;
     while let Ok(back) = tokio::task::spawn_blocking(move || (step(&mut state), state).1).await {
         state = back;
+        let is_opening = state.context.dispatcher.folders().is_opening();
         step = tokio::select! {
             _ = hangups.recv() => Reloader::reload,
             Some(()) = remounted() => Reloader::follow_mounts,
+            () = tokio::time::sleep(CHECK_INTERVAL), if is_opening => Reloader::take_late_folders,
         };
     }
 }
@@ -53,49 +61,79 @@ struct Reloader {
     mounts: HashSet<u64>,
 }
 
-/// Each line is parsed alone and lossily, so that an odd line or a path that is not UTF-8 hides no mount.
-fn mount_ids(mountinfo: &[u8]) -> HashSet<u64> {
-    let id = |line| Some(MountInfo::from_line(line).ok()?.mnt_id as u64);
-    String::from_utf8_lossy(mountinfo).lines().filter_map(id).collect()
+/// The mount point of each mount, by its id. A line that is odd, or not UTF-8, hides no other mount.
+fn mount_points(mountinfo: &[u8]) -> BTreeMap<u64, PathBuf> {
+    let mount = |line: &[u8]| {
+        let mut fields = line.split(|&byte| byte == b' ');
+        Some((str::from_utf8(fields.next()?).ok()?.parse().ok()?, unescape(fields.nth(3)?)?))
+    };
+    mountinfo.split(|&byte| byte == b'\n').filter_map(mount).collect()
+}
+
+/// The kernel writes white space and backslashes as a backslash and three octal digits.
+fn unescape(field: &[u8]) -> Option<PathBuf> {
+    let mut parts = field.split(|&byte| byte == b'\\');
+    let mut path = parts.next()?.to_vec();
+    for part in parts {
+        let (digits, rest) = part.split_at_checked(3)?;
+        path.push(u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok()?);
+        path.extend(rest);
+    }
+    Some(OsString::from_vec(path).into())
 }
 
 impl Reloader {
+    fn folders(&self) -> Folders {
+        Folders::clone(&self.context.dispatcher.folders())
+    }
+
     fn follow_mounts(&mut self) {
-        let earlier = std::mem::replace(&mut self.mounts, mount_ids(&fs::read(MOUNTS).unwrap_or_default()));
-        let is_covered = |it: &&Arc<Folder>| it.mount_in_its_place().is_some_and(|id| !earlier.contains(&id));
-        let dispatcher = &self.context.dispatcher;
-        for name in dispatcher.folders().iter().filter(is_covered).map(|it| &it.description.name) {
-            let config = &self.config.folders[name];
-            match Folders::clone(&dispatcher.folders()).with(name, config, &dispatcher.drives) {
-                Ok(folders) => self.install(folders),
-                Err(error) => tracing::error!("{error}"),
-            }
+        let mut mounts = mount_points(&fs::read(MOUNTS).unwrap_or_default());
+        let earlier = std::mem::replace(&mut self.mounts, mounts.keys().copied().collect());
+        mounts.retain(|id, _| !earlier.contains(id));
+        let mut folders = self.folders();
+        folders.follow_mounts(&mounts, &self.context.dispatcher.drives);
+        self.finish_opening(folders, Instant::now() + CHECK_INTERVAL);
+    }
+
+    fn take_late_folders(&mut self) {
+        self.finish_opening(self.folders(), Instant::now());
+    }
+
+    fn finish_opening(&self, mut folders: Folders, deadline: Instant) {
+        for error in folders.finish_opening(deadline) {
+            tracing::error!("{error}; repair or mount it, and send the daemon SIGHUP");
+        }
+        let (dispatcher, old) = (&self.context.dispatcher, self.folders());
+        match folders.iter().map(|it| &it.description).eq(old.iter().map(|it| &it.description)) {
+            true => dispatcher.set_folders(folders),
+            false => self.install(folders),
         }
     }
 
     fn reload(&mut self) {
         systemd::notify(&[NotifyState::Reloading]);
-        let open =
-            |config: Config| Ok((Folders::open(&config.folders, &self.context.dispatcher.drives)?, config));
+        let drives = &self.context.dispatcher.drives;
+        let open = |config: Config| Ok((self.folders().reopen(&config.folders, drives)?, config));
         match (self.reread)().and_then(open) {
             Ok((folders, config)) => {
                 self.install(folders);
                 self.config.folders = config.folders.clone();
                 if self.config != config {
                     tracing::warn!(
-                        "settings other than folders have changed, and take effect only after a restart"
+                        "settings other than folders have changed, and take effect only after a restart; restart the daemon to apply them"
                     );
                 }
             }
-            Err(error) => tracing::error!("nothing was reloaded: {error}"),
+            Err(error) => tracing::error!("nothing was reloaded: {error}; correct that, and reload again"),
         }
         systemd::notify(&[NotifyState::Ready]);
     }
 
     /// Open files stay open, even in a folder that is no longer served.
     fn install(&self, new: Folders) {
-        let (dispatcher, old) = (&self.context.dispatcher, self.context.dispatcher.folders());
-        new.iter().filter(|it| old.iter().all(|old| old.description != it.description)).for_each(announce);
+        let dispatcher = &self.context.dispatcher;
+        announce(&new, &dispatcher.folders());
         dispatcher.set_folders(new);
         dispatcher.drives.reload_profiles();
         self.context.sessions.announce_change();
@@ -103,14 +141,22 @@ impl Reloader {
     }
 }
 
-/// Logs a folder that is served from now on, and starts removing the abandoned temporaries in it.
-pub fn announce(folder: &Arc<Folder>) {
+/// Logs each folder that is served from now on, and starts removing the abandoned temporaries in it.
+pub fn announce(new: &Folders, old: &Folders) {
+    let changed = new.iter().filter(|it| old.iter().all(|old| old.description != it.description));
+    changed.filter_map(|it| it.served.as_ref().ok()).for_each(|served| announce_folder(&served.folder));
+}
+
+fn announce_folder(folder: &Folder) {
     let (name, path) = (&folder.description.name, folder.path.clone());
     tracing::info!(folder = %name, path = %printable(&path), drive = %folder.description.drive, "serving");
     let sweep =
         std::thread::Builder::new().name("ferry-sweep".into()).spawn(move || files::sweep_tree(&path));
     if let Err(error) = sweep {
-        tracing::warn!(folder = %name, "cannot look for abandoned temporaries: {error}");
+        tracing::warn!(
+            folder = %name,
+            "cannot start a thread to remove abandoned temporaries: {error}; raise the daemon's limit on threads (ulimit -u, TasksMax)"
+        );
     }
 }
 
@@ -120,5 +166,9 @@ fn odd_lines_and_paths_hide_no_mount() {
         21 1 0:1 / /caf\xe9 rw - tmpfs tmpfs rw\n\
         22 1 0:2 / /a\\040b\\012c rw shared:1 future:x - tmpfs none rw,size=1k\n\
         2147483647 1 0:3 / /c rw - tmpfs  rw\n";
-    assert_eq!(mount_ids(mountinfo), HashSet::from([21, 22, 2147483647]));
+    let expected = [(21, &b"/caf\xe9"[..]), (22, b"/a b\nc"), (2147483647, b"/c")];
+    assert_eq!(
+        mount_points(mountinfo),
+        expected.map(|(id, it)| (id, OsString::from_vec(it.into()).into())).into()
+    );
 }

@@ -9,7 +9,7 @@ use tokio_util::task::TaskTracker;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::accept::{Admission, charge};
-use super::describe;
+use super::{describe, late};
 use crate::base::DriveProfile;
 use crate::resource::{Caller, Resource};
 use crate::session::{self, Query, SessionContext};
@@ -76,8 +76,15 @@ impl Ferry for Service {
         let charge = charge(&self.context.ledger, &caller, Resource::Streams)?;
         let drives = self.context.dispatcher.drives.clone();
         tokio::task::spawn_blocking(move || drives.reload_profiles());
-        let session = session::run(self.context.clone(), caller, request.into_inner(), sender);
-        self.tasks.spawn(async move { (session.await, drop(charge)) });
+        let (context, requests) = (self.context.clone(), late::Requests::new(request.into_inner()));
+        self.tasks.spawn(async move {
+            let refusals = late::refuse(&context, &requests, sender.downgrade());
+            tokio::select! {
+                biased;
+                () = session::run(context.clone(), caller, &requests, sender) => drop(charge),
+                never = refusals => match never {},
+            }
+        });
         Ok(Response::new(Box::pin(ReceiverStream::new(responses))))
     }
 

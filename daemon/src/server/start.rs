@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    net::TcpListener,
     os::fd::OwnedFd,
     path::Path,
     process::Command,
@@ -14,10 +15,8 @@ use std::{
 
 use gpuferry_os::{launcher::Launcher, text::printable};
 use gpuferry_proto::{self as proto, ferry_server::FerryServer};
-use rustix::thread::{CapabilitySet, capabilities};
 use sd_notify::NotifyState;
 use tokio::{
-    net::UnixListener,
     signal::unix::{SignalKind, signal},
     sync::mpsc,
     time::timeout,
@@ -25,14 +24,15 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::listen::{self, Access, Sockets};
+use super::listen::{self, Access, SocketFile, Sockets};
+use super::listeners::{self, Listener};
 use super::service::Service;
 use super::stalls::log_stalls;
 use super::{accept, http, numa, reload, systemd};
 use crate::base::{Config, Events, FATAL_GPU_ERROR, Metrics, StartError, workers};
 use crate::dispatch::{Dispatcher, Folders};
 use crate::drive::{Drives, Membership};
-use crate::engine::Copiers;
+use crate::engine::{Copiers, memlock_limit};
 use crate::resource::{Gpus, Ledger, identity};
 use crate::session::{SessionContext, SideSockets};
 
@@ -65,7 +65,7 @@ fn host(error: impl Into<io::Error>) -> StartError {
 /// Checks that this process could serve the configuration, without serving it.
 pub fn check(config: &Config) -> Result<(), StartError> {
     Access::of(config)?;
-    let drives = Drives::new(config, io::pipe().map_err(host)?.1.into(), None);
+    let drives = Arc::new(Drives::new(config, io::pipe().map_err(host)?.1.into(), None));
     Folders::open(&config.folders, &drives).map(|_| drives.stop())
 }
 
@@ -155,16 +155,16 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     let drained = runtime.block_on(async {
         // Signals are handled before the sockets exist, so that no signal leaves their files behind.
         let stop = stop_request(launch.parent, Duration::from_secs(config.drain_seconds.into())).map_err(host)?;
-        if let Some(listener) = scrapes {
+        if let Some(listener) = &scrapes {
             tracing::info!(address = %listener.local_addr().map_err(host)?, "serving metrics");
-            tokio::spawn(http::serve(tokio::net::TcpListener::from_std(listener).map_err(host)?, context.clone()));
         }
-        if let Some(reread) = launch.reread {
-            let hangups = signal(SignalKind::hangup()).map_err(host)?;
+        let hangups = launch.reread.as_ref().map(|_| signal(SignalKind::hangup())).transpose().map_err(host)?;
+        let (sockets, path) = listen::open(config, passed)?;
+        let sockets = start_listening(sockets, scrapes, &context).map_err(host)?;
+        reload::announce(&context.dispatcher.folders(), &Folders::default());
+        if let Some((hangups, reread)) = hangups.zip(launch.reread) {
             tokio::spawn(reload::follow(hangups, context.clone(), config.clone(), reread));
         }
-        let (sockets, path) = listen::open(config, passed)?;
-        context.dispatcher.folders().iter().for_each(reload::announce);
         if config.gpu_context == proto::GpuContext::Start {
             tokio::spawn(open_gpus(context.clone()));
         }
@@ -180,7 +180,9 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     })?;
     runtime.shutdown_timeout(Duration::from_secs(1));
     if !drained {
-        return Err(StartError::Host("stopped with transfers stuck on a drive or a GPU".into()));
+        return Err(StartError::Host(
+            "stopped with transfers stuck on a drive or a GPU; check the mounts and the kernel's log".into(),
+        ));
     }
     context.gpus.stop();
     drives.stop();
@@ -193,6 +195,29 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     Ok(())
 }
 
+/// The sockets that clients use, once the listeners' thread holds them.
+struct Listening {
+    grpc: Listener,
+    side: Listener,
+    alive: OwnedFd,
+    files: Vec<SocketFile>,
+}
+
+/// Hands every listening socket to the listeners' thread, and starts serving the metrics.
+fn start_listening(
+    Sockets { grpc, side, files }: Sockets,
+    scrapes: Option<TcpListener>,
+    context: &Arc<SessionContext>,
+) -> io::Result<Listening> {
+    let (mut all, alive) =
+        listeners::start([grpc, side].into_iter().chain(scrapes.map(Into::into)).collect())?;
+    let (grpc, side) = (all.remove(0), all.remove(0));
+    if let Some(listener) = all.pop() {
+        tokio::spawn(http::serve(listener, context.clone()));
+    }
+    Ok(Listening { grpc, side, alive, files })
+}
+
 /// Opens this node's GPUs ahead of their first use, as soon as they are ready.
 async fn open_gpus(context: Arc<SessionContext>) {
     for attempt in 0u64.. {
@@ -201,17 +226,15 @@ async fn open_gpus(context: Arc<SessionContext>) {
         {
             Ok(Err(error @ gpuferry_gpu::Error::NotReady)) if attempt == 0 => tracing::warn!("{error}"),
             Ok(Err(gpuferry_gpu::Error::NotReady)) => {}
-            Ok(Err(error)) => return tracing::warn!("cannot open the GPUs before their first use: {error}"),
+            Ok(Err(error)) => {
+                return tracing::warn!(
+                    "cannot open the GPUs before their first use: {error}; run `gpuferry doctor`, or set gpu_context to first_use"
+                );
+            }
             _ => return,
         }
         tokio::time::sleep(Duration::from_secs(2)).await;
     }
-}
-
-/// `None` for no limit, which is also what `CAP_IPC_LOCK` gives.
-fn memlock_limit() -> Option<u64> {
-    let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-    rustix::process::getrlimit(rustix::process::Resource::Memlock).current.filter(|_| !is_exempt)
 }
 
 /// Returns a future that resolves when the daemon must stop, to how long work in flight may continue.
@@ -234,7 +257,7 @@ fn stop_request(parent: Option<OwnedFd>, drain: Duration) -> io::Result<impl Fut
 async fn run(
     service: Service,
     is_private: bool,
-    sockets: Sockets,
+    sockets: Listening,
     stop: impl Future<Output = Duration>,
 ) -> io::Result<bool> {
     let (context, tasks) = (service.context.clone(), service.tasks.clone());
@@ -262,11 +285,10 @@ async fn run(
                 context.stopped.clone().cancelled_owned(),
             ),
     );
-    let listener = UnixListener::from_std(sockets.grpc.into())?;
     let drain_time = tokio::select! {
         drain_time = stop => drain_time,
-        never = accept::accept(&listener, &context.ledger, is_private, &accepted) => match never {},
-        result = accept::accept_side(sockets.side, &context) => match result? {},
+        never = accept::accept(sockets.grpc, &context.ledger, is_private, &accepted) => match never {},
+        never = accept::accept_side(sockets.side, sockets.alive, &context) => match never {},
     };
 
     tracing::info!("stopping");
@@ -274,7 +296,7 @@ async fn run(
         systemd::notify(&[NotifyState::Stopping]);
     }
     // From here a new daemon can take the socket.
-    drop((sockets.files, listener));
+    drop(sockets.files);
     health.set_not_serving::<FerryServer<Service>>().await;
     context.draining.cancel();
     tasks.close();

@@ -94,11 +94,17 @@ impl Daemon {
 
     pub fn restart_with(&mut self, adjust: impl FnOnce(&mut Command)) {
         self.child.wait().unwrap();
+        self.replace(adjust);
+    }
+
+    /// Starts another daemon on the same socket, and returns the process of the last, which may not have exited.
+    pub fn replace(&mut self, adjust: impl FnOnce(&mut Command)) -> Child {
         let mut serve = command();
         Self::prepare(&mut serve, &self.run, &self.data);
         adjust(&mut serve);
-        self.child = serve.spawn().unwrap();
+        let last = std::mem::replace(&mut self.child, serve.spawn().unwrap());
         self.wait_until_listening();
+        last
     }
 
     pub fn options(&self) -> Options {

@@ -1,6 +1,7 @@
 pub mod child;
 pub mod cuda;
 pub mod daemon;
+pub mod fuse;
 pub mod raw;
 #[macro_use]
 pub mod rig;
