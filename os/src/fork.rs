@@ -10,6 +10,7 @@ use std::{
 };
 
 static GENERATION: AtomicU64 = AtomicU64::new(0);
+static FORKS: AtomicU64 = AtomicU64::new(0);
 
 /// The most recent descriptors that children must close, each as its number and the low half of its inode.
 static KEPT: [AtomicU64; 256] = [const { AtomicU64::new(0) }; 256];
@@ -22,8 +23,8 @@ impl Generation {
     /// The generation of this process.
     pub fn current() -> Self {
         static HOOK: Once = Once::new();
-        // SAFETY: the handler makes only calls that are safe in a forked child.
-        HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+        // SAFETY: the handlers make only calls that are safe in a forked child.
+        HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before_fork), None, Some(in_child)) });
         Self(GENERATION.load(Ordering::Relaxed))
     }
 
@@ -31,6 +32,18 @@ impl Generation {
     pub fn is_inherited(self) -> bool {
         self != Self::current()
     }
+}
+
+impl Default for Generation {
+    fn default() -> Self {
+        Self::current()
+    }
+}
+
+/// A number that every fork changes, in both the parent and the child.
+pub fn count() -> u64 {
+    Generation::current();
+    FORKS.load(Ordering::Relaxed)
 }
 
 /// Identifies a socket or pipe. If its number is closed and reused, the key changes.
@@ -51,6 +64,10 @@ pub fn keep_from_children(descriptor: impl AsFd) {
     Generation::current();
     let slot = &KEPT[NEXT.fetch_add(1, Ordering::Relaxed) % KEPT.len()];
     slot.store(key(descriptor.as_fd().as_raw_fd()).unwrap_or(0), Ordering::Relaxed);
+}
+
+extern "C" fn before_fork() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
 }
 
 extern "C" fn in_child() {

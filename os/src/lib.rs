@@ -6,6 +6,7 @@ pub mod file;
 pub mod fork;
 pub mod launcher;
 pub mod mapping;
+pub mod memory;
 pub mod own_table;
 pub mod size;
 pub mod socket;

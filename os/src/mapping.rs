@@ -28,6 +28,18 @@ const UNMAP_STEP: usize = 16 * HUGE_PAGE;
 /// Each MADV_COLLAPSE call interrupts the other CPUs to drain their lists of new pages, whatever its length.
 const COLLAPSE_STEP: usize = 16 * HUGE_PAGE;
 
+/// From this size, finding out how much memory is left costs little beside allocating it.
+const CHECKED_BYTES: usize = 32 << 20;
+
+/// Who sees the writes to a mapped file.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Sharing {
+    /// Every process that maps the file.
+    Shared,
+    /// Only this process.
+    CopyOnWrite,
+}
+
 /// A readable and writable mapping that starts on a huge-page boundary, unmapped on drop.
 #[derive(Debug)]
 pub struct Mapping {
@@ -54,8 +66,7 @@ impl Mapping {
     /// this process. From 1 MiB up it is rounded to whole huge pages.
     pub fn shareable(len: usize) -> io::Result<(OwnedFd, Self)> {
         // The kernel would accept any size, and then invoke the OOM killer while populating it.
-        let machine = rustix::system::sysinfo();
-        if len as u128 > u128::from(machine.totalram) * u128::from(machine.mem_unit) {
+        if len >= CHECKED_BYTES && len as u64 >= crate::memory::obtainable().min(isize::MAX as u64) {
             return Err(io::Error::from_raw_os_error(libc::ENOMEM));
         }
         let unit = if len >= HUGE_PAGE / 2 { HUGE_PAGE } else { rustix::param::page_size() };
@@ -69,13 +80,21 @@ impl Mapping {
         Ok((memfd, mapping))
     }
 
-    /// Maps whole pages of a shared mapping again from its file, as copy-on-write. They keep their address and
-    /// content, and later writes reach neither the file nor another process.
-    pub fn make_private(&self, file: impl AsFd, offset: usize, len: usize) -> io::Result<()> {
-        assert!(offset + len <= self.len);
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
-        // SAFETY: `self` owns the range, and the kernel replaces it in one step with the same bytes.
-        unsafe { mm::mmap(self.as_ptr().add(offset).cast(), len, access, flags, file, offset as u64) }?;
+    /// Replaces whole pages of the mapping, in one step, with pages of a file.
+    pub fn remap(
+        &self,
+        address: u64,
+        len: usize,
+        file: impl AsFd,
+        file_offset: usize,
+        sharing: Sharing,
+    ) -> io::Result<()> {
+        let offset = (address as usize).checked_sub(self.address).filter(|offset| offset + len <= self.len);
+        let offset = offset.ok_or(io::ErrorKind::InvalidInput)?;
+        let flags = if sharing == Sharing::Shared { MapFlags::SHARED } else { MapFlags::PRIVATE };
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, flags | MapFlags::FIXED);
+        // SAFETY: `self` owns the range, and hands out no reference to it.
+        unsafe { mm::mmap(address as *mut c_void, len, access, flags, file, file_offset as u64) }?;
         // With this advice, a read maps each of the file's huge pages whole.
         let _ = self.advise(offset, len, libc::MADV_HUGEPAGE);
         Ok(())

@@ -171,6 +171,7 @@ fn a_forked_child_that_waits_for_its_parents_transfer_gets_an_error() {
         // SAFETY: the child only polls the transfer, and exits without running any destructor.
         unsafe {
             match libc::fork() {
+                0 if pending.reusable().now_or_never().is_none() => libc::_exit(1),
                 0 => libc::_exit((&mut pending).now_or_never().map_or(0, |it| it.unwrap_err().errno())),
                 child => libc::waitpid(child, &mut status, 0),
             };

@@ -45,3 +45,4 @@ async def result(future: Future) -> Completion:
 
 async def reusable(future: Future) -> None:
     await _wait(future, until_reusable=True)
+    future.wait_reusable()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import math
+import operator
 import os
 import sys
 import threading
@@ -11,12 +13,13 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
-from . import _captures, _imports, _native
-from ._memory import Range, Stream, as_tuple, describe, describe_all
+from . import _captures, _imports, _native, _workers
+from ._memory import Range, Stream, as_tuple, describe, describe_all, describe_for_later
 from ._native import Buffer, Completion, Future, Handle, Hold
 
 if TYPE_CHECKING:
     import torch
+    from numpy.typing import DTypeLike
 
 
 class _HasDescriptor(Protocol):
@@ -79,6 +82,37 @@ def _device(device: Device) -> str:
     if name == "cuda":
         return str(sys.modules["torch"].cuda.current_device()) if "torch" in sys.modules else "0"
     return name
+
+
+def _whole_number(value: Any, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{what} must be an int, not {value!r}") from None
+
+
+def _shape(shape: Any) -> tuple[int, ...]:
+    try:
+        given = tuple(shape)
+    except TypeError:
+        given = (shape,)
+    lengths = tuple(_whole_number(length, "each length of a shape") for length in given)
+    if min(lengths, default=0) < 0 or math.prod(filter(None, lengths)) > sys.maxsize:
+        raise ValueError(f"no tensor can have the shape {lengths}; check its lengths")
+    return lengths
+
+
+def _dtype(dtype: Any) -> torch.dtype:
+    """Takes PyTorch's dtype, its name, or a dtype of NumPy."""
+    import torch
+
+    found = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype) and dtype is not None and (numpy := sys.modules.get("numpy")):
+        with contextlib.suppress(TypeError, ValueError):
+            found = torch.from_numpy(numpy.empty(0, dtype)).dtype
+    if not isinstance(found, torch.dtype):
+        raise TypeError(f"PyTorch has no dtype {dtype!r}; give one such as torch.float32")
+    return found
 
 
 class Registration:
@@ -183,16 +217,20 @@ class Client:
         ordinal, "cuda:N" or a UUID as the device, it is GPU memory and not initialised. `pin` page-locks
         host memory for CUDA, so that `.to("cuda", non_blocking=True)` is fast from it.
         """
-        if nbytes < 0:
-            raise ValueError(f"cannot allocate {nbytes} bytes")
+        if not 0 <= (nbytes := _whole_number(nbytes, "a size in bytes")) <= sys.maxsize:
+            raise ValueError(f"cannot allocate {nbytes} bytes; check the size")
         _captures.watch()
         buffer = _native.alloc(nbytes, _device(device))
         return buffer.pin(int(_device("cuda"))) if pin else buffer
 
-    def empty(self, shape: int | Sequence[int], dtype: torch.dtype, *, pin: bool = False) -> torch.Tensor:
-        """A host tensor in memory from `alloc`."""
-        shape = (shape,) if isinstance(shape, int) else tuple(shape)
-        return tensor_in(self.alloc(math.prod(shape) * dtype.itemsize, pin=pin), 0, shape, dtype)
+    def empty(
+        self, shape: int | Sequence[int], dtype: torch.dtype | DTypeLike, *, pin: bool = False
+    ) -> torch.Tensor:
+        """A host tensor in memory from `alloc`. As with any tensor, a forked child's writes are its own."""
+        shape, dtype = _shape(shape), _dtype(dtype)
+        buffer = self.alloc(math.prod(shape) * dtype.itemsize, pin=pin)
+        buffer._copy_on_fork()
+        return tensor_in(buffer, 0, shape, dtype)
 
     def read(
         self,
@@ -278,8 +316,11 @@ class Client:
         The user of an integration cannot choose its memory. So with `any_memory`, the fallbacks
         `client_staging` and `misaligned` are not logged, and strict mode allows them.
         """
+        file = _file(file)
+        if not any_memory and names[0] == "read":
+            _workers.claim(file, ranges)
         return self._connected().submit(
-            _file(file), ranges, (*names, copy), as_tuple(stream), tuning, cached, any_memory
+            file, ranges, (*names, copy), as_tuple(stream), tuning, cached, any_memory
         )
 
     def open(
@@ -310,7 +351,7 @@ class Client:
         if isinstance(memory, Buffer):
             registration = Registration(self, memory)
         else:
-            (address, nbytes, on_gpu, owner), _ = describe(memory, fills=True)
+            address, nbytes, on_gpu, owner = describe_for_later(memory)
             if not on_gpu:
                 raise ValueError("only GPU memory can be registered; take host memory from alloc instead")
             if (hold := _imports.hold_of(owner)) is None:
@@ -420,4 +461,9 @@ def _at_exit() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(
+    before=_native.before_fork,
+    after_in_parent=_native.after_fork_in_parent,
+    after_in_child=_native.after_fork_in_child,
+)
 atexit.register(_at_exit)

@@ -3,7 +3,8 @@
 Freeing imported memory is undefined in CUDA, and PyTorch may free a segment as soon as no storage uses
 it. So each storage that has been in a transfer carries a `Hold`, which ends the import when the storage
 is freed or resized. A resize from C++ cannot be intercepted, so it is detected at the next `empty_cache`
-or transfer, whichever comes first.
+or transfer, whichever comes first. While a transfer is pending, a resize from Python waits for it, and one
+from C++ raises.
 """
 
 import functools

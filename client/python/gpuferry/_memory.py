@@ -4,14 +4,17 @@ The bytes of an object are those of its elements in row-major order. If the obje
 that order, a write uses a copy where the object can make one, and a read is refused.
 """
 
+import contextlib
 import math
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from . import _captures, _imports, _native
+from . import _captures, _imports, _native, _storages
 
-# Address, length, whether it is on a GPU, and the object that keeps it allocated.
+# Address, length, whether it is on a GPU, and the object that keeps it allocated. For a write of a CUDA
+# tensor, that is its storage.
 Span: TypeAlias = tuple[int, int, bool, object]
 
 # A file offset and its memory. A strided range adds the length of each run and their stride in the file.
@@ -25,7 +28,10 @@ _LEGACY_STREAM = 1
 
 
 def describe(memory: Any, fills: bool) -> tuple[Span, Stream]:
-    """Returns the memory's span and stream. `fills` is true if a read will write into the memory."""
+    """Returns the memory's span and stream. `fills` is true if a read will write into the memory.
+
+    Autograd counts a tensor that will be filled as changed in place, both now and when the read ends.
+    """
     if type(memory) is _native.Buffer:
         on_gpu = (device := memory.device) != "cpu"
         return (memory.address, memory.nbytes, on_gpu, memory), _default_streams(
@@ -33,7 +39,7 @@ def describe(memory: Any, fills: bool) -> tuple[Span, Stream]:
         ) if on_gpu else None
     # If a library has not been imported, the object cannot be one of its types.
     if (torch := sys.modules.get("torch")) and isinstance(memory, torch.Tensor):
-        return _tensor(torch, memory, fills)
+        return _tensor(torch, memory, fills, fills)
     if (numpy := sys.modules.get("numpy")) and isinstance(memory, numpy.ndarray):
         return _array(numpy, memory, fills), None
     if (interface := getattr(memory, "__cuda_array_interface__", None)) is not None:
@@ -48,6 +54,13 @@ def describe(memory: Any, fills: bool) -> tuple[Span, Stream]:
             "buffer protocol, DLPack or __cuda_array_interface__"
         ) from None
     return _view(view, fills), None
+
+
+def describe_for_later(memory: Any) -> Span:
+    """The span of memory that later transfers may fill. Autograd sees no change, and no tensor is kept."""
+    if (torch := sys.modules.get("torch")) and isinstance(memory, torch.Tensor):
+        return _tensor(torch, memory, True, False)[0]
+    return describe(memory, fills=True)[0]
 
 
 def describe_all(segments: Iterable[tuple[int, Any]], fills: bool) -> tuple[list[Range], Stream]:
@@ -96,7 +109,7 @@ def is_dense(tensor: Any) -> bool:
     return is_plain and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
-def _tensor(torch: Any, tensor: Any, fills: bool) -> tuple[Span, Stream]:
+def _tensor(torch: Any, tensor: Any, in_place: bool, fills: bool) -> tuple[Span, Stream]:
     if not is_dense(tensor):
         raise TypeError(
             "only a dense, plain tensor has bytes to transfer; use to_local(), to_dense() or int_repr() first"
@@ -105,17 +118,19 @@ def _tensor(torch: Any, tensor: Any, fills: bool) -> tuple[Span, Stream]:
     if not (on_gpu or tensor.is_cpu):
         raise TypeError(f"cannot transfer a tensor on {tensor.device}; move it to cpu or cuda")
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-        if fills:
+        if in_place:
             raise _not_contiguous("tensor", "read into a contiguous one, and copy from that")
+        _storages.check_allocated(tensor)
         tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    # Keep the storage alive, not the tensor: `tensor.data = ...` could free the tensor's memory.
-    storage, nbytes = tensor.untyped_storage(), tensor.nbytes
-    if nbytes and tensor.storage_offset() * tensor.element_size() + nbytes > storage.nbytes():
-        raise ValueError("the tensor's storage has been freed or shrunk; gather or allocate it first")
-    if on_gpu:
-        _imports.track(storage)
-    stream = torch.cuda.current_stream(tensor.device).cuda_stream if on_gpu else None
-    return (tensor.data_ptr(), nbytes, on_gpu, storage), stream
+    _storages.prepare()
+    # Keep the storage alive, not just the tensor: `tensor.data = ...` could free the tensor's memory.
+    storage, address, nbytes = tensor.untyped_storage(), tensor.data_ptr(), tensor.nbytes
+    owner = _native.TensorMemory(storage, address, nbytes, on_gpu, tensor if fills else None)
+    if not on_gpu:
+        return (address, nbytes, False, owner), None
+    _imports.track(storage)
+    stream = torch.cuda.current_stream(tensor.device).cuda_stream
+    return (address, nbytes, True, owner if fills else storage), stream
 
 
 def _array(numpy: Any, array: Any, fills: bool) -> Span:
@@ -126,7 +141,7 @@ def _array(numpy: Any, array: Any, fills: bool) -> Span:
         if fills:
             raise _not_contiguous("array", "read into a contiguous one, and copy from that")
         array = numpy.ascontiguousarray(array)
-    return array.__array_interface__["data"][0], array.nbytes, False, array
+    return array.__array_interface__["data"][0], array.nbytes, False, _owner_of(array, fills)
 
 
 def _view(view: memoryview, fills: bool) -> Span:
@@ -137,8 +152,32 @@ def _view(view: memoryview, fills: bool) -> Span:
         if fills:
             raise _not_contiguous("buffer", "read into a contiguous one, and copy from that")
         view = memoryview(view.tobytes())
-    # While the view lives, its object cannot be resized or closed.
-    return _native.address_of(view.cast("B")) if view.nbytes else 0, view.nbytes, False, view
+    address = _native.address_of(view.cast("B")) if view.nbytes else 0
+    return address, view.nbytes, False, _owner_of(view, fills)
+
+
+def _owner_of(view: Any, fills: bool) -> object:
+    """What keeps the bytes of an array or a memoryview in place, given the object that they belong to."""
+    torch, numpy, root = sys.modules.get("torch"), sys.modules.get("numpy"), view
+    while True:
+        if torch and isinstance(root, torch.Tensor):
+            _storages.prepare()
+            # One element is enough to tell whether the storage still has the same bytes.
+            first = root.data_ptr(), min(root.nbytes, 1)
+            return _native.TensorMemory(root.untyped_storage(), *first, False, root if fills else None)
+        if isinstance(root, memoryview):
+            root = root.obj
+        elif not (numpy and isinstance(root, numpy.ndarray)):
+            break
+        elif root.base is None:
+            # NumPy refuses to resize an array that has a weak reference, even with `refcheck=False`.
+            return view, weakref.ref(root)
+        else:
+            root = root.base
+    # While a memoryview lives, its object cannot be resized or closed. An array need not hold one.
+    with contextlib.suppress(TypeError, BufferError):
+        return view, memoryview(root)
+    return view
 
 
 def _check_row_major(shape: Sequence[int], strides: Sequence[int] | None, unit: int) -> None:

@@ -3,16 +3,24 @@
 
 use std::{
     collections::BTreeMap,
-    os::fd::OwnedFd,
-    sync::{Arc, OnceLock, Weak},
+    io,
+    os::fd::AsRawFd,
+    sync::{
+        Arc, OnceLock, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use gpuferry_client::{Buffer, Device};
 use gpuferry_gpu::{Context, Gpu, Pinned};
-use gpuferry_os::{fork::Generation, mapping::Mapping};
+use gpuferry_os::{
+    fork::Generation,
+    mapping::{Mapping, Sharing},
+};
 use parking_lot::Mutex;
 use pyo3::{exceptions::PyValueError, prelude::*};
 
+use crate::slab::{PerProcess, Piece};
 use crate::wait::wait;
 
 /// This lock and each allocation's are taken only under the GIL, so neither is ever held during a fork.
@@ -23,37 +31,43 @@ pub struct Allocation {
     pub len: usize,
     /// The CUDA ordinal, or `None` for host memory.
     pub gpu: Option<u32>,
+    /// Whether a forked child gets a copy of it, as of ordinary memory.
+    pub is_copied_on_fork: AtomicBool,
     pinned: OnceLock<(Pinned, Generation)>,
-    buffer: Mutex<(Generation, Buffer)>,
-    /// Host memory's memfd and mapping, while it is shared.
-    shared: Mutex<Option<Shared>>,
+    backing: Mutex<Backing>,
+    /// The mapping that holds a host allocation's address.
+    mapping: Option<Arc<Mapping>>,
 }
 
-pub type Shared = (Arc<OwnedFd>, Arc<Mapping>);
+/// Where transfers find an allocation's bytes.
+struct Backing {
+    buffer: Arc<PerProcess>,
+    offset: usize,
+    piece: Option<Piece>,
+}
+
+impl From<Piece> for Backing {
+    fn from(piece: Piece) -> Self {
+        Self { buffer: piece.slab.buffer.clone(), offset: piece.offset, piece: Some(piece) }
+    }
+}
 
 impl Allocation {
-    pub fn new(_: Python<'_>, buffer: Buffer, shared: Option<Shared>) -> gpuferry_client::Result<Arc<Self>> {
-        let gpu = match buffer.device() {
-            Device::Uuid(uuid) => Some(Gpu::by_uuid(uuid)?.ordinal()),
-            _ => None,
+    pub fn new(py: Python<'_>, device: Device, len: usize) -> gpuferry_client::Result<Arc<Self>> {
+        let (address, gpu, mapping, backing) = if device == Device::Host {
+            let piece = Piece::new(py, len)?;
+            (piece.address(), None, Some(piece.slab.mapping.clone()), Backing::from(piece))
+        } else {
+            let buffer = py.detach(|| Buffer::new(device, len))?;
+            let gpu = match buffer.device() {
+                Device::Uuid(uuid) => Some(Gpu::by_uuid(uuid)?.ordinal()),
+                _ => None,
+            };
+            (buffer.address(), gpu, None, Backing { buffer: PerProcess::new(buffer), offset: 0, piece: None })
         };
-        let (address, len, buffer) =
-            (buffer.address(), buffer.len(), Mutex::new((Generation::current(), buffer)));
-        let allocation =
-            Arc::new(Self { address, len, gpu, pinned: OnceLock::new(), buffer, shared: shared.into() });
-        let mut all = BY_ADDRESS.lock();
-        if all.len().is_power_of_two() {
-            all.retain(|_, known| known.strong_count() > 0);
-        }
-        let stale = Vec::from_iter(
-            all.range(address..address + len as u64).filter(|it| it.1.strong_count() == 0).map(|it| *it.0),
-        );
-        stale.iter().for_each(|start| drop(all.remove(start)));
-        all.insert(address, Arc::downgrade(&allocation));
-        // Each shared buffer holds a descriptor, and the usual limit is 1,024.
-        if all.len() == 256 {
-            gpuferry_os::file::raise_open_file_limit();
-        }
+        let (is_copied_on_fork, pinned, backing) = (false.into(), OnceLock::new(), backing.into());
+        let allocation = Arc::new(Self { address, len, gpu, is_copied_on_fork, pinned, backing, mapping });
+        BY_ADDRESS.lock().insert(address, Arc::downgrade(&allocation));
         Ok(allocation)
     }
 
@@ -64,13 +78,21 @@ impl Allocation {
         (fits && found.gpu.is_some() == on_gpu).then_some(found)
     }
 
-    pub fn buffer(&self, _: Python<'_>) -> Buffer {
-        let mut own = self.buffer.lock();
-        if own.0.is_inherited() {
-            let renewed = (Generation::current(), alias(&own.1));
-            std::mem::forget(std::mem::replace(&mut *own, renewed));
-        }
-        own.1.clone()
+    /// The shared allocations of which a forked child gets a copy.
+    pub fn copied_on_fork(_: Python<'_>) -> Vec<Arc<Self>> {
+        let all = Vec::from_iter(BY_ADDRESS.lock().values().filter_map(Weak::upgrade));
+        all.into_iter().filter(|it| it.is_copied_on_fork.load(Ordering::Relaxed)).collect()
+    }
+
+    /// The buffer that holds it.
+    pub fn buffer(&self, py: Python<'_>) -> Buffer {
+        self.locate(py, self.address).0
+    }
+
+    /// The buffer that holds one of its addresses, and the offset there.
+    pub fn locate(&self, py: Python<'_>, address: u64) -> (Buffer, usize) {
+        let backing = self.backing.lock();
+        (backing.buffer.get(py), backing.offset + (address - self.address) as usize)
     }
 
     /// Turns shared host memory into ordinary memory with the same address and content.
@@ -78,13 +100,34 @@ impl Allocation {
         if self.gpu.is_some() || self.pinned.get().is_some() {
             return Err(PyValueError::new_err("only a host buffer that is not pinned can be made private"));
         }
-        wait(py, None, self.buffer(py).release())?;
-        let Some((memfd, mapping)) = self.shared.lock().clone() else { return Ok(()) };
-        mapping.make_private(&memfd, 0, mapping.size())?;
+        // The other pieces of a divided slab still need its registration.
+        if self.backing.lock().piece.as_ref().is_some_and(|piece| !piece.slab.is_divided) {
+            wait(py, None, self.buffer(py).release())?;
+        }
+        Ok(self.copy_on_write(py)?)
+    }
+
+    /// `make_private` without its checks and its wait, for a forked child, which has neither pins nor transfers.
+    pub fn copy_on_write(&self, _: Python<'_>) -> io::Result<()> {
+        let mut backing = self.backing.lock();
+        let shared = backing.piece.as_mut().filter(|piece| !piece.is_private);
+        let Some((piece, mapping)) = shared.zip(self.mapping.clone()) else { return Ok(()) };
+        mapping.remap(self.address, piece.size, &piece.slab.memfd, piece.offset, Sharing::CopyOnWrite)?;
+        piece.is_private = true;
         BY_ADDRESS.lock().remove(&self.address);
-        *self.shared.lock() = None;
         // SAFETY: the new buffer keeps the mapping.
-        self.buffer.lock().1 = unsafe { Buffer::from_host_pointer(mapping.as_ptr(), self.len, mapping) };
+        let buffer = unsafe { Buffer::from_host_pointer(self.address as *mut u8, self.len, mapping) };
+        // Dropping an undivided slab closes its descriptor, and this mapping keeps its pages.
+        let piece = backing.piece.take_if(|piece| piece.slab.is_divided);
+        *backing = Backing { buffer: PerProcess::new(buffer), offset: 0, piece };
+        Ok(())
+    }
+
+    /// Maps another piece, which holds the same bytes, at its address.
+    pub fn move_to(&self, _: Python<'_>, piece: Piece) -> io::Result<()> {
+        let Some(mapping) = &self.mapping else { return Ok(()) };
+        mapping.remap(self.address, piece.size, &piece.slab.memfd, piece.offset, Sharing::Shared)?;
+        *self.backing.lock() = piece.into();
         Ok(())
     }
 
@@ -99,23 +142,15 @@ impl Allocation {
     }
 }
 
-pub fn alias(buffer: &Buffer) -> Buffer {
-    // SAFETY: this crate never borrows a buffer's bytes, so an alias cannot conflict with a borrow.
-    unsafe { buffer.alias() }
-}
-
 impl Drop for Allocation {
     fn drop(&mut self) {
+        BY_ADDRESS.lock().remove(&self.address);
         // A forked child must not call CUDA.
         match self.pinned.take() {
             Some(pin) if pin.1.is_inherited() => std::mem::forget(pin),
             // PyTorch does not keep foreign memory alive for a copy that it has queued.
             Some((pinned, _)) => pinned.unpin_after_queued_copies(),
             None => {}
-        }
-        let (generation, buffer) = self.buffer.get_mut();
-        if generation.is_inherited() {
-            std::mem::forget(buffer.clone());
         }
     }
 }
@@ -124,4 +159,13 @@ impl Drop for Allocation {
 #[pyfunction]
 pub fn shared_start(py: Python<'_>, address: u64, len: usize) -> Option<u64> {
     Allocation::find(py, address, len, false).map(|found| found.address)
+}
+
+/// If a range is in a shared host buffer from before a fork: its memfd, and the buffer's address.
+#[pyfunction]
+pub fn inherited_memory(py: Python<'_>, address: u64, len: usize) -> Option<(i32, u64)> {
+    let found = Allocation::find(py, address, len, false)?;
+    let backing = found.backing.lock();
+    let slab = &backing.piece.as_ref()?.slab;
+    slab.generation.is_inherited().then(|| (slab.memfd.as_raw_fd(), found.address))
 }

@@ -1,20 +1,24 @@
 //! `gpuferry.Buffer`.
 
-use std::{ffi::c_int, sync::Arc};
+use std::{
+    ffi::c_int,
+    sync::{Arc, atomic::Ordering},
+};
 
 use gpuferry_client::Device;
 use pyo3::{
     buffer::PyUntypedBuffer,
-    exceptions::{PyAttributeError, PyBufferError, PyValueError},
+    exceptions::{PyAttributeError, PyBufferError, PyTypeError, PyValueError},
     ffi,
     prelude::*,
     types::{PyBytes, PyDict, PySlice},
 };
 
-use crate::allocation::{Allocation, Shared, alias};
+use crate::allocation::Allocation;
 use crate::completion::OrRaise;
 use crate::dlpack;
 use crate::inbox::Owners;
+use crate::slab::alias;
 
 /// Memory that the daemon can access: shared host memory, or memory on a GPU.
 ///
@@ -32,25 +36,19 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    fn whole(py: Python<'_>, buffer: gpuferry_client::Buffer, shared: Option<Shared>) -> PyResult<Self> {
-        let allocation = Allocation::new(py, buffer, shared).or_raise(py)?;
-        Ok(Self { address: allocation.address, nbytes: allocation.len, allocation })
-    }
-
-    fn offset(&self) -> usize {
-        (self.address - self.allocation.address) as usize
+    /// Its buffer and its offset there. The buffer is an alias, so that transfers in flight on other ranges do
+    /// not make a copy fail.
+    fn locate(&self, py: Python<'_>) -> (gpuferry_client::Buffer, usize) {
+        let (buffer, offset) = self.allocation.locate(py, self.address);
+        (alias(&buffer), offset)
     }
 }
 
 #[pyfunction]
 pub fn alloc(py: Python<'_>, nbytes: usize, device: &str) -> PyResult<Buffer> {
     let device: Device = device.parse().map_err(PyValueError::new_err)?;
-    if device == Device::Host {
-        let (buffer, memfd, mapping) =
-            py.detach(|| gpuferry_client::Buffer::with_mapping(nbytes)).or_raise(py)?;
-        return Buffer::whole(py, buffer, Some((memfd, mapping)));
-    }
-    Buffer::whole(py, py.detach(|| gpuferry_client::Buffer::new(device, nbytes)).or_raise(py)?, None)
+    let allocation = Allocation::new(py, device, nbytes).or_raise(py)?;
+    Ok(Buffer { address: allocation.address, nbytes, allocation })
 }
 
 /// The CUDA ordinal of the GPU that holds an address.
@@ -91,6 +89,17 @@ impl Buffer {
         self.allocation.make_private(py)
     }
 
+    /// Makes a forked child get its own copy of the whole host allocation.
+    fn _copy_on_fork(&self) {
+        self.allocation.is_copied_on_fork.store(self.allocation.gpu.is_none(), Ordering::Relaxed);
+    }
+
+    fn __reduce__(&self) -> PyResult<()> {
+        Err(PyTypeError::new_err(
+            "cannot pickle a gpuferry.Buffer; allocate it in the worker, or send bytes()",
+        ))
+    }
+
     fn __len__(&self) -> usize {
         self.nbytes
     }
@@ -124,16 +133,13 @@ impl Buffer {
             let message = format!("{} bytes cannot fill a slice of {}", bytes.len(), target.nbytes);
             return Err(PyValueError::new_err(message));
         }
-        // Use an alias, so that transfers in flight on other ranges do not make the copy fail.
-        let buffer = alias(&self.allocation.buffer(py));
-        py.detach(|| buffer.copy_from(target.offset(), bytes)).or_raise(py)
+        let (buffer, offset) = target.locate(py);
+        py.detach(|| buffer.copy_from(offset, bytes)).or_raise(py)
     }
 
     fn __bytes__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        let buffer = alias(&self.allocation.buffer(py));
-        PyBytes::new_with(py, self.nbytes, |bytes| {
-            py.detach(|| buffer.copy_to(self.offset(), bytes)).or_raise(py)
-        })
+        let (buffer, offset) = self.locate(py);
+        PyBytes::new_with(py, self.nbytes, |bytes| py.detach(|| buffer.copy_to(offset, bytes)).or_raise(py))
     }
 
     unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {

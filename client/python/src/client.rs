@@ -1,6 +1,6 @@
-//! The native connection behind `gpuferry.Client`, and its open files and watches.
+//! The native connection behind `gpuferry.Client`, and its watches.
 
-use std::{ffi::OsString, os::fd::BorrowedFd, path::PathBuf, str::FromStr};
+use std::{ffi::OsString, path::PathBuf, str::FromStr, sync::Arc};
 
 use futures::FutureExt;
 use gpuferry_client::{self as client, Client, Direction, FileRef, Open, Options, Transfer, proto};
@@ -11,35 +11,17 @@ use pyo3::{exceptions::PyValueError, prelude::*, types::PyInt};
 use crate::buffer::Buffer;
 use crate::captures::streams_to_follow;
 use crate::completion::{Completion, OrRaise};
+use crate::descriptors::duplicate;
 use crate::future::Future;
+use crate::handle::Handle;
 use crate::inbox;
 use crate::lease::{Hold, Locator};
 use crate::segments::{Range, segments};
+use crate::tensors::Tensors;
 use crate::wait::wait;
 
 fn parse_named<T: FromStr<Err = String>>(what: &str, text: &str) -> PyResult<T> {
     text.parse().map_err(|why| PyValueError::new_err(format!("unknown {what} '{}': {why}", printable(text))))
-}
-
-/// Takes a handle, a descriptor, or a path.
-fn file_ref(file: &Bound<'_, PyAny>) -> PyResult<FileRef> {
-    if let Ok(handle) = file.cast::<Handle>() {
-        return handle.get().open.lock().as_ref().map(Into::into).ok_or_else(closed);
-    }
-    if file.is_instance_of::<PyInt>() {
-        let descriptor = file
-            .extract::<i32>()
-            .ok()
-            .filter(|&it| it >= 0)
-            .ok_or_else(|| PyValueError::new_err("a descriptor cannot be negative"))?;
-        // SAFETY: it is only duplicated, which fails cleanly if it is not open.
-        return FileRef::descriptor(unsafe { BorrowedFd::borrow_raw(descriptor) }).or_raise(file.py());
-    }
-    Ok(file.extract::<PathBuf>()?.into())
-}
-
-fn closed() -> PyErr {
-    PyValueError::new_err("the file is closed; open it again")
 }
 
 /// Block size, queue depth, parallelism, single submission and sequential requests.
@@ -50,6 +32,20 @@ type Traffic = (&'static str, &'static str, u64, u64, u64, u64, u64);
 
 #[pyclass(frozen)]
 pub struct Connection(Client);
+
+impl Connection {
+    /// Takes a handle, a descriptor, or a path. A transfer keeps the second value, which is a descriptor's
+    /// duplicate, so that other transfers can share it.
+    fn file(&self, file: &Bound<'_, PyAny>) -> PyResult<(FileRef, Option<Arc<FileRef>>)> {
+        if let Ok(handle) = file.cast::<Handle>() {
+            return Ok((handle.get().file(file.py(), &self.0)?, None));
+        }
+        if file.is_instance_of::<PyInt>() {
+            return duplicate(file).map(|shared| (FileRef::clone(&shared), Some(shared)));
+        }
+        Ok((file.extract::<PathBuf>()?.into(), None))
+    }
+}
 
 #[pymethods]
 impl Connection {
@@ -100,8 +96,12 @@ impl Connection {
             tuning.unwrap_or_default();
         let tuning =
             proto::Tuning { block_size, queue_depth, parallelism, single_submit, sequential_requests };
-        let (segments, owners) = segments(file.py(), ranges)?;
-        let mut transfer = Transfer::new(parse_named::<Direction>("direction", &direction)?, file_ref(file)?)
+        // This may wait, so it comes before the memory is checked.
+        let (py, (file, duplicate)) = (file.py(), self.file(file)?);
+        let tensors = Tensors::new(py, ranges.iter().filter_map(Range::memory))?;
+        let (segments, owners) = segments(py, ranges)?;
+        let finish = tensors.clone().map(|tensors| inbox::CallOnDrop::new(move |py| tensors.finish(py)));
+        let mut transfer = Transfer::new(parse_named::<Direction>("direction", &direction)?, file)
             .mode(parse_named("mode", &mode)?)
             .priority(parse_named("priority", &priority)?)
             .route(parse_named("route", &route)?)
@@ -110,12 +110,12 @@ impl Connection {
             .cached(cached)
             .any_memory(any_memory)
             .segments(segments)
-            .keep(owners);
-        for stream in streams_to_follow(file.py(), streams) {
+            .keep((finish, owners, duplicate));
+        for stream in streams_to_follow(py, streams) {
             // SAFETY: the Python package has just got this stream from the memory's owner, so it is live.
             transfer = unsafe { transfer.after_stream(stream) };
         }
-        Ok(Future::new(self.0.submit(transfer)))
+        Ok(Future::new(self.0.submit(transfer), tensors))
     }
 
     fn open(
@@ -126,16 +126,14 @@ impl Connection {
         device: &str,
     ) -> PyResult<Handle> {
         let open = match mode {
-            "read" => Open::read(file_ref(file)?),
-            mode => Open::write(file_ref(file)?, parse_named("mode", mode)?).expected_size(expected_size),
+            "read" => Open::read(self.file(file)?.0),
+            mode => Open::write(self.file(file)?.0, parse_named("mode", mode)?).expected_size(expected_size),
         };
-        let handle = wait(file.py(), None, self.0.open(open.device(parse_named("device", device)?)))?
-            .or_raise(file.py())?;
-        Ok(Handle { size: handle.state().size, open: Mutex::new(Some(handle)) })
+        Handle::open(file.py(), &self.0, open.device(parse_named("device", device)?), mode == "read")
     }
 
     fn local_path(&self, file: &Bound<'_, PyAny>) -> PyResult<OsString> {
-        Ok(self.0.local_path(&file_ref(file)?).or_raise(file.py())?.into())
+        Ok(self.0.local_path(&self.file(file)?.0).or_raise(file.py())?.into())
     }
 
     fn register(&self, py: Python<'_>, buffer: &Buffer) -> PyResult<bool> {
@@ -159,7 +157,7 @@ impl Connection {
     }
 
     fn gds_is_possible(&self, file: &Bound<'_, PyAny>, device: &str) -> PyResult<bool> {
-        let (py, file, device) = (file.py(), file_ref(file)?, parse_named("device", device)?);
+        let (py, file, device) = (file.py(), self.file(file)?.0, parse_named("device", device)?);
         wait(py, None, self.0.gds_is_possible(&file, device))?.or_raise(py)
     }
 
@@ -189,47 +187,6 @@ impl Connection {
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         wait(py, None, self.0.disconnect())
-    }
-}
-
-/// A file that is open for many transfers. Give it to `read` or `write` in place of a path.
-///
-/// As a context manager it commits, or after an exception closes.
-#[pyclass(frozen, module = "gpuferry")]
-pub struct Handle {
-    /// The file's length when it was opened.
-    #[pyo3(get)]
-    size: u64,
-    open: Mutex<Option<client::Handle>>,
-}
-
-#[pymethods]
-impl Handle {
-    /// Waits for its transfers, carries out its write mode, and closes it. It fails, and an atomic
-    /// write leaves the old file, if any write to it failed.
-    fn commit(&self, py: Python<'_>) -> PyResult<()> {
-        let handle = self.open.lock().take().ok_or_else(closed)?;
-        wait(py, None, handle.commit())?.or_raise(py)
-    }
-
-    /// Waits for its transfers and closes it. An atomic write is discarded.
-    fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let handle = self.open.lock().take();
-        handle.map_or(Ok(()), |handle| wait(py, None, handle.close())?.or_raise(py))
-    }
-
-    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
-        this
-    }
-
-    fn __exit__(
-        &self,
-        py: Python<'_>,
-        kind: Option<Py<PyAny>>,
-        _value: Py<PyAny>,
-        _traceback: Py<PyAny>,
-    ) -> PyResult<()> {
-        if kind.is_none() && self.open.lock().is_some() { self.commit(py) } else { self.close(py) }
     }
 }
 

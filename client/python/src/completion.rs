@@ -131,10 +131,12 @@ pub trait OrRaise<T> {
 
 impl<T> OrRaise<T> for client::Result<T> {
     fn or_raise(self, py: Python<'_>) -> PyResult<T> {
-        self.or_else(|error| {
-            let exception = py.get_type::<PyOSError>().call1((error.errno(), error.to_string()))?;
-            exception.setattr("bytes_done", error.bytes_done())?;
-            Err(PyErr::from_value(exception))
-        })
+        self.map_err(|error| os_error(py, error.errno(), &error.to_string(), error.bytes_done()))
     }
+}
+
+pub fn os_error(py: Python<'_>, errno: i32, message: &str, bytes_done: u64) -> PyErr {
+    let exception = py.get_type::<PyOSError>().call1((errno, message));
+    let completed = exception.and_then(|it| it.setattr("bytes_done", bytes_done).map(|()| it));
+    completed.map_or_else(|error| error, PyErr::from_value)
 }

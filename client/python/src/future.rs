@@ -18,6 +18,7 @@ use pyo3::{exceptions::PyRuntimeError, prelude::*};
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::completion::{Completion, OrRaise};
+use crate::tensors::Tensors;
 use crate::wait::wait;
 
 /// A transfer in flight. Call `result`, or await it.
@@ -29,12 +30,22 @@ pub struct Future {
     /// Never used or dropped in a forked child, which lacks the thread that serves it.
     inner: ManuallyDrop<(Shared<Pending>, Control)>,
     generation: Generation,
+    tensors: Option<Arc<Tensors>>,
 }
 
 impl Future {
-    pub fn new(pending: Pending) -> Self {
+    pub fn new(pending: Pending, tensors: Option<Arc<Tensors>>) -> Self {
         let control = pending.control();
-        Self { inner: ManuallyDrop::new((pending.shared(), control)), generation: Generation::current() }
+        Self {
+            inner: ManuallyDrop::new((pending.shared(), control)),
+            generation: Generation::current(),
+            tensors,
+        }
+    }
+
+    /// Gives the tensors back, once the transfer has finished with their memory. The inbox would do so later.
+    fn finish(&self, py: Python<'_>) {
+        self.tensors.iter().for_each(|tensors| tensors.finish(py));
     }
 
     fn inner(&self) -> PyResult<&(Shared<Pending>, Control)> {
@@ -60,18 +71,26 @@ impl Future {
     /// and the transfer goes on.
     #[pyo3(signature = (timeout = None))]
     fn result(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Completion> {
-        Ok((&wait(py, timeout, self.inner()?.0.clone())?.or_raise(py)?).into())
+        let result = wait(py, timeout, self.inner()?.0.clone())?;
+        self.finish(py);
+        let completion = result.or_raise(py)?;
+        self.tensors.iter().try_for_each(|tensors| tensors.check(py))?;
+        Ok((&completion).into())
     }
 
     /// Whether it has ended, successfully or not.
-    fn done(&self) -> PyResult<bool> {
-        Ok(self.inner()?.1.has_ended())
+    fn done(&self, py: Python<'_>) -> PyResult<bool> {
+        let has_ended = self.inner()?.1.has_ended();
+        if has_ended {
+            self.finish(py);
+        }
+        Ok(has_ended)
     }
 
     /// Requests cancellation, and returns False if it has already ended. It ends only once nothing accesses
     /// its memory: with ECANCELED, unless it was too far along.
-    fn cancel(&self) -> PyResult<bool> {
-        let was_pending = !self.done()?;
+    fn cancel(&self, py: Python<'_>) -> PyResult<bool> {
+        let was_pending = !self.done(py)?;
         self.inner()?.1.cancel();
         Ok(was_pending)
     }
@@ -86,7 +105,7 @@ impl Future {
     /// From then on a write cannot be sent again, so it fails if the daemon is lost.
     #[pyo3(signature = (timeout = None))]
     fn wait_reusable(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
-        wait(py, timeout, self.inner()?.1.reusable())
+        wait(py, timeout, self.inner()?.1.reusable()).map(|()| self.finish(py))
     }
 
     /// `wait_reusable` as a coroutine.

@@ -1,5 +1,5 @@
-//! A queue from the client's threads to Python, of objects to release and lines to log. It is drained
-//! whenever a wait ends, and otherwise by a pending call on the interpreter's main thread.
+//! A queue from the client's threads to Python, of calls to make, objects to release and lines to log. It is
+//! drained whenever a wait ends, and otherwise by a pending call on the interpreter's main thread.
 
 use std::{
     ffi::{c_int, c_void},
@@ -14,8 +14,11 @@ use gpuferry_os::fork::Generation;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
+type Call = Box<dyn FnOnce(Python<'_>) + Send + Sync>;
+
 #[derive(Default)]
 struct Contents {
+    calls: Vec<Call>,
     objects: Vec<Py<PyAny>>,
     lines: Vec<String>,
     /// Whether a pending call to drain the inbox is scheduled.
@@ -55,10 +58,15 @@ fn post(add: impl FnOnce(&mut Contents)) {
 }
 
 pub fn drain(py: Python<'_>) {
-    let (objects, lines) = {
+    let (objects, lines) = loop {
         let mut contents = inbox().lock();
-        contents.is_scheduled = false;
-        (std::mem::take(&mut contents.objects), std::mem::take(&mut contents.lines))
+        // Calls are taken one at a time. If one releases the GIL, another thread's wait must find the rest.
+        let Some(call) = contents.calls.pop() else {
+            contents.is_scheduled = false;
+            break (std::mem::take(&mut contents.objects), std::mem::take(&mut contents.lines));
+        };
+        drop(contents);
+        call(py);
     };
     objects.into_iter().for_each(|object| object.drop_ref(py));
     for line in lines {
@@ -88,6 +96,21 @@ impl Drop for Owners {
         if !self.0.is_empty() {
             post(|contents| contents.objects.append(&mut self.0));
         }
+    }
+}
+
+/// Queues a call that needs the GIL, when any thread drops this.
+pub struct CallOnDrop(Option<Call>);
+
+impl CallOnDrop {
+    pub fn new(call: impl FnOnce(Python<'_>) + Send + Sync + 'static) -> Self {
+        Self(Some(Box::new(call)))
+    }
+}
+
+impl Drop for CallOnDrop {
+    fn drop(&mut self) {
+        post(|contents| contents.calls.extend(self.0.take()));
     }
 }
 

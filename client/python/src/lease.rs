@@ -22,6 +22,9 @@ use crate::wait::{wait, wait_in_destructor};
 /// How long a destructor waits for a daemon that does not answer.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// The attribute in which the Python package keeps a CUDA storage's hold.
+pub const HOLD_ATTRIBUTE: &str = "_gpuferry_hold";
+
 /// An address and a length.
 pub type Span = (u64, u64);
 

@@ -7,11 +7,17 @@ mod buffer;
 mod captures;
 mod client;
 mod completion;
+mod descriptors;
 mod dlpack;
+mod forks;
 mod future;
+mod handle;
 mod inbox;
 mod lease;
 mod segments;
+mod slab;
+mod storage;
+mod tensors;
 mod wait;
 
 use std::ffi::OsString;
@@ -38,17 +44,21 @@ fn crc32(py: Python<'_>, address: usize, len: usize) -> u32 {
 mod _native {
     #[pymodule_export]
     use super::{
-        allocation::shared_start,
+        allocation::{inherited_memory, shared_start},
         buffer::{Buffer, address_of, alloc, gpu_of},
         captures::count_capture,
-        client::{Connection, Handle},
+        client::Connection,
         completion::{Completion, Timing},
         crc32,
         dlpack::describe_capsule,
+        forks::{after_fork_in_child, after_fork_in_parent, before_fork},
         future::{Future, Notifier, Subscription},
+        handle::Handle,
         inbox::shut_inbox,
         lease::Hold,
         run_command,
+        storage::set_storage_fields_offset,
+        tensors::TensorMemory,
     };
 
     #[pymodule_export]

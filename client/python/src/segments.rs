@@ -7,7 +7,8 @@ use pyo3::{exceptions::PyValueError, intern, prelude::*, types::PyTuple};
 
 use crate::allocation::Allocation;
 use crate::inbox::Owners;
-use crate::lease::{Hold, Lease, Locator, Span};
+use crate::lease::{HOLD_ATTRIBUTE, Hold, Lease, Locator, Span};
+use crate::tensors::TensorMemory;
 
 /// Contiguous memory, and where it lies in the file: in runs of `run` bytes, `stride` apart.
 pub struct Range {
@@ -18,6 +19,13 @@ pub struct Range {
     owner: Py<PyAny>,
     run: usize,
     stride: u64,
+}
+
+impl Range {
+    /// Its owner and span, and whether it is on a GPU, unless it is empty.
+    pub fn memory(&self) -> Option<(&Py<PyAny>, Span, bool)> {
+        (self.len > 0).then_some((&self.owner, (self.address, self.len as u64), self.on_gpu))
+    }
 }
 
 impl<'py> FromPyObject<'_, 'py> for Range {
@@ -49,11 +57,16 @@ struct Group {
 
 /// Which buffer a range is in.
 enum Place {
-    /// A buffer that outlives the transfer.
-    Known(Buffer),
+    /// A buffer that outlives the transfer, and the range's offset in it.
+    Known((Buffer, usize)),
     Group(Span),
     /// Ordinary host memory, which becomes a buffer of its own.
     Private,
+}
+
+fn within(buffer: Buffer, address: u64) -> (Buffer, usize) {
+    let offset = (address - buffer.address()) as usize;
+    (buffer, offset)
 }
 
 /// GPU ranges in one allocation become one buffer, so that it is exported and imported once. Also returns the
@@ -64,19 +77,20 @@ pub fn segments(py: Python<'_>, mut ranges: Vec<Range>) -> PyResult<(Vec<(u64, S
     let mut place = |range: &Range| -> PyResult<Place> {
         let span = (range.address, range.len as u64);
         if let Some(own) = Allocation::find(py, range.address, range.len, range.on_gpu) {
-            return Ok(Place::Known(own.buffer(py)));
+            return Ok(Place::Known(own.locate(py, range.address)));
         }
         if !range.on_gpu {
             return Ok(Place::Private);
         }
-        let hold = range.owner.bind(py).getattr_opt(intern!(py, "_gpuferry_hold"))?;
+        let hold =
+            TensorMemory::storage_or_owner(range.owner.bind(py)).getattr_opt(intern!(py, HOLD_ATTRIBUTE))?;
         if let Some(hold) = hold.and_then(|it| it.cast_into::<Hold>().ok()).filter(|it| it.get().covers(span))
         {
-            return hold.get().buffer(py, &mut locator).map(Place::Known);
+            return hold.get().buffer(py, &mut locator).map(|it| Place::Known(within(it, range.address)));
         }
         let allocation = locator.allocation(py, range.address)?;
         if let Some(lease) = Lease::find(&allocation, span) {
-            return Ok(Place::Known(lease.buffer.clone()));
+            return Ok(Place::Known(within(lease.buffer.clone(), range.address)));
         }
         let (key, start, end) = (locator.unit(&allocation, span), span.0, span.0.saturating_add(span.1));
         let group = groups.entry(key).or_insert(Group { allocation, start, end, owners: Vec::new() });
@@ -95,19 +109,18 @@ pub fn segments(py: Python<'_>, mut ranges: Vec<Range>) -> PyResult<(Vec<(u64, S
     let mut segments = Vec::with_capacity(ranges.len());
     for (Range { file_offset, address, len, owner, run, stride, .. }, place) in ranges.into_iter().zip(places)
     {
-        let buffer = match place {
-            Place::Known(buffer) => {
+        let (buffer, start) = match place {
+            Place::Known(known) => {
                 borrowers.0.push(owner);
-                buffer
+                known
             }
-            Place::Group(key) => on_gpus[&key].clone(),
+            Place::Group(key) => within(on_gpus[&key].clone(), address),
             // SAFETY: the buffer keeps the memory's owner, and the package has checked that a read's memory
             // is writable. Concurrent writes from Python can corrupt only the data.
             Place::Private => unsafe {
-                Buffer::from_host_pointer(address as *mut u8, len, Owners(vec![owner]))
+                (Buffer::from_host_pointer(address as *mut u8, len, Owners(vec![owner])), 0)
             },
         };
-        let start = (address - buffer.address()) as usize;
         let runs = (0..len).step_by(run).zip(0u64..);
         let offset = |index: u64| file_offset.saturating_add(index.saturating_mul(stride));
         segments.extend(runs.map(|(at, index)| (offset(index), buffer.slice(start + at, run.min(len - at)))));

@@ -64,9 +64,10 @@ impl Control {
     }
 
     /// Resolves once its memory may be changed: for a write, often well before the data is durable.
-    /// From then on the write cannot be sent again, so it fails if the daemon is lost.
+    /// From then on the write cannot be sent again, so it fails if the daemon is lost. A forked child cannot
+    /// follow its parent's transfer, so there this resolves at once.
     pub async fn reusable(&self) {
-        loop {
+        while !self.status.generation.is_inherited() {
             let reusable = self.status.became_reusable.notified();
             self.ring().into_iter().for_each(Ring::park);
             if self.status.return_memory() {

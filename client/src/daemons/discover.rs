@@ -35,7 +35,8 @@ pub(crate) async fn discover(options: Options) -> Result<Daemons> {
             Err(error) => why = error.to_string(),
         }
     }
-    fall_back(options.strict, "private_daemon", format!("using a private daemon, since {why}"))?;
+    let remedy = "To share one between processes, run `gpuferry serve` or set GPUFERRY_SOCKET";
+    fall_back(options.strict, "private_daemon", format!("using a private daemon, since {why}. {remedy}"))?;
     let private = PrivateDaemon::new();
     private.start(&options.daemon_command).await?;
     let (sockets, first) = (vec![private.socket.clone()], wire::connect(private.socket.clone()).await?);

@@ -108,7 +108,10 @@ impl Link {
             private.start(&self.client.options.daemon_command).await?;
         }
         *self.current.lock() = (self.client.connect)(self.socket.clone()).await?;
-        tracing::warn!("{}; connected again", lost.failure());
+        tracing::warn!(
+            "{}; connected again. If the restart was not planned, see the daemon's log",
+            lost.failure()
+        );
         Ok(())
     }
 }

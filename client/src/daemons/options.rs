@@ -62,7 +62,7 @@ fn reconnect_from_environment() -> Duration {
     let Ok(text) = env::var("GPUFERRY_RECONNECT_SECONDS") else { return DEFAULT };
     let time = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     time.unwrap_or_else(|| {
-        tracing::warn!("GPUFERRY_RECONNECT_SECONDS is not a number of seconds; using {DEFAULT:?}");
+        tracing::warn!("GPUFERRY_RECONNECT_SECONDS is not a number of seconds; using {DEFAULT:?}. Set it to a number, such as 60, or unset it");
         DEFAULT
     })
 }
@@ -70,7 +70,7 @@ fn reconnect_from_environment() -> Duration {
 fn copier_from_environment() -> Copier {
     let text = env::var("GPUFERRY_COPY").unwrap_or_default().trim().to_ascii_lowercase();
     let unknown = |why| {
-        tracing::warn!("GPUFERRY_COPY is not understood ({why}); using auto");
+        tracing::warn!("GPUFERRY_COPY is not understood ({why}); using auto. Correct it, or unset it");
         Copier::Auto
     };
     if text.is_empty() { Copier::Auto } else { text.parse().unwrap_or_else(unknown) }

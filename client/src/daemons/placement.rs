@@ -179,7 +179,8 @@ impl Daemons {
     pub fn fall_back_to(&self, index: usize, why: &str) -> Result<Target> {
         let mut target = Target::new(self.link(index));
         let socket = printable(&target.link.socket);
-        let message = format!("using the daemon at {socket} and not the nearest, since {why}");
+        let remedy = "Check with `gpuferry doctor` that the nearest is running and serves the same folders";
+        let message = format!("using the daemon at {socket} and not the nearest, since {why}. {remedy}");
         target.fallback = Some(fall_back(target.options().strict, "remote_daemon", message)?);
         Ok(target)
     }

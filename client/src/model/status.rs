@@ -6,6 +6,7 @@ use std::sync::{
 };
 
 use futures::FutureExt;
+use gpuferry_os::fork::Generation;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -21,6 +22,7 @@ pub(crate) struct Status {
     pub first_file: OnceLock<Option<(u64, u64, u64)>>,
     state: Mutex<(Stage, Vec<Claim>)>,
     bytes: AtomicU64,
+    pub generation: Generation,
 }
 
 #[derive(Default)]
@@ -95,7 +97,9 @@ impl Drop for Status {
         if let (Stage::Ended(Some(error)), _) = self.state.get_mut()
             && error.errno() != libc::ECANCELED
         {
-            tracing::warn!("a transfer that nobody waited for has failed: {error}");
+            tracing::warn!(
+                "a transfer that nobody waited for has failed: {error}. Wait for each transfer's result, and repeat this one"
+            );
         }
     }
 }

@@ -106,7 +106,8 @@ impl Transfer {
             notes.fall_back("no_io_uring", why);
         }
         if rules.direct.is_none() && !request.cached {
-            let why = "the file's filesystem or descriptor has no O_DIRECT, so the page cache is used";
+            let why = "the file's filesystem or descriptor has no O_DIRECT, so the page cache is used; \
+                       for full speed, keep the file on ext4, XFS or another filesystem that has it";
             notes.fall_back("no_direct_io", why);
         } else if request.extents.iter().any(|&extent| rules.is_misaligned(extent)) {
             let remedy = "give the address and the file offset the same remainder modulo 4096";

@@ -1,5 +1,6 @@
 """DeepSpeed's page-locked tensors, in memory that the daemon can reach. All handles share this registry."""
 
+import sys
 import weakref
 
 import torch
@@ -12,9 +13,10 @@ _LOCKED: weakref.WeakValueDictionary[int, _native.Buffer] = weakref.WeakValueDic
 
 
 def new_locked(count: int, dtype: torch.dtype, for_cuda: bool = False) -> torch.Tensor:
-    if count < 0:
-        raise ValueError(f"cannot allocate {count} elements")
+    if not 0 <= count * dtype.itemsize <= sys.maxsize:
+        raise ValueError(f"cannot allocate {count} elements; check the count")
     buffer = _native.alloc(count * dtype.itemsize, "cpu")
+    buffer._copy_on_fork()
     if for_cuda:
         pin_if_possible(buffer, torch.cuda.current_device())
     _LOCKED[buffer.address] = buffer

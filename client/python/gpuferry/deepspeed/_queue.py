@@ -4,6 +4,7 @@ DeepSpeed's threads run operations in submission order, but the daemon does not.
 conflicts with an earlier one, in a file or in memory, first waits for all earlier operations.
 """
 
+import errno
 import os
 import sys
 from bisect import bisect_left, bisect_right
@@ -17,6 +18,7 @@ from .. import _native
 from .._client import READ, Client, Tuning, default_client, tensor_in
 from .._memory import Range, describe
 from .._pool import Pool
+from .._storages import check_allocated
 
 # Reads up to this size are batched: a separate transfer for each would cost more than the I/O.
 MAX_BATCHED_BYTES = 64 << 10
@@ -40,6 +42,14 @@ def client() -> Client:
         daemon = "a private daemon" if ferry.is_private else f"the daemon at {ferry.socket!r}"
         sys.stderr.write(f"gpuferry: process {_announced_pid} runs DeepSpeed's I/O through {daemon}\n")
     return ferry
+
+
+def _copy_back(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    try:
+        check_allocated(tensor)
+    except ValueError as error:
+        raise OSError(errno.ESTALE, f"{error}, and keep it until wait() returns") from None
+    tensor.detach().copy_(source)
 
 
 class _IntervalSet:
@@ -121,7 +131,7 @@ class Queue:
             if len(batch) == READS_PER_BATCH:
                 self._submit_batches()
         else:
-            copy_back = None if destination is tensor else lambda: tensor.detach().copy_(destination)
+            copy_back = None if destination is tensor else lambda: _copy_back(tensor, destination)
             future = client()._submit(file, [(offset, span)], READ, stream, self._tuning)
             self._pending.append((future, copy_back))
         self._count += 1
@@ -154,6 +164,7 @@ class Queue:
 
     def _write_snapshot(self, tensor: torch.Tensor, file: str | int, offset: int) -> None:
         """Writes a copy of the tensor in pieces. Each piece is in flight while the next is copied."""
+        check_allocated(tensor)
         data = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
         if data.numel() <= _SNAPSHOTS.nbytes // 8:
             return self._submit_write(data.to("cpu", copy=True), file, offset)

@@ -55,8 +55,15 @@ impl Buffer {
     /// [`new`](Self::new) for host memory. It also returns the memfd and its mapping.
     #[doc(hidden)]
     pub fn with_mapping(len: usize) -> Result<(Self, Arc<OwnedFd>, Arc<Mapping>)> {
-        let (memfd, mapping) = Mapping::shareable(len)
-            .map_err(|error| Error::os(format!("cannot allocate {len} bytes of shared memory"), error))?;
+        let (memfd, mapping) = Mapping::shareable(len).map_err(|cause| {
+            let error = Error::os(format!("cannot allocate {len} bytes of shared memory"), cause);
+            let remedy = match error.errno() {
+                libc::ENOMEM => "; the machine or the cgroup has less left, so check the size or free some",
+                libc::EMFILE => "; close some files, or raise the limit (ulimit -n)",
+                _ => "",
+            };
+            Error::new(error.errno(), format!("{error}{remedy}"))
+        })?;
         let (memfd, mapping) = (Arc::new(memfd), Arc::new(mapping));
         let location = Location::Shared(memfd.clone());
         Ok((Self::from_storage(mapping.address(), len, location, mapping.clone()), memfd, mapping))

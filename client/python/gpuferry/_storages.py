@@ -1,0 +1,74 @@
+"""What the native module needs of PyTorch to protect a tensor during a transfer."""
+
+import ctypes
+import functools
+import logging
+import struct
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from . import _native
+
+# A `StorageImpl` has these fields after its reference counts: the address, the deleter, its context, the
+# device, the size, whether the size is symbolic, and whether the storage can be resized.
+_FIELDS = struct.Struct("QQQQQBB")
+# The reference counts take two words in older releases of PyTorch, and one in newer ones.
+_OFFSETS = 16, 24
+
+
+def _find_fields(torch: Any) -> int | None:
+    """The offset at which two sample storages have the expected fields, if there is one."""
+    whole = torch.UntypedStorage(1234, device="cpu")
+    part, start = whole[7:], whole.data_ptr()
+
+    def fields(storage: Any, offset: int) -> tuple[int, ...]:
+        address, _, context, _, *rest = _FIELDS.unpack(
+            ctypes.string_at(storage._cdata + offset, _FIELDS.size)
+        )
+        return address, context, *rest
+
+    # A slice cannot be resized, and its context is the storage that it is part of.
+    expected = (start, start, 1234, 0, 1), (start + 7, whole._cdata, 1227, 0, 0)
+    return next((at for at in _OFFSETS if (fields(whole, at), fields(part, at)) == expected), None)
+
+
+@functools.cache
+def prepare() -> Callable[[Sequence[Any]], None]:
+    """Runs before a tensor's first transfer. Returns a function that tells autograd of changed tensors."""
+    torch = sys.modules["torch"]
+    if (offset := _find_fields(torch)) is not None:
+        _native.set_storage_fields_offset(offset)
+    else:
+        logging.getLogger("gpuferry").warning(
+            "gpuferry: the storages of PyTorch %s are unknown to this release, so nothing stops a resize "
+            "during a transfer; upgrade gpuferry, or wait for a transfer before resizing its tensor",
+            torch.__version__,
+        )
+    increment: Callable[[Any], None] = getattr(torch._C, "_increment_version", lambda _: None)
+
+    def increment_each(tensors: Sequence[Any]) -> None:
+        for tensor in tensors:
+            if not tensor.is_inference():
+                increment(tensor)
+
+    try:
+        increment(())
+    except TypeError:
+        # Before PyTorch 2.5, it takes one tensor and refuses an inference tensor.
+        return increment_each
+    return increment
+
+
+def has_tensors(storage: Any) -> bool:
+    """Whether any tensor uses a storage. Its Python object holds one of the references."""
+    return bool(sys.modules["torch"]._C._storage_Use_Count(storage._cdata) > 1)
+
+
+def check_allocated(tensor: Any) -> None:
+    """Raises if a tensor's storage no longer holds its elements. PyTorch would crash on copying it."""
+    last = tensor.storage_offset() + sum(
+        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    if tensor.numel() and (last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes():
+        raise ValueError("the tensor's storage has been freed or shrunk; gather or allocate it first")
