@@ -111,8 +111,8 @@ def inference(tensor):
 class Tensors:
     """Makes one side's tensors. `choose` picks their forms, and `values` their values."""
 
-    def __init__(self, choose, values, mesh, may_be_meta):
-        self.choose, self.values, self.mesh, self.may_be_meta = choose, values, mesh, may_be_meta
+    def __init__(self, choose, values, mesh, left_out):
+        self.choose, self.values, self.mesh, self.left_out = choose, values, mesh, left_out
         self.plain = []
 
     def make(self, shape, dtype, form=None):
@@ -153,8 +153,8 @@ class Tensors:
             "sparse": lambda: new().to_sparse(),
             "quantized": lambda: torch.quantize_per_tensor(new().float(), 0.1, 3, torch.qint8),
         }
-        if not self.may_be_meta:
-            del rare["meta"]
+        for each in forms, rare:
+            each.pop(self.left_out, None)
         if form is None:
             is_rare = dtype in COMMON and self.choose.random() < 0.06
             form = self.choose.choice([*rare] if is_rare else [*forms, *["plain", "shared"] * 3])
@@ -318,6 +318,7 @@ class Case:
         self.no_dist = sometimes(0.7, False, True)
         self.path_type = choose.choice([str, lambda path: path, lambda path: f"{path}/"])
         self.path_by = sometimes(0.3, "argument", "checkpoint_id", "reset")
+        self.converts = choose.random() < 0.5
         self.has_earlier = choose.random() < 0.15
         self.change = sometimes(0.08, None, "extra key", "fewer keys", "size", "object for tensor")
         self.damage = sometimes(0.25, None, *["flip"] * 5, "cut", "cut", "remove", "metadata")
@@ -326,8 +327,13 @@ class Case:
         """The state to "save", or the one to "load" into."""
         shared, values = random.Random(f"{self.seed} layout"), random.Random(f"{self.seed} {side} values")
         own = random.Random(f"{self.seed} {side}")
-        # PyTorch gives a meta tensor uninitialised memory, which another planner may leave as it is.
-        tensors = Tensors(own, values, self.mesh, side == "save" or self.load_planner is not Logging)
+        if side == "save":
+            # The stock reader loses the sign of a negative view when it converts the dtype.
+            left_out = "negative" if self.converts else None
+        else:
+            # PyTorch gives a meta tensor uninitialised memory, which another planner may leave as it is.
+            left_out = None if self.load_planner is dcp.DefaultLoadPlanner else "meta"
+        tensors = Tensors(own, values, self.mesh, left_out)
         usual = shared.choice(SHAPES), shared.choice(COMMON)
 
         def leaf():
@@ -341,7 +347,7 @@ class Case:
             elif kind < 0.56:
                 # The CUDA double runs no kernels, so these tensors are only ever copied whole.
                 return tensors.make(shape, torch.float32, own.choice(["gpu", "plain"]))
-            if side == "load" and own.random() < 0.12:
+            if side == "load" and self.converts and own.random() < 0.25:
                 dtype = own.choice(COMMON)
             return tensors.make(shape, dtype)
 

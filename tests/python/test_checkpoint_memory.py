@@ -6,8 +6,9 @@ import sys
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from gpuferry import _native
 from gpuferry.checkpoint import Reader, Writer, buffer_bytes, release_buffers
-from support import MIB, Daemon, eventually, python, zips
+from support import MIB, Daemon, eventually, python, raw, zips
 
 pytestmark = [pytest.mark.usefixtures("daemon"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -41,7 +42,53 @@ def test_a_tensor_whose_storage_was_freed_is_refused(folder, form):
             use()
 
 
-def test_a_staged_state_is_private_to_each_side_of_a_fork(folder):
+class Freer:
+    """Frees a tensor's storage as FSDP does, and allocates 9s, when it is saved or loaded."""
+
+    tensor = nines = None
+
+    @classmethod
+    def free(cls):
+        if cls.tensor is not None:
+            tensor, cls.tensor = cls.tensor, None
+            tensor.untyped_storage().resize_(0)
+            cls.nines = full(9, len(tensor), tensor.device)
+
+    def __reduce__(self):
+        self.free()
+        return Freer.free, ()
+
+
+@pytest.mark.parametrize("moment", ["during its checksum", "before its write"])
+def test_a_tensor_that_is_freed_during_a_save_is_saved_or_fails_the_save(folder, device, monkeypatch, moment):
+    Freer.tensor, crc32 = full(7, 40 * MIB, device), _native.crc32
+    if moment == "during its checksum":
+        monkeypatch.setattr(_native, "crc32", lambda *span: Freer.free() or crc32(*span))
+    state = {"t": Freer.tensor, "then": Freer()}
+    if device != "cpu":
+        with pytest.raises(dcp.CheckpointException, match="freed"):
+            dcp.save(state, storage_writer=Writer(folder))
+        assert not os.listdir(folder)
+        return
+    dcp.save(state, storage_writer=Writer(folder))
+    dcp.load(back := {"t": full(0, 40 * MIB)}, storage_reader=dcp.FileSystemReader(folder))
+    assert Freer.tensor is None and raw(back["t"]).count(7) == 40 * MIB
+    assert [archive.testzip() for archive in zips(folder)] == [None, None]
+
+
+def test_a_tensor_that_is_freed_during_a_load_harms_no_other(folder, device, monkeypatch):
+    dcp.save({"first": Freer(), "t": full(7, 40 * MIB)}, storage_writer=dcp.FileSystemWriter(folder, False))
+    with Daemon(folder, "bytes_per_second = '80M'") as slow:
+        monkeypatch.setenv("GPUFERRY_SOCKET", slow.socket)
+        Freer.tensor = full(0, 40 * MIB, device)
+        try:
+            dcp.load({"first": None, "t": Freer.tensor}, storage_reader=Reader(folder))
+        except dcp.CheckpointException as error:
+            assert "during its transfer" in str(error)
+    assert Freer.tensor is None and raw(Freer.nines).count(9) == 40 * MIB
+
+
+def test_a_staged_state_is_private_to_each_side_of_a_fork(folder, device):
     code = """
 import os, sys, torch, torch.distributed.checkpoint as dcp
 from gpuferry.checkpoint import Reader, Writer
@@ -52,11 +99,12 @@ def saved(state):
     dcp.save(state, storage_writer=Writer(sys.argv[1]))
     dcp.load(back := {"a": state["a"] * 0, "b": state["b"] * 0}, storage_reader=Reader(sys.argv[1]))
     return [tensor.unique().tolist() for tensor in back.values()]
-staged, to_child, to_parent = Writer().stage(state(1)), os.pipe(), os.pipe()
+staged = Writer().stage({name: tensor.to(sys.argv[2]) for name, tensor in state(1).items()})
+to_child, to_parent = os.pipe(), os.pipe()
 if (child := os.fork()) == 0:
     staged["a"].fill_(2)
     os.write(to_parent[1], b"x"), os.read(to_child[0], 1)
-    print(saved(staged), flush=True)
+    print([tensor.unique().tolist() for tensor in staged.values()], flush=True)
     os._exit(0)
 os.close(to_parent[1]), os.read(to_parent[0], 1)
 print(saved(staged))
@@ -64,7 +112,7 @@ del staged
 print(saved(Writer().stage(state(3))), flush=True)
 os.write(to_child[1], b"x"), os.waitpid(child, 0)
 """
-    assert python(code, folder).stdout.splitlines() == ["[[1], [1]]", "[[3], [3]]", "[[2], [1]]"]
+    assert python(code, folder, device).stdout.splitlines() == ["[[1], [1]]", "[[3], [3]]", "[[2], [1]]"]
 
 
 def test_a_fork_during_an_async_save_costs_no_buffer(folder, monkeypatch):

@@ -67,7 +67,7 @@ def attempt(function, *arguments):
 
 
 def summary(value, exact):
-    """A value that compares by ==. Without `exact`, a subclass that changes nothing does not count."""
+    """A value that compares by ==. Without `exact`, what a stager may change does not count."""
     if isinstance(value, Stateful):
         return value.loads, summary(value.state, exact)
     if isinstance(value, ShardedTensor):
@@ -77,7 +77,7 @@ def summary(value, exact):
         return type(value), summary(parts, exact)
     if isinstance(value, torch.Tensor):
         kind = torch.Tensor if type(value) is Marked and not exact else type(value)
-        about = kind, value.dtype, value.shape, value.device, value.layout, value.requires_grad
+        about = kind, value.dtype, value.shape, value.device, value.layout, exact and value.requires_grad
         if value.is_meta or not value.numel():
             return about
         data = value.int_repr() if value.is_quantized else value.detach().to_dense().cpu()

@@ -1,6 +1,5 @@
 """The shared buffers that snapshots reuse. They belong to the process, since each save has a new Writer."""
 
-import contextlib
 import os
 import threading
 import weakref
@@ -101,9 +100,11 @@ def _before_fork() -> None:
     _buffers.lock.acquire()
     for address, buffer in list(_buffers.exposed.items()):
         _buffers.forked.add(address)
-        # CUDA would go on using a pinned buffer's old pages, so that one stays shared.
-        with contextlib.suppress(ValueError):
+        try:
             buffer._make_private()
+        except ValueError:
+            # CUDA would go on using a pinned buffer's old pages, so only the child maps it again.
+            buffer._copy_on_fork()
 
 
 def _after_fork() -> None:

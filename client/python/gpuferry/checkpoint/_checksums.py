@@ -6,6 +6,7 @@ can take any route.
 
 import functools
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,8 +60,15 @@ class Checksums:
         if not on_gpu:
             return _native.crc32(address, nbytes)
         storage: Any = span[3]
+
+        def check() -> None:
+            """Nothing stops a resize here, as a pending transfer does. It must not cause a wrong CRC."""
+            if not 0 <= address - storage.data_ptr() <= storage.nbytes() - nbytes:
+                raise ValueError("the tensor's storage has been freed or shrunk; keep it until the save ends")
+
+        check()
         data = torch.empty(0, dtype=torch.uint8, device=storage.device)
-        return self._from_gpu(data.set_(storage, address - storage.data_ptr(), (nbytes,), (1,)))
+        return self._from_gpu(data.set_(storage, address - storage.data_ptr(), (nbytes,), (1,)), check)
 
     def _buffer(self, index: int, gpu: torch.device) -> torch.Tensor:
         if index == len(self._buffers):
@@ -68,7 +76,7 @@ class Checksums:
             self._buffers.append(tensor_in(buffer, 0, (len(buffer),), torch.uint8))
         return self._buffers[index]
 
-    def _from_gpu(self, data: torch.Tensor) -> int:
+    def _from_gpu(self, data: torch.Tensor, check: Callable[[], None]) -> int:
         if data.device not in self._streams:
             self._streams[data.device] = torch.cuda.Stream(data.device)
         stream, checksum = self._streams[data.device], 0
@@ -81,6 +89,7 @@ class Checksums:
             on_host, copied = copies.popleft()
             copied.synchronize()
             checksum = _join(checksum, _native.crc32(on_host.data_ptr(), len(on_host)), len(on_host))
+            check()
 
         stream.wait_stream(torch.cuda.current_stream(data.device))
         try:

@@ -71,9 +71,8 @@ class DataFile:
         file, is_large = self._file, tensor.nbytes >= PAGE_ALIGNED
         is_referred_to = is_large or tensor.is_cuda
         may_change = is_referred_to and not self._tensors_last
-        if may_change or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-            check_allocated(tensor)
         if may_change and tensor.nbytes < _MAX_CLONED_BYTES:
+            check_allocated(tensor)
             tensor, may_change = tensor.clone(memory_format=torch.contiguous_format), False
         span, stream = describe(tensor, fills=False)
         head = _archive.head(tensor, file.offset, 4096 if is_large else 64)

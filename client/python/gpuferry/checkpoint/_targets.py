@@ -74,11 +74,15 @@ class Targets:
         overlap = overlap or _Overlap(0, 0, position)
         overlap.needs_order |= stored is None or not _can_fill(tensor, item, stored)
         if overlap.needs_order:
-            check_allocated(tensor)
+            if stored is None:
+                # The stock reader will copy into it, with no check.
+                check_allocated(tensor)
             return Fill.BY_COPY, None
+        if position == overlap.last:
+            return Fill.IN_PLACE, tensor
         # Tied tensors need not share the counter by which autograd sees a change.
         torch.autograd.graph.increment_version(tensor)
-        return (Fill.IN_PLACE, tensor) if position == overlap.last else (Fill.NOT_NEEDED, None)
+        return Fill.NOT_NEEDED, None
 
 
 def _is_one_range(tensor: torch.Tensor) -> bool:
