@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy
 import pytest
 import torch
-from gpuferry import _native
+from gpuferry import _native, _storages
 from gpuferry._memory import describe
 from gpuferry.deepspeed._ops import aio_handle
 from support import MIB, eventually, noise, raw
@@ -257,3 +257,17 @@ def test_only_a_read_changes_a_version_and_an_inference_tensor_has_none(ferry, f
         frozen = full(0)
     ferry.read("data:f", frozen).result()
     assert raw(frozen) == noise(1, SIZE)
+
+
+def test_a_pytorch_with_other_internals_gets_a_warning_and_its_versions(monkeypatch, caplog):
+    weight, real = torch.ones(1), torch._C._increment_version
+
+    def takes_one_tensor(tensor):
+        if not isinstance(tensor, torch.Tensor):
+            raise RuntimeError("increment_version expect a Tensor as input")
+        real([tensor])
+
+    monkeypatch.setattr(_storages, "_OFFSETS", (8, 24, 32))
+    monkeypatch.setattr(torch._C, "_increment_version", takes_one_tensor)
+    _storages.prepare()([weight])
+    assert weight._version == 1 and "upgrade gpuferry" in caplog.text

@@ -4,7 +4,6 @@ The bytes of an object are those of its elements in row-major order. If the obje
 that order, a write uses a copy where the object can make one, and a read is refused.
 """
 
-import contextlib
 import math
 import sys
 import weakref
@@ -105,8 +104,9 @@ def _check_writable(read_only: bool, fills: bool) -> None:
 def is_dense(tensor: Any) -> bool:
     """Whether a torch tensor is a plain strided tensor, whose elements are all in its own storage."""
     torch = sys.modules["torch"]
-    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return is_plain and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    kind, plain = type(tensor), torch.Tensor
+    is_plain = kind is plain or kind.__torch_dispatch__ is plain.__torch_dispatch__
+    return is_plain and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
 def _tensor(torch: Any, tensor: Any, in_place: bool, fills: bool) -> tuple[Span, Stream]:
@@ -122,7 +122,6 @@ def _tensor(torch: Any, tensor: Any, in_place: bool, fills: bool) -> tuple[Span,
             raise _not_contiguous("tensor", "read into a contiguous one, and copy from that")
         _storages.check_allocated(tensor)
         tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    _storages.prepare()
     # Keep the storage alive, not just the tensor: `tensor.data = ...` could free the tensor's memory.
     storage, address, nbytes = tensor.untyped_storage(), tensor.data_ptr(), tensor.nbytes
     owner = _native.TensorMemory(storage, address, nbytes, on_gpu, tensor if fills else None)
@@ -160,11 +159,6 @@ def _owner_of(view: Any, fills: bool) -> object:
     """What keeps the bytes of an array or a memoryview in place, given the object that they belong to."""
     torch, numpy, root = sys.modules.get("torch"), sys.modules.get("numpy"), view
     while True:
-        if torch and isinstance(root, torch.Tensor):
-            _storages.prepare()
-            # One element is enough to tell whether the storage still has the same bytes.
-            first = root.data_ptr(), min(root.nbytes, 1)
-            return _native.TensorMemory(root.untyped_storage(), *first, False, root if fills else None)
         if isinstance(root, memoryview):
             root = root.obj
         elif not (numpy and isinstance(root, numpy.ndarray)):
@@ -174,10 +168,17 @@ def _owner_of(view: Any, fills: bool) -> object:
             return view, weakref.ref(root)
         else:
             root = root.base
-    # While a memoryview lives, its object cannot be resized or closed. An array need not hold one.
-    with contextlib.suppress(TypeError, BufferError):
+    if type(root) is _native.Buffer:
+        return view
+    if torch and isinstance(root, torch.Tensor):
+        # One byte is enough to tell whether the storage still has the same memory.
+        first = root.data_ptr(), min(root.nbytes, 1)
+        return _native.TensorMemory(root.untyped_storage(), *first, False, root if fills else None)
+    try:
+        # While a memoryview lives, its object cannot be resized or closed. An array need not hold one.
         return view, memoryview(root)
-    return view
+    except (TypeError, ValueError, BufferError):
+        return view
 
 
 def _check_row_major(shape: Sequence[int], strides: Sequence[int] | None, unit: int) -> None:

@@ -1,7 +1,6 @@
 """What the native module needs of PyTorch to protect a tensor during a transfer."""
 
 import ctypes
-import functools
 import logging
 import struct
 import sys
@@ -33,9 +32,8 @@ def _find_fields(torch: Any) -> int | None:
     return next((at for at in _OFFSETS if (fields(whole, at), fields(part, at)) == expected), None)
 
 
-@functools.cache
 def prepare() -> Callable[[Sequence[Any]], None]:
-    """Runs before a tensor's first transfer. Returns a function that tells autograd of changed tensors."""
+    """Returns a function that tells autograd of changed tensors. The native module calls this once."""
     torch = sys.modules["torch"]
     if (offset := _find_fields(torch)) is not None:
         _native.set_storage_fields_offset(offset)
@@ -54,15 +52,17 @@ def prepare() -> Callable[[Sequence[Any]], None]:
 
     try:
         increment(())
-    except TypeError:
-        # Before PyTorch 2.5, it takes one tensor and refuses an inference tensor.
+    except (TypeError, RuntimeError):
+        # In PyTorch 2.4, it takes one tensor and refuses an inference tensor.
         return increment_each
     return increment
 
 
 def has_tensors(storage: Any) -> bool:
     """Whether any tensor uses a storage. Its Python object holds one of the references."""
-    return bool(sys.modules["torch"]._C._storage_Use_Count(storage._cdata) > 1)
+    # Older builds without CUDA lack that function. The count follows the pointer to the virtual table.
+    count = getattr(sys.modules["torch"]._C, "_storage_Use_Count", None)
+    return (count(storage._cdata) if count else ctypes.c_uint32.from_address(storage._cdata + 8).value) > 1
 
 
 def check_allocated(tensor: Any) -> None:

@@ -7,7 +7,7 @@ use std::sync::{
 };
 
 use parking_lot::Mutex;
-use pyo3::{exceptions::PyValueError, intern, prelude::*, sync::PyOnceLock, types::PyTuple};
+use pyo3::{exceptions::PyValueError, intern, prelude::*, sync::PyOnceLock};
 
 use crate::completion::os_error;
 use crate::lease::{HOLD_ATTRIBUTE, Span};
@@ -36,7 +36,8 @@ impl TensorMemory {
         on_gpu: bool,
         destination: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
-        let (py, storage, span) = (storage.py(), Storage::new(storage)?, (address, nbytes));
+        let (py, increment_versions) = (storage.py(), prepare(storage.py())?);
+        let (storage, span) = (Storage::new(storage)?, (address, nbytes));
         if nbytes > 0 && !storage.holds(py, span)? {
             return Err(PyValueError::new_err(
                 "the tensor's storage has been freed or shrunk; gather or allocate it first",
@@ -45,7 +46,7 @@ impl TensorMemory {
         let is_shared = !on_gpu && storage.is_shared(py)?;
         let _kept = (!on_gpu && !is_shared).then(|| KeptBytes::new(py, &storage)).flatten();
         if let Some(tensor) = &destination {
-            increment_versions(PyTuple::new(py, [tensor])?)?;
+            increment_versions.call1(py, ((tensor,),))?;
         }
         Ok(Self { storage, span, destination: destination.map(Bound::unbind), is_shared, _kept })
     }
@@ -75,11 +76,12 @@ impl TensorMemory {
     }
 }
 
-fn increment_versions(tensors: Bound<'_, PyTuple>) -> PyResult<()> {
-    static INCREMENT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let py = tensors.py();
-    let find = || py.import("gpuferry._storages")?.call_method0("prepare").map(Bound::unbind);
-    INCREMENT.get_or_try_init(py, find)?.call1(py, (tensors,)).map(drop)
+/// The function that tells autograd of changed tensors. The first call also has the package find the fields of
+/// a storage.
+fn prepare(py: Python<'_>) -> PyResult<&Py<PyAny>> {
+    static INCREMENT_VERSIONS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let prepare = || py.import("gpuferry._storages")?.call_method0("prepare").map(Bound::unbind);
+    INCREMENT_VERSIONS.get_or_try_init(py, prepare)
 }
 
 fn moved(py: Python<'_>) -> PyErr {
@@ -137,8 +139,10 @@ impl Tensors {
         }
         // A forward pass may have saved a tensor while it was being filled.
         if !destinations.is_empty() {
-            let tensors = PyTuple::new(py, Vec::from_iter(filled().map(|(_, tensor)| tensor)));
-            tensors.and_then(increment_versions).unwrap_or_else(|error| error.write_unraisable(py, None));
+            let tensors = Vec::from_iter(filled().map(|(_, tensor)| tensor));
+            if let Err(error) = prepare(py).and_then(|increment| increment.call1(py, (tensors,))) {
+                error.write_unraisable(py, None);
+            }
         }
     }
 

@@ -92,7 +92,8 @@ class aio_handle:
         try:
             with self._locked():
                 if not writes:
-                    self._queue.read(buffer, os.fsdecode(file), offset)  # type: ignore[arg-type]
+                    path = file if type(file) is str else os.fsdecode(file)  # type: ignore[arg-type]
+                    self._queue.read(buffer, path, offset)
                 else:
                     snapshot = not waits and not self._is_used_in_place(buffer)
                     self._queue.write(

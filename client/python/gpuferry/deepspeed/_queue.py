@@ -27,18 +27,28 @@ READS_PER_BATCH = 32
 _WRITE = ("write", "in_place", "normal", "auto")
 _SNAPSHOTS = Pool(8 << 20, max_idle=16)
 _announced_pid = 0
+# Each operation checks for a fork, and a system call would be a large part of a small read's cost.
+_pid = os.getpid()
 
 
 class TransferError(RuntimeError, OSError):
     """DeepSpeed's callers expect a RuntimeError, and gpuferry's an OSError."""
 
 
+def _after_fork() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
 def client() -> Client:
     """Returns the process's client. The first call in each process prints which daemon it uses."""
     global _announced_pid
     ferry = default_client()
-    if _announced_pid != os.getpid():
-        _announced_pid = os.getpid()
+    if _announced_pid != _pid:
+        _announced_pid = _pid
         daemon = "a private daemon" if ferry.is_private else f"the daemon at {ferry.socket!r}"
         sys.stderr.write(f"gpuferry: process {_announced_pid} runs DeepSpeed's I/O through {daemon}\n")
     return ferry
@@ -80,7 +90,7 @@ class Queue:
 
     def __init__(self, tuning: Tuning) -> None:
         self._tuning = tuning
-        self._process = os.getpid()
+        self._process = _pid
         # Transfers in flight, each with an optional callback to run when it succeeds.
         self._pending: deque[tuple[_native.Future, Callable[[], object] | None]] = deque()
         self._failure: OSError | None = None
@@ -118,8 +128,8 @@ class Queue:
         file, use = self._open(path, False)
         if (
             self._targets.overlaps(start, end)
-            or self._sources.overlaps(start, end)
-            or use.written.overlaps(offset, offset + span[1])
+            or (self._sources.edges and self._sources.overlaps(start, end))
+            or (use.written.edges and use.written.overlaps(offset, offset + span[1]))
         ):
             self.drain()
             file, use = self._open(path, False)
@@ -209,7 +219,7 @@ class Queue:
         return count
 
     def is_inherited(self) -> bool:
-        return self._process != os.getpid()
+        return self._process != _pid
 
     def __del__(self) -> None:
         if (self._pending or self._batches) and not self.is_inherited() and not sys.is_finalizing():
