@@ -112,6 +112,23 @@ def test_backward_fails_after_a_load_changed_its_weight(folder, dtype, as_dict):
         loss.backward()
 
 
+def test_a_storage_that_is_freed_under_a_save_or_a_load_harms_no_other_tensor(folder, monkeypatch):
+    client, others = ours.default_client(), []
+
+    def free_and_submit(file, ranges, *rest, submit=client._submit):
+        if sum(it[1][1] for it in ranges) >= MIB:
+            state["w"].untyped_storage().resize_(0)
+            others.append(torch.full((MIB,), 9))
+        return submit(file, ranges, *rest)
+
+    monkeypatch.setattr(client, "_submit", free_and_submit)
+    ours.save_file(state := {"w": torch.full((MIB,), 7)}, folder / "f")
+    assert theirs.load_file(folder / "f")["w"].eq(7).all()
+    with pytest.raises(OSError, match="resized"):
+        ours.load_model(state := {"w": torch.full((MIB,), 0)}, folder / "f")
+    assert len(others) == 2 and all(it.eq(9).all() for it in others)
+
+
 def test_the_missing_names_work_as_a_list_and_as_a_set(folder):
     ours.save_file({}, folder / "f")
     missing, _ = ours.load_model(nn.Linear(1, 1), folder / "f", strict=False)

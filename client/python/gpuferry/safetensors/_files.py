@@ -32,7 +32,6 @@ class Opened(NamedTuple):
 
     handle: Handle
     cache: CacheAdvice
-    process: int
 
 
 class Mapped:
@@ -71,7 +70,7 @@ def _open(ferry: Client, path: str) -> Opened:
     for attempt in range(MAX_OPEN_ATTEMPTS):
         cache = CacheAdvice(ferry, path)
         before = None if cache.descriptor is None else os.fstat(cache.descriptor)
-        opened = Opened(ferry.open(path), cache, os.getpid())
+        opened = Opened(ferry.open(path), cache)
         if before is None:
             return opened
         after = os.stat(ferry.local_path(path))
@@ -96,12 +95,7 @@ class File:
 
     def source(self) -> Opened | Mapped:
         """The open file or, if its path no longer leads to it, its mapping."""
-        opened = self._opened
-        if opened is not None and opened.process != os.getpid():
-            # A forked child cannot use its parent's handle.
-            self.park()
-            opened = None
-        source = opened or self._reopen()
+        source = self._opened or self._reopen()
         if isinstance(source, Opened):
             self._opened = source
             # A file that only the daemon can see stays open, since this process could not identify it again.
@@ -111,7 +105,7 @@ class File:
 
     def _reopen(self) -> Opened | Mapped:
         if (parked := self._parked) is None:
-            return _open(self._ferry, self._path)
+            raise ValueError(f"{self._path!r} is closed; open it again")
         try:
             opened = _open(self._ferry, parked.path)
             if opened.cache.descriptor is not None and parked.is_same_file(os.fstat(opened.cache.descriptor)):

@@ -243,7 +243,7 @@ class Reader:
 
 
 def despite_replacement(parts: Sequence[Part], read: Callable[[], T]) -> T:
-    """Reads again if a daemon could not reopen a replaced file, which this process still has open."""
+    """After a restart or a fork, a handle cannot reopen a replaced file. This reads its mapping instead."""
     try:
         return read()
     except OSError as error:
