@@ -112,6 +112,11 @@ def test_backward_fails_after_a_load_changed_its_weight(folder, dtype, as_dict):
         loss.backward()
 
 
+def test_a_new_tensor_has_never_been_modified(folder, device):
+    theirs.save_model(linear(1), folder / "f")
+    assert ours.load_file(folder / "f", device)["weight"]._version == 0
+
+
 def test_a_storage_that_is_freed_under_a_save_or_a_load_harms_no_other_tensor(folder, monkeypatch):
     client, others = ours.default_client(), []
 

@@ -188,7 +188,8 @@ class Reader:
             tensors = [part.target for part in group if part.target is not None]
         else:
             tensors = [torch.empty(it.box.lengths, dtype=it.entry.dtype, device=self._device) for it in group]
-        transfers = self._submit(file, group, [_memory_of(tensor) for tensor in tensors])
+        # A read raises a tensor's autograd version. `data` has its own, so a new tensor's stays at 0.
+        transfers = self._submit(file, group, [_memory_of(it if in_place else it.data) for it in tensors])
         return lambda: _finish(transfers, tensors)
 
     def _deliver(
