@@ -164,6 +164,7 @@ fn any_command() -> impl Strategy<Value = Option<Kind>> {
             |(file, [direction, route, mode, priority, copy], segments, tuning, (strict, permissions))| {
                 Kind::Transfer(proto::Transfer {
                     cached: permissions.is_some(),
+                    allow_misaligned: permissions.is_none(),
                     file,
                     direction,
                     segments,
