@@ -42,7 +42,9 @@ impl Input {
     /// Opens its text, decompressed and converted to UTF-8.
     pub fn open(&self) -> io::Result<BufReader<impl Read + use<>>> {
         if !self.path.metadata()?.is_file() {
-            return Err(io::Error::other("it is read twice, so it must be a regular file"));
+            return Err(io::Error::other(
+                "it is read twice, so it must be a regular file; save it to one first",
+            ));
         }
         let mut file = BufReader::with_capacity(1 << 16, File::open(&self.path)?);
         let bytes: Box<dyn Read> = match file.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
@@ -64,14 +66,21 @@ impl Input {
             let bytes = match text.fill_buf() {
                 Ok([]) => return take(number, &plain(&line)).map(drop),
                 Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                    tracing::warn!("{} is cut short in line {number}", printable(&self.path));
+                    tracing::warn!(
+                        "{} is cut short in line {number}; copy it again once its writer has ended",
+                        printable(&self.path)
+                    );
                     return Ok(());
                 }
                 bytes => bytes?,
             };
             let end = bytes.iter().position(|byte| b"\r\n".contains(byte));
-            line.extend(&bytes[..end.unwrap_or(bytes.len())]);
-            ensure!(line.len() <= MAX_LINE_BYTES, "line {number} is far too long for a dmon log");
+            // A crash, or logrotate's copytruncate, leaves runs of zeros in a log.
+            line.extend(bytes[..end.unwrap_or(bytes.len())].iter().filter(|&&byte| byte != 0));
+            ensure!(
+                line.len() <= MAX_LINE_BYTES,
+                "line {number} is far too long for a dmon log; leave the file out"
+            );
             let (used, ending) = end.map_or((bytes.len(), None), |end| (end + 1, Some(bytes[end])));
             text.consume(used);
             if ending.is_some() && !(after_return && line.is_empty() && ending == Some(b'\n')) {
@@ -94,10 +103,11 @@ impl Input {
     }
 }
 
-/// A line's text, without the colours that a terminal's log may have.
+/// A line's text, without the colours of a terminal's log or the no-break spaces of a web page.
 fn plain(line: &[u8]) -> Cow<'_, str> {
     match String::from_utf8_lossy(line) {
         text if text.contains('\x1b') => anstream::adapter::strip_str(&text).to_string().into(),
+        text if text.contains('\u{a0}') => text.replace('\u{a0}', " ").into(),
         text => text,
     }
 }

@@ -21,11 +21,11 @@ use gpuferry_os::text::printable;
 use super::chrome::Events;
 use super::clock::{Clock, Start, read_start};
 use super::counters::Counters;
-use super::dmon::{self, Parser};
+use super::dmon::{Header, Parser};
 use super::inputs::{self, Group, Input};
 use super::output::Output;
 use super::rebase::{self, Item, Rebaser};
-use super::time::Time;
+use super::time::{Time, parse_time};
 use crate::print;
 use crate::usage::{duration, lenient};
 
@@ -45,11 +45,14 @@ pub struct Arguments {
     output: PathBuf,
     /// When logs without times began: seconds since the epoch, or like 2026-01-31T09:00:00Z [default:
     /// with the earliest other input]
-    #[arg(long, value_name = "WHEN", value_parser = |text: &str| dmon::parse_time(text).ok_or("expected seconds since the epoch, or a date and time"))]
+    #[arg(long, value_name = "WHEN", value_parser = |text: &str| parse_time(text).ok_or("expected seconds since the epoch, or a date and time"))]
     start: Option<Time>,
     /// The sampling interval of logs without times [default: 1s]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     interval: Option<Duration>,
+    /// Every column of logs without a header, in order, such as Time,gpu,pwr,sm or Entity,SMACT
+    #[arg(long, value_name = "NAMES", value_parser = Header::given)]
+    columns: Option<Header>,
     /// Only these GPUs of the logs, such as 0,3
     #[arg(long, value_name = "N", value_delimiter = ',')]
     gpu: Vec<u32>,
@@ -80,9 +83,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     });
     let inputs = inputs::gather(&arguments.inputs, group.as_ref(), output)?;
     if group.is_some() && inputs.iter().all(|input| input.trainer.is_none()) {
-        tracing::warn!("--group, --group-size and --display-size have no effect without a folder of logs");
+        tracing::warn!(
+            "--group, --group-size and --display-size have no effect here; name the folder that holds the logs"
+        );
     }
-    let starts = in_parallel(&inputs, |_, input| read_start(input))?;
+    let starts = in_parallel(&inputs, |_, input| read_start(input, arguments.columns.as_ref()))?;
     let clock = Clock::choose(arguments.start, arguments.interval, &inputs, &starts);
 
     let failed = || format!("cannot write {}", printable(output));
@@ -100,7 +105,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     })?;
 
     let events: u64 = counts.iter().sum();
-    ensure!(events > 0, "the inputs hold no samples, so there is nothing to show");
+    ensure!(events > 0, "the inputs hold no samples, so there is nothing to show; add other inputs");
     merger.output.into_inner().map_err(|_| anyhow!("a thread failed"))?.finish().with_context(failed)?;
     temporary.map(|it| it.persist(output)).transpose().with_context(failed)?;
     let (count, output) = (inputs.len(), printable(output));
@@ -144,10 +149,16 @@ impl Merger<'_> {
         }
         self.flush(&mut events, 0)?;
         if let count @ 1.. = events.too_early {
-            tracing::warn!("{path}: {count} events are over a day before the first, and are left out");
+            tracing::warn!(
+                "{path}: {count} events are over a day before the first, and are left out; sort the input by time"
+            );
         }
         if events.count == 0 {
-            tracing::warn!("{path} adds nothing: every value is missing, or of another GPU");
+            let why = match self.arguments.gpu.is_empty() {
+                true => "it has no numbers; record fields that its GPUs support",
+                false => "it has no numbers for these GPUs; change --gpu",
+            };
+            tracing::warn!("{path} adds nothing, since {why}");
         }
         Ok(events.count)
     }
@@ -172,28 +183,35 @@ impl Merger<'_> {
         })?;
         let path = printable(&input.path);
         if !is_whole {
-            tracing::warn!("{path} is cut short; its first {} events are kept", events.count);
+            tracing::warn!(
+                "{path} is cut short after {} events, which are kept; copy it again once its writer has ended",
+                events.count
+            );
         }
         if let count @ 1.. = rebaser.without_time {
-            tracing::warn!("{path}: {count} events have no time, and are left out");
+            tracing::warn!(
+                "{path}: {count} events have no time, and are left out; give each a ts in microseconds"
+            );
         }
         written
     }
 
     fn add_log(&self, input: &Input, first_pid: u64, events: &mut Events) -> Result<()> {
         let owner = input.trainer.map_or_else(|| input.file_name(), |trainer| format!("trainer {trainer}"));
-        let (mut parser, mut counters, path) =
-            (Parser::default(), Counters::new(owner, first_pid), printable(&input.path));
+        let mut parser = Parser::new(self.arguments.columns.clone());
+        let (mut counters, path) = (Counters::new(owner, first_pid), printable(&input.path));
         let (gpus, mut warnings, mut previous) = (&self.arguments.gpu, 0, None);
         input.each_line(|number, line| {
             let warning = match parser.line(line) {
                 Ok(Some(row)) if gpus.is_empty() || row.gpu().is_some_and(|it| gpus.contains(&it)) => {
                     let time = self.clock.time_of(row.stamp, &mut previous);
                     time.into_iter().for_each(|time| counters.add(events, &row, time));
-                    row.warning.or_else(|| time.is_none().then(|| "its time is out of range".into()))
+                    let out_of_range =
+                        || "its time is out of range; correct it, or --start and --interval".into();
+                    row.fault.map(|it| it.with_remedy()).or_else(|| time.is_none().then(out_of_range))
                 }
                 Ok(_) => None,
-                Err(why) => Some(why),
+                Err(fault) => Some(fault.with_remedy()),
             };
             warnings += u64::from(warning.is_some());
             if let Some(why) = warning.filter(|_| warnings <= MAX_WARNINGS) {
@@ -202,10 +220,15 @@ impl Merger<'_> {
             self.flush(events, FLUSH_BYTES).map(ControlFlow::Continue)
         })?;
         if warnings > MAX_WARNINGS {
-            tracing::warn!("{path}: {} more lines are not fully readable", warnings - MAX_WARNINGS);
+            tracing::warn!(
+                "{path}: {} more lines are not fully readable; correct those above to see them",
+                warnings - MAX_WARNINGS
+            );
         }
         if let count @ 1.. = counters.impossible {
-            tracing::warn!("{path}: {count} PCIe rates are faster than any link, and are left out");
+            tracing::warn!(
+                "{path}: {count} PCIe rates are faster than any link, and are left out; for better ones, record --gpm-metrics 20,21 or dcgmi's fields 1009,1010"
+            );
         }
         Ok(())
     }

@@ -4,10 +4,11 @@ use std::{
     collections::HashMap,
     fmt,
     hash::{DefaultHasher, Hash, Hasher},
-    io::Read,
+    io::BufRead,
     ops::ControlFlow,
 };
 
+use anyhow::{Result, bail};
 use serde::de::{self, DeserializeSeed, IgnoredAny};
 use serde_json::value::RawValue;
 
@@ -24,9 +25,9 @@ pub enum Item {
 }
 
 /// Passes each item of a trace to `take`, until that breaks. Returns false if the text is truncated.
-pub fn walk(text: impl Read, mut take: impl FnMut(Item) -> ControlFlow<()>) -> serde_json::Result<bool> {
+pub fn walk(mut text: impl BufRead, mut take: impl FnMut(Item) -> ControlFlow<()>) -> Result<bool> {
     let mut walker = Walker { take: &mut take, has_stopped: false, has_list: false };
-    match (&mut walker).deserialize(&mut serde_json::Deserializer::from_reader(text)) {
+    match (&mut walker).deserialize(&mut serde_json::Deserializer::from_reader(&mut text)) {
         Err(_) if walker.has_stopped => Ok(true),
         Err(error)
             if walker.has_list
@@ -34,10 +35,17 @@ pub fn walk(text: impl Read, mut take: impl FnMut(Item) -> ControlFlow<()>) -> s
         {
             Ok(false)
         }
-        Ok(()) if !walker.has_list => {
-            Err(de::Error::custom("it has no traceEvents, so it is not a Chrome trace"))
+        Err(error) if error.is_syntax() => {
+            bail!("{error}; correct the JSON there, which allows no NaN, Infinity, comment or trailing comma")
         }
-        result => result.map(|()| true),
+        Err(error) => Err(error.into()),
+        Ok(()) if !walker.has_list => {
+            bail!("it has no traceEvents, so it is not a Chrome trace; leave it out")
+        }
+        Ok(()) => match text.bytes().map_while(Result::ok).find(|byte| !byte.is_ascii_whitespace()) {
+            Some(b'{' | b'[') => bail!("another trace follows its first; save each in a file of its own"),
+            _ => Ok(true),
+        },
     }
 }
 
@@ -81,7 +89,12 @@ impl<'a> de::Visitor<'a> for &mut Walker<'_> {
         while let Some(key) = map.next_key::<String>()? {
             match key.as_str() {
                 "traceEvents" => map.next_value_seed(&mut *self)?,
-                "baseTimeNanoseconds" => self.give(Item::Base(map.next_value()?))?,
+                "baseTimeNanoseconds" => {
+                    // Tools such as jq may have saved it with an exponent, or as a string.
+                    let base = scaled(map.next_value::<Box<RawValue>>()?.get().trim_matches('"'), 0);
+                    let why = "baseTimeNanoseconds is not a number of nanoseconds since the epoch";
+                    self.give(Item::Base(base.ok_or_else(|| de::Error::custom(why))?))?
+                }
                 _ => drop(map.next_value::<IgnoredAny>()?),
             }
         }

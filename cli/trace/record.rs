@@ -36,6 +36,7 @@ use crate::{print, signals};
 
 /// The DCGM field ids that `counters` groups, plus FBUSD and FBTTL, from which it derives FB_USED_RATIO.
 const DCGM_FIELDS: &str = "203,1001,1002,1003,252,250,1005,1011,1012,1009,1010,1007,1008,1004";
+const OTHER_FIELDS: &str = "give --dcgm=FIELDS that work with `dcgmi dmon -e FIELDS` on this host";
 const FIRST_GPU_PID: u64 = 1000;
 const FIRST_DCGM_PID: u64 = FIRST_PID - super::dmon::MAX_ENTITIES as u64;
 /// How long to wait, when the recording ends, for completions that the daemons have not sent yet.
@@ -75,6 +76,8 @@ struct Recorder {
     events: Events,
     slices: Slices,
     dcgm: (Parser, Counters),
+    /// Only the first is reported, since dcgmi repeats its lines several times a second.
+    has_unreadable_line: bool,
     /// Each daemon's and drive's last sample.
     drives: HashMap<(usize, String), (Time, [u64; 2])>,
     transfers: u64,
@@ -103,8 +106,15 @@ pub async fn run(arguments: &Arguments, daemon: &Daemon) -> Result<()> {
         events.name_process(FIRST_GPU_PID + u64::from(gpu), &format!("{host} GPU {gpu}"));
     }
     let dcgm = (Parser::default(), Counters::new(format!("{host} DCGM"), FIRST_DCGM_PID));
-    let mut recorder =
-        Recorder { events, slices: Slices::new(host), dcgm, drives: HashMap::new(), transfers: 0, missed: 0 };
+    let mut recorder = Recorder {
+        events,
+        slices: Slices::new(host),
+        dcgm,
+        has_unreadable_line: false,
+        drives: HashMap::new(),
+        transfers: 0,
+        missed: 0,
+    };
     let poll = |(index, source)| sample_daemon(index, source, arguments.interval, &sender);
     let mut polls = pin!(futures::future::join_all(sources.iter().enumerate().map(poll)));
 
@@ -182,14 +192,19 @@ impl Recorder {
             }
             Sample::Daemon(index, stats) => self.sampled_daemon(time, index, stats),
             Sample::Dcgm(None) => tracing::warn!(
-                "dcgmi has ended, and the recording goes on without it; is nv-hostengine running?"
+                "dcgmi has ended, and the recording goes on without it; check that nv-hostengine is running"
             ),
             Sample::Dcgm(Some(line)) if line.trim_start().starts_with("Error") => {
-                tracing::warn!("dcgmi: {}", printable(&line))
+                tracing::warn!("dcgmi printed '{}'; {OTHER_FIELDS}", printable(&line))
             }
             Sample::Dcgm(Some(line)) => match self.dcgm.0.line(&line) {
                 Ok(row) => row.iter().for_each(|row| self.dcgm.1.add(&mut self.events, row, time)),
-                Err(why) => tracing::warn!("a line from dcgmi is unreadable: {}", printable(&why)),
+                Err(_) if self.has_unreadable_line => {}
+                Err(fault) => {
+                    self.has_unreadable_line = true;
+                    let why = fault.to_string();
+                    tracing::warn!("a line from dcgmi is unreadable: {}; {OTHER_FIELDS}", printable(&why));
+                }
             },
         }
     }

@@ -1,4 +1,6 @@
-//! Timestamps in traces.
+//! Timestamps in traces and logs.
+
+use jiff::{Timestamp, civil, tz::TimeZone};
 
 /// Nanoseconds since the Unix epoch.
 pub type Time = i64;
@@ -20,6 +22,75 @@ pub fn scaled(number: &str, power: u32) -> Option<i64> {
         sign * kept
             .try_fold(0i64, |value, digit| value.checked_mul(10)?.checked_add((digit - b'0').into()))?,
     )
+}
+
+/// Parses seconds (or a smaller unit) since the epoch, or a date and time with a zone.
+fn parse_exact(text: &str) -> Option<Time> {
+    let by_size = |seconds: i64| {
+        scaled(text, [1e11, 1e14, 1e17].iter().filter(|&&limit| (seconds as f64) < limit).count() as u32 * 3)
+    };
+    scaled(text, 0).map_or_else(|| nanoseconds(text.parse().ok()?), by_size).filter(|&it| it >= 0)
+}
+
+/// Also takes a date and time without a zone, which is local.
+pub fn parse_time(text: &str) -> Option<Time> {
+    let local = || nanoseconds(TimeZone::system().to_timestamp(text.parse().ok()?).ok()?);
+    parse_exact(text).or_else(local).filter(|&it| it >= 0)
+}
+
+pub fn nanoseconds(time: Timestamp) -> Option<Time> {
+    time.as_nanosecond().try_into().ok()
+}
+
+/// The year must come first, since 01/02/2026 is in January for some and in February for others.
+pub fn parse_date(text: &str) -> Option<civil::Date> {
+    let with_slashes = || civil::Date::strptime("%Y/%m/%d", text).ok().filter(|it| it.year() >= 1970);
+    text.parse().ok().or_else(with_slashes)
+}
+
+/// Parses a time of day that has seconds, as the tools print it or a spreadsheet saves it.
+pub fn parse_clock(text: &str) -> Option<civil::Time> {
+    let saved = || ["%H:%M:%S", "%I:%M:%S %p"].iter().find_map(|it| civil::Time::strptime(it, text).ok());
+    text.parse().ok().or_else(saved).filter(|_| text.matches(':').count() == 2)
+}
+
+/// When a row of a log was printed, as far as the log tells.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Stamp {
+    Exact(Time),
+    Local(Option<civil::Date>, civil::Time),
+    /// The row has no time of day, and belongs to this round of samples.
+    Round(Option<civil::Date>, u64),
+}
+
+impl Stamp {
+    pub fn parse(text: &str) -> Option<Self> {
+        let text = text.trim_matches(['[', ']']);
+        let dated = || {
+            let (date, clock) = text.split_once([' ', '\t', 'T'])?;
+            Some(Self::Local(Some(parse_date(date)?), parse_clock(clock.trim())?))
+        };
+        parse_exact(text)
+            .map(Self::Exact)
+            .or_else(dated)
+            .or_else(|| Some(Self::Local(None, parse_clock(text)?)))
+    }
+
+    pub fn date(self) -> Option<civil::Date> {
+        match self {
+            Self::Exact(_) => None,
+            Self::Local(date, _) | Self::Round(date, _) => date,
+        }
+    }
+
+    /// Supplies the date, unless the stamp has one.
+    pub fn on(self, date: Option<civil::Date>) -> Self {
+        match self {
+            Self::Local(None, clock) => Self::Local(date, clock),
+            Self::Round(None, round) => Self::Round(date, round),
+            dated => dated,
+        }
+    }
 }
 
 #[test]

@@ -201,10 +201,10 @@ fn traces_and_logs_of_any_kind_meet_on_one_clock() {
         &[
             "assumes a start with the earliest other input",
             "1 s between",
-            "dcgm:4: it has 2 cells",
+            "dcgm:4: it has 3 cells for 5 columns",
             "dcgm:5: GPUTL",
             "cut is cut short",
-            "no zone",
+            "PCIe rates are faster",
         ],
     );
     assert_inert(&notes);
@@ -232,6 +232,7 @@ fn traces_and_logs_of_any_kind_meet_on_one_clock() {
         ("#Entity SMACT\nID\n", "only a header"),
         ("Not supported on the device(s)\n", "Not supported"),
         ("{\"model\": 1}", "no traceEvents"),
+        ("[{\"ph\":\"i\",\"ts\":1}]\n[{\"ph\":\"i\",\"ts\":2}]", "another trace follows"),
         ("[{\"ph\":\"i\",\"ts\":1},\n{\"ts\": NaN}]", "line 2"),
     ] {
         put("bad", text.as_bytes());
@@ -243,6 +244,89 @@ fn traces_and_logs_of_any_kind_meet_on_one_clock() {
         fs::read(directory.path().join("out.json")).unwrap() == before
             && names_in(directory.path()).len() == 7
     );
+}
+
+/// Merges one file, and returns the trace and the warnings.
+fn merge_one(text: &str, flags: &str, zone: Option<&str>) -> (Trace, String) {
+    let directory = scratch();
+    fs::write(directory.path().join("log"), text).unwrap();
+    let mut merge = merge(directory.path(), format!("log {flags}").trim_end());
+    match zone {
+        Some(zone) => merge.env("TZ", zone),
+        None => merge.env_remove("TZ"),
+    };
+    let notes = String::from_utf8(merge.succeeds().stderr).unwrap();
+    let warnings = notes.lines().filter(|line| !line.starts_with("Merged")).collect();
+    (Trace::load(&directory.path().join("out.json")).unwrap(), warnings)
+}
+
+#[test]
+fn the_same_samples_give_the_same_trace_however_nvidia_smi_prints_them() {
+    let plain = [
+        "#Date        Time         gpu    pwr  gtemp  mtemp  rxpci  txpci \n",
+        "#YYYYMMDD    HH:MM:SS     Idx      W      C      C   MB/s   MB/s \n",
+        " 20231114    22:13:20       2    250     41      -   8923     12 \n",
+        " 20231114    22:13:21       2    251     42      -   8924     13 \n",
+    ];
+    let csv = plain.map(|line| Vec::from_iter(line.split_whitespace()).join(", ") + "\n");
+    let (expected, _) = merge_one(&plain.concat(), "", Some("UTC"));
+    let rates = &expected.counters()["log GPU 2/nvidia-smi/rxpci (MB/s)"];
+    assert_eq!(rates, &[(START, 8923.0), (START + SECOND, 8924.0)]);
+    for [names, units, first, second] in [plain.map(String::from), csv] {
+        let rows = first + &second;
+        for (text, flags) in [
+            (format!("{names}{units}{rows}"), ""),
+            (format!("{names}{rows}"), ""),
+            (format!("{units}{rows}"), ""),
+            (format!("{}{names}{units}{rows}", "\0".repeat(100_000)), ""),
+            (rows.clone(), "--columns Date,Time,gpu,pwr,gtemp,mtemp,rxpci,txpci"),
+        ] {
+            let (trace, warnings) = merge_one(&text, flags, Some("UTC"));
+            assert_eq!((&trace.0, &*warnings), (&expected.0, ""), "{text}");
+        }
+        let directory = scratch();
+        fs::write(directory.path().join("log"), rows).unwrap();
+        merge(directory.path(), "log").fails(1, &["line 1: no header", "--columns"]);
+        merge(directory.path(), "log --columns Date,Time,gpu,pwr").fails(1, &["8 cells for 4", "--columns"]);
+        merge(directory.path(), "log --columns pwr,sm").fails(2, &["every column"]);
+    }
+}
+
+#[test]
+fn what_a_log_does_not_say_of_its_times_is_named_until_it_is_given() {
+    let times = |log: &str, flags: &str, zone| {
+        let (trace, warnings) = merge_one(log, flags, zone);
+        let samples = trace.counters().pop_first().unwrap().1;
+        (Vec::from_iter(samples.iter().map(|(time, _)| (time - START) / SECOND)), warnings)
+    };
+    let (utc, midnight) = (Some("UTC"), -80_000);
+    let clock = "#Time, gpu, sm\n23:59:59, 0, 1\n00:00:00, 0, 2\n";
+    assert_mentions(&times(clock, "", None).1, &["no date", "--start", "no zone", "set TZ"]);
+    assert_eq!(times(clock, "--start 2023-11-14", utc), (vec![6399, 6400], String::new()));
+
+    let date = "#Date, gpu, sm\n20231114, 0, 1\n20231114, 0, 2\n";
+    assert_eq!(times(date, "", utc).0, [midnight, midnight + 1]);
+    assert_eq!(times(date, "--start 1700000000 --interval 5", utc), (vec![0, 5], String::new()));
+    assert_mentions(&times(date, "--start 1600000000 --interval 5", utc).1, &["not dated 2020-09-13"]);
+
+    // The hour from 01:00 comes twice on this day.
+    let rows = ["01:59:59", "01:00:00", "01:59:59", "02:00:00"].map(|time| format!("20231105 {time} 0 1\n"));
+    let (autumn, _) =
+        times(&format!("#Date Time gpu sm\n{}", rows.concat()), "", Some("EST5EDT,M3.2.0,M11.1.0"));
+    assert_eq!(Vec::from_iter(autumn.windows(2).map(|pair| pair[1] - pair[0])), [1, 3599, 1]);
+}
+
+#[test]
+fn inputs_that_went_through_other_programs_keep_their_values() {
+    let pasted =
+        "#Entity         POWER   SMACT\nGPU 0                   0.5\n".replace("  0.5", "\u{a0} 0.5");
+    let (trace, _) = merge_one(&pasted, "--start 1700000000", Some("UTC"));
+    assert_eq!(trace.counters(), [("log GPU 0/03_smUtility/SMACT".into(), vec![(START, 0.5)])].into());
+    for base in ["1.7e+18", "\"1700000000000000000\""] {
+        let text = format!(r#"{{"baseTimeNanoseconds": {base}, "traceEvents": [{{"ph": "i", "ts": 2}}]}}"#);
+        let (trace, _) = merge_one(&text, "", Some("UTC"));
+        assert_eq!(trace.unix_ns(trace.of_kind("i").next().unwrap()), START + 2000);
+    }
 }
 
 #[test]

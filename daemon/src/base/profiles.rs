@@ -114,9 +114,10 @@ impl TryFrom<Section> for Tuned {
             sequential_requests: Some(section.sequential_requests),
         };
         tuning.check()?;
+        let route = section.route.to_ascii_lowercase().parse::<Route>();
         Ok(Self {
             tuning: Some(tuning),
-            route: section.route.parse::<Route>().map_err(|why| format!("route: {why}"))?.into(),
+            route: route.map_err(|why| format!("route: {why}"))?.into(),
             read_bytes_per_second: section.read_bytes_per_second,
             write_bytes_per_second: section.write_bytes_per_second,
         })
@@ -131,7 +132,11 @@ fn parse(text: &str) -> Result<DriveProfile, String> {
     if let Some(version) = version_of(text).filter(|version| !(1..=FORMAT.into()).contains(version)) {
         return Err(format!("it has format {version}, and this release knows 1 to {FORMAT}"));
     }
-    let Stored { host, gpu, copy, .. } = toml::from_str(text).map_err(|error| error.message().to_owned())?;
+    let with_line = |error: toml::de::Error| {
+        let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+        format!("line {}: {}", before.filter(|&byte| byte == b'\n').count() + 1, error.message())
+    };
+    let Stored { host, gpu, copy, .. } = toml::from_str(text).map_err(with_line)?;
     let tuned =
         Profile { host: host.map(Tuned::try_from).transpose()?, gpu: gpu.map(Tuned::try_from).transpose()? };
     Ok(DriveProfile { tuned, copy_costs: copy.map(Into::into) })
@@ -274,6 +279,12 @@ mod tests {
         profiles.save("d", DriveProfile::default()).unwrap();
         assert_eq!(profiles.load("d"), DriveProfile { tuned, copy_costs });
         assert_eq!(version_of(&fs::read_to_string(&path).unwrap()), Some(2));
+    }
+
+    #[test]
+    fn an_edited_file_is_read_or_its_mistake_is_named_with_its_line() {
+        assert_eq!(parse(&FORMAT_1.replace("staged", "Staged")).unwrap(), parse(FORMAT_1).unwrap());
+        assert!(parse(&FORMAT_1.replace("= 32", "= '32'")).unwrap_err().starts_with("line 5: "));
     }
 
     #[test]

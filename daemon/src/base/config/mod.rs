@@ -73,7 +73,7 @@ fn by_name<'a, D: serde::Deserializer<'a>>(from: D) -> Result<GpuContext, D::Err
 
 /// Reads the `gpu_context` setting, in any letter case and with any separator between its words.
 pub fn parse_gpu_context(text: &str) -> Result<GpuContext, String> {
-    text.trim().to_ascii_lowercase().replace(['-', ' '], "_").parse()
+    values::keyword(text).parse()
 }
 
 impl Default for Config {
@@ -221,6 +221,12 @@ mod tests {
             load("\u{feff}engine = 'threads'\r\n[folders.a]\r\npath = '/x'\r\ndevice = 1\r\n").unwrap();
         assert_eq!(config.engine, EngineChoice::Threads);
         assert_eq!(config.folders["a"], FolderConfig::parse("a=/x:1".as_ref()).unwrap().1);
+    }
+
+    #[test]
+    fn keywords_are_read_in_any_letter_case() {
+        let config = load("engine = 'IO-Uring'\ngpu_context = 'First Use'").unwrap();
+        assert_eq!((config.engine, config.gpu_context), (EngineChoice::IoUring, GpuContext::FirstUse));
     }
 
     #[test]

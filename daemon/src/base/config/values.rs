@@ -20,6 +20,11 @@ pub(crate) struct Group(pub u32);
 #[serde(try_from = "toml::Value")]
 pub(crate) struct SocketMode(pub u32);
 
+/// The usual spelling of a keyword that may be in any letter case, with any separator between its words.
+pub(super) fn keyword(text: &str) -> String {
+    text.trim().to_ascii_lowercase().replace(['-', ' '], "_")
+}
+
 /// A string's text, or any other value as it is written.
 fn text_of(value: &toml::Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), Into::into)
@@ -102,9 +107,9 @@ impl FromStr for EngineChoice {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text {
+        match keyword(text).as_str() {
             "auto" => Ok(Self::Auto),
-            "io_uring" | "io-uring" => Ok(Self::IoUring),
+            "io_uring" => Ok(Self::IoUring),
             "threads" => Ok(Self::Threads),
             _ => Err("expected one of auto, io_uring, threads".into()),
         }
