@@ -5,6 +5,7 @@
 use std::{
     collections::BTreeMap,
     os::fd::BorrowedFd,
+    path::PathBuf,
     sync::{Arc, Weak},
     thread,
     time::Duration,
@@ -18,8 +19,8 @@ use rustix::{fs, process};
 
 use crate::completion::{OrRaise, os_error};
 
-/// The filesystem, the inode and the open flags. A transfer depends on nothing else of a descriptor.
-type Key = (u64, u64, u32);
+/// The filesystem, the inode, the open flags and the path, since some FUSE filesystems repeat inode numbers.
+type Key = (u64, u64, u32, Option<PathBuf>);
 
 /// It is locked only under the GIL.
 static DUPLICATES: Mutex<BTreeMap<Key, (Generation, Weak<FileRef>)>> = Mutex::new(BTreeMap::new());
@@ -35,7 +36,8 @@ pub fn duplicate(number: &Bound<'_, PyAny>) -> PyResult<Arc<FileRef>> {
         let message = format!("cannot use descriptor {number}: {errno}; give one that is open");
         os_error(py, errno.raw_os_error(), &message, 0)
     })?;
-    let key = (stat.st_dev, stat.st_ino, flags.bits());
+    let key =
+        (stat.st_dev, stat.st_ino, flags.bits(), std::fs::read_link(format!("/proc/self/fd/{number}")).ok());
     let most = process::getrlimit(process::Resource::Nofile).current.map_or(u64::MAX, |limit| limit / 4 + 1);
     loop {
         let mut all = DUPLICATES.lock();
@@ -47,7 +49,7 @@ pub fn duplicate(number: &Bound<'_, PyAny>) -> PyResult<Arc<FileRef>> {
         }
         if (all.len() as u64) < most {
             let new = FileRef::descriptor(descriptor).map(Arc::new);
-            all.extend(new.iter().map(|file| (key, (Generation::current(), Arc::downgrade(file)))));
+            all.extend(new.iter().map(|file| (key.clone(), (Generation::current(), Arc::downgrade(file)))));
             drop(all);
             return new.or_raise(py);
         }
