@@ -49,8 +49,17 @@ class _Found(NamedTuple):
 class _Batch:
     path: Path
     futures: list[_native.Future] = dataclasses.field(default_factory=list)
-    # The items that are not read in place, with the tensor or BytesIO that each is read into.
+    # The items that are not read in place, with the tensor or bytes that each is read into.
     temporaries: list[tuple[_Found, Any]] = dataclasses.field(default_factory=list)
+
+
+class _ItemBytes(io.BytesIO):
+    """An item's bytes. It fails as a file does when a damaged zip leads PyTorch beyond the item's end."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is not None and size < -1:
+            raise ValueError("the item is damaged, and points beyond its own end; restore the file")
+        return super().read(size)
 
 
 def _no_file(*_: object) -> contextlib.nullcontext[None]:
@@ -199,7 +208,7 @@ class Reader(FileSystemReader):
                 continue
             cached = item.storage_index in shared if self._cached is None else self._cached
             if stored is None:
-                batch.temporaries.append((found, data := io.BytesIO(bytes(length))))
+                batch.temporaries.append((found, data := _ItemBytes(bytes(length))))
                 if length:
                     span, _ = describe(data.getbuffer(), fills=True)
                     transfers.setdefault((cached, None, None), []).append((offset, span))
