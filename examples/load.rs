@@ -24,10 +24,13 @@ struct Arguments {
     /// Transfers in flight
     depth: usize,
     seconds: u64,
+    /// Milliseconds to rest after each transfer
+    #[arg(long, default_value_t = 0)]
+    pause: u64,
 }
 
 fn main() -> Result<()> {
-    let Arguments { file, direction, priority, size, depth, seconds } = Arguments::parse();
+    let Arguments { file, direction, priority, size, depth, seconds, pause } = Arguments::parse();
     let client = Client::connect()?;
     let file = client.open(if direction == Direction::Read {
         Open::read(file)
@@ -55,6 +58,7 @@ fn main() -> Result<()> {
         };
         pending.wait()?;
         latencies.push(submitted.elapsed().as_secs_f64());
+        std::thread::sleep(Duration::from_millis(pause));
     }
     let rate = latencies.len() as f64 * size as f64 / started.elapsed().as_secs_f64();
     latencies.sort_by(f64::total_cmp);

@@ -79,19 +79,22 @@ def ferry_pair(contest: Contest, loads: tuple[str, str], *settings: str) -> list
 
 
 def beside_buffer(contest: Contest, sums: data.Words, earlier_transfers: int) -> Load:
-    """The urgent reader, while this process fills a large buffer that it has used so many times before."""
-    size, step = contest.size(4 * GIB), len(sums) * data.PAGE
-    with serving(contest) as daemon, gpuferry.Client(daemon.socket) as client:
-        memory = memoryview(client.alloc(size))
-        segments = [(0, memory[start : start + step]) for start in range(0, size, step)]
+    """An urgent reader, while this process reads into a buffer that it has used so many times before."""
+    step = len(sums) * data.PAGE
+    path = json.dumps(str(contest.folder / "paced"), ensure_ascii=False)
+    paced = f"folders.paced = {{ path = {path}, bytes_per_second = '600M' }}"
+    with serving(contest, paced) as daemon, gpuferry.Client(daemon.socket) as client:
+        memory = memoryview(client.alloc(contest.size(4 * GIB)))
+        segments = [(0, memory[start : start + step]) for start in (0, step)]
         for _ in range(earlier_transfers):
-            client.readv(contest.folder / "b", segments).wait()
+            client.readv(contest.folder / "b", segments).result()
         data.spoil(data.words(memory))
-        with start_load(contest, daemon, PAIR[0], 43000) as reader:
+        contest.settle()
+        with start_load(contest, daemon, f"--pause=5 {PAIR[0]}", 43000) as reader:
             assert reader.stdin
             reader.stdin.close()
             time.sleep(0.1)
-            client.readv(contest.folder / "b", segments).wait()
+            client.readv("paced:b", segments).result()
             result = result_of(reader)
         for _, part in segments:
             data.check(data.words(part), sums, "the large buffer")
@@ -153,11 +156,14 @@ def urgent(contest: Contest) -> Iterator[Row]:
 
 
 def new_buffer(contest: Contest) -> Iterator[Row]:
-    """For 2 seconds, the reader of `urgent` runs while another job starts reading into a buffer of 4 GiB. The
-    daemon maps that buffer for its first transfer, and registers it during its second. The control is its
-    fourth, when it is registered already.
+    """For 2 seconds, an urgent reader makes one 2 MiB read every 5 ms, while another job reads 1 GiB into a
+    buffer of 4 GiB. That job is held to 600 MiB/s, since a cloud disk that reaches its quota stalls every
+    reader. The daemon maps the buffer for its first transfer, and registers it during that or, before Linux
+    7.2, during its second. The control is its fourth, when it is registered already.
     """
     sums = prepare(contest)
+    (contest.folder / "paced").mkdir()
+    (contest.folder / "paced/b").hardlink_to(contest.folder / "b")
     earlier = {"first": 0, "second": 1, "fourth": 3}
     runs = contest.race({name: partial(beside_buffer, contest, sums, earlier[name]) for name in earlier})
     waits = {name: [load.worst_seconds for load in loads] for name, loads in runs.items()}

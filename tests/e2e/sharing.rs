@@ -57,7 +57,7 @@ fn registered_bytes(daemon: &Daemon) -> usize {
 }
 
 #[test]
-fn a_buffer_is_pinned_only_once_it_is_used_again_and_until_it_is_released() {
+fn a_buffer_is_pinned_piece_by_piece_as_it_is_used_and_until_it_is_released() {
     let (daemon, bytes) = (Daemon::start(), random(1, 100 * MIB));
     let (client, file) = (daemon.client(), daemon.put("f", &bytes));
     let buffer = Buffer::new(Device::Host, bytes.len() + 4096).unwrap();
@@ -69,14 +69,14 @@ fn a_buffer_is_pinned_only_once_it_is_used_again_and_until_it_is_released() {
         assert_same(&contents(&buffer)[4096..], &bytes);
         done
     };
-    let first = read();
+    let first = client.run(Transfer::read(&file).segment(0, buffer.slice(0, MIB))).unwrap();
     require!(first.engine == Engine::IoUring, "io_uring is not available");
     if first.fallbacks.iter().any(|it| it.kind == "unregistered") {
         // The memlock limit has no room for it.
         return assert_eq!(pinned_mib(), 0);
     }
-    assert_eq!(pinned_mib(), 0);
-    eventually("it is registered", || (read(), pinned_mib() >= 32).1);
+    assert!(pinned_mib() <= 18);
+    eventually("it is registered", || (read(), pinned_mib() > 32).1);
     read();
     client.release(&buffer).unwrap();
     assert_eq!(pinned_mib(), 0);

@@ -43,6 +43,11 @@ pub trait Engine {
         Ok(u64::MAX)
     }
 
+    /// Whether the kernel scans all earlier registrations for each huge page of a new one.
+    fn scans_registrations(&self) -> bool {
+        false
+    }
+
     /// Pins memory once, so that I/O need not pin it each time. `None` if this engine has no room for that.
     ///
     /// # Safety

@@ -4,7 +4,7 @@ use std::{
     collections::VecDeque,
     fs, io,
     os::fd::{AsRawFd, BorrowedFd},
-    sync::Arc,
+    sync::{Arc, LazyLock},
     thread,
     time::Duration,
 };
@@ -16,6 +16,7 @@ use io_uring::{
     squeue,
     types::{Fd, SubmitArgs, Timespec},
 };
+use procfs_core::KernelVersion;
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::file_io::{Engine, Io, NO_WAIT};
@@ -160,6 +161,14 @@ impl Engine for Uring {
             return Err(io::Error::other("use Linux 5.19 or later"));
         }
         Ok(memlock_limit().unwrap_or(u64::MAX))
+    }
+
+    fn scans_registrations(&self) -> bool {
+        static SCANS: LazyLock<bool> = LazyLock::new(|| {
+            let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+            !release.trim().parse().is_ok_and(|version: KernelVersion| version >= KernelVersion::new(7, 2, 0))
+        });
+        *SCANS
     }
 
     unsafe fn register(&mut self, address: u64, len: u64) -> io::Result<Option<u16>> {

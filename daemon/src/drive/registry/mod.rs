@@ -2,8 +2,10 @@
 //!
 //! Registering pins pages, and only the I/O thread may do it, so the whole drive waits meanwhile. Memory is
 //! therefore registered and unregistered in pieces, a bounded amount on each pass of the thread's loop. I/O on
-//! a piece that is not registered pins the pages by itself, which costs about as much as registering them
-//! once. So a piece is registered only when it is used again.
+//! a piece that is not registered pins the pages by itself.
+//!
+//! A piece is registered at its first use. Where the kernel makes that cost more than one use saves, it is
+//! registered at its second.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -21,14 +23,15 @@ use crate::resource::Buffer;
 
 /// A piece starts at each multiple of this. It reaches one `SLOT` into the next piece, so that a chunk of the
 /// usual size lies within the piece that it starts in.
-const PIECE: u64 = 32 << 20;
-/// A pass stops registering and unregistering after this many bytes.
-const BYTES_PER_PASS: u64 = PIECE;
+const PIECE: u64 = 16 << 20;
+/// A pass stops registering and unregistering after this much CPU time, or after this many bytes.
+const TIME_PER_PASS: Duration = Duration::from_micros(500);
+const BYTES_PER_PASS: u64 = 8 * PIECE;
 /// A call counts as at least this many bytes, so that many small buffers are spread over passes too.
 const BYTES_PER_CALL: u64 = 2 << 20;
-/// Before Linux 7.2, a registration scans all the earlier ones for each of its huge pages. The total stops
-/// growing once `MAX_SLOW_CALLS` in a row have each taken this much CPU time.
-const SLOW_CALL: Duration = Duration::from_millis(3);
+/// Where each registration scans the earlier ones, the total stops growing once `MAX_SLOW_CALLS` in a row have
+/// each taken this much CPU time.
+const SLOW_CALL: Duration = Duration::from_millis(4);
 const MAX_SLOW_CALLS: u32 = 2;
 
 /// Keeps memory mapped.
@@ -42,7 +45,7 @@ pub struct Registration {
 }
 
 enum Piece {
-    /// This many bytes of I/O have used it so far.
+    /// It is due once I/O has used this many more bytes of it.
     Unregistered(u64),
     Registered(Registration),
 }
@@ -67,11 +70,32 @@ pub struct Registry {
 #[derive(Default)]
 struct Table {
     bytes: u64,
-    bytes_this_pass: u64,
+    pass: Pass,
     slow_calls: u32,
     /// The total at which registering became slow.
     ceiling: Option<u64>,
     to_unregister: VecDeque<Registration>,
+}
+
+/// What the current pass has spent.
+#[derive(Default)]
+struct Pass {
+    bytes: u64,
+    time: Duration,
+}
+
+impl Pass {
+    fn is_spent(&self) -> bool {
+        self.bytes >= BYTES_PER_PASS || self.time >= TIME_PER_PASS
+    }
+
+    /// Makes a call on `len` bytes, and also returns its CPU time.
+    fn spend<T>(&mut self, len: u64, call: impl FnOnce() -> T) -> (T, Duration) {
+        let started = thread_cpu_time();
+        let (result, time) = (call(), thread_cpu_time() - started);
+        (self.bytes, self.time) = (self.bytes + len.max(BYTES_PER_CALL), self.time + time);
+        (result, time)
+    }
 }
 
 impl Table {
@@ -85,15 +109,15 @@ impl Table {
         (address, len): (u64, u64),
         mapped: Mapped,
     ) -> io::Result<Option<Registration>> {
-        if self.bytes_this_pass >= BYTES_PER_PASS || self.ceiling.is_some_and(|it| self.bytes >= it) {
+        if self.pass.is_spent() || self.ceiling.is_some_and(|it| self.bytes >= it) {
             return Ok(None);
         }
-        self.bytes_this_pass += len.max(BYTES_PER_CALL);
-        let started = thread_cpu_time();
         // SAFETY: the registration holds `mapped` until `start_pass` has unregistered it.
-        let Some(index) = unsafe { engine.register(address, len) }? else { return Ok(None) };
+        let (index, time) = self.pass.spend(len, || unsafe { engine.register(address, len) });
+        let Some(index) = index? else { return Ok(None) };
         self.bytes += len;
-        self.slow_calls = if thread_cpu_time() - started < SLOW_CALL { 0 } else { self.slow_calls + 1 };
+        self.slow_calls =
+            if time >= SLOW_CALL && engine.scans_registrations() { self.slow_calls + 1 } else { 0 };
         self.ceiling = (self.slow_calls >= MAX_SLOW_CALLS).then_some(self.bytes);
         Ok(Some(Registration { index, len, _mapped: mapped }))
     }
@@ -119,7 +143,10 @@ impl Registry {
                 Err(error) => (0, Some(error)),
             };
             self.reserved += reserved;
-            let pieces = Vec::from_iter((0..reserved.div_ceil(PIECE)).map(|_| Piece::Unregistered(0)));
+            let first_use =
+                |start| if engine.scans_registrations() { PIECE.min(reserved - start) } else { 0 };
+            let pieces =
+                (0..reserved).step_by(PIECE as usize).map(first_use).map(Piece::Unregistered).collect();
             Entry { pieces, reserved, failure: failure.as_ref().map(explain) }
         });
         entry.failure.as_deref()
@@ -136,21 +163,21 @@ impl Registry {
         let (entry, offset) = (self.buffers.get_mut(&buffer.serial)?, address - buffer.address);
         let (index, start) = ((offset / PIECE) as usize, offset - offset % PIECE);
         let beyond = (offset + len).saturating_sub(start + PIECE);
-        if let Some(Piece::Unregistered(used)) = entry.pieces.get_mut(index + 1) {
-            *used += beyond;
+        if let Some(Piece::Unregistered(left)) = entry.pieces.get_mut(index + 1) {
+            *left = left.saturating_sub(beyond);
         }
         let piece = entry.pieces.get_mut(index)?;
         let piece_len = (PIECE + SLOT).min(buffer.len - start);
         match piece {
-            Piece::Unregistered(used) if *used < piece_len.min(PIECE) => *used += len - beyond,
-            Piece::Unregistered(used) => {
+            Piece::Unregistered(left @ 1..) => *left = left.saturating_sub(len - beyond),
+            Piece::Unregistered(left) => {
                 let range = (buffer.address + start, piece_len);
                 // SAFETY: the range is within the buffer, which its backing keeps mapped.
                 match unsafe { self.table.register(engine, range, buffer.backing.clone()) } {
                     Ok(Some(registration)) => *piece = Piece::Registered(registration),
                     Ok(None) => {}
                     // The user's other processes count against the memlock limit too, so room may come.
-                    Err(error) => (*used, entry.failure) = (0, Some(explain(&error))),
+                    Err(error) => (*left, entry.failure) = (PIECE, Some(explain(&error))),
                 }
             }
             Piece::Registered(_) => {}
@@ -172,10 +199,11 @@ impl Registry {
         mapped: Mapped,
     ) -> Option<Registration> {
         // An arena has only this chance, and a pool adds one at a time, so it does not wait for a later pass.
-        let spent = std::mem::take(&mut self.table.bytes_this_pass);
+        let earlier = std::mem::take(&mut self.table.pass);
         // SAFETY: as the caller promised.
         let registration = unsafe { self.table.register(engine, range, mapped) };
-        self.table.bytes_this_pass += spent;
+        self.table.pass.bytes += earlier.bytes;
+        self.table.pass.time += earlier.time;
         registration.ok().flatten()
     }
 
@@ -202,13 +230,12 @@ impl Registry {
     /// Starts a pass of the thread's loop, and unregisters as much as one pass may.
     pub fn start_pass(&mut self, engine: &mut dyn Engine) {
         let table = &mut self.table;
-        table.bytes_this_pass = 0;
-        while table.bytes_this_pass < BYTES_PER_PASS
+        table.pass = Pass::default();
+        while !table.pass.is_spent()
             && let Some(registration) = table.to_unregister.pop_front()
         {
-            engine.unregister(registration.index);
+            table.pass.spend(registration.len, || engine.unregister(registration.index));
             table.bytes -= registration.len;
-            table.bytes_this_pass += registration.len.max(BYTES_PER_CALL);
         }
     }
 }

@@ -16,6 +16,7 @@ struct Recorder {
     /// The CPU time that a registration takes.
     cost: Duration,
     is_refusing: bool,
+    scans: bool,
     /// The calls of this pass, and their bytes.
     pass: (u64, u64),
 }
@@ -27,6 +28,10 @@ impl Engine for Recorder {
 
     fn registration_limit(&self) -> io::Result<u64> {
         Ok(self.limit.unwrap_or(u64::MAX))
+    }
+
+    fn scans_registrations(&self) -> bool {
+        self.scans
     }
 
     unsafe fn register(&mut self, address: u64, len: u64) -> io::Result<Option<u16>> {
@@ -64,7 +69,7 @@ impl Rig {
     /// Checks the work of the pass that has ended, and starts another.
     fn next_pass(&mut self) {
         let (calls, bytes) = std::mem::take(&mut self.engine.pass);
-        assert!(calls <= 16 && bytes <= 66 << 20, "one pass made {calls} calls for {bytes} bytes");
+        assert!(calls <= 64 && bytes <= 150 << 20, "one pass made {calls} calls for {bytes} bytes");
         self.registry.start_pass(&mut self.engine);
     }
 
@@ -100,9 +105,28 @@ impl Rig {
 }
 
 #[test]
-fn a_buffer_is_registered_at_its_second_use_and_a_little_on_each_pass() {
+fn a_buffer_is_registered_as_it_is_used_and_a_little_on_each_pass() {
+    let (mut rig, buffer) = (Rig::default(), buffer(0, 4 * GIB));
+    assert_eq!(rig.admit(&buffer), None);
+    assert!(rig.engine.table.is_empty());
+    assert_eq!(rig.transfer(&buffer, 0, SLOT, 1), 0);
+    rig.release(&[buffer]);
+}
+
+#[test]
+fn a_pass_makes_only_one_call_that_is_slow() {
+    let (mut rig, buffer) = (Rig::default(), buffer(0, GIB));
+    rig.engine.cost = TIME_PER_PASS;
+    assert_eq!(rig.admit(&buffer), None);
+    rig.transfer(&buffer, 0, SLOT, 128);
+    assert_eq!(rig.engine.table.len(), 4);
+}
+
+#[test]
+fn where_the_kernel_scans_a_buffer_is_registered_at_its_second_use() {
     for (from, block) in [(0, SLOT), (4096, SLOT), (0, 3 << 19), (0, 64 << 10)] {
         let (mut rig, buffer) = (Rig::default(), buffer(0, 4 * GIB + 5000));
+        rig.engine.scans = true;
         assert_eq!(rig.admit(&buffer), None);
         rig.transfer(&buffer, from, block, 128);
         assert!(rig.engine.table.is_empty(), "one use registered memory");
@@ -119,7 +143,7 @@ fn a_buffer_is_registered_at_its_second_use_and_a_little_on_each_pass() {
 fn many_small_buffers_are_spread_over_passes() {
     let (mut rig, buffers) = (Rig::default(), Vec::from_iter((0..200).map(|serial| buffer(serial, 4096))));
     buffers.iter().for_each(|buffer| assert_eq!(rig.admit(buffer), None));
-    for _ in 0..20 {
+    for _ in 0..200 {
         rig.next_pass();
         buffers.iter().for_each(|buffer| _ = rig.io(buffer, 0, 4096));
     }
@@ -130,7 +154,8 @@ fn many_small_buffers_are_spread_over_passes() {
 #[test]
 fn the_table_stops_growing_while_the_kernel_is_slow_to_add_to_it() {
     let (mut rig, buffers) = (Rig::default(), [buffer(0, GIB), buffer(1, GIB)]);
-    for (buffer, cost, pieces) in [(&buffers[0], SLOW_CALL, 2), (&buffers[1], Duration::ZERO, 32)] {
+    rig.engine.scans = true;
+    for (buffer, cost, pieces) in [(&buffers[0], SLOW_CALL, 2), (&buffers[1], Duration::ZERO, 64)] {
         rig.engine.cost = cost;
         assert_eq!(rig.admit(buffer), None);
         (0..3).for_each(|_| _ = rig.transfer(buffer, 0, SLOT, 1));
