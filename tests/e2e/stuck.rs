@@ -1,15 +1,12 @@
 //! Daemons that start, reload, stop and die while a mount is stuck.
 
 use std::{
-    fs,
-    net::TcpListener,
-    os::unix::net::{UnixDatagram, UnixStream},
-    process::Command,
-    thread,
+    fs, io::ErrorKind, net::TcpListener, os::unix::net::UnixDatagram, process::Command, thread,
     time::Duration,
 };
 
 use gpuferry_client::{Buffer, Device, Engine, Open, Options, Pending, Transfer, blocking::Client};
+use gpuferry_os::socket::{self, SocketType};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::{daemon::Daemon, fuse::Fuse, *};
@@ -56,7 +53,8 @@ fn replace_a_daemon(engine: Engine, signal: Signal) {
     let stuck = client.submit(Transfer::read(&far).segment(0, &buffer));
     wait_for_storage(&daemon);
     daemon.signal(signal);
-    eventually("the socket is free", || UnixStream::connect(&daemon.socket).is_err());
+    let connect = || socket::connect(&daemon.socket, SocketType::STREAM);
+    eventually("the socket is free", || connect().is_err_and(|error| error.kind() != ErrorKind::WouldBlock));
     let mut old = daemon.replace(settings);
     for client in [&daemon.client(), &client] {
         reads(client, &near, &bytes);

@@ -94,7 +94,7 @@ impl Daemon {
 
     pub fn restart_with(&mut self, adjust: impl FnOnce(&mut Command)) {
         self.child.wait().unwrap();
-        self.replace(adjust);
+        self.replace(adjust).wait().unwrap();
     }
 
     /// Starts another daemon on the same socket, and returns the process of the last, which may not have exited.
