@@ -2,7 +2,8 @@
 
 use std::{fs, path::PathBuf, process::Command};
 
-use gpuferry_client::{Buffer, Device, Engine, Transfer, WriteMode};
+use gpuferry_client::{Buffer, Device, Engine, Open, Transfer, WriteMode, blocking::Client};
+use rustix::process::Signal;
 
 use crate::support::{daemon::Daemon, fuse::Fuse, *};
 
@@ -28,6 +29,34 @@ fn a_fuse_mount_is_one_drive_and_takes_every_write_mode() {
     }
 }
 
+/// A lock on the mount is not seen in the directory behind it, nor the reverse, as between two hosts.
+#[test]
+fn a_sweep_keeps_what_is_written_where_its_locks_cannot_be_seen() {
+    let Some(fuse) = Fuse::mount() else { return };
+    let (places, new) = ([fuse.point.path(), fuse.backing.path()], Buffer::from(b"new".to_vec()));
+    let (living, mut doomed) = (Daemon::start(), Daemon::start());
+    // Neither client holds a lock of its own, since neither would resume a write.
+    let (client, abandoning) = (living.impatient_client(), doomed.impatient_client());
+    let open = |client: &Client, path| client.open(Open::write(path, WriteMode::Atomic)).unwrap();
+    let live = [open(&client, places[0].join("a")), open(&client, places[1].join("b"))];
+    let _abandoned = places.map(|place| open(&abandoning, place.join("c")));
+    doomed.stop(Signal::KILL);
+    assert!(abandoning.run(Transfer::read("data:x")).is_err());
+    for name in names_in(places[1]) {
+        fs::File::open(places[1].join(name)).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    }
+
+    doomed.restart();
+    for place in places {
+        doomed.client().run(Transfer::write(place.join("sweeps")).mode(WriteMode::Atomic)).unwrap();
+    }
+    for handle in live {
+        client.run(Transfer::write(&handle).segment(0, &new)).unwrap();
+        client.commit(handle).unwrap();
+    }
+    eventually("only the abandoned files go", || names_in(places[1]) == ["a", "b", "mounted", "sweeps"]);
+}
+
 #[test]
 fn a_stuck_drive_holds_up_no_other() {
     let Some(fuse) = Fuse::mount() else { return };
@@ -35,7 +64,7 @@ fn a_stuck_drive_holds_up_no_other() {
         let (daemon, bytes) = (fuse.serve(engine), random(1, 64 * MIB + 1));
         let (client, fast) = (daemon.client(), daemon.put("f", &bytes[1..]));
         fs::write(fuse.backing.path().join("f"), &bytes).unwrap();
-        let far = client.open(gpuferry_client::Open::read("far:f")).unwrap();
+        let far = client.open(Open::read("far:f")).unwrap();
         let mut buffers = vec![Buffer::new(Device::Host, bytes.len()).unwrap(), vec![0; bytes.len()].into()];
         buffers.extend(Buffer::new(Device::Gpu(0), bytes.len()));
 

@@ -158,9 +158,6 @@ def test_the_checkpoints_of_single_ranks_keep_their_files(folder):
 def test_a_save_over_links_to_another_checkpoints_files_leaves_that_one_whole(folder, first, link):
     save(folder / "a", 1, first)
     shutil.copytree(folder / "a", folder / "b", copy_function=link)
-    if link is os.symlink:
-        (folder / "b/.metadata").unlink()
-        shutil.copy(folder / "a/.metadata", folder / "b")
     save(folder / "b", 2)
     assert (value_in(folder / "a"), value_in(folder / "b")) == (1, 2)
     assert len(names(folder / "a")) == len(names(folder / "b")) == 2

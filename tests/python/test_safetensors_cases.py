@@ -120,11 +120,11 @@ def test_a_new_tensor_has_never_been_modified(folder, device):
 def test_a_storage_that_is_freed_under_a_save_or_a_load_harms_no_other_tensor(folder, monkeypatch):
     client, others = ours.default_client(), []
 
-    def free_and_submit(file, ranges, *rest, submit=client._submit):
+    def free_and_submit(file, ranges, *rest, submit=client._submit, **more):
         if sum(it[1][1] for it in ranges) >= MIB:
             state["w"].untyped_storage().resize_(0)
             others.append(torch.full((MIB,), 9))
-        return submit(file, ranges, *rest)
+        return submit(file, ranges, *rest, **more)
 
     monkeypatch.setattr(client, "_submit", free_and_submit)
     ours.save_file(state := {"w": torch.full((MIB,), 7)}, folder / "f")
@@ -151,6 +151,18 @@ def test_a_relative_name_with_a_colon_is_a_file(folder, monkeypatch):
     monkeypatch.chdir(folder)
     ours.save_file({"w": torch.ones(1)}, name := "ckpt-12:30:00.safetensors")
     assert theirs.load_file(name) == ours.load_file(name) == {"w": 1}
+
+
+@pytest.mark.parametrize("prefix", ["data:", "{}/"])
+def test_saving_to_a_link_into_a_model_cache_leaves_the_shared_blob(folder, device, prefix):
+    theirs.save_file({"w": torch.ones(4)}, folder / "blob")
+    (folder / "blob").chmod(0o444)
+    for snapshot in "first", "second":
+        (folder / snapshot).mkdir()
+        (folder / snapshot / "model").symlink_to("../blob")
+    ours.save_file({"w": torch.zeros(4).to(device)}, prefix.format(folder) + "first/model")
+    assert not (folder / "first/model").is_symlink()
+    assert [theirs.load_file(folder / it / "model")["w"].sum() for it in ("first", "second")] == [0, 4]
 
 
 def test_errors_have_the_librarys_class_and_survive_pickling(folder):

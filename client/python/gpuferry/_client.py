@@ -255,6 +255,7 @@ class Client:
         offset: int = 0,
         *,
         mode: Mode = "in_place",
+        replace_name: bool = False,
         priority: Priority = "normal",
         route: Route = "auto",
         copy: Copy = "auto",
@@ -262,11 +263,18 @@ class Client:
         """Starts a write of `data`, which must not change until the future reports it reusable.
 
         "in_place" creates the file if it is missing and never truncates it. "sync" is also durable.
-        "atomic" replaces the whole file durably: a crash leaves either the old file or the new one.
+        "atomic" replaces the whole file durably: a crash leaves either the old file or the new one. It
+        follows a symbolic link, unless `replace_name` makes it replace the link itself, as a rename does.
         """
         span, stream = describe(data, fills=False)
         return self._submit(
-            file, [(offset, span)], ("write", mode, priority, route), stream, copy=copy, any_memory=False
+            file,
+            [(offset, span)],
+            ("write", mode, priority, route),
+            stream,
+            copy=copy,
+            any_memory=False,
+            replace_name=replace_name,
         )
 
     def readv(
@@ -290,6 +298,7 @@ class Client:
         segments: Iterable[tuple[int, Any]],
         *,
         mode: Mode = "in_place",
+        replace_name: bool = False,
         priority: Priority = "normal",
         route: Route = "auto",
         copy: Copy = "auto",
@@ -297,7 +306,13 @@ class Client:
         """`write` for many (file offset, memory) pairs in one transfer."""
         ranges, stream = describe_all(segments, fills=False)
         return self._submit(
-            file, ranges, ("write", mode, priority, route), stream, copy=copy, any_memory=False
+            file,
+            ranges,
+            ("write", mode, priority, route),
+            stream,
+            copy=copy,
+            any_memory=False,
+            replace_name=replace_name,
         )
 
     def _submit(
@@ -310,6 +325,7 @@ class Client:
         cached: bool = False,
         copy: Copy = "auto",
         any_memory: bool = True,
+        replace_name: bool = False,
     ) -> Future:
         """Starts a transfer.
 
@@ -320,7 +336,7 @@ class Client:
         if not any_memory and names[0] == "read":
             _workers.claim(file, ranges)
         return self._connected().submit(
-            file, ranges, (*names, copy), as_tuple(stream), tuning, cached, any_memory
+            file, ranges, (*names, copy), as_tuple(stream), tuning, cached, any_memory, replace_name
         )
 
     def open(
@@ -330,13 +346,14 @@ class Client:
         *,
         expected_size: int = 0,
         device: Device = None,
+        replace_name: bool = False,
     ) -> Handle:
         """Opens a file for many transfers. A write mode takes effect when the handle commits.
 
         For "atomic", `expected_size` bytes are allocated in advance, which is faster. To write from a GPU,
-        name it as `device`, so that the daemon on its NUMA node does the work.
+        name it as `device`, so that the daemon on its NUMA node does the work. `replace_name` is as for `write`.
         """
-        return self._connected().open(_file(file), mode, expected_size, _device(device))
+        return self._connected().open(_file(file), mode, expected_size, _device(device), replace_name)
 
     def local_path(self, file: Path) -> str:
         """The path at which this process sees a file, including a file named as "FOLDER:path"."""

@@ -80,7 +80,7 @@ impl Connection {
 
     /// `names` is the direction, the write mode, the priority, the route and the copier.
     #[expect(clippy::too_many_arguments)]
-    #[pyo3(signature = (file, ranges, names, streams, tuning, cached, any_memory = false))]
+    #[pyo3(signature = (file, ranges, names, streams, tuning, cached, any_memory = false, replace_name = false))]
     fn submit(
         &self,
         file: &Bound<'_, PyAny>,
@@ -90,6 +90,7 @@ impl Connection {
         tuning: Option<Tuning>,
         cached: bool,
         any_memory: bool,
+        replace_name: bool,
     ) -> PyResult<Future> {
         let (direction, mode, priority, route, copy) = names;
         let (block_size, queue_depth, parallelism, single_submit, sequential_requests) =
@@ -109,6 +110,7 @@ impl Connection {
             .tuning(tuning)
             .cached(cached)
             .any_memory(any_memory)
+            .replace_name(replace_name)
             .segments(segments)
             .keep((finish, owners, duplicate));
         for stream in streams_to_follow(py, streams) {
@@ -118,18 +120,25 @@ impl Connection {
         Ok(Future::new(self.0.submit(transfer), tensors))
     }
 
+    #[pyo3(signature = (file, mode, expected_size, device, replace_name = false))]
     fn open(
         &self,
         file: &Bound<'_, PyAny>,
         mode: &str,
         expected_size: u64,
         device: &str,
+        replace_name: bool,
     ) -> PyResult<Handle> {
         let open = match mode {
             "read" => Open::read(self.file(file)?.0),
             mode => Open::write(self.file(file)?.0, parse_named("mode", mode)?).expected_size(expected_size),
         };
-        Handle::open(file.py(), &self.0, open.device(parse_named("device", device)?), mode == "read")
+        let open = open.device(parse_named("device", device)?).replace_name(replace_name);
+        Handle::open(file.py(), &self.0, open, mode == "read")
+    }
+
+    fn is_in_named_folder(&self, path: PathBuf) -> bool {
+        self.0.is_in_named_folder(&path.into())
     }
 
     fn local_path(&self, file: &Bound<'_, PyAny>) -> PyResult<OsString> {

@@ -102,7 +102,7 @@ def new_file(
 ) -> Iterator[Appender]:
     """Writes a file of about `size` bytes. It appears at the end of the block, whole and durable."""
     ferry = default_client()
-    with ferry.open(path, "atomic", expected_size=size, device=device) as handle:
+    with ferry.open(path, "atomic", expected_size=size, device=device, replace_name=True) as handle:
         file = Appender(ferry, handle, priority, routing)
         yield file
         file.wait()

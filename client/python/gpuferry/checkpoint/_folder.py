@@ -23,15 +23,9 @@ class Paths(FileSystem):
 def local_path(path: str | os.PathLike[str]) -> str:
     """Resolves "FOLDER:path". If the daemon has no such folder, the colon is part of a local name."""
     text = os.fspath(path)
-    if ":" not in text.partition("/")[0]:
-        return text
-    ferry = default_client()
-    try:
+    if ":" in text.partition("/")[0] and (ferry := default_client())._connected().is_in_named_folder(text):
         return ferry.local_path(text)
-    except FileNotFoundError as error:
-        if "unknown folder" not in str(error):
-            raise
-        return text
+    return text
 
 
 def sync(folder: Path) -> None:

@@ -5,15 +5,18 @@ from typing import Any
 
 import torch
 
-from .._client import Client, Path, Priority
+from .._client import Client, Priority
 from .._memory import describe_all
 from .._rewriting import retry_after_restart
 from .._routing import Routing, cancel_and_wait
 
 
 def write(
-    ferry: Client, path: Path, parts: Sequence[tuple[int, Any]], priority: Priority, routing: Routing
+    ferry: Client, path: str, parts: Sequence[tuple[int, Any]], priority: Priority, routing: Routing
 ) -> None:
+    # The client would take a new name with a colon for a mistyped folder. The safetensors library saves it.
+    if ":" in path.partition("/")[0] and not ferry._connected().is_in_named_folder(path):
+        path = f"./{path}"
     by_gpu: dict[torch.device | None, list[tuple[int, Any]]] = {}
     for offset, memory in parts:
         gpu = memory.device if isinstance(memory, torch.Tensor) and memory.is_cuda else None
@@ -21,7 +24,10 @@ def write(
     first_gpu = next(filter(None, by_gpu), None)
     if first_gpu is None:
         ferry._submit(
-            path, describe_all(parts, fills=False)[0], ("write", "atomic", priority, "auto")
+            path,
+            describe_all(parts, fills=False)[0],
+            ("write", "atomic", priority, "auto"),
+            replace_name=True,
         ).result()
         return
 
@@ -30,7 +36,7 @@ def write(
     size = sum(it[1][1] for ranges, _ in transfers for it in ranges)
 
     def write_file() -> None:
-        with ferry.open(path, "atomic", expected_size=size, device=first_gpu) as handle:
+        with ferry.open(path, "atomic", expected_size=size, device=first_gpu, replace_name=True) as handle:
             futures = []
             try:
                 for ranges, stream in transfers:
