@@ -33,6 +33,8 @@ from ._targets import Fill, Targets
 
 BATCH_BYTES = 128 << 20
 MAX_BATCHES_IN_FLIGHT = 3
+# An item up to this size is read as a tensor's headers are, since a range of a transfer would cost more.
+SMALL_BYTES = 8 << 10
 
 
 class _Found(NamedTuple):
@@ -43,6 +45,8 @@ class _Found(NamedTuple):
     offset: int
     length: int
     file_size: int
+    # Those bytes, if they are few.
+    data: bytes | None
 
 
 @dataclasses.dataclass
@@ -184,7 +188,9 @@ class Reader(FileSystemReader):
                 stored = locate(file.fileno(), place.offset, place.length) if is_tensor else None
                 stored = stored if stored and _is_inside(item, stored) else None
                 length = max(0, min(place.length, file_size - place.offset))
-                batch.append(_Found(item, stored, place.offset, length, file_size))
+                is_small = stored is None and length <= SMALL_BYTES
+                data = os.pread(file.fileno(), length, place.offset) if is_small else None
+                batch.append(_Found(item, stored, place.offset, length, file_size, data))
                 size += item.lengths.numel() * stored.dtype.itemsize if stored else length
                 if size >= BATCH_BYTES:
                     yield batch
@@ -202,14 +208,16 @@ class Reader(FileSystemReader):
     ) -> None:
         transfers: dict[tuple[bool, torch.device | None, Stream], list[Range]] = {}
         for found in items:
-            item, stored, offset, length, _size = found
+            item, stored, offset, length, _size, small = found
             fill, tensor = targets.take(item, stored)
             if fill is Fill.NOT_NEEDED:
                 continue
             cached = item.storage_index in shared if self._cached is None else self._cached
             if stored is None:
-                batch.temporaries.append((found, data := _ItemBytes(bytes(length))))
-                if length:
+                batch.temporaries.append(
+                    (found, data := _ItemBytes(bytes(length) if small is None else small))
+                )
+                if small is None:
                     span, _ = describe(data.getbuffer(), fills=True)
                     transfers.setdefault((cached, None, None), []).append((offset, span))
                 continue
