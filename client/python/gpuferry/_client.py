@@ -351,7 +351,8 @@ class Client:
         """Opens a file for many transfers. A write mode takes effect when the handle commits.
 
         For "atomic", `expected_size` bytes are allocated in advance, which is faster. To write from a GPU,
-        name it as `device`, so that the daemon on its NUMA node does the work. `replace_name` is as for `write`.
+        name it as `device`, so that the daemon on its NUMA node does the work. See `write` for
+        `replace_name`.
         """
         return self._connected().open(_file(file), mode, expected_size, _device(device), replace_name)
 

@@ -119,6 +119,7 @@ pub(crate) async fn flush(target: &Target, file: &OpenFile) -> Result<()> {
 /// Sends a command that syncs the file. Once one has failed, or its answer is lost, every later one fails.
 async fn sync(target: &Target, file: &OpenFile, command: impl FnOnce(u64) -> Kind) -> Result<()> {
     let remember = |error: &Error| drop(file.writes.sync_error.set(error.clone()));
+    let _alone = file.writes.syncing.lock().await;
     file.writes.sync_error.get().cloned().map_or(Ok(()), Err)?;
     let handle = id(target, file, None).await?;
     resume::check_earlier_writes(file).await.inspect_err(remember)?;
@@ -128,11 +129,9 @@ async fn sync(target: &Target, file: &OpenFile, command: impl FnOnce(u64) -> Kin
         Err(error) if error.is_daemon_lost => return Err(error),
         _answered => {}
     }
-    target.connection.request(command(handle)).await.inspect_err(|error| match error.errno() {
-        _ if error.is_daemon_lost => resume::note_unanswered_sync(file),
-        // The daemon refused the command, and synced nothing.
-        libc::EBUSY => {}
-        _ => remember(error),
+    target.connection.request(command(handle)).await.inspect_err(|error| match error.is_daemon_lost {
+        true => resume::note_unanswered_sync(file),
+        false => remember(error),
     })
 }
 

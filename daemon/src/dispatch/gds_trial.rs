@@ -52,7 +52,7 @@ pub fn register(
     let registered = registered?;
     if let (None, Some(extents)) = (verdict, trial) {
         let result = run(gpu, file, &registered, extents, write).map_err(|error| {
-            tracing::warn!(drive = %drive.name, "GPUDirect Storage has failed its trial: {error}");
+            tracing::warn!(drive = %drive.name, "GPUDirect Storage has failed its trial: {error}; run `gpuferry doctor`");
             Error::new(error.errno, format!("it failed a trial on this filesystem: {error}"))
         });
         if result.inspect_err(failed)? {

@@ -72,6 +72,8 @@ pub(crate) struct Writes {
     pub error: OnceLock<Error>,
     /// The first flush that failed, or whose result is not known. Every later flush and commit fails too.
     pub sync_error: OnceLock<Error>,
+    /// Held during a flush, so that the next one knows its result even if a dead daemon is slow to exit.
+    pub syncing: Mutex<()>,
     /// The file offset just past the last byte of any write.
     pub end: AtomicU64,
     /// Whether any write was submitted that does not make itself durable.
