@@ -134,6 +134,15 @@ def test_a_view_with_the_same_ends_as_its_base_does_not_count_as_tied(folder):
     assert base.tolist() == [2, 1, 2]
 
 
+def test_an_async_save_takes_one_tensor_twice_in_the_safetensors_format(folder):
+    tied, safetensors = dict.fromkeys("ab", torch.ones(3)), dcp.filesystem.SerializationFormat.SAFETENSORS
+    for writer in Writer, dcp.FileSystemWriter:
+        path = folder / writer.__name__
+        dcp.async_save(tied, storage_writer=writer(path, serialization_format=safetensors)).result()
+        [data] = path.glob("*.distcp")
+        assert data.read_bytes().endswith(raw(torch.ones(6)))
+
+
 def test_a_large_tensor_is_stored_before_its_planner_reuses_it(folder):
     class Reusing(dcp.DefaultSavePlanner):
         def resolve_data(self, item):

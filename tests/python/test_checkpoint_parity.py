@@ -154,6 +154,10 @@ def compare(case, folder, seen):
     if case.mode == "async" and case.has_user_dict and type(ours) is type(stock) is Raised:
         # The stock stager does not look inside a UserDict, and so meets a bad tensor later.
         ours = ours if ours.is_wrapped else stock
+    if case.settings.get("thread_count", 1) > 1 and type(ours) is type(stock) is Raised and ours != stock:
+        # If two files fail in different ways, either thread may report first.
+        seen["two errors raced"] += 1
+        ours = stock if ours.is_wrapped and stock.is_wrapped else ours
     if described(case, ours) != described(case, stock):
         yield "save", described(case, ours), described(case, stock)
         return

@@ -40,6 +40,10 @@ def has_plain_format(settings: FileSystemWriter) -> bool:
     )
 
 
+def _own_copy(data: Any) -> Any:
+    return data.clone() if type(data) is torch.Tensor else data
+
+
 class DataFile:
     """One data file, in the format that `settings` asks for."""
 
@@ -50,7 +54,10 @@ class DataFile:
         hooks = "resolve_data", "lookup_object", "transform_object"
         self._tensors_last = inherits(planner, DefaultSavePlanner, *hooks)
 
-    def write(self, items: list[WriteItem]) -> list[WriteResult]:
+    def write(self, items: list[WriteItem], is_snapshot: bool) -> list[WriteResult]:
+        if is_snapshot and self._settings.serialization_format == SerializationFormat.SAFETENSORS:
+            # That format refuses tied tensors. The stock stager unties them, and a snapshot does not.
+            return self._write_by_stock(items, lambda item: _own_copy(self._planner.resolve_data(item)))
         if not has_plain_format(self._settings):
             return self._write_by_stock(items, self._planner.resolve_data)
         return [self._write_item(item, self._planner.resolve_data(item)) for item in items]

@@ -204,7 +204,7 @@ class Writer(FileSystemWriter, AsyncStager):
             paths.append(path := save.folder / f"{prefix}{uuid.uuid4().hex}.distcp")
             size = sum(map(_items.max_stored_bytes, items)) if _items.has_plain_format(self) else 0
             with new_file(path, size, priority, self._routing, device) as file:
-                return _items.DataFile(file, path.name, planner, self).write(items)
+                return _items.DataFile(file, path.name, planner, self).write(items, is_async)
 
         done: Future[list[WriteResult]] = Future()
         try:
