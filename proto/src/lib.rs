@@ -141,7 +141,7 @@ const ESTALE: i32 = 116;
 impl Error {
     /// An error with a Linux error number.
     pub fn new(errno: i32, message: impl Into<String>) -> Self {
-        Self { errno, message: message.into(), file_size: None, daemon_stopping: false }
+        Self { errno, message: message.into(), ..Self::default() }
     }
 
     /// The error for a read past the end of a file.

@@ -143,6 +143,27 @@ fn writes_that_each_sync_themselves_are_repeated_after_a_lost_sync() {
     assert_eq!(daemon.get("log"), b"line");
 }
 
+#[test]
+fn no_flush_succeeds_after_a_synced_write_failed_on_an_earlier_daemon() {
+    let mut daemon = Daemon::with(|serve| deny(serve, libc::SYS_fsync, libc::EIO));
+    let client = daemon.client();
+    let handle = client.open(Open::write("data:log", WriteMode::Sync)).unwrap();
+    let write = Transfer::write(&handle).segment(0, &bytes("line")).mode(WriteMode::Sync);
+    assert_fails(client.run(write), libc::EIO, &["durable"]);
+    daemon.stop(Signal::KILL);
+    daemon.restart();
+    assert_fails(client.flush(&handle), libc::EIO, &["a write failed"]);
+}
+
+#[test]
+fn closing_a_handle_leaves_the_callers_posix_lock() {
+    let daemon = Daemon::start();
+    let (client, file) = (daemon.client(), File::create(daemon.path("f")).unwrap());
+    rustix::fs::fcntl_lock(&file, rustix::fs::FlockOperation::LockExclusive).unwrap();
+    client.commit(client.open(Open::write("data:f", WriteMode::Sync)).unwrap()).unwrap();
+    assert!(gpuferry_os::claim::has_posix_lock(std::os::fd::AsFd::as_fd(&file)));
+}
+
 /// A filesystem on a loop device whose backing file has no room to grow, so that writing back a page fails.
 struct FailingDisk(tempfile::TempDir);
 

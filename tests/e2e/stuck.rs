@@ -5,7 +5,9 @@ use std::{
     time::Duration,
 };
 
-use gpuferry_client::{Buffer, Device, Engine, Open, Options, Pending, Transfer, blocking::Client};
+use gpuferry_client::{
+    Buffer, Device, Engine, Open, Options, Pending, Transfer, WriteMode, blocking::Client,
+};
 use gpuferry_os::socket::{self, SocketType};
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -52,6 +54,10 @@ fn replace_a_daemon(engine: Engine, signal: Signal) {
     let stall = fuse.freeze();
     let stuck = client.submit(Transfer::read(&far).segment(0, &buffer));
     wait_for_storage(&daemon);
+    // These reads open a ring, which is still open when the daemon gets the signal.
+    let (small, page) =
+        (bystander.open(Open::read(&near)).unwrap(), Buffer::new(Device::Host, 4096).unwrap());
+    (0..50).for_each(|_| drop(bystander.run(Transfer::read(&small).segment(0, &page)).unwrap()));
     daemon.signal(signal);
     let connect = || socket::connect(&daemon.socket, SocketType::STREAM);
     eventually("the socket is free", || connect().is_err_and(|error| error.kind() != ErrorKind::WouldBlock));
@@ -59,7 +65,7 @@ fn replace_a_daemon(engine: Engine, signal: Signal) {
     for client in [&daemon.client(), &client] {
         reads(client, &near, &bytes);
     }
-    let closing = thread::spawn(move || drop(bystander));
+    let closing = thread::spawn(move || bystander.close(small).unwrap());
     eventually("a client with nothing stuck can close", || closing.is_finished());
     assert!(!stuck.is_done(), "a read ended while the kernel could still write its memory");
     assert!(old.try_wait().unwrap().is_none(), "the old daemon did not linger, so this proves nothing");
@@ -72,7 +78,8 @@ fn replace_a_daemon(engine: Engine, signal: Signal) {
         &String::from_utf8_lossy(&doctor.stdout),
         &["far is unavailable", "data: can be written"],
     );
-    let [waiting, cancelled] = [(); 2].map(|()| client.submit(Transfer::read("far:f").segment(0, &buffer)));
+    let waiting = client.submit(Transfer::read("far:f").segment(0, &buffer));
+    let cancelled = client.submit(Transfer::read("far:f").segment(0, &Buffer::from(vec![0; 16 * MIB])));
     thread::sleep(STRAGGLER_TIME);
     cancelled.cancel();
     assert_fails(cancelled.wait(), libc::ECANCELED, &[]);
@@ -99,6 +106,24 @@ fn a_killed_daemon_with_a_thread_stuck_is_replaced() {
 #[test]
 fn a_stopped_daemon_that_cannot_exit_is_replaced() {
     replace_a_daemon(Engine::Threads, Signal::TERM);
+}
+
+#[test]
+fn an_atomic_handle_waits_for_its_folder_to_answer_the_next_daemon() {
+    let Some(fuse) = Fuse::mount() else { return };
+    let mut daemon = fuse.serve(Engine::Threads);
+    let client = daemon.client();
+    let atomic = client.open(Open::write("far:new", WriteMode::Atomic)).unwrap();
+    client.run(Transfer::write(&atomic).segment(0, &Buffer::from(b"new".to_vec()))).unwrap();
+    daemon.stop(Signal::KILL);
+    let stall = fuse.freeze();
+    daemon.restart_with(|serve| fuse.add_to(serve, Engine::Threads));
+    assert!(daemon.client().as_async().daemon().folders.iter().any(|it| it.unavailable.is_some()));
+    let committing = thread::spawn(move || client.commit(atomic));
+    thread::sleep(STRAGGLER_TIME);
+    drop(stall);
+    committing.join().unwrap().unwrap();
+    assert_eq!(fs::read(fuse.backing.path().join("new")).unwrap(), b"new");
 }
 
 #[test]

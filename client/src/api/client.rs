@@ -156,7 +156,7 @@ impl Client {
     pub async fn release(&self, buffer: &Buffer) -> Result<()> {
         let buffer = buffer.clone();
         let task = self.0.run(|shared| async move {
-            // Only current connections matter: each earlier one had ended before it was replaced.
+            // A lost daemon cannot answer. Its registration keeps the memory allocated until that daemon has gone.
             let is_ours =
                 |known| shared.daemons.links().any(|link| Arc::as_ptr(&link.current()).cast() == known);
             buffer.registrations().release(is_ours).await;

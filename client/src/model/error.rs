@@ -17,6 +17,8 @@ pub struct Error {
     file_size: Option<u64>,
     /// The daemon has gone or is stopping. The work itself is not at fault, and may be retried.
     pub(crate) is_daemon_lost: bool,
+    /// The daemon refused the work for having too many files open.
+    pub(crate) needs_fewer_handles: bool,
     completion: Option<Box<Completion>>,
 }
 
@@ -30,7 +32,14 @@ pub(crate) use error;
 
 impl Error {
     pub(crate) fn new(errno: i32, message: impl Into<String>) -> Self {
-        Self { errno, message: message.into(), file_size: None, is_daemon_lost: false, completion: None }
+        Self {
+            errno,
+            message: message.into(),
+            file_size: None,
+            is_daemon_lost: false,
+            needs_fewer_handles: false,
+            completion: None,
+        }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -99,6 +108,7 @@ impl From<proto::Error> for Error {
         Self {
             file_size: error.file_size,
             is_daemon_lost: error.daemon_stopping,
+            needs_fewer_handles: error.needs_fewer_handles,
             ..Self::new(error.errno, error.message)
         }
     }

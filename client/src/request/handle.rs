@@ -5,7 +5,11 @@ use std::sync::{Arc, atomic::Ordering};
 use futures::future::OptionFuture;
 use tokio::task::spawn_blocking;
 
-use super::{file::Located, quota::Quota, resume};
+use super::{
+    file::{Located, may_be_in},
+    quota::Quota,
+    resume,
+};
 use crate::daemons::Target;
 use crate::model::{Error, Lease, OpenFile, Purpose, Resource, Result, error};
 use crate::proto::{self, Direction, WriteMode, command::Kind};
@@ -17,6 +21,7 @@ pub(crate) async fn open(
     purpose: Purpose,
     expected_size: u64,
 ) -> Result<Arc<OpenFile>> {
+    target.connection.wait_for_folder(|folder| may_be_in(&file.name, folder)).await?;
     let (lease, state) = send_open(&target.connection, file, purpose, expected_size).await?;
     Ok(Arc::new(OpenFile {
         name: file.name.clone(),
@@ -96,6 +101,7 @@ pub(crate) async fn id(target: &Target, file: &OpenFile, quota: Option<&Quota>) 
 }
 
 async fn reopen(target: &Target, file: &OpenFile, quota: Option<&Quota>) -> Result<Lease> {
+    target.connection.wait_for_folder(|folder| may_be_in(&file.name, folder)).await?;
     let _permit = OptionFuture::from(quota.map(|quota| quota.lookups.acquire())).await;
     let mut located = Located::from(file.name.clone());
     located.conditions = resume::conditions(target, file).await?;
@@ -104,10 +110,11 @@ async fn reopen(target: &Target, file: &OpenFile, quota: Option<&Quota>) -> Resu
         let why = "the daemon restarted or ran out of descriptors";
         return Err(error!(
             ESTALE,
-            "{} is another file by now, and was closed when {why}; open it again", file.name
+            "{} was closed when {why}, and has changed or is another file by now; open it again", file.name
         ));
     }
-    file.writes.spans_restart.fetch_or(file.writes.has_unsynced.load(Ordering::Relaxed), Ordering::Relaxed);
+    let is_in_doubt = file.writes.has_unsynced.load(Ordering::Relaxed) || file.writes.error.get().is_some();
+    file.writes.spans_restart.fetch_or(is_in_doubt, Ordering::Relaxed);
     Ok(lease)
 }
 

@@ -32,7 +32,7 @@ impl ReadHandles {
     /// Whether work that failed with this error should be tried again. `waits` counts its waits for a handle to
     /// become idle.
     pub async fn make_room(&self, target: &Target, error: &Error, waits: &mut u32) -> bool {
-        if error.errno() != libc::EMFILE {
+        if !error.needs_fewer_handles {
             return false;
         }
         let mut open = Vec::from_iter(self.0.lock().iter().filter_map(Weak::upgrade));

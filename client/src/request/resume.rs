@@ -30,11 +30,11 @@ pub(crate) async fn prepare(target: &Target, file: &Arc<OpenFile>) -> Result<()>
 }
 
 fn open_own(file: &OpenFile, daemon: &proto::Daemon) -> Option<OwnDescriptors> {
-    let _counted = Counted::new()?;
+    let counted = Counted::new()?;
     let path = match &file.name {
         Name::Descriptor(passed) => {
             let own = gpuferry_os::file::reopen(passed, false).ok()?;
-            return Some(OwnDescriptors { file: own, _temporary: None, _counted });
+            return Some(OwnDescriptors::new(own, None, counted));
         }
         name => own_path(name, daemon, file.purpose.replaces_name)?,
     };
@@ -43,7 +43,7 @@ fn open_own(file: &OpenFile, daemon: &proto::Daemon) -> Option<OwnDescriptors> {
         let own = open(OFlags::RDONLY).or_else(|_| open(OFlags::WRONLY)).ok()?;
         let stat = fs::statx(&own, "", AtFlags::EMPTY_PATH, StatxFlags::INO | StatxFlags::BTIME).ok()?;
         let is_same = identity(&stat) == file.state.identity();
-        return is_same.then_some(OwnDescriptors { file: own, _temporary: None, _counted });
+        return is_same.then_some(OwnDescriptors::new(own, None, counted));
     }
     let proto::Temporary { origin, unique } = file.state.temporary?;
     let (directory, name) = (open_directory(CWD, path.parent()?).ok()?, temporary_name(origin, unique));
@@ -52,8 +52,8 @@ fn open_own(file: &OpenFile, daemon: &proto::Daemon) -> Option<OwnDescriptors> {
     let own =
         fs::openat(&directory, &name, OFlags::RDONLY | OFlags::NOFOLLOW | CAUTIOUS, Mode::empty()).ok()?;
     file.writes.destination.get_or_init(|| path);
-    let _temporary = Some(ClaimedTemporary { directory, name, generation: Generation::current() });
-    Some(OwnDescriptors { file: own, _temporary, _counted })
+    let temporary = Some(ClaimedTemporary { directory, name, generation: Generation::current() });
+    Some(OwnDescriptors::new(own, temporary, counted))
 }
 
 /// The conditions under which a new daemon opens the same file, and no other.
@@ -96,7 +96,7 @@ pub(super) async fn check_earlier_writes(file: &OpenFile) -> Result<()> {
     let failed = |error| {
         Error::os(format!("cannot make {name} durable, so its data may be lost; write it again"), error)
     };
-    spawn_blocking(move || fs::fsync(&own.file)).await?.map_err(failed)
+    spawn_blocking(move || own.sync()).await?.map_err(failed)
 }
 
 /// Records that a daemon was lost while it may have been syncing the file. If that fsync failed, no later one

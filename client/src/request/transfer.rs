@@ -6,7 +6,7 @@ use futures::future::join_all;
 use gpuferry_gpu::Uuid;
 
 use super::buffers::{AccessMap, register};
-use super::file::{Located, identity_of};
+use super::file::{Located, identity_of, may_be_in};
 use super::handle;
 use super::placement::{is_open_on, reopen_on};
 use super::quota::{Quota, Quotas};
@@ -67,6 +67,11 @@ impl<'a> Request<'a> {
         let (mut file, filesystem) = match &transfer.file.0 {
             FileKind::Handle(file) => (File::Handle(reopened.unwrap_or(file.clone())), file.state.filesystem),
             FileKind::Named(name) => {
+                let holds_file = |folder: &proto::Folder| may_be_in(name, folder);
+                if connection.awaits_folder(holds_file) {
+                    // Boxed to keep the task of an ordinary transfer small.
+                    cancellable(&status.cancel, Box::pin(connection.wait_for_folder(holds_file))).await??;
+                }
                 let (file, filesystem) =
                     Located::new(name, connection, transfer.settings.purpose(false)).await?;
                 (File::Named(Box::new(file)), filesystem)
@@ -130,9 +135,10 @@ impl<'a> Request<'a> {
         };
         let purpose = settings.purpose(false);
         let (source, permissions) = match file {
-            File::Handle(file) => {
-                (Source::Handle(handle::id(self.target, file, Some(&self.quota)).await?), None)
-            }
+            File::Handle(file) => (
+                Source::Handle(cancellable(cancel, handle::id(self.target, file, Some(&self.quota))).await??),
+                None,
+            ),
             File::Named(file) => {
                 (Box::pin(file.to_source(connection, purpose)).await?, purpose.masked_permissions())
             }

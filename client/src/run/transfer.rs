@@ -117,9 +117,9 @@ async fn run(
             continue;
         }
         let syncs = transfer.settings.writes() && transfer.settings.mode == WriteMode::Sync;
-        if let Some(handle) =
-            transfer.file.handle().filter(|_| syncs && error.is_daemon_lost && was_connected)
-        {
+        // A daemon that is stopping answers with another errno, and has then synced nothing.
+        let is_unanswered = was_connected && error.is_daemon_lost && error.errno() == libc::ECONNRESET;
+        if let Some(handle) = transfer.file.handle().filter(|_| syncs && is_unanswered) {
             resume::note_unanswered_sync(handle);
         }
         attempts.retry_after(target, &error)?;

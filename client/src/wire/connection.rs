@@ -21,8 +21,8 @@ use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
 
 use super::copy_info::CopyInfo;
-use crate::model::{Completion, Error, Lease, Release, Resource, Result, Status, cancellable, error};
-use crate::proto::{self, Command, Priority, command::Kind, event, ferry_client::FerryClient, file::Source};
+use crate::model::{Completion, Error, Lease, Release, Resource, Result, Status, error};
+use crate::proto::{self, Command, Priority, command::Kind, event, ferry_client::FerryClient};
 
 /// A lost daemon's I/O gets this long to stop before other work moves on. A stuck mount can hold it forever.
 const STOP_TIME: Duration = Duration::from_secs(1);
@@ -141,28 +141,21 @@ impl Connection {
         self.credits[priority as usize].acquire_many(cost).await.map_err(|_| self.failure())
     }
 
-    /// Whether a file is in a folder whose mount has not answered the daemon yet.
-    fn is_awaited(&self, file: Option<&proto::File>) -> bool {
-        let path = match file.and_then(|file| file.source.as_ref()) {
-            Some(Source::Path(path)) => path,
-            Some(Source::Conditional(conditional)) => match &conditional.source {
-                Some(proto::conditional_file::Source::Path(path)) => path,
-                _ => return false,
-            },
-            _ => return false,
-        };
-        let daemon = self.daemon.lock();
-        let mut errors = daemon.folders.iter().filter_map(|it| Some((&it.name, it.unavailable.as_ref()?)));
-        errors.any(|(name, error)| *name == path.folder && error.errno == libc::EAGAIN)
+    /// Whether a folder that passes the test has a mount that has not answered the daemon yet.
+    pub fn awaits_folder(&self, is_wanted: impl Fn(&proto::Folder) -> bool) -> bool {
+        let is_awaited =
+            |folder: &&proto::Folder| folder.unavailable.as_ref().is_some_and(|it| it.errno == libc::EAGAIN);
+        self.daemon.lock().folders.iter().filter(is_awaited).any(is_wanted)
     }
 
-    /// Waits until a file's folder has answered, as I/O on its mount would, or until the stream is lost.
-    async fn wait_for_folder(&self, file: Option<&proto::File>) {
+    /// Waits until those folders have answered, as I/O on their mounts would. Fails if the stream is lost first.
+    pub async fn wait_for_folder(&self, is_wanted: impl Fn(&proto::Folder) -> bool) -> Result<()> {
         loop {
             let changed = self.changed.notified();
-            if !self.is_awaited(file) || self.lost.run_until_cancelled(changed).await.is_none() {
-                return;
+            if !self.awaits_folder(&is_wanted) {
+                return Ok(());
             }
+            self.lost.run_until_cancelled(changed).await.ok_or_else(|| self.failure())?;
         }
     }
 
@@ -174,10 +167,6 @@ impl Connection {
         progress: Option<Arc<Status>>,
         cancel: &CancellationToken,
     ) -> Result<Completion> {
-        if self.is_awaited(transfer.file.as_ref()) {
-            // Boxed to keep the task of an ordinary transfer small.
-            cancellable(cancel, Box::pin(self.wait_for_folder(transfer.file.as_ref()))).await?;
-        }
         let (sender, mut completion) = oneshot::channel();
         let id = self.send(Kind::Transfer(transfer), Some(Waiter::Transfer(sender, progress)));
         let completion = match cancel.run_until_cancelled(&mut completion).await {
@@ -204,9 +193,6 @@ impl Connection {
     /// Sends a command that opens a file or registers a buffer, and waits for its reply. If this future is
     /// dropped, the resource is freed as soon as the daemon has created it.
     pub async fn create(&self, kind: Kind, resource: Resource) -> Result<(Lease, proto::Reply)> {
-        if let Kind::Open(open) = &kind {
-            self.wait_for_folder(open.file.as_ref()).await;
-        }
         let (sender, reply) = oneshot::channel();
         self.send(kind, Some(Waiter::Create(sender, resource)));
         reply.await.map_err(|_| self.failure())?
@@ -310,7 +296,11 @@ impl Connection {
 
     /// Whether a caller waits for a command's answer.
     pub fn has_waiting_work(&self) -> bool {
-        self.state.lock().waiters.values().any(|waiter| !matches!(waiter, Waiter::Retain(_)))
+        self.state.lock().waiters.values().any(|waiter| match waiter {
+            Waiter::Retain(_) => false,
+            Waiter::Ring(sender, _) => !sender.is_closed(),
+            _ => true,
+        })
     }
 
     /// Records that the daemon's I/O has stopped, and fails every command in flight.

@@ -53,7 +53,8 @@ impl Ledger {
                 let (errno, what, setting) = resource.describe();
                 let message =
                     format!("{who} may have at most {limit} {what}; release some, or raise {setting}");
-                return Err(Error::new(errno, message));
+                let needs_fewer_handles = matches!(resource, Resource::Descriptors | Resource::OpenFiles);
+                return Err(Error { needs_fewer_handles, ..Error::new(errno, message) });
             }
         }
         for holder in [Some(uid), None] {

@@ -1,11 +1,12 @@
 //! The descriptors that this process keeps of a file that a daemon is writing. They outlive that daemon.
 
 use std::{
-    os::fd::OwnedFd,
+    os::fd::{AsFd, OwnedFd},
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use gpuferry_os::fork::Generation;
+use gpuferry_os::{claim::has_posix_lock, fork::Generation};
+use parking_lot::Mutex;
 use rustix::{
     fs::{AtFlags, unlinkat},
     process::{Resource, getrlimit},
@@ -17,9 +18,33 @@ static COUNT: AtomicU64 = AtomicU64::new(0);
 pub(crate) struct OwnDescriptors {
     /// Opened before the first write. The kernel reports every later failure to write back the file's cached
     /// pages to an fsync of this descriptor, even if it has reported that to another already.
-    pub file: OwnedFd,
-    pub _temporary: Option<ClaimedTemporary>,
-    pub _counted: Counted,
+    file: Option<(OwnedFd, Counted)>,
+    _temporary: Option<ClaimedTemporary>,
+}
+
+impl OwnDescriptors {
+    pub fn new(file: OwnedFd, temporary: Option<ClaimedTemporary>, counted: Counted) -> Self {
+        Self { file: Some((file, counted)), _temporary: temporary }
+    }
+
+    pub fn sync(&self) -> rustix::io::Result<()> {
+        self.file.iter().try_for_each(|(file, _)| rustix::fs::fsync(file))
+    }
+}
+
+impl Drop for OwnDescriptors {
+    /// Closing a descriptor would drop the caller's POSIX locks on its file, so a later drop closes that one.
+    fn drop(&mut self) {
+        static LOCKED: Mutex<Vec<(OwnedFd, Counted)>> = Mutex::new(Vec::new());
+        // In a forked child, a thread of the parent may hold this lock forever.
+        let mut files = LOCKED.try_lock().map(|mut locked| std::mem::take(&mut *locked)).unwrap_or_default();
+        files.extend(self.file.take());
+        files.retain(|(file, _)| has_posix_lock(file.as_fd()));
+        match LOCKED.try_lock() {
+            Some(mut locked) => locked.append(&mut files),
+            None => std::mem::forget(files),
+        }
+    }
 }
 
 /// An atomic write's temporary file, which no sweep removes while this lives. Dropping this removes it.

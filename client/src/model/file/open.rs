@@ -78,7 +78,7 @@ pub(crate) struct Writes {
     pub end: AtomicU64,
     /// Whether any write was submitted that does not make itself durable.
     pub has_unsynced: AtomicBool,
-    /// Whether such a write may have gone to an earlier daemon.
+    /// Whether such a write, or one that failed, may have gone to an earlier daemon.
     pub spans_restart: AtomicBool,
     pub own: parking_lot::Mutex<Option<Arc<OwnDescriptors>>>,
     /// The real path that an atomic write replaces.

@@ -6,7 +6,7 @@ mod folders;
 mod local;
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     fs,
     os::{fd::AsFd, unix::ffi::OsStrExt},
     path::{Path, PathBuf},
@@ -42,6 +42,14 @@ async fn disambiguate_async(name: &Name, daemon: &Arc<proto::Daemon>) -> Result<
     }
     let (name, daemon) = (name.clone(), daemon.clone());
     spawn_blocking(move || disambiguate(&name, &daemon)).await?
+}
+
+/// Whether a name leads into a folder, judged by its text alone. That is all there is to go by until the folder's
+/// mount has answered the daemon.
+pub(super) fn may_be_in(name: &Name, folder: &proto::Folder) -> bool {
+    let is_beneath = |local: &LocalPath| local.absolute.starts_with(OsStr::from_bytes(&folder.path));
+    name.folder() == Some(&folder.name)
+        || matches!(name, Name::Ambiguous(it) | Name::Local(it) if is_beneath(it))
 }
 
 /// The last component of a file's path. This can block.
@@ -165,8 +173,9 @@ impl Located {
     pub async fn to_source(&self, connection: &Connection, purpose: Purpose) -> Result<Source> {
         let daemon = connection.daemon();
         let conditions = Conditions { replace_name: purpose.replaces_name, ..self.conditions };
-        if !daemon.accepts_conditions && conditions.replace_name {
-            self.refuse_link(&daemon).await?;
+        if !daemon.accepts_conditions && conditions != Conditions::default() {
+            let (name, daemon) = (self.name.clone(), daemon.clone());
+            spawn_blocking(move || check_conditions(&name, &daemon, conditions)).await??;
         }
         let source = self.find(connection, daemon.clone(), purpose).await?;
         Ok(match daemon.accepts_conditions && conditions != Conditions::default() {
@@ -176,21 +185,6 @@ impl Located {
             }),
             false => source.into(),
         })
-    }
-
-    /// An older daemon would replace the file that the link leads to.
-    async fn refuse_link(&self, daemon: &Arc<proto::Daemon>) -> Result<()> {
-        let (name, daemon) = (self.name.clone(), daemon.clone());
-        if spawn_blocking(move || own_path(&name, &daemon, true).is_some_and(|path| path.is_symlink()))
-            .await?
-        {
-            let remedy = "upgrade the daemon, or remove the link first";
-            return Err(error!(
-                ENOSYS,
-                "{} is a symbolic link, which this daemon cannot replace; {remedy}", self.name
-            ));
-        }
-        Ok(())
     }
 
     async fn find(
@@ -220,6 +214,19 @@ impl Located {
         let descriptors = connection.pass(&Vec::from_iter(descriptors.iter().map(AsFd::as_fd))).await?;
         Ok(Found::Passed(proto::PassedFile { descriptors, path: path.as_os_str().as_bytes().into() }))
     }
+}
+
+/// Checks, as far as this process sees the file, what an older daemon cannot. This blocks.
+fn check_conditions(name: &Name, daemon: &proto::Daemon, conditions: Conditions) -> Result<()> {
+    let Some(path) = own_path(name, daemon, true) else { return Ok(()) };
+    if conditions.replace_name && path.is_symlink() {
+        let remedy = "upgrade the daemon, or remove the link first";
+        return Err(error!(ENOSYS, "{name} is a symbolic link, which this daemon cannot replace; {remedy}"));
+    }
+    if conditions.same_as.is_some_and(|same| Some(same.identity()) != identity_of(name, daemon)) {
+        return Err(proto::Error::not_the_same_file(name).into());
+    }
+    Ok(())
 }
 
 /// Finds a local path in one of the daemon's folders, or else opens it here. This blocks.

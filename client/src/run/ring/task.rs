@@ -70,7 +70,7 @@ impl RingTask {
         ring.state.lock().phase = phase;
 
         while phase != Phase::Closed {
-            let mut must_drain = false;
+            let mut must_drain = connection.why_lost().is_some();
             tokio::select! {
                 ended = &mut ended => return ended,
                 () = ring.wake_task.notified() => {}
@@ -86,7 +86,12 @@ impl RingTask {
             phase = self.advance(must_drain);
         }
         drop(lease);
-        let _ = ended.await;
+        // A lost daemon can linger, which matters only if it may still be reading for this ring.
+        let has_reads = !ring.state.lock().reads.is_empty();
+        tokio::select! {
+            _ = ended => {}
+            _ = connection.given_up(), if !has_reads => {}
+        }
         Ok(())
     }
 

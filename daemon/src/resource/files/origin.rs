@@ -22,8 +22,9 @@ const LOCAL_TYPES: [u32; 7] =
 /// The bits of a name's `unique` number that identify the host. The rest are random.
 const HOST_BITS: u64 = 0xff_ffff << 40;
 
-/// A host that mounts an export of this one can be writing when this one boots, but it carries on within a day.
-const EXPORT_GRACE: Duration = Duration::from_secs(24 * 3600);
+/// Another host can be writing when this one boots: through an export, or with this host's identity if it is a
+/// clone. It is taken to carry on within a day.
+const GRACE: Duration = Duration::from_secs(24 * 3600);
 
 static BOOT: LazyLock<u64> = LazyLock::new(|| {
     let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().replace('-', "");
@@ -68,11 +69,19 @@ impl Mount {
     /// `changed` is the file's ctime, which no program can set.
     pub fn writer_of(&self, temporary: Temporary, changed: SystemTime) -> Writer {
         let uptime = clock_gettime(ClockId::Boottime).try_into().unwrap_or(Duration::MAX);
-        let age = changed.elapsed().unwrap_or_default();
+        self.judge(temporary, changed.elapsed().unwrap_or_default(), uptime)
+    }
+
+    fn judge(&self, temporary: Temporary, age: Duration, uptime: Duration) -> Writer {
         let is_from_this_host = temporary.unique & HOST_BITS == *HOST;
+        let is_too_old = match (self.is_local, is_from_this_host) {
+            (true, true) => age > uptime,
+            (false, false) => false,
+            _ => age > uptime.max(GRACE),
+        };
         if temporary.origin == self.origin {
             Writer::HoldsLockHere
-        } else if age > uptime && (is_from_this_host || self.is_local && age > EXPORT_GRACE) {
+        } else if is_too_old {
             Writer::Gone
         } else {
             Writer::Unknown
@@ -83,18 +92,20 @@ impl Mount {
 #[test]
 fn only_this_mount_and_this_hosts_earlier_boots_prove_anything() {
     let (local, remote) = (Mount { origin: 1, is_local: true }, Mount { origin: 1, is_local: false });
-    let (now, long_ago) = (SystemTime::now(), SystemTime::UNIX_EPOCH);
+    let [now, uptime, before_boot, long_ago] = [0, 60, 120, 100_000].map(Duration::from_secs);
     let here = local.new_temporary();
     let this_host = Temporary { origin: 2, ..here };
     let other_host = Temporary { origin: 2, unique: !here.unique };
-    for (mount, temporary, changed, expected) in [
+    for (mount, temporary, age, expected) in [
         (&remote, here, now, Writer::HoldsLockHere),
         (&remote, this_host, long_ago, Writer::Gone),
-        (&remote, this_host, now, Writer::Unknown),
+        (&remote, this_host, before_boot, Writer::Unknown),
+        (&local, this_host, before_boot, Writer::Gone),
+        (&local, this_host, now, Writer::Unknown),
         (&remote, other_host, long_ago, Writer::Unknown),
         (&local, other_host, long_ago, Writer::Gone),
-        (&local, other_host, now, Writer::Unknown),
+        (&local, other_host, before_boot, Writer::Unknown),
     ] {
-        assert_eq!(mount.writer_of(temporary, changed), expected, "{temporary:?}, {changed:?}");
+        assert_eq!(mount.judge(temporary, age, uptime), expected, "{temporary:?}, {age:?}");
     }
 }
