@@ -81,7 +81,10 @@ impl Mapping {
     }
 
     /// Replaces whole pages of the mapping, in one step, with pages of a file.
-    pub fn remap(
+    ///
+    /// # Safety
+    /// Nothing may hold a reference to these bytes, unless the file has the same bytes.
+    pub unsafe fn remap(
         &self,
         address: u64,
         len: usize,
@@ -89,11 +92,12 @@ impl Mapping {
         file_offset: usize,
         sharing: Sharing,
     ) -> io::Result<()> {
-        let offset = (address as usize).checked_sub(self.address).filter(|offset| offset + len <= self.len);
+        let fits = |offset: &usize| offset.checked_add(len).is_some_and(|end| end <= self.len);
+        let offset = (address as usize).checked_sub(self.address).filter(fits);
         let offset = offset.ok_or(io::ErrorKind::InvalidInput)?;
         let flags = if sharing == Sharing::Shared { MapFlags::SHARED } else { MapFlags::PRIVATE };
         let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, flags | MapFlags::FIXED);
-        // SAFETY: `self` owns the range, and hands out no reference to it.
+        // SAFETY: `self` owns the range, and the caller answers for references to it.
         unsafe { mm::mmap(address as *mut c_void, len, access, flags, file, file_offset as u64) }?;
         // With this advice, a read maps each of the file's huge pages whole.
         let _ = self.advise(offset, len, libc::MADV_HUGEPAGE);
@@ -208,6 +212,16 @@ mod tests {
         assert_eq!((mapping.address % HUGE_PAGE, mapping.size()), (0, 4 * HUGE_PAGE));
         assert_eq!(rustix::fs::fstat(&memfd).unwrap().st_blocks as usize * 512, 4 * HUGE_PAGE);
         assert!(rustix::fs::ftruncate(&memfd, 0).is_err());
+    }
+
+    #[test]
+    fn a_range_outside_the_mapping_is_not_remapped() {
+        let (memfd, mapping) = Mapping::shareable(HUGE_PAGE).unwrap();
+        for len in [HUGE_PAGE, usize::MAX] {
+            // SAFETY: nothing refers to the bytes.
+            let result = unsafe { mapping.remap(mapping.address() + 4096, len, &memfd, 0, Sharing::Shared) };
+            assert_eq!(result.unwrap_err().kind(), io::ErrorKind::InvalidInput);
+        }
     }
 
     #[test]

@@ -15,6 +15,20 @@ def test_thousands_of_buffers_and_transfers_need_few_descriptors(daemon, folder)
     assert "done" in run(sys.executable, PROGRAMS / "many_buffers.py", folder).stdout
 
 
+def test_a_large_buffer_is_freed_while_many_others_are_alive(ferry):
+    def mapped():
+        with open("/proc/self/maps") as lines:
+            ranges = [line.split()[0].split("-") for line in lines if "memfd:gpuferry" in line]
+        return sum(int(end, 16) - int(start, 16) for start, end in ranges)
+
+    others, before = [ferry.alloc(10) for _ in range(130)], mapped()
+    large = ferry.alloc(100 * MIB)
+    assert mapped() > before + 50 * MIB
+    del large
+    assert mapped() <= before
+    del others
+
+
 @pytest.mark.parametrize(
     "dtype", [numpy.float32, numpy.dtype("f4"), "float32", "torch.float32", "<f4"], ids=repr
 )
@@ -35,6 +49,8 @@ def test_a_bad_shape_dtype_or_size_gets_a_clear_error(ferry):
         (10, "nn", TypeError, "no dtype"),
         (10, None, TypeError, "no dtype"),
         (10, numpy.dtype("U3"), TypeError, "no dtype"),
+        (4, torch.qint8, TypeError, "needs a scale"),
+        (4, "quint4x2", TypeError, "needs a scale"),
         (2.5, torch.uint8, TypeError, "must be an int, not 2.5"),
         ((2, None), torch.uint8, TypeError, "must be an int, not None"),
         ((-2, -3), torch.uint8, ValueError, "shape"),

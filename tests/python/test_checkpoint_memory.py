@@ -2,6 +2,7 @@
 
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -113,6 +114,15 @@ print(saved(Writer().stage(state(3))), flush=True)
 os.write(to_child[1], b"x"), os.waitpid(child, 0)
 """
     assert python(code, folder, device).stdout.splitlines() == ["[[1], [1]]", "[[3], [3]]", "[[2], [1]]"]
+
+
+def test_a_child_cannot_change_a_staged_state_that_a_thread_has_saved(folder):
+    staged = Writer(folder).stage({"t": full(7, 1000)})
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(dcp.save, staged, storage_writer=Writer(folder)).result()
+    if (child := os.fork()) == 0:
+        os._exit(int(staged["t"].add_(1)[0]))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 8 and raw(staged["t"]) == b"\7" * 1000
 
 
 def test_a_fork_during_an_async_save_costs_no_buffer(folder, monkeypatch):

@@ -98,15 +98,24 @@ def test_a_reusable_buffer_may_be_overwritten(slow, folder):
     assert (folder / "f").read_bytes() == noise(1, 2 * MIB)
 
 
-def test_futures_are_awaitable_and_leave_the_loop_running(slow, folder):
+def test_futures_are_awaitable_and_leave_the_loop_running(daemon, ferry, folder):
     async def main():
-        futures = [slow.write("data:f", bytes([index]) * 8192, 8192 * index) for index in range(200)]
-        everything, ticks = asyncio.gather(*futures, futures[-1].reusable()), 0
-        while not everything.done():
-            ticks += await asyncio.sleep(0.001, 1)
-        assert ticks > 5 and (await everything)[0].bytes == 8192
+        # If anything blocks the loop, the timer lets the transfers end, and the test fails.
+        timer = threading.Timer(60, daemon.process.send_signal, [signal.SIGCONT])
+        daemon.process.send_signal(signal.SIGSTOP)
+        timer.start()
+        try:
+            futures = [ferry.write("data:f", bytes([index]) * 8192, 8192 * index) for index in range(200)]
+            everything = asyncio.gather(*futures, futures[-1].reusable())
+            for _ in range(10):
+                await asyncio.sleep(0.001)
+            assert not everything.done() and timer.is_alive()
+        finally:
+            timer.cancel()
+            daemon.process.send_signal(signal.SIGCONT)
+        assert (await everything)[0].bytes == 8192
         with pytest.raises(FileNotFoundError):
-            await slow.read("data:missing", bytearray(1))
+            await ferry.read("data:missing", bytearray(1))
 
     for _ in range(2):
         asyncio.run(main())

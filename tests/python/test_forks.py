@@ -9,7 +9,7 @@ import gpuferry
 import pytest
 import torch
 from gpuferry.deepspeed._ops import aio_handle
-from support import MIB, noise, raw
+from support import MIB, noise, python, raw
 
 PAGE, COUNT = 4096, 100
 
@@ -60,8 +60,30 @@ def test_a_tensor_is_copied_by_a_fork_and_stays_shared_with_the_daemon(daemon, f
     assert (folder / "out").read_bytes() == raw(tensor) == b"\2" * MIB
 
 
-def test_a_child_never_changes_a_tensor_that_is_too_large_to_copy(ferry, samples):
-    tensor = ferry.empty(65 * MIB, torch.uint8)
+def test_a_child_gets_copies_of_a_hundred_large_tensors(ferry):
+    tensors = [ferry.empty(MIB, torch.uint8) for _ in range(50)]
+    tensors += [ferry.empty(MIB // 2, torch.uint8) for _ in range(50)]
+
+    def check():
+        assert not any(it.any() for it in tensors)
+
+    in_child(check, meanwhile=lambda: [it.fill_(2) for it in tensors])
+
+
+def test_the_first_fork_that_cannot_copy_everything_warns(daemon):
+    code = """
+import gpuferry, os
+(buffer := gpuferry.connect().alloc(66 << 20))._on_fork("copy_if_small")
+for _ in range(2):
+    os.waitpid(os.fork() or os._exit(0), 0)
+"""
+    (line,) = python(code).stderr.splitlines()
+    assert "66 MiB" in line and "allocate them in the child" in line
+
+
+def test_a_child_never_changes_a_tensor_that_is_too_large_to_copy(daemon, samples):
+    ferry = gpuferry.connect(strict=True)
+    tensor = aio_handle().new_cpu_locked_tensor(65 * MIB, torch.empty(0, dtype=torch.uint8))
     tensor[-1] = 1
 
     def check():
@@ -107,8 +129,10 @@ def test_workers_get_the_right_samples_through_what_the_dataset_made(ferry, fold
     assert raw(dataset[1]) == samples[PAGE : 2 * PAGE]
 
 
-@pytest.mark.parametrize("kind", ["alloc", "share_memory_"])
-def test_workers_that_read_into_the_same_shared_bytes_are_told_the_remedy(ferry, samples, kind):
+@pytest.mark.parametrize("kind", ["alloc", "file_descriptor", "file_system"])
+def test_workers_that_read_into_the_same_shared_bytes_are_told_the_remedy(ferry, samples, kind, monkeypatch):
+    if kind != "alloc":
+        monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", kind)
     # Pickling a tensor for a spawned worker moves it into PyTorch's shared memory too.
     memory = ferry.alloc(PAGE) if kind == "alloc" else ferry.empty(PAGE, torch.uint8).share_memory_()
     with pytest.raises(RuntimeError, match="allocate it in the worker"):

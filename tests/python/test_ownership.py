@@ -108,6 +108,54 @@ def test_a_read_succeeds_if_another_tensor_still_sees_its_bytes(daemon, ferry, f
     assert reads[0].result().bytes == SIZE and raw(kept) == SEVENS and fails_as_moved(reads[1])
 
 
+ALIASES = {
+    "data": lambda t: t.data,
+    "detach": lambda t: t.detach(),
+    "view": lambda t: t.view(-1),
+    "view of data": lambda t: t.data.view(-1),
+}
+
+
+@pytest.mark.parametrize("way", ALIASES)
+def test_a_read_into_an_alias_fails_only_if_its_tensor_has_left(daemon, ferry, folder, device, way):
+    (folder / "f").write_bytes(SEVENS)
+    alias, (left, other, stays) = ALIASES[way], (full(0, device) for _ in range(3))
+    shared, kept, passing = ferry.empty(SIZE, torch.uint8), alias(other), stays.detach()
+    with stopped(daemon):
+        lost = [ferry.read("data:f", alias(it)) for it in (left, shared)]
+        right = [ferry.read("data:f", it) for it in (kept, alias(stays), alias(full(0, device)))]
+        for tensor in left, shared, other:
+            FREEING["data"](tensor)
+        del passing
+    assert all(map(fails_as_moved, lost)) and [it.result().bytes for it in right] == 3 * [SIZE]
+    assert raw(kept) == raw(stays) == SEVENS
+
+
+def test_a_read_succeeds_if_its_tensor_is_only_dropped(daemon, ferry, folder):
+    (folder / "f").write_bytes(SEVENS)
+    array = numpy.zeros(SIZE, "u1")
+    whole, parts, borrower = full(0), full(0), torch.from_numpy(array)
+    with stopped(daemon):
+        reads = [ferry.read("data:f", it) for it in (whole, *parts.chunk(4), borrower.detach())]
+        del whole, parts, borrower
+    assert sum(it.result().bytes for it in reads) == 3 * SIZE and array.tobytes() == SEVENS
+
+
+def test_memory_can_be_resized_once_its_transfer_is_done(ferry, folder):
+    def grow():
+        memory = bytearray(8192)
+        for transfer in 50 * [ferry.write, ferry.read]:
+            future = transfer("data:f", memory)
+            while not future.done():
+                pass
+            memory[:] = bytes(len(memory) + (transfer == ferry.read))
+        return len(memory)
+
+    # Only the main thread releases memory without being asked.
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(grow).result() == 8192 + 50
+
+
 def test_a_storage_in_torchs_shared_memory_stays_shared_and_whole(daemon, ferry, folder):
     tensor = full(7).share_memory_()
     with stopped(daemon):

@@ -145,12 +145,19 @@ def test_the_missing_names_work_as_a_list_and_as_a_set(folder):
     missing -= {"weight"}
     missing.add("other")
     assert missing == ["bias", "other"]
+    missing.remove("other")
+    for kind in KeyError, ValueError:
+        with pytest.raises(kind):
+            missing.remove("other")
 
 
 def test_a_relative_name_with_a_colon_is_a_file(folder, monkeypatch):
     monkeypatch.chdir(folder)
     ours.save_file({"w": torch.ones(1)}, name := "ckpt-12:30:00.safetensors")
     assert theirs.load_file(name) == ours.load_file(name) == {"w": 1}
+    with pytest.raises(FileNotFoundError) as failure:
+        ours.load_file("ckpt-12:31.safetensors")
+    assert "unknown folder" not in str(failure.value)
 
 
 @pytest.mark.parametrize("prefix", ["data:", "{}/"])
@@ -245,6 +252,18 @@ def test_a_shard_that_is_replaced_during_a_load_never_gives_its_new_values(folde
         ours.load_file(folder, split=replace, world_size=1)
 
 
+def test_a_shard_may_get_a_new_mode_or_link_during_a_load(folder, monkeypatch):
+    monkeypatch.setattr(ours._files, "MAX_OPEN_FILES", 1)
+    for name in "abc":
+        theirs.save_file({name: torch.ones(1)}, folder / f"{name}.safetensors")
+
+    def touch(name):
+        (folder / f"{name}.safetensors").chmod(0o444)
+        os.link(folder / f"{name}.safetensors", folder / name)
+
+    assert ours.load_file(folder, split=touch, world_size=1) == dict.fromkeys("abc", 1)
+
+
 def test_an_open_file_that_was_replaced_outlives_a_restart_of_the_daemon(folder, daemon, device):
     theirs.save_file({"w": torch.ones(2)}, folder / "f")
     one, other = ours.safe_open(folder / "f", "pt", device), ours.safe_open(folder / "f", "pt", device)
@@ -286,8 +305,10 @@ def test_strict_mode_allows_every_function_and_nothing_is_logged(folder):
     """The file's data is misaligned, and the model's memory is not the daemon's."""
     write_by_hand(folder / "odd", {"byte": torch.ones(1, dtype=torch.uint8), "weight": torch.ones(512, 1024)})
     code = """if True:
-        import torch
+        import gpuferry, torch
         from gpuferry.safetensors import *
+        for name in "byte", "weight":
+            gpuferry.default_client().write(name, safe_open("odd").get_tensor(name)).result()
         for device in "cpu", "cuda":
             model = torch.nn.Linear(1024, 512, bias=False).to(device)
             load_model(model, "odd", strict=False, cached=False)

@@ -112,6 +112,8 @@ def _dtype(dtype: Any) -> torch.dtype:
             found = torch.from_numpy(numpy.empty(0, dtype)).dtype
     if not isinstance(found, torch.dtype):
         raise TypeError(f"PyTorch has no dtype {dtype!r}; give one such as torch.float32")
+    if str(found).startswith(("torch.qint", "torch.quint")):
+        raise TypeError(f"a tensor of {found} needs a scale; give an integer dtype such as torch.int8")
     return found
 
 
@@ -229,7 +231,7 @@ class Client:
         """A host tensor in memory from `alloc`. As with any tensor, a forked child's writes are its own."""
         shape, dtype = _shape(shape), _dtype(dtype)
         buffer = self.alloc(math.prod(shape) * dtype.itemsize, pin=pin)
-        buffer._copy_on_fork()
+        buffer._on_fork("copy")
         return tensor_in(buffer, 0, shape, dtype)
 
     def read(

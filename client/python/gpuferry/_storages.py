@@ -58,11 +58,42 @@ def prepare() -> Callable[[Sequence[Any]], None]:
     return increment
 
 
-def has_tensors(storage: Any) -> bool:
-    """Whether any tensor uses a storage. Its Python object holds one of the references."""
+def _tensor_count(storage: Any) -> int:
+    """How many tensors use a storage. Its Python object holds one of the references."""
     # Older builds without CUDA lack that function. The count follows the pointer to the virtual table.
     count = getattr(sys.modules["torch"]._C, "_storage_Use_Count", None)
-    return (count(storage._cdata) if count else ctypes.c_uint32.from_address(storage._cdata + 8).value) > 1
+    return (count(storage._cdata) if count else ctypes.c_uint32.from_address(storage._cdata + 8).value) - 1
+
+
+def has_tensors(storage: Any) -> bool:
+    return _tensor_count(storage) > 0
+
+
+def has_aliases(tensor: Any, storage: Any) -> bool:
+    """Whether the storage has a tensor beyond this one's base and its views, as it has for `p.data`."""
+    if (count := _tensor_count(storage)) == 1:
+        return False
+    # A base has one reference from its Python object, and one from each view.
+    return bool(count > (tensor if (base := tensor._base) is None else base)._use_count())
+
+
+def is_abandoned(tensor: Any, storage: Any, had_aliases: bool) -> bool:
+    """Whether a tensor that only a read keeps was made from another, which has since left the storage."""
+    base = tensor._base
+    if not had_aliases and base is None:
+        return False
+    has_base = base is not None and base.untyped_storage()._cdata == storage._cdata
+    if _tensor_count(storage) > 1 + has_base or tensor._use_count() > 1:
+        return False
+    if not has_base:
+        return True
+    if not had_aliases or base._use_count() > 2:
+        return False
+    # The references to a base that only its view keeps differ between releases of PyTorch.
+    with sys.modules["torch"].inference_mode(False):
+        view = sys.modules["torch"].empty(1, device="cpu")[:]
+    unkept = view._base
+    return sys.getrefcount(base) <= sys.getrefcount(unkept)
 
 
 def check_allocated(tensor: Any) -> None:

@@ -20,9 +20,9 @@ _OFD_GETLK, _OFD_SETLK = 36, 37
 _SOURCES = 1 << 62
 
 # This process's own descriptor of each shared memory file, by inode. Its locks belong to that descriptor.
-_descriptors: dict[int, int] = {}
+_descriptors: dict[tuple[int, ...], int] = {}
 # The start and length of the locks for each allocation, by its inode and its position.
-_locks: dict[tuple[int, int], tuple[tuple[int, int], ...]] = {}
+_locks: dict[tuple[tuple[int, ...], int], tuple[tuple[int, int], ...]] = {}
 
 
 def _after_fork() -> None:
@@ -40,16 +40,18 @@ def _is_locked_by_another(descriptor: int, start: int, length: int) -> bool:
     return _lock(descriptor, _OFD_GETLK, fcntl.F_WRLCK, start, length) != fcntl.F_UNLCK
 
 
-def _shared_memory(address: int, nbytes: int, owner: object) -> tuple[int, int, int] | None:
-    """Its descriptor, and the positions of its allocation and of the range, which all workers agree on."""
+def _shared_memory(address: int, nbytes: int, owner: object) -> tuple[str, int, int] | None:
+    """Its file's path, and the positions of its allocation and of the range, which all workers agree on."""
     if isinstance(owner, _native.TensorMemory) and owner.is_shared:
+        position = address - owner.storage.data_ptr()
         try:
             descriptor = owner.storage._get_shared_fd()
         except RuntimeError:
-            return None
-        return (descriptor, 0, address - owner.storage.data_ptr()) if descriptor >= 0 else None
+            # With the sharing strategy "file_system", a storage has a name and no descriptor.
+            return f"/dev/shm/{os.fsdecode(owner.storage._share_filename_cpu_()[1])}", 0, position
+        return (f"/proc/self/fd/{descriptor}", 0, position) if descriptor >= 0 else None
     found = _native.inherited_memory(address, nbytes)
-    return None if found is None else (*found, address)
+    return None if found is None else (f"/proc/self/fd/{found[0]}", found[1], address)
 
 
 def claim(file: _native.Handle | int | str, ranges: Sequence[Range]) -> None:
@@ -67,10 +69,10 @@ def claim(file: _native.Handle | int | str, ranges: Sequence[Range]) -> None:
             _claim_range(shared[0], shared[1], (shared[2], nbytes), (_SOURCES + source, 1))
 
 
-def _claim_range(shared: int, allocation: int, memory: tuple[int, int], source: tuple[int, int]) -> None:
-    inode = os.fstat(shared).st_ino
+def _claim_range(path: str, allocation: int, memory: tuple[int, int], source: tuple[int, int]) -> None:
+    inode = os.stat(path)[1:3]
     if (descriptor := _descriptors.get(inode)) is None:
-        descriptor = _descriptors[inode] = os.open(f"/proc/self/fd/{shared}", os.O_RDONLY)
+        descriptor = _descriptors[inode] = os.open(path, os.O_RDONLY)
     if (earlier := _locks.get((inode, allocation), ())) != (source, memory):
         for start, length in reversed(earlier):
             _lock(descriptor, _OFD_SETLK, fcntl.F_UNLCK, start, length)

@@ -26,13 +26,27 @@ use crate::wait::wait;
 /// This lock and each allocation's are taken only under the GIL, so neither is ever held during a fork.
 static BY_ADDRESS: Mutex<BTreeMap<u64, Weak<Allocation>>> = Mutex::new(BTreeMap::new());
 
+/// What a forked child gets of shared host memory.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OnFork {
+    /// The same pages.
+    Share,
+    /// A copy, unless that would take much of the memory that is left.
+    Copy,
+    /// A copy if that is cheap. This suits memory that a child is unlikely to use.
+    CopyIfSmall,
+    /// The same pages, as copy-on-write.
+    CopyOnWrite,
+}
+
 pub struct Allocation {
     pub address: u64,
     pub len: usize,
     /// The CUDA ordinal, or `None` for host memory.
     pub gpu: Option<u32>,
-    /// Whether a forked child gets a copy of it, as of ordinary memory.
-    pub is_copied_on_fork: AtomicBool,
+    pub on_fork: Mutex<OnFork>,
+    /// Whether it is ordinary host memory, which the daemon cannot reach.
+    is_private: AtomicBool,
     pinned: OnceLock<(Pinned, Generation)>,
     backing: Mutex<Backing>,
     /// The mapping that holds a host allocation's address.
@@ -65,23 +79,55 @@ impl Allocation {
             };
             (buffer.address(), gpu, None, Backing { buffer: PerProcess::new(buffer), offset: 0, piece: None })
         };
-        let (is_copied_on_fork, pinned, backing) = (false.into(), OnceLock::new(), backing.into());
-        let allocation = Arc::new(Self { address, len, gpu, is_copied_on_fork, pinned, backing, mapping });
-        BY_ADDRESS.lock().insert(address, Arc::downgrade(&allocation));
-        Ok(allocation)
+        Ok(Self::register(address, len, gpu, backing, mapping))
     }
 
-    /// The allocation that holds a whole range.
-    pub fn find(_: Python<'_>, address: u64, len: usize, on_gpu: bool) -> Option<Arc<Self>> {
+    /// Zeroed memory from the heap, which is cheap to allocate.
+    pub fn private(_: Python<'_>, len: usize) -> Arc<Self> {
+        let mut words = vec![0u128; len / size_of::<u128>() + 1];
+        let start = words.as_mut_ptr().cast::<u8>();
+        // SAFETY: the buffer keeps the vector, which is long enough and is never used again.
+        let buffer = PerProcess::new(unsafe { Buffer::from_host_pointer(start, len, words) });
+        let allocation =
+            Self::register(start as u64, len, None, Backing { buffer, offset: 0, piece: None }, None);
+        allocation.is_private.store(true, Ordering::Relaxed);
+        allocation
+    }
+
+    fn register(
+        address: u64,
+        len: usize,
+        gpu: Option<u32>,
+        backing: Backing,
+        mapping: Option<Arc<Mapping>>,
+    ) -> Arc<Self> {
+        let (on_fork, is_private) = (OnFork::Share.into(), false.into());
+        let (pinned, backing) = (OnceLock::new(), backing.into());
+        let allocation = Arc::new(Self { address, len, gpu, on_fork, is_private, pinned, backing, mapping });
+        BY_ADDRESS.lock().insert(address, Arc::downgrade(&allocation));
+        allocation
+    }
+
+    pub fn is_private(&self) -> bool {
+        self.is_private.load(Ordering::Relaxed)
+    }
+
+    /// The allocation that holds a whole range, if the daemon can reach it.
+    pub fn find(py: Python<'_>, address: u64, len: usize, on_gpu: bool) -> Option<Arc<Self>> {
+        Self::find_any(py, address, len, on_gpu).filter(|it| !it.is_private())
+    }
+
+    /// The allocation that holds a whole range, even if it is private.
+    pub fn find_any(_: Python<'_>, address: u64, len: usize, on_gpu: bool) -> Option<Arc<Self>> {
         let found = BY_ADDRESS.lock().range(..=address).next_back()?.1.upgrade()?;
         let fits = address.checked_add(len as u64)? <= found.address + found.len as u64;
         (fits && found.gpu.is_some() == on_gpu).then_some(found)
     }
 
-    /// The shared allocations of which a forked child gets a copy.
-    pub fn copied_on_fork(_: Python<'_>) -> Vec<Arc<Self>> {
+    /// The shared allocations that a forked child must not share.
+    pub fn separated_on_fork(_: Python<'_>) -> Vec<Arc<Self>> {
         let all = Vec::from_iter(BY_ADDRESS.lock().values().filter_map(Weak::upgrade));
-        all.into_iter().filter(|it| it.is_copied_on_fork.load(Ordering::Relaxed)).collect()
+        all.into_iter().filter(|it| !it.is_private() && *it.on_fork.lock() != OnFork::Share).collect()
     }
 
     /// The buffer that holds it.
@@ -112,9 +158,12 @@ impl Allocation {
         let mut backing = self.backing.lock();
         let shared = backing.piece.as_mut().filter(|piece| !piece.is_private);
         let Some((piece, mapping)) = shared.zip(self.mapping.clone()) else { return Ok(()) };
-        mapping.remap(self.address, piece.size, &piece.slab.memfd, piece.offset, Sharing::CopyOnWrite)?;
+        // SAFETY: these are the pages that are mapped there already.
+        unsafe {
+            mapping.remap(self.address, piece.size, &piece.slab.memfd, piece.offset, Sharing::CopyOnWrite)
+        }?;
         piece.is_private = true;
-        BY_ADDRESS.lock().remove(&self.address);
+        self.is_private.store(true, Ordering::Relaxed);
         // SAFETY: the new buffer keeps the mapping.
         let buffer = unsafe { Buffer::from_host_pointer(self.address as *mut u8, self.len, mapping) };
         // Dropping an undivided slab closes its descriptor, and this mapping keeps its pages.
@@ -126,7 +175,8 @@ impl Allocation {
     /// Maps another piece, which holds the same bytes, at its address.
     pub fn move_to(&self, _: Python<'_>, piece: Piece) -> io::Result<()> {
         let Some(mapping) = &self.mapping else { return Ok(()) };
-        mapping.remap(self.address, piece.size, &piece.slab.memfd, piece.offset, Sharing::Shared)?;
+        // SAFETY: this crate never borrows an allocation's bytes.
+        unsafe { mapping.remap(self.address, piece.size, &piece.slab.memfd, piece.offset, Sharing::Shared) }?;
         *self.backing.lock() = piece.into();
         Ok(())
     }

@@ -1,9 +1,6 @@
 //! `gpuferry.Buffer`.
 
-use std::{
-    ffi::c_int,
-    sync::{Arc, atomic::Ordering},
-};
+use std::{ffi::c_int, sync::Arc};
 
 use gpuferry_client::Device;
 use pyo3::{
@@ -14,7 +11,7 @@ use pyo3::{
     types::{PyBytes, PyDict, PySlice},
 };
 
-use crate::allocation::Allocation;
+use crate::allocation::{Allocation, OnFork};
 use crate::completion::OrRaise;
 use crate::dlpack;
 use crate::inbox::Owners;
@@ -49,6 +46,13 @@ pub fn alloc(py: Python<'_>, nbytes: usize, device: &str) -> PyResult<Buffer> {
     let device: Device = device.parse().map_err(PyValueError::new_err)?;
     let allocation = Allocation::new(py, device, nbytes).or_raise(py)?;
     Ok(Buffer { address: allocation.address, nbytes, allocation })
+}
+
+/// A small buffer of ordinary memory. Strict mode allows its transfers, since the user did not choose it.
+#[pyfunction]
+pub fn alloc_private(py: Python<'_>, nbytes: usize) -> Buffer {
+    let allocation = Allocation::private(py, nbytes);
+    Buffer { address: allocation.address, nbytes, allocation }
 }
 
 /// The CUDA ordinal of the GPU that holds an address.
@@ -89,9 +93,15 @@ impl Buffer {
         self.allocation.make_private(py)
     }
 
-    /// Makes a forked child get its own copy of the whole host allocation.
-    fn _copy_on_fork(&self) {
-        self.allocation.is_copied_on_fork.store(self.allocation.gpu.is_none(), Ordering::Relaxed);
+    /// Says what a forked child gets of the whole host allocation.
+    fn _on_fork(&self, action: &str) -> PyResult<()> {
+        *self.allocation.on_fork.lock() = match action {
+            "copy" => OnFork::Copy,
+            "copy_if_small" => OnFork::CopyIfSmall,
+            "copy_on_write" => OnFork::CopyOnWrite,
+            _ => return Err(PyValueError::new_err("give copy, copy_if_small or copy_on_write")),
+        };
+        Ok(())
     }
 
     fn __reduce__(&self) -> PyResult<()> {

@@ -16,7 +16,7 @@ use crate::future::Future;
 use crate::handle::Handle;
 use crate::inbox;
 use crate::lease::{Hold, Locator};
-use crate::segments::{Range, segments};
+use crate::segments::{Range, is_private_by_design, segments};
 use crate::tensors::Tensors;
 use crate::wait::wait;
 
@@ -100,6 +100,7 @@ impl Connection {
         // This may wait, so it comes before the memory is checked.
         let (py, (file, duplicate)) = (file.py(), self.file(file)?);
         let tensors = Tensors::new(py, ranges.iter().filter_map(Range::memory))?;
+        let any_memory = any_memory || is_private_by_design(py, &ranges);
         let (segments, owners) = segments(py, ranges)?;
         let finish = tensors.clone().map(|tensors| inbox::CallOnDrop::new(move |py| tensors.finish(py)));
         let mut transfer = Transfer::new(parse_named::<Direction>("direction", &direction)?, file)

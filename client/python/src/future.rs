@@ -18,6 +18,7 @@ use pyo3::{exceptions::PyRuntimeError, prelude::*};
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::completion::{Completion, OrRaise};
+use crate::inbox;
 use crate::tensors::Tensors;
 use crate::wait::wait;
 
@@ -82,6 +83,7 @@ impl Future {
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
         let has_ended = self.inner()?.1.has_ended();
         if has_ended {
+            inbox::drain(py);
             self.finish(py);
         }
         Ok(has_ended)
@@ -102,7 +104,8 @@ impl Future {
     }
 
     /// Waits until its memory may be changed: for a write, often well before the data is durable.
-    /// From then on a write cannot be sent again, so it fails if the daemon is lost.
+    /// From then on a write cannot be sent again, so it fails if the daemon is lost. An array, a
+    /// `bytearray` or an `mmap` can be resized or closed only after the end.
     #[pyo3(signature = (timeout = None))]
     fn wait_reusable(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
         wait(py, timeout, self.inner()?.1.reusable()).map(|()| self.finish(py))

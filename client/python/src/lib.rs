@@ -45,7 +45,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         allocation::{inherited_memory, shared_start},
-        buffer::{Buffer, address_of, alloc, gpu_of},
+        buffer::{Buffer, address_of, alloc, alloc_private, gpu_of},
         captures::count_capture,
         client::Connection,
         completion::{Completion, Timing},

@@ -69,6 +69,13 @@ fn within(buffer: Buffer, address: u64) -> (Buffer, usize) {
     (buffer, offset)
 }
 
+/// Whether there is ordinary host memory among the ranges, and this package made all of it so.
+pub fn is_private_by_design(py: Python<'_>, ranges: &[Range]) -> bool {
+    let on_host = ranges.iter().filter(|range| range.len > 0 && !range.on_gpu);
+    let mut own = on_host.map(|range| Allocation::find_any(py, range.address, range.len, false));
+    own.try_fold(false, |has_private, it| Some(it?.is_private() || has_private)).unwrap_or(false)
+}
+
 /// GPU ranges in one allocation become one buffer, so that it is exported and imported once. Also returns the
 /// owners of the ranges in known buffers, which the transfer must keep alive itself.
 pub fn segments(py: Python<'_>, mut ranges: Vec<Range>) -> PyResult<(Vec<(u64, Slice)>, Owners)> {

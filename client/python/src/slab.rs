@@ -29,6 +29,7 @@ const GROWTH: usize = 8;
 static ALIVE: AtomicUsize = AtomicUsize::new(0);
 static DIVIDED: Mutex<Vec<Weak<Slab>>> = Mutex::new(Vec::new());
 /// Keeps the newest divided slab, so that a loop that allocates and frees does not make one each time.
+/// It lets go when the demand falls, which is when another divided slab is freed or few slabs are left.
 static NEWEST: Mutex<Option<Arc<Slab>>> = Mutex::new(None);
 
 /// A buffer that a forked child replaces with an alias, since its transfers and registrations are the parent's.
@@ -103,7 +104,7 @@ impl Slab {
 
 impl Drop for Slab {
     fn drop(&mut self) {
-        if ALIVE.fetch_sub(1, Ordering::Relaxed) <= MAX_UNDIVIDED {
+        if ALIVE.fetch_sub(1, Ordering::Relaxed) <= MAX_UNDIVIDED || self.is_divided {
             let newest = NEWEST.lock().take();
             drop(newest);
         }
@@ -151,8 +152,13 @@ impl Piece {
         let count = (MIN_DIVIDED_BYTES.max(total / GROWTH) / size).max(1);
         let slab = py.detach(|| Slab::new(count * size, true)).ok()?;
         DIVIDED.lock().push(Arc::downgrade(&slab));
-        // The earlier one is dropped after the lock, which its destructor takes too.
-        let _earlier = NEWEST.lock().replace(slab.clone());
+        // A slab that one allocation fills is freed with it, however large it is.
+        if count > 1 {
+            // The earlier one is dropped after the lock, which its destructor takes too.
+            let earlier = NEWEST.lock().take();
+            drop(earlier);
+            *NEWEST.lock() = Some(slab.clone());
+        }
         slab.take(size)
     }
 
@@ -168,7 +174,9 @@ impl Drop for Piece {
         if !slab.is_divided || self.forks != fork::count() {
             return;
         }
-        let share = || slab.mapping.remap(self.address(), *size, &slab.memfd, *offset, Sharing::Shared);
+        // SAFETY: the piece owns these pages, and its allocation has no user left.
+        let share =
+            || unsafe { slab.mapping.remap(self.address(), *size, &slab.memfd, *offset, Sharing::Shared) };
         if !self.is_private || share().is_ok() {
             slab.give_back(*offset, *size);
         }

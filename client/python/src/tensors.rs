@@ -7,8 +7,11 @@ use std::sync::{
 };
 
 use parking_lot::Mutex;
-use pyo3::{exceptions::PyValueError, intern, prelude::*, sync::PyOnceLock};
+use pyo3::{
+    call::PyCallArgs, exceptions::PyValueError, intern, prelude::*, sync::PyOnceLock, types::PyString,
+};
 
+use crate::allocation::{Allocation, OnFork};
 use crate::completion::os_error;
 use crate::lease::{HOLD_ATTRIBUTE, Span};
 use crate::storage::{FixedSize, KeptBytes, Storage};
@@ -20,6 +23,8 @@ pub struct TensorMemory {
     span: Span,
     /// The tensor, if a read will fill it.
     destination: Option<Py<PyAny>>,
+    /// Whether, at the start, a tensor used the storage that is neither the destination's base nor a view of it.
+    had_aliases: bool,
     /// Whether it is host memory that PyTorch shares with other processes.
     #[pyo3(get)]
     is_shared: bool,
@@ -45,10 +50,12 @@ impl TensorMemory {
         }
         let is_shared = !on_gpu && storage.is_shared(py)?;
         let _kept = (!on_gpu && !is_shared).then(|| KeptBytes::new(py, &storage)).flatten();
+        let mut had_aliases = false;
         if let Some(tensor) = &destination {
             increment_versions.call1(py, ((tensor,),))?;
+            had_aliases = ask(intern!(py, "has_aliases"), (tensor, &storage.object))?;
         }
-        Ok(Self { storage, span, destination: destination.map(Bound::unbind), is_shared, _kept })
+        Ok(Self { storage, span, destination: destination.map(Bound::unbind), had_aliases, is_shared, _kept })
     }
 
     #[getter]
@@ -69,11 +76,32 @@ impl TensorMemory {
         if !self.storage.holds(py, self.span)? {
             return Ok(false);
         }
-        if tensor.call_method0(intern!(py, "data_ptr"))?.extract::<u64>()? == self.span.0 {
-            return Ok(true);
+        let storage = &self.storage.object;
+        if tensor.call_method0(intern!(py, "data_ptr"))?.extract::<u64>()? != self.span.0 {
+            return ask(intern!(py, "has_tensors"), (storage,));
         }
-        py.import("gpuferry._storages")?.call_method1("has_tensors", (&self.storage.object,))?.extract()
+        // SAFETY: `tensor` is a live object, and this thread holds the GIL.
+        let is_kept = unsafe { pyo3::ffi::Py_REFCNT(tensor.as_ptr()) } > 1;
+        Ok(is_kept
+            || !ask(intern!(py, "is_abandoned"), (tensor, storage, self.had_aliases))?
+            || self.has_other_owner(py)?)
     }
+
+    /// Whether something other than a tensor may see the bytes, such as an array or another process.
+    fn has_other_owner(&self, py: Python<'_>) -> PyResult<bool> {
+        let is_from_empty = Allocation::find_any(py, self.span.0, self.span.1 as usize, false)
+            .is_some_and(|it| *it.on_fork.lock() == OnFork::Copy);
+        Ok(self.is_shared
+            || !(is_from_empty || self.storage.object.call_method0(py, "resizable")?.is_truthy(py)?))
+    }
+}
+
+/// Calls a function of `gpuferry._storages`.
+fn ask<'py>(function: &Bound<'py, PyString>, arguments: impl PyCallArgs<'py>) -> PyResult<bool> {
+    static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let py = function.py();
+    let module = MODULE.get_or_try_init(py, || py.import("gpuferry._storages").map(Bound::unbind))?;
+    module.bind(py).call_method1(function, arguments)?.is_truthy()
 }
 
 /// The function that tells autograd of changed tensors. The first call also has the package find the fields of

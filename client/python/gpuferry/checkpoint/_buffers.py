@@ -51,6 +51,8 @@ def borrow(nbytes: int) -> Buffer | None:
             # The idle buffers are all too small for the state.
             _buffers.idle.clear()
             buffer = _native.alloc(nbytes, "cpu")
+            # The program may keep a snapshot that it has handed to a saver.
+            buffer._on_fork("copy_on_write")
         _buffers.borrowed_bytes += len(buffer)
         _buffers.exposed[buffer.address] = buffer
     borrowed = buffer[:]
@@ -59,7 +61,7 @@ def borrow(nbytes: int) -> Buffer | None:
 
 
 def hand_to_saver(address: int) -> None:
-    """Notes that only an async save's thread uses a borrowed buffer. A forked child has no such thread."""
+    """Notes that a save's thread has a borrowed buffer, so that a fork neither copies nor retires it."""
     with _buffers.lock:
         _buffers.exposed.pop(address, None)
 
@@ -104,7 +106,7 @@ def _before_fork() -> None:
             buffer._make_private()
         except ValueError:
             # CUDA would go on using a pinned buffer's old pages, so only the child maps it again.
-            buffer._copy_on_fork()
+            buffer._on_fork("copy_if_small")
 
 
 def _after_fork() -> None:

@@ -16,7 +16,7 @@ def new_locked(count: int, dtype: torch.dtype, for_cuda: bool = False) -> torch.
     if not 0 <= count * dtype.itemsize <= sys.maxsize:
         raise ValueError(f"cannot allocate {count} elements; check the count")
     buffer = _native.alloc(count * dtype.itemsize, "cpu")
-    buffer._copy_on_fork()
+    buffer._on_fork("copy_if_small")
     if for_cuda:
         pin_if_possible(buffer, torch.cuda.current_device())
     _LOCKED[buffer.address] = buffer

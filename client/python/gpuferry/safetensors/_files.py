@@ -61,8 +61,14 @@ class _Parked(NamedTuple):
 
     def is_same_file(self, status: os.stat_result) -> bool:
         # Without the mapping, a new file may have been given the old one's inode number.
-        is_reliable = self.mapped is not None or status.st_ctime_ns == self.status.st_ctime_ns
-        return is_reliable and os.path.samestat(status, self.status)
+        is_unchanged = (status.st_size, status.st_mtime_ns) == (self.status.st_size, self.status.st_mtime_ns)
+        return (self.mapped is not None or is_unchanged) and os.path.samestat(status, self.status)
+
+
+def unambiguous(ferry: Client, path: str) -> str:
+    """The client would take a missing name with a colon for a mistyped folder. The library sees a file."""
+    is_ambiguous = ":" in path.partition("/")[0] and not ferry._connected().is_in_named_folder(path)
+    return f"./{path}" if is_ambiguous else path
 
 
 def _open(ferry: Client, path: str) -> Opened:
@@ -87,7 +93,7 @@ class File:
         self._ferry, self._path, self._outlives_path = ferry, path, outlives_path
         self._parked: _Parked | None = None
         try:
-            self._opened: Opened | None = _open(ferry, path)
+            self._opened: Opened | None = _open(ferry, unambiguous(ferry, path))
         except (OSError, ValueError) as error:
             if "\0" in path or getattr(error, "errno", None) in _BAD_PATH:
                 raise also(error, FileNotFoundError) from None

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, MutableSet, Set
 from typing import Any
 
+from ._errors import both
+
 
 class Names(list[str], MutableSet[str]):
     """A list that also works as a set. The safetensors library documents a list here, and returns a set."""
@@ -21,6 +23,11 @@ class Names(list[str], MutableSet[str]):
 
     def add(self, value: str) -> None:
         self.update([value])
+
+    def remove(self, value: str) -> None:
+        if value not in self:
+            raise both(KeyError, ValueError)(value)
+        super().remove(value)
 
     def discard(self, value: str) -> None:
         self.difference_update([value])

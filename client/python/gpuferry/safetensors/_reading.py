@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -163,7 +163,7 @@ class Reader:
             for part, at in zip(group, places, strict=True)
         ]
         transfers = self._submit(file, group, memories)
-        memory: Any = bytearray(size) if is_small else buffer
+        memory = _native.alloc_private(size) if is_small else buffer
         tensors = [
             tensor_in(memory, at, it.box.lengths, it.entry.dtype)
             for it, at in zip(group, places, strict=True)

@@ -9,14 +9,13 @@ from .._client import Client, Priority
 from .._memory import describe_all
 from .._rewriting import retry_after_restart
 from .._routing import Routing, cancel_and_wait
+from ._files import unambiguous
 
 
 def write(
     ferry: Client, path: str, parts: Sequence[tuple[int, Any]], priority: Priority, routing: Routing
 ) -> None:
-    # The client would take a new name with a colon for a mistyped folder. The safetensors library saves it.
-    if ":" in path.partition("/")[0] and not ferry._connected().is_in_named_folder(path):
-        path = f"./{path}"
+    path = unambiguous(ferry, path)
     by_gpu: dict[torch.device | None, list[tuple[int, Any]]] = {}
     for offset, memory in parts:
         gpu = memory.device if isinstance(memory, torch.Tensor) and memory.is_cuda else None
