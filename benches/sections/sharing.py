@@ -78,14 +78,15 @@ def ferry_pair(contest: Contest, loads: tuple[str, str], *settings: str) -> list
         return [result_of(client) for client in running]
 
 
-def beside_buffer(contest: Contest, sums: data.Words, earlier_transfers: int) -> Load:
+def beside_buffer(contest: Contest, sums: data.Words, earlier_transfers: int, is_paced: bool) -> Load:
     """An urgent reader, while this process reads into a buffer that it has used so many times before."""
     step = len(sums) * data.PAGE
     path = json.dumps(str(contest.folder / "paced"), ensure_ascii=False)
     paced = f"folders.paced = {{ path = {path}, bytes_per_second = '600M' }}"
     with serving(contest, paced) as daemon, gpuferry.Client(daemon.socket) as client:
         memory = memoryview(client.alloc(contest.size(4 * GIB)))
-        segments = [(0, memory[start : start + step]) for start in (0, step)]
+        starts = (0, step) if is_paced else range(0, len(memory), step)
+        segments = [(0, memory[start : start + step]) for start in starts]
         for _ in range(earlier_transfers):
             client.readv(contest.folder / "b", segments).result()
         data.spoil(data.words(memory))
@@ -94,7 +95,7 @@ def beside_buffer(contest: Contest, sums: data.Words, earlier_transfers: int) ->
             assert reader.stdin
             reader.stdin.close()
             time.sleep(0.1)
-            client.readv("paced:b", segments).result()
+            client.readv("paced:b" if is_paced else contest.folder / "b", segments).result()
             result = result_of(reader)
         for _, part in segments:
             data.check(data.words(part), sums, "the large buffer")
@@ -156,21 +157,22 @@ def urgent(contest: Contest) -> Iterator[Row]:
 
 
 def new_buffer(contest: Contest) -> Iterator[Row]:
-    """For 2 seconds, an urgent reader makes one 2 MiB read every 5 ms, while another job reads 1 GiB into a
-    buffer of 4 GiB. That job is held to 600 MiB/s, since a cloud disk that reaches its quota stalls every
-    reader. The daemon maps the buffer for its first transfer, and registers it during that or, before Linux
-    7.2, during its second. The control is its fourth, when it is registered already.
+    """For 2 seconds, an urgent reader makes one 2 MiB read every 5 ms, while another job fills a buffer of 4 GiB
+    at full speed. A cloud disk that reaches its quota stalls every reader, so the job also runs held to
+    600 MiB/s, and then fills 1 GiB. The daemon maps the buffer for its first transfer, and registers it during
+    that or, before Linux 7.2, during its second. The control is its fourth, when it is registered already.
     """
     sums = prepare(contest)
     (contest.folder / "paced").mkdir()
     (contest.folder / "paced/b").hardlink_to(contest.folder / "b")
     earlier = {"first": 0, "second": 1, "fourth": 3}
-    runs = contest.race({name: partial(beside_buffer, contest, sums, earlier[name]) for name in earlier})
-    waits = {name: [load.worst_seconds for load in loads] for name, loads in runs.items()}
-    control = Series("beside a registered buffer", "ms", waits.pop("fourth"))
-    for name, worst in waits.items():
-        work = f"urgent reader beside a new 4 GiB buffer's {name} transfer, worst wait"
-        yield Row(work, Series("gpuferry", "ms", worst), limit=10, beside=[control])
+    for speed, is_paced in ("at full speed", False), ("at 600 MiB/s", True):
+        turns = {name: partial(beside_buffer, contest, sums, earlier[name], is_paced) for name in earlier}
+        waits = {name: [it.worst_seconds for it in loads] for name, loads in contest.race(turns).items()}
+        control = Series("beside a registered buffer", "ms", waits.pop("fourth"))
+        for name, worst in waits.items():
+            work = f"urgent reader beside a new 4 GiB buffer's {name} transfer {speed}, worst wait"
+            yield Row(work, Series("gpuferry", "ms", worst), limit=10, beside=[control])
 
 
 def queues(contest: Contest) -> Iterator[Row]:
