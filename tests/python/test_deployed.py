@@ -50,7 +50,7 @@ def model():
         elif (ROOT / "Cargo.toml").exists():
             from huggingface_hub import hf_hub_download
 
-            path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+            path = hf_hub_download("google-t5/t5-small", "model.safetensors")
         else:
             shapes = [(8000, 576), *[(576,), (192, 576), (576, 576), (1536, 576)] * 20]
             layers = {f"layer{index}": torch.randn(shape).bfloat16() for index, shape in enumerate(shapes)}

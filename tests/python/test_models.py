@@ -1,20 +1,23 @@
 """Real models from the hub, and ranks that load together."""
 
 import sys
+from pathlib import Path
 
 import gpuferry.safetensors
 import pytest
 import safetensors.torch
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from support import PROGRAMS, ROOT, raw, run
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "google-t5/t5-small"])
 def test_a_real_model_loads_bit_identical_and_gives_the_same_logits(daemon, name):
-    from transformers import AutoModelForCausalLM
+    """GPT-2's data is misaligned in its file, and T5's is aligned."""
+    from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-    snapshot = snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+    hf_hub_download(name, "config.json")
+    snapshot = Path(hf_hub_download(name, "model.safetensors")).parent
     expected = safetensors.torch.load_file(f"{snapshot}/model.safetensors")
     for device in "cpu", "cuda":
         loaded = gpuferry.safetensors.load_file(snapshot, device, cached=False)
@@ -26,16 +29,17 @@ def test_a_real_model_loads_bit_identical_and_gives_the_same_logits(daemon, name
                 raw(tensor),
             )
 
-    model, words = AutoModelForCausalLM.from_pretrained(snapshot).eval(), torch.tensor([[464, 2068, 7586]])
+    kind = AutoModelForSeq2SeqLM if "t5" in name else AutoModelForCausalLM
+    model, words = kind.from_pretrained(snapshot).eval(), torch.tensor([[464, 2068, 7586]])
     with torch.no_grad():
-        logits = model(words).logits
+        logits = model(words, labels=words).logits
         for parameter in model.parameters():
             parameter.data = torch.zeros_like(parameter)
         # GPT-2's file holds the inner model, and masks that are no longer parameters.
         missing, _ = gpuferry.safetensors.load_model(
             getattr(model, "transformer", model), snapshot, strict=False
         )
-        assert missing == [] and torch.equal(model(words).logits, logits)
+        assert missing == [] and torch.equal(model(words, labels=words).logits, logits)
 
 
 def test_eight_ranks_read_a_model_from_the_drive_once(daemon, folder):
