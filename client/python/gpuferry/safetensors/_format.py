@@ -191,13 +191,17 @@ def _storable(name: str, tensor: object) -> torch.Tensor:
         raise kind(f"{name!r} cannot name a tensor; choose another name")
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
         raise ValueError(f"{name!r} is not a dense tensor; convert it, or put it in the metadata")
-    if tensor.dtype not in _FROM_TORCH:
+    if (stored := _FROM_TORCH.get(tensor.dtype)) is None:
         raise both(ValueError, KeyError)(f"{name!r} is {tensor.dtype}, which the format lacks; convert it")
+    # Most tensors need none of the checks below, which are slow for a file of thousands.
+    is_plain = type(tensor) is torch.Tensor and not tensor.is_nested
+    if is_plain and stored != "F4" and (tensor.is_cpu or tensor.is_cuda):
+        return tensor
     if torch.nn.parameter.is_lazy(tensor):
         raise ValueError(f"{name!r} has not been initialised; run the model once before saving it")
     if tensor.is_meta:
         raise both(TypeError, NotImplementedError)(f"{name!r} is on the meta device; give it values first")
-    if _FROM_TORCH[tensor.dtype] == "F4" and not tensor.shape:
+    if stored == "F4" and not tensor.shape:
         raise SafetensorError(f"{name!r} is a scalar that packs two values; give it a dimension")
     if not (tensor.is_cpu or tensor.is_cuda):
         tensor = tensor.cpu()
@@ -225,13 +229,11 @@ def lay_out(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | N
     header: dict[str, Any] = {} if metadata is None else {"__metadata__": dict(metadata)}
     end, parts = 0, []
     for name, tensor in sorted(tensors.items(), key=lambda item: (_PLACES[item[1].dtype], item[0])):
-        stored, shape = _FROM_TORCH[tensor.dtype], list(tensor.shape)
-        if stored == "F4":
-            shape[-1] *= 2
-        header[name] = {"dtype": stored, "shape": shape, "data_offsets": [end, end + tensor.nbytes]}
-        parts.append((end, tensor))
-        end += tensor.nbytes
-    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        stored, start, end = _FROM_TORCH[tensor.dtype], end, end + tensor.nbytes
+        shape = (*tensor.shape[:-1], 2 * tensor.shape[-1]) if stored == "F4" else tensor.shape
+        header[name] = {"dtype": stored, "shape": shape, "data_offsets": (start, end)}
+        parts.append((start, tensor))
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False, check_circular=False).encode()
     # The format allows trailing spaces. With them, the data of a large file starts on a page boundary.
     text += b" " * (-(8 + len(text)) % (4096 if end >> 20 else 8))
     if len(text) > MAX_HEADER_BYTES:
