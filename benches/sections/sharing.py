@@ -157,10 +157,10 @@ def urgent(contest: Contest) -> Iterator[Row]:
 
 
 def new_buffer(contest: Contest) -> Iterator[Row]:
-    """For 2 seconds, an urgent reader makes one 2 MiB read every 5 ms, while another job fills a buffer of 4 GiB
-    at full speed. A cloud disk that reaches its quota stalls every reader, so the job also runs held to
-    600 MiB/s, and then fills 1 GiB. The daemon maps the buffer for its first transfer, and registers it during
-    that or, before Linux 7.2, during its second. The control is its fourth, when it is registered already.
+    """For 2 seconds, an urgent reader makes one 2 MiB read every 5 ms, while another job fills a buffer of
+    4 GiB at full speed. A cloud disk that reaches its quota stalls every reader, so the job also runs held to
+    600 MiB/s, and then fills 1 GiB. The daemon maps the buffer for its first transfer, and registers it
+    during that or, before Linux 7.2, during its second. The control is its fourth, when it is registered.
     """
     sums = prepare(contest)
     (contest.folder / "paced").mkdir()
