@@ -96,10 +96,16 @@ def is_abandoned(tensor: Any, storage: Any, had_aliases: bool) -> bool:
     return sys.getrefcount(base) <= sys.getrefcount(unkept)
 
 
+def extent(tensor: Any) -> int:
+    """The bytes from a dense tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return int(tensor.nbytes)
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return int((last + 1) * tensor.itemsize)
+
+
 def check_allocated(tensor: Any) -> None:
     """Raises if a tensor's storage no longer holds its elements. PyTorch would crash on copying it."""
-    last = tensor.storage_offset() + sum(
-        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    if tensor.numel() and (last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes():
+    nbytes = extent(tensor)
+    if nbytes and tensor.storage_offset() * tensor.itemsize + nbytes > tensor.untyped_storage().nbytes():
         raise ValueError("the tensor's storage has been freed or shrunk; gather or allocate it first")

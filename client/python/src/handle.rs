@@ -67,9 +67,8 @@ impl Handle {
             Some(open) => (open.again.clone(), open.handle.state(), FileRef::from(&open.handle).to_string()),
         };
         let again = again.ok_or_else(|| belongs_to_parent(py))?;
-        let identity = |it: client::proto::FileState| (it.filesystem, it.inode, it.birth_unix_ns);
         let handle = match wait(py, None, client.open(again.clone()))? {
-            Ok(handle) if identity(handle.state()) == identity(was) => handle,
+            Ok(handle) if handle.state().identity() == was.identity() => handle,
             Err(error) if error.errno() != libc::ENOENT => return Err(error).or_raise(py),
             _ => {
                 let remedy = "open it in this process, or give `open` a descriptor";

@@ -97,8 +97,8 @@ async fn run(
     let (mut attempts, mut waits) = (Attempts::new(daemons, destination, &status.cancel), 0);
     loop {
         let mut target = attempts.next().await?;
-        let was_connected =
-            transfer.settings.mode == WriteMode::Sync && target.connection.why_lost().is_none();
+        let syncs = transfer.settings.writes() && transfer.settings.mode == WriteMode::Sync;
+        let may_have_synced = syncs && target.connection.why_lost().is_none();
         let attempt = async {
             let request = Request::resolve(daemons, quotas, &mut target, transfer, buffers, status).await?;
             match gpu {
@@ -116,10 +116,9 @@ async fn run(
         {
             continue;
         }
-        let syncs = transfer.settings.writes() && transfer.settings.mode == WriteMode::Sync;
         // A daemon that is stopping answers with another errno, and has then synced nothing.
-        let is_unanswered = was_connected && error.is_daemon_lost && error.errno() == libc::ECONNRESET;
-        if let Some(handle) = transfer.file.handle().filter(|_| syncs && is_unanswered) {
+        let is_unanswered = may_have_synced && error.is_daemon_lost && error.errno() == libc::ECONNRESET;
+        if let Some(handle) = transfer.file.handle().filter(|_| is_unanswered) {
             resume::note_unanswered_sync(handle);
         }
         attempts.retry_after(target, &error)?;

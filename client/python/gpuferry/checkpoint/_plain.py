@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from .. import _storages
 from .._memory import is_dense
 
 _HOOKS = "__torch_function__", "__reduce_ex__"
@@ -25,17 +26,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return has_no_hooks and is_dense(tensor) and (tensor.is_cpu or tensor.is_cuda)
 
 
-def extent(tensor: torch.Tensor) -> int:
-    """The bytes from a dense tensor's first element to the end of its last."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.itemsize
-
-
 def check_allocated(tensor: torch.Tensor) -> None:
-    """Refuses a tensor that reaches beyond its storage. PyTorch would crash, or copy other memory."""
-    if is_dense(tensor) and not tensor.is_meta and (nbytes := extent(tensor)):
-        start = int(tensor.storage_offset()) * tensor.itemsize
-        if start + nbytes > tensor.untyped_storage().nbytes():
-            raise ValueError("the tensor's storage has been freed or shrunk; gather or allocate it first")
+    """Refuses a tensor that reaches beyond its storage, if it has a storage of its own."""
+    if is_dense(tensor) and not tensor.is_meta:
+        _storages.check_allocated(tensor)

@@ -14,8 +14,9 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
 
 from .._memory import is_dense
+from .._storages import extent
 from ._locating import Stored
-from ._plain import check_allocated, extent, inherits, is_plain
+from ._plain import check_allocated, inherits, is_plain
 
 
 class Fill(enum.Enum):

@@ -5,6 +5,8 @@ from collections.abc import Container, Iterable
 import torch
 from torch.nn.modules import batchnorm, instancenorm
 
+from .._memory import is_dense
+
 _METHODS = frozenset(
     ("load_state_dict", "_load_from_state_dict", "set_extra_state")
     + ("state_dict", "_save_to_state_dict", "get_extra_state")
@@ -24,8 +26,7 @@ def _is_plain_tensor(tensor: torch.Tensor) -> bool:
     return (
         type(tensor) in (torch.nn.Parameter, torch.Tensor)
         and (tensor.is_cpu or tensor.is_cuda or tensor.is_meta)
-        and tensor.layout == torch.strided
-        and not (tensor.is_quantized or tensor.is_nested)
+        and is_dense(tensor)
         and (not tensor.is_inference() or torch.is_inference_mode_enabled())
     )
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from .._storages import extent
+
 
 def identity(tensor: torch.Tensor) -> object:
     """Equal for two tensors exactly if they have the same elements in the same places."""
@@ -54,13 +56,7 @@ def aliases(state: Mapping[str, Any], stored: Container[str] = ()) -> dict[str, 
 
 def overlapping(state: Mapping[str, torch.Tensor]) -> set[str]:
     """The names of the tensors whose memory, from first element to last, meets that of another."""
-    extents = []
-    for name, tensor in state.items():
-        if nbytes := tensor.nbytes:
-            if not tensor.is_contiguous():
-                steps = zip(tensor.shape, tensor.stride(), strict=True)
-                nbytes = tensor.itemsize * (1 + sum((length - 1) * stride for length, stride in steps))
-            extents.append((tensor.data_ptr(), nbytes, name))
+    extents = [(tensor.data_ptr(), extent(tensor), name) for name, tensor in state.items() if tensor.nbytes]
     # The host and all GPUs share one address space.
     found: set[str] = set()
     end, furthest = 0, ""
