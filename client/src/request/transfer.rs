@@ -14,7 +14,7 @@ use crate::daemons::{Daemons, Target};
 use crate::model::{
     Buffer, Completion, FileKind, OpenFile, Result, Settings, Status, Transfer, cancellable, log_fallback,
 };
-use crate::proto::{self, Copier, Opening, Segment, WriteMode, file::Source};
+use crate::proto::{self, Copier, Opening, Segment, file::Source};
 
 pub(crate) struct Request<'a> {
     pub target: &'a Target,
@@ -79,8 +79,7 @@ impl<'a> Request<'a> {
         };
         let quota = quotas.get(filesystem, transfer.settings.priority, &connection.limits);
         if let File::Named(file) = &mut file
-            && transfer.settings.writes()
-            && transfer.settings.mode != WriteMode::Atomic
+            && transfer.settings.purpose(false).writes_in_place()
         {
             cancellable(&status.cancel, Box::pin(keep_to_first_file(file, target, &quota, status))).await??;
         }
@@ -188,9 +187,14 @@ async fn keep_to_first_file(
         });
         return Ok(());
     }
-    let (name, daemon) = (file.name.clone(), target.connection.daemon());
-    let permit = quota.lookups.clone().acquire_owned().await;
-    let (first, _permit) = tokio::task::spawn_blocking(move || (identity_of(&name, &daemon), permit)).await?;
+    let first = match file.identity {
+        Some(identity) => identity,
+        None => {
+            let (name, daemon) = (file.name.clone(), target.connection.daemon());
+            let permit = quota.lookups.clone().acquire_owned().await;
+            tokio::task::spawn_blocking(move || (identity_of(&name, &daemon), permit)).await?.0
+        }
+    };
     status.first_file.get_or_init(|| first);
     Ok(())
 }

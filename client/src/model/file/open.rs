@@ -32,6 +32,10 @@ pub(crate) struct Purpose {
 }
 
 impl Purpose {
+    pub fn writes_in_place(self) -> bool {
+        self.write.is_some_and(|mode| mode != WriteMode::Atomic)
+    }
+
     /// Whether the daemon needs a descriptor without `O_DIRECT`, beside one with it.
     pub fn needs_buffered(&self) -> bool {
         self.write.is_some() || self.cached

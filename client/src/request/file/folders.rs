@@ -1,14 +1,17 @@
 //! Matching this process's paths with the daemon's folders. The match is by filesystem and inode, never by
-//! text, since containers mount things at other paths. Every lookup here blocks, except `containing_cached`.
+//! text, since containers mount things at other paths. Every lookup here blocks, except the cached ones.
 
 use std::{
     ffi::OsStr,
     fs,
-    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::{ffi::OsStrExt, fs::MetadataExt},
+    },
     path::{Component, Path, PathBuf},
 };
 
-use gpuferry_os::text::printable;
+use gpuferry_os::{file::identity, text::printable};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, Statx, StatxFlags};
 
 use super::local;
@@ -46,26 +49,43 @@ pub fn containing<'a>(
 
 /// [`containing`] for a read, from the kernel's caches alone. `None` may just mean a cache miss.
 pub fn containing_cached<'a>(daemon: &'a proto::Daemon, path: &Path) -> Option<(&'a proto::Folder, PathBuf)> {
-    // A filesystem with no block device may contact its server even for a cached lookup. So this looks only
-    // inside folders on block devices, and crosses no mount point inside them.
-    let on_drives = daemon.folders.iter().filter(|folder| rustix::fs::major(folder.filesystem) != 0);
-    let tops = on_drives.map(|folder| Path::new(OsStr::from_bytes(&folder.path)));
+    let tops = daemon.folders.iter().filter_map(root_on_drive);
     let top = tops.filter(|top| path.starts_with(top)).max()?;
     // With no links and no `..`, the path is its own real path.
     if path.components().any(|part| part == Component::ParentDir) {
         return None;
     }
-    let (flags, how) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::CACHED | ResolveFlags::NO_SYMLINKS);
-    let open = |path: &Path| rustix::fs::openat2(CWD, path, flags, Mode::empty(), how).ok();
-    rustix::fs::openat2(open(top)?, beneath(top, path)?, flags, Mode::empty(), how | ResolveFlags::NO_XDEV)
-        .ok()?;
-    let stat = |path: &Path| {
-        rustix::fs::statx(open(path)?, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, IDENTITY).ok()
-    };
+    let open = |path: &Path| open_cached(CWD, path, ResolveFlags::empty());
+    open_cached(open(top)?, &beneath(top, path)?, ResolveFlags::NO_XDEV)?;
+    let stat = |path: &Path| stat_cached(open(path)?, IDENTITY);
     // The path itself is opened again: `beneath` drops a trailing slash, which a file must refuse.
     let inside = path.ancestors().take_while(|it| it.starts_with(top));
     let (folder, root) = innermost(daemon, inside.map(|it| (it, stat(it))))?;
     Some((folder, beneath(root, path)?))
+}
+
+/// The identity of a file beneath a folder, from the kernel's caches alone. `None` may just mean a cache miss.
+pub fn identity_cached(folder: &proto::Folder, path: &Path) -> Option<(u64, u64, u64)> {
+    let identity_of =
+        |file: &OwnedFd| Some(identity(&stat_cached(file, StatxFlags::INO | StatxFlags::BTIME)?));
+    let root = open_cached(CWD, root_on_drive(folder)?, ResolveFlags::empty())?;
+    identity_of(&root).filter(|seen| (seen.0, seen.1) == (folder.filesystem, folder.inode))?;
+    identity_of(&open_cached(root, path, ResolveFlags::NO_XDEV | ResolveFlags::BENEATH)?)
+}
+
+/// A filesystem with no block device may contact its server even for a cached lookup. So those look only inside
+/// folders on block devices, and cross no mount point inside them.
+fn root_on_drive(folder: &proto::Folder) -> Option<&Path> {
+    (rustix::fs::major(folder.filesystem) != 0).then(|| Path::new(OsStr::from_bytes(&folder.path)))
+}
+
+fn open_cached(directory: impl AsFd, path: &Path, more: ResolveFlags) -> Option<OwnedFd> {
+    let how = ResolveFlags::CACHED | ResolveFlags::NO_SYMLINKS | more;
+    rustix::fs::openat2(directory, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), how).ok()
+}
+
+fn stat_cached(file: impl AsFd, wanted: StatxFlags) -> Option<Statx> {
+    rustix::fs::statx(file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, wanted).ok()
 }
 
 /// The first of a real path's ancestors that is one of the daemon's folders.

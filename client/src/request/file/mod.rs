@@ -82,23 +82,26 @@ pub(crate) fn local_path(name: &Name, daemon: &proto::Daemon) -> Result<PathBuf>
     }
 }
 
-/// The real path by which this process reaches a file, if it can. With `keep_name`, a link in the last
-/// component is not followed. This blocks.
-pub(super) fn own_path(name: &Name, daemon: &proto::Daemon, keep_name: bool) -> Option<PathBuf> {
-    let path = match disambiguate(name, daemon).ok()? {
+/// The absolute path by which this process reaches a file, if it can. This blocks.
+fn absolute_path(name: &Name, daemon: &proto::Daemon) -> Option<PathBuf> {
+    match disambiguate(name, daemon).ok()? {
         Name::InFolder(folder, path) => {
-            folders::visible_path(daemon, &folder, Path::new("")).ok()?.join(path)
+            Some(folders::visible_path(daemon, &folder, Path::new("")).ok()?.join(path))
         }
-        Name::Ambiguous(local) | Name::Local(local) => local.absolute,
-        Name::Descriptor(_) => return None,
-    };
-    local::resolve(&path, keep_name).ok()
+        Name::Ambiguous(local) | Name::Local(local) => Some(local.absolute),
+        Name::Descriptor(_) => None,
+    }
+}
+
+/// [`absolute_path`] without links. With `keep_name`, a link in the last component is not followed.
+pub(super) fn own_path(name: &Name, daemon: &proto::Daemon, keep_name: bool) -> Option<PathBuf> {
+    local::resolve(&absolute_path(name, daemon)?, keep_name).ok()
 }
 
 /// The identity of the file that a path names now, if this process sees one. This blocks.
 pub(super) fn identity_of(name: &Name, daemon: &proto::Daemon) -> Option<(u64, u64, u64)> {
     let wanted = StatxFlags::INO | StatxFlags::BTIME;
-    let stat = rustix::fs::statx(CWD, own_path(name, daemon, false)?, AtFlags::empty(), wanted).ok()?;
+    let stat = rustix::fs::statx(CWD, absolute_path(name, daemon)?, AtFlags::empty(), wanted).ok()?;
     Some(gpuferry_os::file::identity(&stat))
 }
 
@@ -121,13 +124,15 @@ async fn filesystem_of(name: &Name, daemon: &proto::Daemon) -> Result<u64> {
 pub(crate) struct Located {
     pub name: Name,
     pub conditions: Conditions,
+    /// For a write in place: the result of [`identity_of`], unless that needs another switch to a pool thread.
+    pub identity: Option<Option<(u64, u64, u64)>>,
     /// Valid only for this description, since a reload may give the folder's name to another directory.
     in_folder: Option<(Arc<proto::Daemon>, proto::FolderPath)>,
 }
 
 impl From<Name> for Located {
     fn from(name: Name) -> Self {
-        Self { name, conditions: Conditions::default(), in_folder: None }
+        Self { name, conditions: Conditions::default(), identity: None, in_folder: None }
     }
 }
 
@@ -139,6 +144,12 @@ impl Located {
         let name = disambiguate_async(name, &daemon).await?;
         let path = match &name {
             Name::Local(local) if !connection.descriptors_only => &local.absolute,
+            Name::InFolder(folder, path) if purpose.writes_in_place() => {
+                let identity =
+                    folders::named(&daemon, folder).and_then(|it| folders::identity_cached(it, path));
+                let filesystem = filesystem_of(&name, &daemon).await?;
+                return Ok((Self { identity: identity.map(Some), ..name.into() }, filesystem));
+            }
             _ => return filesystem_of(&name, &daemon).await.map(|filesystem| (name.into(), filesystem)),
         };
         if purpose.write.is_none()
@@ -154,7 +165,8 @@ impl Located {
                 local::filesystem(&name),
             );
             let in_folder = found.map(|(folder, path)| (daemon.clone(), folder_path(&folder.name, &path)));
-            (Self { in_folder, ..name.into() }, filesystem)
+            let identity = purpose.writes_in_place().then(|| identity_of(&name, &daemon));
+            (Self { in_folder, identity, ..name.into() }, filesystem)
         };
         Ok(spawn_blocking(look_up).await?)
     }
