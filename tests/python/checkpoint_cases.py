@@ -65,6 +65,16 @@ class Stateful:
         self.state, self.loads = state, self.loads + 1
 
 
+class InvertingStream(io.RawIOBase):
+    """`output` must be in no reference cycle. The garbage collector would flush its file from any thread."""
+
+    def __init__(self, output):
+        self.output = output
+
+    def write(self, data):
+        return self.output.write(bytes(data).translate(Inverting.TABLE))
+
+
 class Inverting(StreamTransformExtension):
     """Stores every byte inverted."""
 
@@ -76,11 +86,7 @@ class Inverting(StreamTransformExtension):
         return "stream.inverting/1"
 
     def transform_to(self, output):
-        class Stream(io.RawIOBase):
-            def write(self, data):
-                return output.write(bytes(data).translate(Inverting.TABLE))
-
-        return Stream()
+        return InvertingStream(output)
 
     def transform_from(self, input):
         return io.BytesIO(input.read().translate(self.TABLE))
