@@ -137,6 +137,21 @@ pub fn stages(time: &proto::Timing) -> [(&'static str, u64); 4] {
     [("queued", time.queued_ns), ("storage", time.storage_ns), ("copy", time.copy_ns), ("sync", time.sync_ns)]
 }
 
+/// A job as tables show it: by its label, after the name that its scheduler gives it.
+pub fn job_title(job: &str, scheduled: Option<&proto::ScheduledJob>) -> String {
+    match scheduled.map(|it| (it.scheduler(), it.name())).filter(|(_, name)| name != job) {
+        // The first eight digits of a pod's UID are enough to find it.
+        Some((proto::JobScheduler::Kubernetes, name)) => format!("{name:.12} {job}"),
+        Some((_, name)) => format!("{name} {job}"),
+        None => job.into(),
+    }
+}
+
+/// A job's scheduler and id, or null.
+pub fn scheduled_job_as_json(job: Option<&proto::ScheduledJob>) -> serde_json::Value {
+    job.map(|it| serde_json::json!({"scheduler": it.scheduler().name(), "id": it.id})).into()
+}
+
 /// The column titles for [`unfinished_row`].
 pub const UNFINISHED: [&str; 7] = ["AGE", "IDLE", "STAGE", "JOB", "DRIVE", "WHAT", "FILE"];
 
@@ -145,7 +160,8 @@ pub fn unfinished_row(it: &proto::Unfinished) -> [String; 7] {
         Some(percent) => format!("{} {} {percent}%", it.direction(), HumanBytes(it.length)),
         None => it.direction().to_string(),
     };
-    let (age, idle, job) = (short_time(it.age_ns), short_time(it.idle_ns), printable(&it.job).to_string());
+    let (age, idle) = (short_time(it.age_ns), short_time(it.idle_ns));
+    let job = printable(&job_title(&it.job, it.scheduled_job.as_ref())).to_string();
     let drive = if it.drive.is_empty() { "-" } else { &it.drive };
     [age, idle, it.stage().to_string(), job, drive.into(), what, file(&it.folder, &it.path)]
 }

@@ -61,6 +61,7 @@ async fn list_unfinished(as_json: bool, daemon: &Daemon) -> Result<()> {
         let list = all.iter().map(|it| {
             json!({
                 "job": it.job, "uid": it.uid, "pid": it.pid, "folder": it.folder, "path": String::from_utf8_lossy(&it.path),
+                "scheduled_job": observe::scheduled_job_as_json(it.scheduled_job.as_ref()),
                 "drive": it.drive, "device": it.device, "direction": it.direction().name(), "priority": it.priority().name(),
                 "route": it.route().name(), "stage": it.stage().name(), "bytes": it.bytes, "length": it.length,
                 "age_seconds": it.age_ns as f64 / 1e9, "idle_seconds": it.idle_ns as f64 / 1e9,
@@ -112,7 +113,9 @@ fn as_text(client: &Client, described: &proto::DescribeResponse, stats: &proto::
         let device = only_if(!default_device.is_empty(), format_args!(", device {default_device}"));
         let access = only_if(*read_only, ", read-only");
         let limit = only_if(*bytes_per_second > 0, format!(", at most {}/s", HumanBytes(*bytes_per_second)));
-        line("folder", &format!("{name} = {} (drive {drive}{device}{access}{limit})", Printable(path)));
+        let filesystem = only_if(!folder.filesystem_type.is_empty(), format!(", {}", folder.filesystem_type));
+        let details = format!("drive {drive}{filesystem}{device}{access}{limit}");
+        line("folder", &format!("{name} = {} ({details})", Printable(path)));
     }
     for (drive, memory, tuned) in profiles(described) {
         let settings = Settings::from(tuned.tuning.unwrap_or_default());
@@ -155,6 +158,7 @@ fn as_json(client: &Client, described: &proto::DescribeResponse, stats: &proto::
         json!({
             "name": folder.name, "path": String::from_utf8_lossy(&folder.path), "drive": folder.drive,
             "device": device, "read_only": folder.read_only, "bytes_per_second": limit,
+            "filesystem_type": folder.filesystem_type, "filesystem_kind": folder.filesystem_kind().name(),
             "unavailable": folder.unavailable.as_ref().map(|error| &error.message),
         })
     });

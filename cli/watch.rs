@@ -28,7 +28,7 @@ pub struct Arguments {
     /// Only transfers of this memory: host, a GPU's CUDA ordinal, or its UUID
     #[arg(long, value_name = "D")]
     device: Option<Device>,
-    /// Only transfers of this job, named as in the output
+    /// Only transfers of this job, named as in the output or by its Slurm job id or pod UID
     #[arg(long)]
     job: Option<String>,
     /// Only transfers that took at least this long, such as 10ms
@@ -122,6 +122,7 @@ fn as_json(daemon: &str, event: &proto::WatchResponse) -> String {
     let (time, seconds) = (done.timing.unwrap_or_default(), |nanoseconds: u64| nanoseconds as f64 / 1e9);
     crate::json::line(&json!({
         "start_unix_ns": time.start_unix_ns, "daemon": daemon, "job": event.job,
+        "scheduled_job": observe::scheduled_job_as_json(event.scheduled_job.as_ref()),
         "rank": event.labels.as_ref().map(|it| &it.rank), "uid": event.uid, "pid": event.pid,
         "direction": event.direction().name(), "priority": event.priority().name(), "folder": event.folder,
         "path": String::from_utf8_lossy(&event.path), "drive": event.drive, "device": event.device,

@@ -9,10 +9,7 @@ use std::{
 };
 
 use gpuferry_gpu::cufile;
-use gpuferry_os::{
-    mapping::{HUGE_PAGE, Mapping},
-    topology::Topology,
-};
+use gpuferry_os::{mapping::Mapping, pages::Pages, topology::Topology};
 
 use super::report::{Finding, Report, nodes};
 use crate::print;
@@ -35,20 +32,22 @@ pub fn check_system(report: &mut Report) {
     let release = system.release().to_string_lossy();
     let user = rustix::process::geteuid().as_raw();
     let machine = system.machine().to_string_lossy();
-    let summary = format!("gpuferry {}, Linux {release} {machine}, user {user}", print::VERSION);
-    let version = Vec::from_iter(release.split(['.', '-']).take(2).map(|part| part.parse().unwrap_or(0u32)));
-    report.add(if version[..] >= [6, 1][..] {
-        Finding::ok("system", summary)
-    } else {
-        Finding::warning("system", summary, "use Linux 6.1 or later; older ones are slower, and untested")
-    });
+    let pages = Pages::of_host();
+    let summary = format!(
+        "gpuferry {}, Linux {release} {machine}, {} KiB pages, user {user}",
+        print::VERSION,
+        pages.base >> 10
+    );
+    // The version is not judged, since distributions backport features. The other checks try each one.
+    report.add(Finding::ok("system", summary));
 
-    report.add(match Mapping::shareable(2 * HUGE_PAGE).map(|(_, mapping)| has_huge_pages(&mapping)) {
+    report.add(match Mapping::shareable(2 * pages.alignment()).map(|(_, mapping)| has_huge_pages(&mapping)) {
+        Ok(_) if pages.huge.is_none() => Finding::ok("huge pages", "pages of this size make them unnecessary"),
         Ok(true) => Finding::ok("huge pages", "shared buffers get them"),
         Ok(false) => Finding::warning(
             "huge pages",
             "shared buffers get none, which can halve the speed of large transfers",
-            "they need Linux 6.1, free memory, and any value but deny in /sys/kernel/mm/transparent_hugepage/shmem_enabled",
+            "write advise to /sys/kernel/mm/transparent_hugepage/shmem_enabled, which affects only programs that ask for huge pages; if it is set already, free some memory",
         ),
         Err(error) => Finding::failure(
             "huge pages",

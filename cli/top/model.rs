@@ -9,7 +9,7 @@ use gpuferry_client::{Route, Uuid, proto};
 use gpuferry_os::text::printable;
 use hdrhistogram::Histogram;
 
-use crate::observe::stages;
+use crate::observe::{job_title, stages};
 
 /// A row stays on screen for this many updates after its last activity.
 const LINGER: u32 = 5;
@@ -99,7 +99,8 @@ impl Model {
         let Some(done) = &event.completion else { return };
         let time = done.timing.unwrap_or_default();
         self.missed += event.missed;
-        self.each_group([&event.job, &event.drive, &event.device], |group| {
+        let job = job_title(&event.job, event.scheduled_job.as_ref());
+        self.each_group([&job, &event.drive, &event.device], |group| {
             group.bytes[event.direction() as usize] += done.bytes as i64;
             group.transfers += 1;
             let new = || Histogram::new(2).expect("two digits are allowed");
@@ -121,7 +122,8 @@ impl Model {
             screen.daemons.push((daemon.clone(), answers.is_some()));
             let Some((stats, in_flight)) = answers else { continue };
             for it in &in_flight.oldest {
-                self.each_group([&it.job, &it.drive, &it.device], |group| {
+                let job = job_title(&it.job, it.scheduled_job.as_ref());
+                self.each_group([&job, &it.drive, &it.device], |group| {
                     group.row.unfinished += 1;
                     group.row.routes.insert(it.route());
                     group.in_flight[it.direction() as usize] += it.bytes as i64;

@@ -16,6 +16,9 @@ use crate::print::comma_list;
 /// A transfer that has made no progress for this long is highlighted.
 const STALLED_NS: u64 = 5_000_000_000;
 
+/// The width of names in a narrow terminal, which holds a whole Slurm job id.
+const NARROW_NAME: u16 = 14;
+
 /// A column's title, its width, the narrowest terminal that shows it, and the function that gives its text.
 struct Column(&'static str, u16, u16, fn(&Row) -> String);
 
@@ -104,7 +107,7 @@ fn draw_groups(frame: &mut Frame, area: Rect, title: &str, rows: &[Row]) {
         };
         cells(row.name.clone(), &|column| column.3(row)).style(style)
     });
-    let name = Constraint::Length(if area.width < 100 { 11 } else { (area.width / 6).min(42) });
+    let name = Constraint::Length(if area.width < 100 { NARROW_NAME } else { (area.width / 6).min(42) });
     let widths = columns()
         .map(|(_, column)| if column.1 == 0 { Constraint::Fill(1) } else { Constraint::Length(column.1) });
     frame.render_widget(Table::new(body, [name].into_iter().chain(widths)).header(header.reversed()), area);
@@ -112,7 +115,7 @@ fn draw_groups(frame: &mut Frame, area: Rect, title: &str, rows: &[Row]) {
 
 fn draw_unfinished(frame: &mut Frame, area: Rect, screen: &Screen) {
     let is_wide = area.width >= 100;
-    let widths = [6, 6, 7, if is_wide { 20 } else { 11 }, 8, if is_wide { 21 } else { 5 }];
+    let widths = [6, 6, 7, if is_wide { 20 } else { NARROW_NAME }, 8, if is_wide { 21 } else { 5 }];
     let room = usize::from(area.width.saturating_sub(widths.iter().map(|width| width + 1).sum()));
     let body = screen.unfinished.iter().take(area.height.into()).map(|it| {
         let mut cells = unfinished_row(it);

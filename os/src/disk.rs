@@ -3,14 +3,31 @@
 use std::{fs, path::PathBuf};
 
 use procfs_core::process::MountInfo;
+use rustix::fs::{AtFlags, CWD, StatxFlags};
 
-pub(crate) fn number(filesystem: u64) -> String {
+use crate::{file::identity, mounts};
+
+fn number(filesystem: u64) -> String {
     format!("{}:{}", rustix::fs::major(filesystem), rustix::fs::minor(filesystem))
+}
+
+/// The "major:minor" of the block device that a filesystem is on, if it is on one.
+pub(crate) fn block_device(filesystem: u64) -> String {
+    // btrfs gives each subvolume a number of its own, which only a mount of that subvolume ties to a device.
+    let of_subvolume = || {
+        let flags = AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
+        let holds_it = |mount: &mounts::Mount| {
+            let stat = || rustix::fs::statx(CWD, &mount.point, flags, StatxFlags::empty());
+            mount.filesystem == "btrfs" && stat().is_ok_and(|stat| identity(&stat).0 == filesystem)
+        };
+        Some(rustix::fs::stat(mounts::list().into_iter().find(holds_it)?.source).ok()?.st_rdev)
+    };
+    number((rustix::fs::major(filesystem) == 0).then(of_subvolume).flatten().unwrap_or(filesystem))
 }
 
 /// The sysfs directory of the whole disk or array.
 pub fn directory(filesystem: u64) -> Option<PathBuf> {
-    let mut device = fs::canonicalize(format!("/sys/dev/block/{}", number(filesystem))).ok()?;
+    let mut device = fs::canonicalize(format!("/sys/dev/block/{}", block_device(filesystem))).ok()?;
     if device.join("partition").exists() {
         device.pop();
     }
@@ -30,7 +47,7 @@ pub fn lasting_name(filesystem: u64) -> String {
             .iter()
             .find_map(|file| fs::read_to_string(disk.join(file)).ok().filter(|text| !text.trim().is_empty()))
     };
-    let of_mount = || describe_mount(&fs::read("/proc/self/mountinfo").ok()?, &number(filesystem));
+    let of_mount = || describe_mount(&fs::read(mounts::MOUNTINFO).ok()?, &number(filesystem));
     let text = directory(filesystem).map_or_else(of_mount, of_disk).unwrap_or_else(|| name(filesystem));
     let words: Vec<_> =
         text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|it| !it.is_empty()).collect();

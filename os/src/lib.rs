@@ -3,11 +3,14 @@
 pub mod claim;
 pub mod disk;
 pub mod file;
+pub mod filesystem;
 pub mod fork;
 pub mod launcher;
 pub mod mapping;
 pub mod memory;
+pub mod mounts;
 pub mod own_table;
+pub mod pages;
 pub mod size;
 pub mod socket;
 pub mod text;

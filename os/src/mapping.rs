@@ -15,7 +15,9 @@ use rustix::{
     mm::{self, MapFlags, ProtFlags},
 };
 
-/// The size of a transparent huge page.
+use crate::pages::Pages;
+
+/// The size of a transparent huge page where pages have 4 KiB. [`Pages::of_host`] has this kernel's sizes.
 pub const HUGE_PAGE: usize = 2 << 20;
 
 /// Added in Linux 6.1. The `libc` crate defines it only for glibc targets.
@@ -23,10 +25,10 @@ const MADV_COLLAPSE: i32 = 25;
 
 /// Filling and emptying page tables hold the process's `mmap_lock`, for which any other thread waits that
 /// starts a thread or grows the heap. So each call covers only this much: under 1 ms, even on small pages.
-const POPULATE_STEP: usize = HUGE_PAGE;
-const UNMAP_STEP: usize = 16 * HUGE_PAGE;
+const POPULATE_STEP: usize = 2 << 20;
+const UNMAP_STEP: usize = 32 << 20;
 /// Each MADV_COLLAPSE call interrupts the other CPUs to drain their lists of new pages, whatever its length.
-const COLLAPSE_STEP: usize = 16 * HUGE_PAGE;
+const HUGE_PAGES_PER_COLLAPSE: usize = 16;
 
 /// From this size, finding out how much memory is left costs little beside allocating it.
 const CHECKED_BYTES: usize = 32 << 20;
@@ -40,7 +42,7 @@ pub enum Sharing {
     CopyOnWrite,
 }
 
-/// A readable and writable mapping that starts on a huge-page boundary, unmapped on drop.
+/// A readable and writable mapping that starts on a huge-page boundary if huge pages are in use, unmapped on drop.
 #[derive(Debug)]
 pub struct Mapping {
     address: usize,
@@ -63,14 +65,13 @@ impl Mapping {
     }
 
     /// Zeroed memory to share: a memfd sealed at its size, with every page present and charged to
-    /// this process. From 1 MiB up it is rounded to whole huge pages.
+    /// this process. It is rounded to whole pages, and to whole huge pages if that wastes little.
     pub fn shareable(len: usize) -> io::Result<(OwnedFd, Self)> {
         // The kernel would accept any size, and then invoke the OOM killer while populating it.
         if len >= CHECKED_BYTES && len as u64 >= crate::memory::obtainable().min(isize::MAX as u64) {
             return Err(io::Error::from_raw_os_error(libc::ENOMEM));
         }
-        let unit = if len >= HUGE_PAGE / 2 { HUGE_PAGE } else { rustix::param::page_size() };
-        let len = len.max(1).next_multiple_of(unit);
+        let len = Pages::of_host().round(len);
         let memfd = rustix::fs::memfd_create("gpuferry", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         rustix::fs::ftruncate(&memfd, len as u64)?;
         rustix::fs::fcntl_add_seals(&memfd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
@@ -100,7 +101,7 @@ impl Mapping {
         // SAFETY: `self` owns the range, and the caller answers for references to it.
         unsafe { mm::mmap(address as *mut c_void, len, access, flags, file, file_offset as u64) }?;
         // With this advice, a read maps each of the file's huge pages whole.
-        let _ = self.advise(offset, len, libc::MADV_HUGEPAGE);
+        self.ask_for_huge_pages(offset, len);
         Ok(())
     }
 
@@ -121,13 +122,14 @@ impl Mapping {
 
     fn map(len: usize, file: Option<BorrowedFd<'_>>) -> io::Result<Self> {
         let too_large = || io::Error::from_raw_os_error(libc::ENOMEM);
-        let len = len.checked_next_multiple_of(rustix::param::page_size()).ok_or_else(too_large)?;
-        let padded = len.checked_add(HUGE_PAGE).ok_or_else(too_large)?;
+        let pages = Pages::of_host();
+        let len = len.checked_next_multiple_of(pages.base).ok_or_else(too_large)?;
+        let padded = len.checked_add(pages.alignment()).ok_or_else(too_large)?;
         // SAFETY: the kernel picks an unused range, which this function owns from here on.
         let reserved =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), padded, ProtFlags::empty(), MapFlags::PRIVATE) }?
                 as usize;
-        let mapping = Self { address: reserved.next_multiple_of(HUGE_PAGE), len };
+        let mapping = Self { address: reserved.next_multiple_of(pages.alignment()), len };
         let end = mapping.address + len;
         drop(Self { address: reserved, len: mapping.address - reserved });
         drop(Self { address: end, len: reserved + padded - end });
@@ -140,25 +142,32 @@ impl Mapping {
                 None => mm::mmap_anonymous(at, len, access, MapFlags::PRIVATE | MapFlags::FIXED),
             }
         }?;
-        // Without huge pages the memory is only slower.
-        let _ = mapping.advise(0, len, libc::MADV_HUGEPAGE);
+        mapping.ask_for_huge_pages(0, len);
         Ok(mapping)
+    }
+
+    fn ask_for_huge_pages(&self, offset: usize, len: usize) {
+        if Pages::of_host().huge.is_some() {
+            // Without huge pages the memory is only slower.
+            let _ = self.advise(offset, len, libc::MADV_HUGEPAGE);
+        }
     }
 
     /// Puts a memfd's mapping on huge pages, as far as the kernel has any.
     fn collapse(&self) {
-        let end = self.len - self.len % HUGE_PAGE;
-        for start in (0..end).step_by(COLLAPSE_STEP) {
-            let len = COLLAPSE_STEP.min(end - start);
-            let pages = || (start..start + len).step_by(HUGE_PAGE);
+        let Some(huge) = Pages::of_host().huge else { return };
+        let (end, step) = (self.len - self.len % huge, HUGE_PAGES_PER_COLLAPSE * huge);
+        for start in (0..end).step_by(step) {
+            let len = step.min(end - start);
+            let pages = || (start..start + len).step_by(huge);
             // MADV_COLLAPSE works even with shmem_enabled=never, but needs one page present. Touching only one
-            // avoids allocating 511 more small pages just to copy them.
+            // avoids allocating hundreds more small pages just to copy them.
             pages().for_each(|page| self.touch(page));
             match self.advise(start, len, MADV_COLLAPSE) {
                 Ok(()) => {}
                 Err(error) if is_unsupported(&error) => return,
                 // The call has stopped at the first huge page that it could not allocate.
-                Err(_) => pages().for_each(|page| _ = self.advise(page, HUGE_PAGE, MADV_COLLAPSE)),
+                Err(_) => pages().for_each(|page| _ = self.advise(page, huge, MADV_COLLAPSE)),
             }
         }
     }
@@ -208,9 +217,10 @@ mod tests {
 
     #[test]
     fn shareable_memory_is_aligned_populated_and_sealed() {
-        let (memfd, mapping) = Mapping::shareable(3 * HUGE_PAGE + 1).unwrap();
-        assert_eq!((mapping.address % HUGE_PAGE, mapping.size()), (0, 4 * HUGE_PAGE));
-        assert_eq!(rustix::fs::fstat(&memfd).unwrap().st_blocks as usize * 512, 4 * HUGE_PAGE);
+        let unit = Pages::of_host().alignment();
+        let (memfd, mapping) = Mapping::shareable(4 * unit - 5000).unwrap();
+        assert_eq!((mapping.address % unit, mapping.size()), (0, 4 * unit));
+        assert_eq!(rustix::fs::fstat(&memfd).unwrap().st_blocks as usize * 512, 4 * unit);
         assert!(rustix::fs::ftruncate(&memfd, 0).is_err());
     }
 

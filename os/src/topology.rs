@@ -74,7 +74,7 @@ impl Topology {
     /// The nodes of the drives behind the filesystem with this `st_dev`.
     pub fn drive_nodes(&self, filesystem: u64) -> Vec<u32> {
         let mut nodes = BTreeSet::new();
-        self.descend(&self.0.join("dev/block").join(crate::disk::number(filesystem)), 0, &mut nodes);
+        self.descend(&self.0.join("dev/block").join(crate::disk::block_device(filesystem)), 0, &mut nodes);
         nodes.into_iter().collect()
     }
 

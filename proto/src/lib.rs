@@ -74,11 +74,24 @@ impl Completion {
     }
 }
 
+impl ScheduledJob {
+    /// Its name in reports: `job_ID` or the SLUID as in Slurm's cgroups, or `pod-UID`.
+    pub fn name(&self) -> String {
+        match self.scheduler() {
+            JobScheduler::Slurm if !self.id.starts_with('s') => format!("job_{}", self.id),
+            JobScheduler::Kubernetes => format!("pod-{}", self.id),
+            _ => self.id.clone(),
+        }
+    }
+}
+
 impl WatchRequest {
     /// Whether an event passes this request's filters.
     pub fn matches(&self, event: &WatchResponse) -> bool {
         let total = event.completion.as_ref().and_then(|it| it.timing).map_or(0, |it| it.total_ns);
-        let filters = [(&self.folder, &event.folder), (&self.device, &event.device), (&self.job, &event.job)];
+        let is_scheduled_as_wanted = event.scheduled_job.as_ref().is_some_and(|it| it.id == self.job);
+        let job = if is_scheduled_as_wanted { &self.job } else { &event.job };
+        let filters = [(&self.folder, &event.folder), (&self.device, &event.device), (&self.job, job)];
         total >= self.least_total_ns
             && filters.iter().all(|(wanted, found)| wanted.is_empty() || wanted == found)
     }
@@ -213,6 +226,8 @@ macro_rules! names {
     };
 }
 
+names!(JobScheduler { None => "none", Slurm => "slurm", Kubernetes => "kubernetes" });
+names!(FilesystemKind { Other => "other", Local => "local", Network => "network" });
 names!(Route { Auto => "auto", Host => "host", Staged => "staged", Gds => "gds" });
 names!(Copier { Auto => "auto", Daemon => "daemon", Client => "client" });
 names!(GpuContext { Start => "start", FirstUse => "first_use", Never => "never" });

@@ -107,7 +107,7 @@ fn what_cannot_be_repeated_fails_clearly() {
 fn a_write_whose_buffer_was_given_back_is_never_sent_again() {
     // Its fsync kills it, after the write has taken its bytes.
     let mut daemon = Daemon::with(|serve| {
-        crate::serve::filter(serve, libc::SYS_fsync, seccompiler::SeccompAction::KillProcess)
+        seccomp::filter(serve, libc::SYS_fsync, seccompiler::SeccompAction::KillProcess)
     });
     let (client, buffer) = (daemon.client(), Buffer::from(b"new".to_vec()));
     let pending =

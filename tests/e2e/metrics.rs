@@ -19,18 +19,21 @@ fn tool(name: &str) -> Option<PathBuf> {
 }
 
 /// The body of the response, if its status is 200.
-fn get(address: &str, path: &str) -> Option<String> {
+pub fn get(address: &str, path: &str) -> Option<String> {
     let (mut stream, mut answer) = (TcpStream::connect(address).ok()?, String::new());
     write!(stream, "GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").ok()?;
     stream.read_to_string(&mut answer).ok()?;
     answer.split_once("\r\n\r\n").filter(|(head, _)| head.contains(" 200 ")).map(|(_, body)| body.into())
 }
 
+pub fn address_of(daemon: &Daemon) -> String {
+    daemon.log().split("address=").nth(1).unwrap().split_whitespace().next().unwrap().to_owned()
+}
+
 /// A daemon that has seen a write, a misaligned read and a failure, and its metrics' address.
 fn used_daemon() -> (Daemon, String) {
     let daemon = Daemon::with(|serve| _ = serve.args(["--metrics", "0"]));
-    let address =
-        daemon.log().split("address=").nth(1).unwrap().split_whitespace().next().unwrap().to_owned();
+    let address = address_of(&daemon);
     let (client, buffer) = (daemon.client(), Buffer::new(Device::Host, 2 * MIB).unwrap());
     client.run(Transfer::write("data:secret").segment(0, &buffer)).unwrap();
     client.run(Transfer::read("data:secret").segment(0, buffer.slice(1, MIB))).unwrap();

@@ -25,7 +25,7 @@ use rand::{Rng, SeedableRng, rngs::SmallRng, seq::IndexedRandom};
 use rustix::process::Signal;
 use seccompiler::SeccompAction;
 
-use crate::serve::filter;
+use crate::support::seccomp::filter;
 use crate::support::{
     child::this_program,
     daemon::{Daemon, can_mount, in_own_mounts},

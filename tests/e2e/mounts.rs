@@ -29,6 +29,27 @@ fn a_fuse_mount_is_one_drive_and_takes_every_write_mode() {
     }
 }
 
+#[test]
+fn a_network_filesystem_gets_a_deeper_queue_and_larger_blocks() {
+    let Some(fuse) = Fuse::mount() else { return };
+    let (daemon, bytes) = (fuse.serve(Engine::Threads), random(1, 160 * MIB));
+    fs::write(fuse.backing.path().join("f"), &bytes).unwrap();
+    let folder = daemon.command("status --json").json()["folders"][1].take();
+    assert_eq!([&folder["filesystem_type"], &folder["filesystem_kind"]], ["fuse", "network"]);
+
+    let (client, buffer) = (daemon.client(), Buffer::new(Device::Host, bytes.len()).unwrap());
+    let file = client.open(Open::read("far:f")).unwrap();
+    let stall = fuse.freeze();
+    let read = client.submit(Transfer::read(&file).segment(0, &buffer));
+    eventually("16 blocks of 8 MiB are in flight", || {
+        let mut drives = client.stats().unwrap().drives.into_iter();
+        drives.any(|it| (it.chunks_in_flight, it.bytes_in_flight) == (16, 128 << 20))
+    });
+    drop(stall);
+    read.wait().unwrap();
+    assert_same(&contents(&buffer), &bytes);
+}
+
 /// A lock on the mount is not seen in the directory behind it, nor the reverse, as between two hosts.
 #[test]
 fn a_sweep_keeps_what_is_written_where_its_locks_cannot_be_seen() {

@@ -100,6 +100,19 @@ fn a_stopped_watcher_is_told_what_it_missed_and_follows_a_restart() {
     watch.wait().unwrap();
 }
 
+/// Runs `top` in a terminal of 80 columns until it has drawn these texts.
+pub fn assert_top_shows(daemon: &Daemon, texts: &[&str]) {
+    let screen = tempfile::NamedTempFile::new().unwrap();
+    let mut script = Command::new("script");
+    script.args(["-qefc", r#"stty cols 80 rows 24 && exec "$GPUFERRY" top"#]).arg(screen.path());
+    let script =
+        script.env("GPUFERRY", program()).env("GPUFERRY_SOCKET", &daemon.socket).env("SHELL", "/bin/sh");
+    let mut top = script.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+    eventually("top shows it", || texts.iter().all(|it| fs::read_to_string(&screen).unwrap().contains(it)));
+    std::io::Write::write_all(top.stdin.as_mut().unwrap(), b"q").unwrap();
+    assert!(top.wait().unwrap().success());
+}
+
 /// Thaws the daemon's own mount when dropped, however the test ends.
 struct Frozen<'a>(&'a Daemon);
 
@@ -139,17 +152,7 @@ fn work_on_a_frozen_mount_is_listed_shown_and_logged() {
     assert_inert(&(text + &daemon.log()));
     assert_eq!(daemon.log().matches("no progress").count(), 2);
 
-    let screen = tempfile::NamedTempFile::new().unwrap();
-    let mut script = Command::new("script");
-    script.args(["-qefc", r#"stty cols 80 rows 24 && exec "$GPUFERRY" top"#]).arg(screen.path());
-    let script =
-        script.env("GPUFERRY", program()).env("GPUFERRY_SOCKET", &daemon.socket).env("SHELL", "/bin/sh");
-    let mut top = script.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
-    eventually("top shows it", || {
-        ["opening", "data:new", "loop"].iter().all(|it| fs::read_to_string(&screen).unwrap().contains(it))
-    });
-    std::io::Write::write_all(top.stdin.as_mut().unwrap(), b"q").unwrap();
-    assert!(top.wait().unwrap().success());
+    assert_top_shows(&daemon, &["opening", "data:new", "loop"]);
 
     drop(frozen);
     assert!(write.wait().is_ok() && other.wait().unwrap().success());

@@ -11,7 +11,7 @@ use gpuferry_client::{Buffer, Device, Open, Transfer, WriteMode};
 use rustix::process::Signal;
 use seccompiler::SeccompAction;
 
-use crate::serve::{deny, filter};
+use crate::support::seccomp::{deny, filter};
 use crate::support::{daemon::Daemon, rig::Rig, *};
 
 on_every_route!(

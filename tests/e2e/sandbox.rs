@@ -3,22 +3,20 @@
 use std::{
     fs::{self, Permissions},
     io::{BufRead, BufReader},
-    os::unix::{
-        fs::{MetadataExt, PermissionsExt, lchown, symlink},
-        process::CommandExt,
-    },
+    os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink},
     path::Path,
     process::{Command, Stdio},
 };
 
 use gpuferry_client::{Buffer, Device, FileRef, Route, Transfer, WriteMode};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
-};
+use seccompiler::SeccompCmpOp;
 
 use crate::{
-    serve::deny,
-    support::{daemon::Daemon, *},
+    support::{
+        daemon::Daemon,
+        seccomp::{deny, deny_if},
+        *,
+    },
     users::{BOB, NOT_ROOT, shell},
 };
 
@@ -29,19 +27,12 @@ pub fn is_gvisor() -> bool {
 
 /// Takes away `SO_PEERGROUPS`, `openat2` and io_uring.
 fn sandbox(command: &mut Command) {
-    let option =
-        SeccompCondition::new(2, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, libc::SO_PEERGROUPS as u64);
-    let rules = [(libc::SYS_getsockopt, vec![SeccompRule::new(vec![option.unwrap()]).unwrap()])];
-    let (refuse, architecture) =
-        (SeccompAction::Errno(libc::ENOPROTOOPT as u32), std::env::consts::ARCH.try_into().unwrap());
-    let filter = SeccompFilter::new(rules.into(), SeccompAction::Allow, refuse, architecture);
-    let program: BpfProgram = filter.unwrap().try_into().unwrap();
-    // SAFETY: between fork and exec this only makes two system calls.
-    unsafe {
-        command.pre_exec(move || {
-            seccompiler::apply_filter(&program).map_err(|_| std::io::ErrorKind::Other.into())
-        })
-    };
+    deny_if(
+        command,
+        libc::SYS_getsockopt,
+        (2, SeccompCmpOp::Eq, libc::SO_PEERGROUPS as u64),
+        libc::ENOPROTOOPT,
+    );
     deny(command, libc::SYS_openat2, libc::ENOSYS);
     deny(command, libc::SYS_io_uring_setup, libc::ENOSYS);
 }

@@ -1,33 +1,16 @@
 //! Starting, stopping and losing the daemon.
 
-use std::{fs, os::unix::process::CommandExt, process::Command, thread, time::Duration};
+use std::{fs, process::Command, thread, time::Duration};
 
 use gpuferry_client::{Buffer, Device, Engine, Transfer};
 use rustix::process::Signal;
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::support::{
     daemon::Daemon,
     rig::{Memory, Rig},
+    seccomp::deny,
     *,
 };
-
-/// Makes one system call fail in a command, as a container's seccomp profile does.
-pub fn deny(command: &mut Command, call: i64, errno: i32) {
-    filter(command, call, SeccompAction::Errno(errno as u32));
-}
-
-pub fn filter(command: &mut Command, call: i64, action: SeccompAction) {
-    let architecture = std::env::consts::ARCH.try_into().unwrap();
-    let filter = SeccompFilter::new([(call, vec![])].into(), SeccompAction::Allow, action, architecture);
-    let program: BpfProgram = filter.unwrap().try_into().unwrap();
-    // SAFETY: between fork and exec this only makes two system calls.
-    unsafe {
-        command.pre_exec(move || {
-            seccompiler::apply_filter(&program).map_err(|_| std::io::ErrorKind::Other.into())
-        })
-    };
-}
 
 #[test]
 fn where_io_uring_is_blocked_threads_run_and_say_so() {

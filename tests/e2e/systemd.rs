@@ -162,8 +162,12 @@ fn the_example_configuration_holds_with_every_setting_on() {
 
 #[test]
 fn a_folder_follows_a_drive_that_is_mounted_late() {
+    follow_a_late_mount(|_| {});
+}
+
+pub fn follow_a_late_mount(adjust: fn(&mut Command)) {
     require!(is_root() && daemon::can_mount(), "it needs to mount a filesystem");
-    let daemon = Daemon::on_mount(Some("true"), |_| {});
+    let daemon = Daemon::on_mount(Some("true"), adjust);
     let (client, pid) = (daemon.client(), daemon.child.id().to_string());
     let inside = Path::new("/").join(daemon.directory.strip_prefix(format!("/proc/{pid}/root")).unwrap());
     Command::new("nsenter").args(["-m", "-t", &pid, "mount", "-t", "ramfs", "none"]).arg(&inside).succeeds();

@@ -187,7 +187,7 @@ fn abandoned_temporaries_are_swept_and_live_ones_kept() {
 
 #[test]
 fn a_failed_fsync_fails_only_the_modes_that_promise_durability() {
-    let daemon = Daemon::with(|serve| crate::serve::deny(serve, libc::SYS_fsync, libc::EIO));
+    let daemon = Daemon::with(|serve| seccomp::deny(serve, libc::SYS_fsync, libc::EIO));
     let (client, name) = (daemon.client(), daemon.put("f", b"old"));
     let write = |mode| client.run(Transfer::write(&name).segment(0, &bytes("new")).mode(mode));
     assert_fails(write(WriteMode::Atomic), libc::EIO, &["durable"]);

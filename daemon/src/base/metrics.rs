@@ -1,11 +1,12 @@
-//! Prometheus metrics. No label contains text from a user, and each label has few values.
+//! Prometheus metrics. No label contains text from a user, and each label has a bounded number of values.
 
 use std::{
     collections::{BTreeMap, HashSet},
-    sync::atomic::AtomicU64,
+    sync::{Arc, atomic::AtomicU64},
+    time::Instant,
 };
 
-use gpuferry_proto::{Completion, Direction, Priority, Route, Stage, StatsResponse};
+use gpuferry_proto::{Completion, Direction, Priority, Route, ScheduledJob, Stage, StatsResponse};
 use parking_lot::Mutex;
 use prometheus_client::{
     encoding::prometheus_text::encode,
@@ -17,6 +18,8 @@ use prometheus_client::{
     },
     registry::Registry,
 };
+
+use super::job_metrics::{JobCounters, Jobs};
 
 /// Drives beyond this many share the label "others". Each container's mounts count as drives of their own.
 const MAX_DRIVES: usize = 64;
@@ -49,6 +52,7 @@ pub struct Metrics {
     stages: Family<Labels, Histogram, fn() -> Histogram>,
     /// A cache of the series used last: a lookup is slow, and consecutive completions are usually alike.
     last: Mutex<Option<Series>>,
+    jobs: Jobs,
 }
 
 /// The series of one drive, direction and route.
@@ -58,14 +62,16 @@ struct Series {
     stages: [Option<Histogram>; 5],
 }
 
+fn counter(registry: &mut Registry, name: &str, help: &str) -> Family<Labels, Counter> {
+    let family = Family::default();
+    registry.register(name, help, family.clone());
+    family
+}
+
 impl Metrics {
     pub fn new() -> Self {
         let mut registry = Registry::with_prefix("gpuferry");
-        let mut counter = |name, help| {
-            let family = Family::<Labels, Counter>::default();
-            registry.register(name, help, family.clone());
-            family
-        };
+        let mut counter = |name, help| counter(&mut registry, name, help);
         let totals = [
             counter("transfers", "Transfers that have ended, successfully or not"),
             counter("transferred_bytes", "Bytes moved by transfers that have ended"),
@@ -78,7 +84,32 @@ impl Metrics {
             Histogram::new(exponential_buckets(25e-6, 4.0, 12))
         });
         registry.register("stage_seconds", "Time that transfers spent in each stage", stages.clone());
-        Self { registry, drives: Mutex::default(), totals, errors, fallbacks, stages, last: Mutex::default() }
+        let (drives, last, jobs) = Default::default();
+        Self { registry, drives, totals, errors, fallbacks, stages, last, jobs }
+    }
+
+    /// A job's counters, which are reported for as long as somebody holds them, and a while longer.
+    pub fn job_counters(&self, job: &ScheduledJob) -> Arc<JobCounters> {
+        self.jobs.counters(job, Instant::now())
+    }
+
+    fn register_jobs(&self, registry: &mut Registry) {
+        let totals = [
+            ("job_transfers", "Transfers of a Slurm job or a pod that have ended"),
+            ("job_transferred_bytes", "Bytes moved by transfers of a Slurm job or a pod that have ended"),
+        ];
+        let families = totals.map(|(name, help)| counter(registry, name, help));
+        self.jobs.for_each(Instant::now(), |scheduler, id, job| {
+            for direction in [Direction::Read, Direction::Write] {
+                // Prometheus itself adds a label named `job`.
+                let labels =
+                    [("scheduler", scheduler.name()), ("job_id", id), ("direction", direction.name())];
+                let labels = Labels::from_iter(labels.map(|(name, value)| (name, value.into())));
+                for (family, total) in families.iter().zip(job.totals(direction)) {
+                    family.get_or_create(&labels).inc_by(total);
+                }
+            }
+        });
     }
 
     /// The drive's label, followed by the others.
@@ -121,10 +152,11 @@ impl Metrics {
 
     /// The counters and the current gauges, in Prometheus's text format.
     pub fn render(&self, stats: &StatsResponse, backlog: &Backlog) -> String {
-        let mut gauges = Registry::with_prefix("gpuferry");
+        let mut current = Registry::with_prefix("gpuferry");
+        self.register_jobs(&mut current);
         let mut gauge = |name, help| {
             let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
-            gauges.register(name, help, family.clone());
+            current.register(name, help, family.clone());
             move |labels: &Labels, value: f64| _ = family.get_or_create(labels).inc_by(value)
         };
         gauge("clients", "Streams attached")(&Labels::new(), stats.clients as f64);
@@ -153,7 +185,9 @@ impl Metrics {
             }
         }
         let mut text = String::new();
-        encode(&mut text, &self.registry).and(encode(&mut text, &gauges)).expect("a String accepts any text");
+        encode(&mut text, &self.registry)
+            .and(encode(&mut text, &current))
+            .expect("a String accepts any text");
         text
     }
 }

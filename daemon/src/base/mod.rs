@@ -4,6 +4,7 @@ mod awaited;
 mod config;
 mod error;
 mod events;
+mod job_metrics;
 mod metrics;
 mod profiles;
 mod queue;
@@ -16,6 +17,7 @@ pub use config::{
 };
 pub use error::{FATAL_GPU_ERROR, Result, StartError, gpu_error, invalid};
 pub use events::Events;
+pub use job_metrics::JobCounters;
 pub use metrics::{Backlog, Metrics};
 pub use profiles::{DriveProfile, Profiles};
 pub use queue::CallPool;

@@ -1,6 +1,6 @@
 //! Finds a file's drive, chooses a transfer's route, and submits the transfer to the drive.
 
-use std::{os::fd::AsFd, sync::Arc};
+use std::sync::Arc;
 
 use gpuferry_proto::{Route, Tuning};
 use parking_lot::RwLock;
@@ -41,7 +41,7 @@ impl Dispatcher {
         caller: Arc<Caller>,
     ) -> Result<FileOnDrive> {
         let file = files::open(source, label, purpose, caller)?;
-        let drive = self.drives.of(file.state.filesystem, file.as_fd())?;
+        let drive = self.drives.of(file.state.filesystem, file.filesystem_kind)?;
         Ok(FileOnDrive { file: Arc::new(drive.opens.defer(file)), drive })
     }
 

@@ -5,7 +5,6 @@
 
 use std::{
     collections::BTreeMap,
-    os::fd::AsFd,
     path::Path,
     sync::Arc,
     time::{Duration, Instant},
@@ -74,7 +73,7 @@ impl Listed {
                 Ok(served) if !is_needed(&served.folder) => return Ok(served),
                 _ => Folder::open(listed.description, &listed.config)?,
             };
-            let drive = drives.of(folder.description.filesystem, folder.root.as_fd())?;
+            let drive = drives.of(folder.description.filesystem, folder.filesystem_kind)?;
             folder.description.drive = drive.name.to_string();
             Ok(FolderOnDrive { folder: folder.into(), drive })
         };

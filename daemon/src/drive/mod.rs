@@ -14,7 +14,7 @@ mod thread;
 
 use std::{
     collections::HashMap,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, OwnedFd},
     path::PathBuf,
     sync::{Arc, mpsc},
     thread::JoinHandle,
@@ -22,20 +22,21 @@ use std::{
 };
 
 use executor::Executor;
-use gpuferry_os::disk;
+use gpuferry_os::{disk, filesystem::Kind};
 use gpuferry_proto::{DriveStats, Error};
 use heartbeat::Heartbeat;
 use mailbox::{Command, Mailbox, OnDone};
 use parking_lot::Mutex;
 pub use peers::Membership;
 use pipeline::Counters;
-use profiles::{ProfileStore, READ_TIMEOUT};
+use profiles::{ProfileStore, READ_TIMEOUT, profile_name};
 pub use ring::SharedRing;
 pub use ring_handle::RingHandle;
 use thread::IoThread;
 
 use crate::base::{Config, DriveProfile, EngineChoice, Profiles, QueueTimes, Result, Workers};
 use crate::engine::{self, ResultQueue, Selection};
+use crate::policy::Scheduler;
 use crate::transfer::Transfer;
 
 /// Once this many drives are running, all further ones share one I/O thread.
@@ -123,19 +124,16 @@ impl Drives {
     /// Finds out which engine a drive would get, by starting one.
     pub fn probe(&self) -> Result<Selection, String> {
         let results = ResultQueue::new().map_err(|error| error.to_string())?;
-        engine::start(self.choice, &results, self.lifeline.as_fd()).map(|(_, selection)| selection)
+        engine::start(self.choice, false, &results, self.lifeline.as_fd()).map(|(_, selection)| selection)
     }
 
     /// The drive behind a file with this `st_dev`. The first call for a filesystem can block.
-    pub fn of(&self, filesystem: u64, file: BorrowedFd<'_>) -> Result<Arc<Drive>> {
+    pub fn of(&self, filesystem: u64, kind: Kind) -> Result<Arc<Drive>> {
         if let Some(drive) = self.started.lock().by_filesystem.get(&filesystem) {
             return Ok(drive.clone());
         }
-        let QueueTimes { queue_time_us, network_queue_time_us, .. } = self.queue_times;
-        let micros = if is_network(file) { network_queue_time_us } else { queue_time_us };
-        let profile = self.stored_profile(filesystem);
+        let (profile, mut name) = (self.stored_profile(filesystem), disk::name(filesystem));
         let mut started = self.started.lock();
-        let mut name = disk::name(filesystem);
         if started.by_name.len() >= KEPT_DRIVES && !started.by_name.contains_key(&name) {
             started.retire_unused();
         }
@@ -143,8 +141,7 @@ impl Drives {
             name = "others".into();
         }
         if !started.by_name.contains_key(&name) {
-            let (drive, thread) =
-                self.start(&name, filesystem, profile, Duration::from_micros(micros.into()))?;
+            let (drive, thread) = self.start(&name, filesystem, profile, kind == Kind::Network)?;
             started.threads.push(thread);
             started.by_name.insert(name.clone(), Arc::new(drive));
         }
@@ -160,8 +157,13 @@ impl Drives {
         name: &str,
         filesystem: u64,
         profile: DriveProfile,
-        queue_time: Duration,
+        is_network: bool,
     ) -> Result<(Drive, JoinHandle<()>)> {
+        let QueueTimes { queue_time_us, network_queue_time_us, .. } = self.queue_times;
+        let scheduler = match is_network {
+            true => Scheduler::for_network(Duration::from_micros(network_queue_time_us.into())),
+            false => Scheduler::new(Duration::from_micros(queue_time_us.into())),
+        };
         let failed = |error| Error::os(format!("cannot start the I/O thread of drive {name}"), error);
         let results = ResultQueue::new().map_err(failed)?;
         let (mailbox, inbox) = Mailbox::new(results.wakeup.clone());
@@ -175,11 +177,11 @@ impl Drives {
             membership.page(name).inspect_err(warn).ok()
         });
         // The engine starts on the I/O thread, because an io_uring belongs to the thread that enables it.
-        let run = move || match engine::start(choice, &results, lifeline.as_fd()) {
+        let run = move || match engine::start(choice, is_network, &results, lifeline.as_fd()) {
             Ok((engine, selection)) => {
                 let _ = report.send(Ok((selection, Heartbeat::of_this_thread())));
                 let executor = Executor::new(engine, results, own_mailbox);
-                IoThread::run(executor, inbox, own_counters, queue_time, peers);
+                IoThread::run(executor, inbox, own_counters, scheduler, peers);
             }
             Err(why) => drop(report.send(Err(why))),
         };
@@ -207,7 +209,7 @@ impl Drives {
         let reload = move |profiles: &Profiles| {
             let mut unused = profiles.stored();
             for drive in reloaded {
-                let name = disk::lasting_name(drive.filesystem);
+                let name = profile_name(profiles, drive.filesystem);
                 let profile = profiles.load(&name);
                 *drive.profile.lock() = profile;
                 unused.retain(|other| *other != name);
@@ -225,7 +227,7 @@ impl Drives {
     }
 
     fn stored_profile(&self, filesystem: u64) -> DriveProfile {
-        let load = move |profiles: &Profiles| profiles.load(&disk::lasting_name(filesystem));
+        let load = move |profiles: &Profiles| profiles.load(&profile_name(profiles, filesystem));
         self.profiles.run(READ_TIMEOUT, load).unwrap_or_default()
     }
 
@@ -233,9 +235,10 @@ impl Drives {
     pub fn save_profile(&self, filesystem: u64, update: DriveProfile) -> Result<(String, PathBuf)> {
         let unknown =
             || Error::new(libc::ENODEV, "the daemon has not used that filesystem; open a file on it first");
-        let drive = self.started.lock().by_name.get(&disk::name(filesystem)).cloned().ok_or_else(unknown)?;
+        let name = disk::name(filesystem);
+        let drive = self.started.lock().by_name.get(&name).cloned().ok_or_else(unknown)?;
         let save = move |profiles: &Profiles| {
-            let name = disk::lasting_name(filesystem);
+            let name = profile_name(profiles, filesystem);
             let path = profiles.save(&name, update)?;
             let profile = profiles.load(&name);
             *drive.profile.lock() = profile;
@@ -265,11 +268,4 @@ impl Drives {
         let threads = std::mem::take(&mut self.started.lock().threads);
         threads.into_iter().for_each(|thread| drop(thread.join()));
     }
-}
-
-fn is_network(file: BorrowedFd<'_>) -> bool {
-    let magic = rustix::fs::fstatfs(file).map_or(0, |mount| mount.f_type as u32);
-    // NFS, FUSE, Lustre, GPFS and BeeGFS, and then WekaFS, Ceph, CIFS, SMB2 and 9P.
-    matches!(magic, 0x6969 | 0x6573_5546 | 0x0bd0_0bd0 | 0x4750_4653 | 0x1983_0326)
-        || matches!(magic, 0x1803_1977 | 0x00c3_6400 | 0xff53_4d42 | 0xfe53_4d42 | 0x0102_1997)
 }

@@ -6,12 +6,24 @@ use std::{
     time::{Duration, Instant},
 };
 
+use gpuferry_os::disk;
 use parking_lot::Mutex;
 
 use crate::base::{Awaited, Profiles, Workers};
 
 /// After this long, whoever needs a profile goes on without it.
 pub const READ_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The name of the profile for a filesystem's drive.
+pub fn profile_name(profiles: &Profiles, filesystem: u64) -> String {
+    let name = disk::lasting_name(filesystem);
+    if rustix::fs::major(filesystem) != 0 || disk::directory(filesystem).is_none() {
+        return name;
+    }
+    // Earlier releases found no drive behind btrfs, and named its profile after the subvolume's device number.
+    let (earlier, stored) = (format!("0-{}", rustix::fs::minor(filesystem)), profiles.stored());
+    if stored.contains(&earlier) && !stored.contains(&name) { earlier } else { name }
+}
 
 pub struct ProfileStore {
     profiles: Arc<Profiles>,

@@ -56,13 +56,12 @@ impl IoThread {
         executor: Executor,
         inbox: Receiver<Command>,
         counters: Arc<Counters>,
-        queue_time: Duration,
+        scheduler: Scheduler,
         peers: Option<Peers>,
     ) {
         // Preemption between the two clock reads makes a sample too early, so the latest is the most exact.
         let epoch = || Instant::now() - host_time();
-        let mut pipeline =
-            Pipeline::new(executor, Scheduler::new(queue_time), counters, epoch().max(epoch()));
+        let mut pipeline = Pipeline::new(executor, scheduler, counters, epoch().max(epoch()));
         let now = host_time();
         pipeline.now = now;
         let (has_new_work, has_cancels, is_stopping) = Default::default();

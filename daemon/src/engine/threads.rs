@@ -12,13 +12,13 @@ pub struct Threads {
 }
 
 impl Threads {
-    pub fn new(results: ResultQueue) -> Self {
+    pub fn new(results: ResultQueue, count: u32) -> Self {
         let work = |(io, caller, results): (Io, Arc<Caller>, ResultQueue)| {
             // SAFETY: the caller of `push` keeps the descriptor and memory until the result below arrives.
             let result = unsafe { call(io, &caller) };
             results.push(ChunkResult::of_call(io.tag, result));
         };
-        Self { pool: CallPool::new("ferry-pread", 32, MAX_IN_FLIGHT, work), results }
+        Self { pool: CallPool::new("ferry-pread", count as usize, MAX_IN_FLIGHT, work), results }
     }
 }
 

@@ -12,7 +12,6 @@ use std::{
 use io_uring::{
     EnterFlags, IoUring,
     opcode::{Read, ReadFixed, Write, WriteFixed},
-    register::Restriction,
     squeue,
     types::{Fd, SubmitArgs, Timespec},
 };
@@ -21,23 +20,12 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::file_io::{Engine, Io, NO_WAIT};
 use super::results::ChunkResult;
+use super::uring_setup::{self, REGISTRATIONS};
 use crate::base::{Result, Wakeup};
-use crate::policy::MAX_CHUNKS;
 use crate::resource::Caller;
 
-/// Room for every chunk in flight and the read of the eventfd.
-const ENTRIES: u32 = 4 * MAX_CHUNKS;
-const REGISTRATIONS: u16 = 16384;
 /// The `user_data` of the read of the eventfd.
 const WAKEUP: u64 = u64::MAX;
-
-/// The only operations that a ring accepts.
-const OPCODES: [u8; 4] = [Read::CODE, Write::CODE, ReadFixed::CODE, WriteFixed::CODE];
-
-// The `io_uring_register` operations in use, from linux/io_uring.h. The crate does not export them.
-const REGISTER_PERSONALITY: u8 = 9;
-const UNREGISTER_PERSONALITY: u8 = 10;
-const REGISTER_BUFFERS_UPDATE: u8 = 16;
 
 pub struct Uring {
     ring: IoUring,
@@ -53,33 +41,9 @@ pub struct Uring {
 
 impl Uring {
     /// Only the calling thread may use the ring, because `SINGLE_ISSUER` binds it to the thread that enables it.
-    pub fn new(wakeup: Arc<Wakeup>, lifeline: BorrowedFd<'_>) -> io::Result<Self> {
-        let mut builder = IoUring::builder();
-        let plain = builder.setup_r_disabled().clone();
-        // With these flags (Linux 6.1), the kernel handles completions in a batch when this thread asks for them.
-        let tuned = builder.setup_single_issuer().setup_defer_taskrun().setup_submit_all().build(ENTRIES);
-        let ring = tuned.or_else(|_| plain.build(ENTRIES))?;
-        if !ring.params().is_feature_ext_arg() {
-            return Err(io::Error::from_raw_os_error(libc::ENOSYS));
-        }
-        // A dead process's reads continue until its ring is torn down, so the ring holds the lifeline open.
-        ring.submitter().register_files(&[lifeline.as_raw_fd()])?;
-        // SAFETY: all zeros are a valid, empty CPU set.
-        let mut cpus: libc::cpu_set_t = unsafe { std::mem::zeroed() };
-        // SAFETY: the call writes only to `cpus`, within the size given.
-        if unsafe { libc::sched_getaffinity(0, size_of_val(&cpus), &mut cpus) } == 0 {
-            // The kernel's worker threads would otherwise run on any NUMA node.
-            let _ = ring.submitter().register_iowq_aff(&cpus);
-        }
-        let has_table = ring.submitter().register_buffers_sparse(REGISTRATIONS.into()).is_ok();
-        // A kernel rejects a restriction that names an operation it lacks, and before Linux 5.13 it lacks updates.
-        let registers = [REGISTER_PERSONALITY, UNREGISTER_PERSONALITY]
-            .into_iter()
-            .chain(has_table.then_some(REGISTER_BUFFERS_UPDATE));
-        let mut allowed = vec![Restriction::sqe_flags_allowed(squeue::Flags::ASYNC.bits())];
-        allowed.extend(registers.map(Restriction::register_op).chain(OPCODES.map(Restriction::sqe_op)));
-        ring.submitter().register_restrictions(&mut allowed)?;
-        ring.submitter().register_enable_rings()?;
+    /// The kernel may use at least `workers` threads for I/O that blocks.
+    pub fn new(wakeup: Arc<Wakeup>, lifeline: BorrowedFd<'_>, workers: Option<u32>) -> io::Result<Self> {
+        let (ring, has_table) = uring_setup::create(lifeline, workers)?;
         let free_registrations = (0..REGISTRATIONS).rev().filter(|_| has_table).collect();
         let wakeup_count = Box::into_raw(Box::new(0));
         Ok(Self {
@@ -158,7 +122,7 @@ impl Engine for Uring {
 
     fn registration_limit(&self) -> io::Result<u64> {
         if !self.has_table {
-            return Err(io::Error::other("use Linux 5.19 or later"));
+            return Err(io::Error::other("use Linux 5.14 or later"));
         }
         Ok(memlock_limit().unwrap_or(u64::MAX))
     }
@@ -206,35 +170,17 @@ pub fn memlock_limit() -> Option<u64> {
     rustix::process::getrlimit(rustix::process::Resource::Memlock).current.filter(|_| !is_exempt)
 }
 
-/// Explains why a ring could not be created, and names the remedy.
-pub fn explain(error: &io::Error) -> String {
-    let disabled =
-        fs::read_to_string("/proc/sys/kernel/io_uring_disabled").is_ok_and(|value| value.trim() != "0");
-    let remedy = match error.raw_os_error() {
-        Some(libc::EPERM) if disabled => "set the sysctl kernel.io_uring_disabled to 0",
-        Some(libc::EPERM | libc::EACCES) => {
-            "allow the io_uring calls in the seccomp profile or security policy"
-        }
-        Some(libc::ENOMEM) => "raise the memlock limit (ulimit -l, LimitMEMLOCK)",
-        // Linux before 5.10 cannot create a ring disabled, and answers EINVAL.
-        Some(libc::ENOSYS | libc::EINVAL) => {
-            "use Linux 5.11 or later with io_uring built in and allowed by seccomp"
-        }
-        _ => "see the kernel's log",
-    };
-    format!("io_uring is not available: {error}; {remedy}")
-}
-
 #[test]
 fn a_ring_refuses_what_the_engine_does_not_use() {
     use std::{io::Write as _, os::fd::AsFd};
 
     if let Err(error) = IoUring::new(2) {
         // This bypasses the harness's capture, so that `tests/run` sees the skip.
-        return writeln!(io::stderr(), "SKIPPED the test of restrictions: {}", explain(&error)).unwrap();
+        return writeln!(io::stderr(), "SKIPPED the test of restrictions: {}", uring_setup::explain(&error))
+            .unwrap();
     }
     let zeros = fs::File::open("/dev/zero").unwrap();
-    let mut engine = Uring::new(Wakeup::new().unwrap(), zeros.as_fd()).unwrap();
+    let mut engine = Uring::new(Wakeup::new().unwrap(), zeros.as_fd(), None).unwrap();
     let mut errno_of = |entry: squeue::Entry| {
         // SAFETY: the entries below refer to no memory.
         unsafe { engine.queue(entry) };

@@ -3,6 +3,12 @@
 /// The most bytes that one chunk moves through a bounce buffer.
 pub const SLOT: u64 = 2 << 20;
 
+/// The default block size of a transfer on a network filesystem. Lustre and GPFS move up to 16 MiB in one request,
+/// and each I/O costs a round trip. But blocks grow only as far as leaves 16 of them to run in parallel.
+pub fn network_block(transfer_len: u64) -> u64 {
+    1 << (transfer_len / 16).clamp(SLOT, 4 * SLOT).ilog2()
+}
+
 /// Below this size, copying a range costs less than giving it an I/O of its own.
 const MIN_OWN_IO: u64 = 32 << 10;
 
@@ -330,6 +336,11 @@ mod tests {
         assert_eq!(plan(host(true), &extents).len(), 2);
     }
 
+    #[test]
+    fn blocks_on_a_network_filesystem_grow_with_the_transfer() {
+        assert_eq!([0, 63, 64, 127, 128, 9999].map(|mib| network_block(mib << 20) >> 20), [2, 2, 4, 4, 8, 8]);
+    }
+
     fn size() -> impl Strategy<Value = u64> {
         prop_oneof![Just(0), 0..5000u64, (0..40u64).prop_map(|n| n * 4096), 0..3_000_000u64]
     }
@@ -340,7 +351,7 @@ mod tests {
         #[test]
         fn chunks_cover_the_transfer_exactly_and_legally(
             steps in prop::collection::vec((size(), size(), size(), prop::bool::weighted(0.2)), 0..12),
-            write: bool, host_memory: bool, direct: bool,
+            write: bool, host_memory: bool, direct: bool, page in prop_oneof![Just(4096), Just(65536)],
             block in prop_oneof![Just(4096), Just(12288), Just(SLOT), Just(8 << 20)],
         ) {
             let (mut extents, mut file, mut address) = (Vec::new(), 0, 1 << 30);
@@ -350,17 +361,17 @@ mod tests {
                 Extent { file, address, len, buffer: 0 }.push_onto(&mut extents);
                 (file, address) = (file + len, address + len);
             }
-            let rules = Rules { write, host_memory, direct: PAGES.filter(|_| direct), block };
+            let rules = Rules { write, host_memory, direct: direct.then_some(Alignment { file: page, memory: 512 }), block };
 
             let mut covered = Vec::new();
             for chunk in plan(rules, &extents) {
-                prop_assert!(chunk.payload > 0 && chunk.len <= block && (direct || !chunk.direct));
+                prop_assert!(chunk.payload > 0 && chunk.len <= block.max(page) && (direct || !chunk.direct));
                 prop_assert!(chunk.in_place.is_some() || chunk.len <= SLOT);
                 if chunk.direct {
-                    prop_assert_eq!((chunk.file_offset | chunk.len) % 4096, 0);
+                    prop_assert_eq!((chunk.file_offset | chunk.len) % page, 0);
                     prop_assert_eq!(chunk.in_place.map_or(0, |extent| extent.address % 512), 0);
                 } else if direct {
-                    prop_assert!(write && chunk.len < 4096, "only partial pages may use the page cache");
+                    prop_assert!(write && chunk.len < page, "only partial pages may use the page cache");
                 }
                 if write || chunk.in_place.is_some() {
                     prop_assert_eq!(chunk.len, chunk.payload, "padding would touch other bytes");

@@ -2,14 +2,22 @@
 
 use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
     path::PathBuf,
 };
 
-use gpuferry_os::text::printable;
+use gpuferry_os::{
+    filesystem::{Kind, Type},
+    mounts::Location,
+    text::printable,
+};
 use gpuferry_proto::{self as proto, Error};
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
+use rustix::fs::{Mode, OFlags};
 
+use super::filesystems;
 use crate::base::{Device, FolderConfig, Result, gpu_error};
 use crate::policy::RateLimit;
 
@@ -17,16 +25,15 @@ pub struct Folder {
     pub root: OwnedFd,
     pub path: PathBuf,
     pub description: proto::Folder,
+    pub filesystem_kind: Kind,
     pub limit: Option<RateLimit>,
 }
 
 impl Folder {
     /// If the folder's path now leads to a different directory, returns that directory's mount id. This blocks.
     pub fn mount_in_its_place(&self) -> Option<u64> {
-        let now = rustix::fs::statx(CWD, &self.path, AtFlags::empty(), StatxFlags::INO | StatxFlags::MNT_ID)
-            .ok()?;
-        let identity = (rustix::fs::makedev(now.stx_dev_major, now.stx_dev_minor), now.stx_ino);
-        (identity != (self.description.filesystem, self.description.inode)).then_some(now.stx_mnt_id)
+        let now = Location::of(&self.path, true).ok()?;
+        (now.identity != (self.description.filesystem, self.description.inode)).then_some(now.mount)
     }
 
     /// A folder's settings as clients know them. This does not touch its directory.
@@ -51,7 +58,16 @@ impl Folder {
         let root = rustix::fs::open(&path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
         let root = root.map_err(|error| failed(error.into()))?;
         let stat = rustix::fs::fstat(&root).map_err(|error| failed(error.into()))?;
+        let filesystem_type = filesystems::examine(stat.st_dev, root.as_fd()).ok();
+        let filesystem_kind = filesystem_type.map_or(Kind::Other, Type::kind);
+        let kind = match filesystem_kind {
+            Kind::Local => proto::FilesystemKind::Local,
+            Kind::Network => proto::FilesystemKind::Network,
+            Kind::Other => proto::FilesystemKind::Other,
+        };
         let description = proto::Folder {
+            filesystem_type: filesystem_type.map(|it| it.to_string()).unwrap_or_default(),
+            filesystem_kind: kind.into(),
             path: path.as_os_str().as_bytes().into(),
             filesystem: stat.st_dev,
             inode: stat.st_ino,
@@ -60,7 +76,7 @@ impl Folder {
         };
         let folder = BuildHasherDefault::<DefaultHasher>::new().hash_one(&description.name);
         let limit = config.bytes_per_second.map(|size| RateLimit { folder, bytes_per_second: size.0 });
-        Ok(Self { root, path, description, limit })
+        Ok(Self { root, path, description, filesystem_kind, limit })
     }
 }
 

@@ -4,15 +4,7 @@
 //! every thread. The effective ids change, not only the filesystem ones, since FUSE checks those. The
 //! real and saved ones stay, so a client gains no right to signal or trace us.
 
-use std::{
-    cell::Cell,
-    fs,
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-    io,
-    marker::PhantomData,
-    os::fd::AsFd,
-    sync::LazyLock,
-};
+use std::{cell::Cell, fs, io, marker::PhantomData, os::fd::AsFd, sync::LazyLock};
 
 use gpuferry_os::socket::{Peer, kernel_identifies_peers, peer_groups};
 use gpuferry_proto::Error;
@@ -24,7 +16,7 @@ use rustix::{
     },
 };
 
-use crate::base::Result;
+use crate::{base::Result, policy::Job};
 
 #[derive(Debug, Clone, PartialEq)]
 struct Credentials {
@@ -102,22 +94,10 @@ pub fn peer_of(socket: impl AsFd) -> io::Result<Peer> {
 #[derive(Debug)]
 pub struct Caller {
     pub peer: Peer,
-    /// Identifies the caller's job, by its user and cgroup. Every daemon computes the same number.
-    pub job: u64,
-    /// The job's name, unless the client sends a label.
-    pub job_name: String,
+    pub job: Job,
     groups: Vec<Gid>,
     /// The credentials that a thread assumes to work for the caller, or `None` if they are the daemon's own.
     acting: Option<Credentials>,
-}
-
-/// The most telling component of a cgroup's path: the Slurm job if there is one, or else the last.
-fn cgroup_name(list: &[u8]) -> Option<String> {
-    let text = String::from_utf8_lossy(list);
-    let mut parts =
-        text.lines().next_back()?.splitn(3, ':').nth(2)?.split('/').filter(|it| !matches!(*it, "" | ".."));
-    let name = parts.clone().find(|it| it.starts_with("job_")).or_else(|| parts.next_back())?;
-    Some(name.chars().take(128).collect())
 }
 
 impl Caller {
@@ -135,9 +115,7 @@ impl Caller {
         };
         Ok(Self {
             peer,
-            job_name: cgroup_name(&cgroup).unwrap_or_else(|| format!("user {}", peer.uid)),
-            job: (u64::from(peer.uid) << 32)
-                | (BuildHasherDefault::<DefaultHasher>::new().hash_one(cgroup) >> 32),
+            job: Job::of(peer.uid, &cgroup),
             groups,
             acting: Some(acting).filter(|acting| acting != own),
         })
@@ -239,12 +217,4 @@ impl Drop for Assumed {
             IS_SWITCHED.set(false);
         }
     }
-}
-
-#[test]
-fn a_job_is_named_after_its_cgroup() {
-    let name = |list: &str| cgroup_name(list.as_bytes());
-    assert_eq!(name("0::/system.slice/slurmstepd.scope/job_42/step_0/user/task_1\n").unwrap(), "job_42");
-    assert_eq!(name("1:cpu:/\n0::/system.slice/train.service\n").unwrap(), "train.service");
-    assert_eq!((name("0::/\n"), name("0::/../..\n"), name("")), (None, None, None));
 }

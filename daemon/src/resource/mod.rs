@@ -2,6 +2,7 @@
 
 mod buffers;
 pub mod files;
+pub mod filesystems;
 mod folders;
 pub mod gpus;
 pub mod identity;

@@ -2,15 +2,12 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    ffi::OsString,
-    fs::{self, File},
-    os::unix::ffi::OsStringExt,
-    path::PathBuf,
+    fs::File,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use gpuferry_os::text::printable;
+use gpuferry_os::{mounts, text::printable};
 use sd_notify::NotifyState;
 use tokio::{
     io::{Interest, unix::AsyncFd},
@@ -23,7 +20,6 @@ use crate::dispatch::Folders;
 use crate::resource::{Folder, files};
 use crate::session::SessionContext;
 
-const MOUNTS: &str = "/proc/self/mountinfo";
 /// A folder that is slow to open is checked this often.
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -36,7 +32,7 @@ pub type Reread = Arc<dyn Fn() -> Result<Config, StartError> + Send + Sync>;
 pub async fn follow(mut hangups: Signal, context: Arc<SessionContext>, first: Config, reread: Reread) {
     // SAFETY: the `AsyncFd` owns the file, so it stays open for as long as it is registered.
     let watch = |file| unsafe { AsyncFd::register_with_interest(file, Interest::PRIORITY) }.ok();
-    let mounts = File::open(MOUNTS).ok().and_then(watch);
+    let mounts = File::open(mounts::MOUNTINFO).ok().and_then(watch);
     let remounted =
         async || mounts.as_ref()?.ready(Interest::PRIORITY).await.ok().map(|mut it| it.clear_ready());
     let mut state = Reloader { context, reread, config: first, mounts: HashSet::new() };
@@ -61,34 +57,13 @@ struct Reloader {
     mounts: HashSet<u64>,
 }
 
-/// The mount point of each mount, by its id. A line that is odd, or not UTF-8, hides no other mount.
-fn mount_points(mountinfo: &[u8]) -> BTreeMap<u64, PathBuf> {
-    let mount = |line: &[u8]| {
-        let mut fields = line.split(|&byte| byte == b' ');
-        Some((str::from_utf8(fields.next()?).ok()?.parse().ok()?, unescape(fields.nth(3)?)?))
-    };
-    mountinfo.split(|&byte| byte == b'\n').filter_map(mount).collect()
-}
-
-/// The kernel writes white space and backslashes as a backslash and three octal digits.
-fn unescape(field: &[u8]) -> Option<PathBuf> {
-    let mut parts = field.split(|&byte| byte == b'\\');
-    let mut path = parts.next()?.to_vec();
-    for part in parts {
-        let (digits, rest) = part.split_at_checked(3)?;
-        path.push(u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok()?);
-        path.extend(rest);
-    }
-    Some(OsString::from_vec(path).into())
-}
-
 impl Reloader {
     fn folders(&self) -> Folders {
         Folders::clone(&self.context.dispatcher.folders())
     }
 
     fn follow_mounts(&mut self) {
-        let mut mounts = mount_points(&fs::read(MOUNTS).unwrap_or_default());
+        let mut mounts = BTreeMap::from_iter(mounts::list().into_iter().map(|mount| (mount.id, mount.point)));
         let earlier = std::mem::replace(&mut self.mounts, mounts.keys().copied().collect());
         mounts.retain(|id, _| !earlier.contains(id));
         let mut folders = self.folders();
@@ -158,17 +133,4 @@ fn announce_folder(folder: &Folder) {
             "cannot start a thread to remove abandoned temporaries: {error}; raise the daemon's limit on threads (ulimit -u, TasksMax)"
         );
     }
-}
-
-#[test]
-fn odd_lines_and_paths_hide_no_mount() {
-    let mountinfo = b"not a mount\n\
-        21 1 0:1 / /caf\xe9 rw - tmpfs tmpfs rw\n\
-        22 1 0:2 / /a\\040b\\012c rw shared:1 future:x - tmpfs none rw,size=1k\n\
-        2147483647 1 0:3 / /c rw - tmpfs  rw\n";
-    let expected = [(21, &b"/caf\xe9"[..]), (22, b"/a b\nc"), (2147483647, b"/c")];
-    assert_eq!(
-        mount_points(mountinfo),
-        expected.map(|(id, it)| (id, OsString::from_vec(it.into()).into())).into()
-    );
 }

@@ -244,7 +244,7 @@ impl Batch<'_> {
         // The descriptors stay open while the command waits for a thread.
         let passed =
             client.charge(Resource::Descriptors, descriptors.as_ref().map_or(0, |it| it.len() as u64))?;
-        let (context, job) = (client.context.clone(), client.caller.job);
+        let (context, job) = (client.context.clone(), client.caller.job.container);
         let (workers, sender) = (self.side.workers.clone(), self.sender.clone());
         self.side.workers.spawn(move || {
             let notice = (charges, ReleaseNotice(id, sender.clone()));

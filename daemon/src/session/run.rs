@@ -10,7 +10,7 @@ use std::{
 };
 
 use futures::{Stream, StreamExt};
-use gpuferry_proto::{AttachRequest, AttachResponse, Labels, Welcome, event};
+use gpuferry_proto::{AttachRequest, AttachResponse, Welcome, event};
 use tokio::sync::mpsc;
 use tonic::Status;
 
@@ -45,9 +45,7 @@ pub async fn run(
 ) {
     static NEXT_NUMBER: AtomicU64 = AtomicU64::new(0);
     let number = NEXT_NUMBER.fetch_add(1, Ordering::Relaxed);
-    let client =
-        Client { context: context.clone(), caller: caller.clone(), number, labels: Labels::default() };
-    let mut state = State::new(client);
+    let mut state = State::new(Client::new(context.clone(), caller.clone(), number));
     let mut side = context.side_sockets.register(caller.peer);
     let (sender, mut messages) = mpsc::unbounded_channel();
     let sender = Arc::new(Sender(sender));

@@ -134,6 +134,7 @@ impl State {
             if report.oldest.len() < query.limit {
                 report.oldest.push(Unfinished {
                     job: self.client.job_name().into(),
+                    scheduled_job: self.client.caller.job.scheduled.clone(),
                     uid: self.client.caller.peer.uid,
                     pid: self.client.caller.peer.pid,
                     folder: label.folder.clone(),

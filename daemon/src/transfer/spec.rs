@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use gpuferry_gpu::cufile;
+use gpuferry_os::filesystem::Kind;
 use gpuferry_proto::{self as proto, Completion, Error, Route, Stage, Tuning, WriteMode};
 
 use super::outcome::{Outcome, cancelled};
 use super::ticket::Ticket;
 use crate::base::Result;
 use crate::engine::{Copier, Selection};
-use crate::policy::{Alignment, Extent, Notes, Owner, Rules, SLOT, Window, put_file_end_last};
+use crate::policy::{Alignment, Extent, Notes, Owner, Rules, SLOT, Window, network_block, put_file_end_last};
 use crate::resource::{Buffer, File, Gpu};
 
 /// A transfer whose ranges have been checked against its buffers.
@@ -89,11 +90,16 @@ impl Transfer {
         // the page cache. cuFile gets whole pages too, because it is slower on anything smaller.
         let granule = if request.write.is_some() || is_gds { rustix::param::page_size() as u64 } else { 1 };
         let alignment = file.alignment.filter(|_| !request.cached);
+        let block = match (request.tuning.block_size, file.filesystem_kind) {
+            (0, Kind::Network) => network_block(request.extents.iter().map(|extent| extent.len).sum()),
+            (0, _) => SLOT,
+            (asked, _) => asked.into(),
+        };
         let rules = Rules {
             write: request.write.is_some(),
             host_memory: data_path.copier().is_none(),
             direct: alignment.map(|it| Alignment { file: it.file.max(granule), ..it }),
-            block: if request.tuning.block_size == 0 { SLOT } else { request.tuning.block_size.into() },
+            block,
         };
         let (chunks, scale) = match request.tuning.queue_depth {
             // A larger window keeps cuFile's calls busy while other bounce buffers are being copied.

@@ -5,6 +5,7 @@ pub mod fuse;
 pub mod raw;
 #[macro_use]
 pub mod rig;
+pub mod seccomp;
 mod skip;
 
 use std::{

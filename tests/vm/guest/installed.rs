@@ -1,37 +1,13 @@
 //! The package under systemd. The tests run in the order of their names, and each builds on the last.
 
-use std::{
-    fs,
-    os::unix::fs::MetadataExt,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{fs, os::unix::fs::MetadataExt, thread, time::Duration};
 
 use gpuferry_client::{Buffer, Device, Options, Transfer, blocking::Client};
 use serde_json::{Value, json};
 
-use crate::{sh, try_sh};
+use crate::{CONFIG, as_user, assert_mentions, eventually, sh, try_sh};
 
-const CONFIG: &str = "/etc/gpuferry/gpuferry.toml";
 const DROP_IN: &str = "/run/systemd/system/gpuferry@.service.d";
-
-#[track_caller]
-fn assert_mentions(text: &str, parts: &[&str]) {
-    parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is missing from: {text}"));
-}
-
-#[track_caller]
-fn eventually(what: &str, mut has_happened: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(120);
-    while !has_happened() {
-        assert!(Instant::now() < deadline, "never happened: {what}");
-        thread::sleep(Duration::from_millis(200));
-    }
-}
-
-fn as_user(user: &str, command: &str) -> String {
-    format!("setpriv --reuid {user} --regid {user} --clear-groups env {command}")
-}
 
 fn pid(node: u32) -> String {
     sh(&format!("systemctl show -P MainPID gpuferry@{node}"))

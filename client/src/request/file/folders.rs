@@ -11,14 +11,12 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use gpuferry_os::{file::identity, text::printable};
+use gpuferry_os::{file::identity, mounts::Location, text::printable};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, Statx, StatxFlags};
 
 use super::local;
 use crate::model::{Error, Result, error};
 use crate::proto;
-
-const IDENTITY: StatxFlags = StatxFlags::INO.union(StatxFlags::MNT_ID);
 
 pub fn named<'a>(daemon: &'a proto::Daemon, name: &str) -> Option<&'a proto::Folder> {
     daemon.folders.iter().find(|folder| folder.name == name)
@@ -36,7 +34,7 @@ pub fn containing<'a>(
         return None;
     }
     let real = local::resolve(path, keep_name).ok()?;
-    let stat = |path: &Path| rustix::fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, IDENTITY).ok();
+    let stat = |path: &Path| Location::of(path, false).ok();
     let exists = stat(&real).map(|stat| (real.as_path(), Some(stat)));
     let (folder, root) =
         innermost(daemon, exists.into_iter().chain(real.ancestors().skip(1).map(|it| (it, stat(it)))))?;
@@ -49,7 +47,7 @@ pub fn containing<'a>(
 
 /// [`containing`] for a read, from the kernel's caches alone. `None` may just mean a cache miss.
 pub fn containing_cached<'a>(daemon: &'a proto::Daemon, path: &Path) -> Option<(&'a proto::Folder, PathBuf)> {
-    let tops = daemon.folders.iter().filter_map(root_on_drive);
+    let tops = daemon.folders.iter().filter_map(local_root);
     let top = tops.filter(|top| path.starts_with(top)).max()?;
     // With no links and no `..`, the path is its own real path.
     if path.components().any(|part| part == Component::ParentDir) {
@@ -57,7 +55,7 @@ pub fn containing_cached<'a>(daemon: &'a proto::Daemon, path: &Path) -> Option<(
     }
     let open = |path: &Path| open_cached(CWD, path, ResolveFlags::empty());
     open_cached(open(top)?, &beneath(top, path)?, ResolveFlags::NO_XDEV)?;
-    let stat = |path: &Path| stat_cached(open(path)?, IDENTITY);
+    let stat = |path: &Path| Location::from_statx(&stat_cached(open(path)?, Location::WANTED)?);
     // The path itself is opened again: `beneath` drops a trailing slash, which a file must refuse.
     let inside = path.ancestors().take_while(|it| it.starts_with(top));
     let (folder, root) = innermost(daemon, inside.map(|it| (it, stat(it))))?;
@@ -68,15 +66,16 @@ pub fn containing_cached<'a>(daemon: &'a proto::Daemon, path: &Path) -> Option<(
 pub fn identity_cached(folder: &proto::Folder, path: &Path) -> Option<(u64, u64, u64)> {
     let identity_of =
         |file: &OwnedFd| Some(identity(&stat_cached(file, StatxFlags::INO | StatxFlags::BTIME)?));
-    let root = open_cached(CWD, root_on_drive(folder)?, ResolveFlags::empty())?;
+    let root = open_cached(CWD, local_root(folder)?, ResolveFlags::empty())?;
     identity_of(&root).filter(|seen| (seen.0, seen.1) == (folder.filesystem, folder.inode))?;
     identity_of(&open_cached(root, path, ResolveFlags::NO_XDEV | ResolveFlags::BENEATH)?)
 }
 
-/// A filesystem with no block device may contact its server even for a cached lookup. So those look only inside
-/// folders on block devices, and cross no mount point inside them.
-fn root_on_drive(folder: &proto::Folder) -> Option<&Path> {
-    (rustix::fs::major(folder.filesystem) != 0).then(|| Path::new(OsStr::from_bytes(&folder.path)))
+/// A network filesystem may contact its server even for a cached lookup. So those look only inside folders on
+/// local filesystems, and cross no mount point inside them.
+fn local_root(folder: &proto::Folder) -> Option<&Path> {
+    (folder.filesystem_kind() == proto::FilesystemKind::Local)
+        .then(|| Path::new(OsStr::from_bytes(&folder.path)))
 }
 
 fn open_cached(directory: impl AsFd, path: &Path, more: ResolveFlags) -> Option<OwnedFd> {
@@ -91,17 +90,16 @@ fn stat_cached(file: impl AsFd, wanted: StatxFlags) -> Option<Statx> {
 /// The first of a real path's ancestors that is one of the daemon's folders.
 fn innermost<'a, 'p>(
     daemon: &'a proto::Daemon,
-    ancestors: impl Iterator<Item = (&'p Path, Option<Statx>)>,
+    ancestors: impl Iterator<Item = (&'p Path, Option<Location>)>,
 ) -> Option<(&'a proto::Folder, &'p Path)> {
     let mut mount = None;
     for (ancestor, stat) in ancestors {
         let stat = stat?;
         // Beyond a mount point, the daemon may see another file under the same name.
-        if *mount.get_or_insert(stat.stx_mnt_id) != stat.stx_mnt_id {
+        if *mount.get_or_insert(stat.mount) != stat.mount {
             return None;
         }
-        let identity = (rustix::fs::makedev(stat.stx_dev_major, stat.stx_dev_minor), stat.stx_ino);
-        if let Some(folder) = daemon.folders.iter().find(|it| (it.filesystem, it.inode) == identity) {
+        if let Some(folder) = daemon.folders.iter().find(|it| (it.filesystem, it.inode) == stat.identity) {
             return Some((folder, ancestor));
         }
     }
@@ -153,7 +151,6 @@ mod tests {
 
     use super::*;
 
-    /// The folder `drive` matches nothing. It only makes the root look as if it were on a block device.
     fn daemon(root: &Path) -> proto::Daemon {
         let folder = |name: &str, path: &Path, seen_as: &Path| {
             let seen = fs::metadata(path).unwrap();
@@ -162,11 +159,11 @@ mod tests {
                 path: seen_as.as_os_str().as_bytes().into(),
                 filesystem: seen.dev(),
                 inode: seen.ino(),
+                filesystem_kind: proto::FilesystemKind::Local.into(),
                 ..Default::default()
             }
         };
         let folders = vec![
-            proto::Folder { filesystem: rustix::fs::makedev(8, 0), inode: 0, ..folder("drive", root, root) },
             folder("outer", root, root),
             folder("inner", &root.join("a/b"), Path::new("/mounted/elsewhere")),
         ];
@@ -181,7 +178,7 @@ mod tests {
         ["f", "a/f", "a/b/f"].iter().for_each(|name| fs::write(root.join(name), "").unwrap());
         symlink("a/b/f", root.join("link")).unwrap();
         symlink("a/b", root.join("way")).unwrap();
-        let daemon = daemon(root);
+        let mut daemon = daemon(root);
         let named = |held: Option<(&proto::Folder, PathBuf)>| {
             held.map(|(folder, path)| format!("{}:{}", folder.name, path.display()))
         };
@@ -202,5 +199,8 @@ mod tests {
             let at_once = (0..100).find_map(|_| named(containing_cached(&daemon, &path)));
             assert_eq!(at_once, expected.filter(|_| is_plain), "{path:?}");
         }
+        // Lustre's device numbers look like a block device's.
+        daemon.folders.iter_mut().for_each(|it| it.set_filesystem_kind(proto::FilesystemKind::Network));
+        assert_eq!(named(containing_cached(&daemon, &root.join("f"))), None);
     }
 }

@@ -8,7 +8,10 @@ use super::shares::{Scale, footprint};
 const MIN_SHORT: u64 = 2 << 20;
 const MAX_SHORT: u64 = 64 << 20;
 
-const MIN_WINDOW: u64 = 32 << 20;
+/// The window while a drive's rate is low or not known yet. A network filesystem needs more, or its latency would
+/// keep the measured rate low, and so keep the window from growing.
+pub const MIN_WINDOW: u64 = 32 << 20;
+pub const MIN_NETWORK_WINDOW: u64 = 128 << 20;
 
 /// The rate is sampled each time that the drive has been busy for this long.
 const SAMPLE: Duration = Duration::from_millis(20);
@@ -16,6 +19,7 @@ const SAMPLE: Duration = Duration::from_millis(20);
 #[derive(Default)]
 pub struct Meter {
     queue_time: Duration,
+    min_window: u64,
     short: u64,
     chunks: u32,
     last_event: Duration,
@@ -24,17 +28,17 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn new(queue_time: Duration) -> Self {
-        Self { queue_time, short: MIN_SHORT, ..Self::default() }
+    pub fn new(queue_time: Duration, min_window: u64) -> Self {
+        Self { queue_time, min_window, short: MIN_SHORT, ..Self::default() }
     }
 
     pub fn scale(&self) -> Scale {
-        Scale { short: self.short, queue_time: self.queue_time }
+        Scale { short: self.short, queue_time: self.queue_time, min_window: self.min_window }
     }
 
     /// The bytes that the drive moves in eight queue times, which covers a chunk's I/O and its copy.
     pub fn window(&self) -> u64 {
-        (8 * self.short).clamp(MIN_WINDOW, self.scale().deep())
+        (8 * self.short).clamp(self.min_window, self.scale().deep())
     }
 
     pub fn issued(&mut self, now: Duration) {
@@ -71,7 +75,7 @@ impl Meter {
 #[cfg(test)]
 fn settled_window(bytes_per_second: f64, latency: Duration) -> u64 {
     const CHUNK: u64 = 2 << 20;
-    let (mut meter, mut now) = (Meter::new(Duration::from_millis(1)), Duration::ZERO);
+    let (mut meter, mut now) = (Meter::new(Duration::from_millis(1), MIN_WINDOW), Duration::ZERO);
     while now < Duration::from_secs(2) {
         let chunks = meter.window() / CHUNK;
         (0..chunks).for_each(|_| meter.issued(now));

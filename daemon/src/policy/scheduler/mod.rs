@@ -14,7 +14,7 @@ mod simulation;
 use std::{collections::BTreeMap, time::Duration};
 
 use gpuferry_proto::Priority;
-use meter::Meter;
+use meter::{MIN_NETWORK_WINDOW, MIN_WINDOW, Meter};
 pub use rates::RateLimit;
 use rates::{MAX_WAIT, Queue, Rates};
 pub use shares::Demand;
@@ -93,7 +93,16 @@ impl Owner {
 impl Scheduler {
     /// `queue_time` is how much of the drive's time one party may have queued while others want it.
     pub fn new(queue_time: Duration) -> Self {
-        Self { classes: Default::default(), meter: Meter::new(queue_time), rates: Rates::default() }
+        Self {
+            classes: Default::default(),
+            meter: Meter::new(queue_time, MIN_WINDOW),
+            rates: Rates::default(),
+        }
+    }
+
+    /// A scheduler for a network filesystem, whose latency takes a deeper queue to hide.
+    pub fn for_network(queue_time: Duration) -> Self {
+        Self { meter: Meter::new(queue_time, MIN_NETWORK_WINDOW), ..Self::new(queue_time) }
     }
 
     /// How many bytes one transfer keeps in flight by default. It follows the drive's measured rate.

@@ -23,12 +23,14 @@ pub struct Scale {
     /// The short queue: the bytes that the drive moves in its queue time.
     pub short: u64,
     pub queue_time: Duration,
+    /// The least that one transfer may keep in flight. It is at most 128 MiB.
+    pub min_window: u64,
 }
 
 impl Scale {
     /// The cap of a member that is alone.
     pub fn deep(self) -> u64 {
-        (16 * self.short).clamp(64 << 20, 256 << 20)
+        (16 * self.short).clamp(2 * self.min_window, 256 << 20)
     }
 
     /// No cap is lowered below this. A member that asks for less gets all that it asks for, so holding

@@ -18,7 +18,7 @@ use std::{
 
 use atomic::{Replacement, sync_directory};
 use gpuferry_gpu::cufile::{self, CuFile};
-use gpuferry_os::text::Printable;
+use gpuferry_os::{filesystem::Kind, text::Printable};
 use gpuferry_proto::{Error, FileState};
 pub use open::{Purpose, Source, open};
 use parking_lot::Mutex;
@@ -55,6 +55,7 @@ pub struct OpenFile {
     /// The rate limit of the folder through which the file was opened.
     pub limit: Option<RateLimit>,
     pub state: FileState,
+    pub filesystem_kind: Kind,
     pub readable: bool,
     pub writable: bool,
     /// Whether this is an atomic write's file, which nobody sees before the commit.
@@ -119,9 +120,9 @@ impl OpenFile {
         self.is_left_for_next_daemon.store(true, Ordering::Relaxed);
     }
 
-    /// Whether the filesystem has no block device, so that other hosts may not see this host's page cache.
+    /// Whether other hosts may use the filesystem, and not see this host's page cache.
     pub fn may_be_remote(&self) -> bool {
-        rustix::fs::major(self.state.filesystem) == 0
+        self.filesystem_kind != Kind::Local
     }
 
     /// The file's length now. This blocks, as do all the methods below.

@@ -18,7 +18,7 @@ use rustix::{
 use super::{Durability, Label, OpenFile, atomic::Replacement, beneath};
 use crate::base::{Deferred, Result};
 use crate::policy::Alignment;
-use crate::resource::{folders::Folder, identity::Caller};
+use crate::resource::{filesystems, folders::Folder, identity::Caller};
 
 /// Where a file comes from.
 pub enum Source {
@@ -112,12 +112,14 @@ pub fn open(source: Source, label: Arc<Label>, purpose: Purpose, caller: Arc<Cal
         return Err(Error::not_the_same_file(&label));
     }
     let state = describe(&stat, durability.replacement.as_ref(), purpose);
+    let filesystem_kind = filesystems::kind(state.filesystem, main.as_fd());
     drop(as_caller);
     Ok(OpenFile {
         label,
         caller,
         limit,
         state,
+        filesystem_kind,
         readable: access != OFlags::WRONLY,
         writable: purpose.write.is_some(),
         unpublished: durability.replacement.is_some(),

@@ -11,13 +11,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use gpuferry_os::filesystem::{Kind, Type};
 use gpuferry_proto::Temporary;
 use rustix::time::{ClockId, clock_gettime};
-
-/// The statfs types of ext2 to ext4, XFS, btrfs, F2FS, ZFS, bcachefs and tmpfs. Every mount of such a
-/// filesystem on this host shares its locks.
-const LOCAL_TYPES: [u32; 7] =
-    [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x2fc1_2fc1, 0xca45_1a4e, 0x0102_1994];
 
 /// The bits of a name's `unique` number that identify the host. The rest are random.
 const HOST_BITS: u64 = 0xff_ffff << 40;
@@ -57,7 +53,7 @@ pub enum Writer {
 
 impl Mount {
     pub fn of(directory: BorrowedFd<'_>) -> io::Result<Self> {
-        let is_local = LOCAL_TYPES.contains(&(rustix::fs::fstatfs(directory)?.f_type as u32));
+        let is_local = Type::of(directory)?.kind() == Kind::Local;
         let origin = if is_local { *BOOT } else { *BOOT ^ rustix::fs::fstat(directory)?.st_dev };
         Ok(Self { origin, is_local })
     }

@@ -1,0 +1,34 @@
+//! Remembers each filesystem's type, since asking a network filesystem costs a call to its server.
+
+use std::{collections::BTreeMap, io, os::fd::BorrowedFd};
+
+use gpuferry_os::filesystem::{Kind, Type};
+use parking_lot::RwLock;
+
+/// Every container has mounts of its own, so the numbers would pile up.
+const MAX_KNOWN: usize = 4096;
+
+static KNOWN: RwLock<BTreeMap<u64, Type>> = RwLock::new(BTreeMap::new());
+
+/// The kind of the filesystem with this `st_dev`, on which `file` is. The first call for it can block.
+pub fn kind(filesystem: u64, file: BorrowedFd<'_>) -> Kind {
+    let known = KNOWN.read().get(&filesystem).copied();
+    // A filesystem that cannot say is treated as cautiously as one of an unknown type.
+    known.or_else(|| examine(filesystem, file).ok()).map_or(Kind::Other, Type::kind)
+}
+
+/// Asks the filesystem itself. This can block.
+pub fn examine(filesystem: u64, file: BorrowedFd<'_>) -> io::Result<Type> {
+    let (found, mut known) = (Type::of(file)?, KNOWN.write());
+    if known.len() >= MAX_KNOWN {
+        known.clear();
+    }
+    // After an unmount, a number with the major 0 can go to a network filesystem, whose writes would then not be
+    // sent to the server. The reverse mistake costs only speed.
+    if found.kind() == Kind::Local && rustix::fs::major(filesystem) == 0 {
+        known.remove(&filesystem);
+    } else {
+        known.insert(filesystem, found);
+    }
+    Ok(found)
+}
