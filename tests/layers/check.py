@@ -22,6 +22,7 @@ SOURCES = {
     "daemon/src": "server session dispatch drive transfer engine resource policy base",
     "client/src": "api run request daemons wire model",
     "cli": "",
+    "client/c/src": "",
     "client/python/src": "",
     "client/python/gpuferry": "",
     "gpu/src": "",
