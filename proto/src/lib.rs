@@ -226,6 +226,16 @@ names!(Availability { Untried => "untried", Usable => "usable", Unusable => "unu
 #[cfg(test)]
 mod tests {
     #[test]
+    fn the_cpp_form_differs_only_in_the_name_of_errno() {
+        fn code(source: &str) -> Vec<&str> {
+            source.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("//")).collect()
+        }
+        let expected = include_str!("../gpuferry/v1/ferry.proto").replace("int32 errno =", "int32 errno_ =");
+        let actual = include_str!("../cpp/gpuferry/v1/ferry.proto");
+        assert!(code(actual) == code(&expected), "the C++ form is out of date; run proto/cpp/regenerate");
+    }
+
+    #[test]
     fn every_field_value_and_call_has_a_comment() {
         let source = include_str!("../gpuferry/v1/ferry.proto");
         let lines: Vec<&str> = source.lines().map(str::trim).collect();
