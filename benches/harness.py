@@ -38,7 +38,8 @@ def run(command: Sequence[str | Path]) -> str:
 
 
 def build() -> Path:
-    """Builds the release programs, and returns their directory."""
-    run(["cargo", "build", "--locked", "--release", "--bins", "--examples"])
+    """Builds the release programs and the C library, and returns their directory."""
+    packages = "--package=gpuferry", "--package=gpuferry-c"
+    run(["cargo", "build", "--locked", "--release", *packages, "--lib", "--bins", "--examples"])
     metadata = json.loads(run(["cargo", "metadata", "--no-deps", "--format-version=1"]))
     return Path(metadata["target_directory"]) / "release"

@@ -32,6 +32,7 @@ ON_REQUEST = {
     "shares": ("sharing.shares", "two equal jobs with unequal queues"),
     "load-more": ("loading.others", "a warm load, peak memory, and many small tensors"),
     "stall": ("saving.stall", "how long an async save holds training up"),
+    "c-api": ("c_api.reads", "large and small reads from C, against the Rust client"),
 }
 SECTIONS = USUAL | ON_REQUEST
 

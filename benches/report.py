@@ -46,7 +46,7 @@ def cells(row: dict[str, Any]) -> dict[str, str]:
         "Work": row["work"],
         "gpuferry": wording.figure(row["ours"]),
         "Against": "<br>".join(map(named, [it["peer"] for it in comparisons] + row["beside"])),
-        "Ratio": "<br>".join(wording.result(it) + wording.span(it["by_round"]) for it in comparisons),
+        "Ratio": "<br>".join(wording.result(it) + wording.uncertainty(it) for it in comparisons),
         "Target": "<br>(*) ".join(targets),
         "Result": verdict + " (*)" * wording.is_met_by_disk(row),
     }

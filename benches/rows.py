@@ -1,5 +1,6 @@
 """A row of results: samples, their medians and spread, and whether they meet a target."""
 
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,14 @@ UNITS = {
 
 def spread(values: Sequence[float]) -> dict[str, float]:
     return {"median": statistics.median(values), "min": min(values), "max": max(values)}
+
+
+def median_interval(values: Sequence[float]) -> dict[str, float]:
+    """A 95% confidence interval of the median, by the sign test. Under six values give their whole range."""
+    ordered, count, left_out = sorted(values), len(values), 0
+    while sum(math.comb(count, below) for below in range(left_out + 2)) / 2**count <= 0.025:
+        left_out += 1
+    return {"min": ordered[left_out], "max": ordered[-1 - left_out]}
 
 
 class Series:
@@ -51,6 +60,8 @@ class Against:
     peer: Series
     target: float | None = None
     rule: Literal["times", "lower", "more", "within"] = "times"
+    # Judges the median of each round's own comparison, which a drift in the machine's speed does not move.
+    is_paired: bool = False
 
     def compare(self, ours: float, theirs: float) -> float:
         if self.rule == "more":
@@ -59,8 +70,8 @@ class Against:
 
     def as_json(self, ours: Series) -> dict[str, Any]:
         """The score is the result as a share of the target, so 1 or more meets it."""
-        value = self.compare(ours.median, self.peer.median)
         rounds = [self.compare(*pair) for pair in zip(ours.samples, self.peer.samples, strict=True)]
+        value = statistics.median(rounds) if self.is_paired else self.compare(ours.median, self.peer.median)
         if self.target is None:
             score = None
         elif self.rule == "more":
@@ -70,7 +81,8 @@ class Against:
         else:
             score = value / self.target
         judged = {"rule": self.rule, "target": self.target, "value": value, "score": score}
-        return {"peer": self.peer.as_json(), **judged, "by_round": spread(rounds)}
+        interval = {"interval": median_interval(rounds)} if self.is_paired else {}
+        return {"peer": self.peer.as_json(), **judged, "by_round": spread(rounds), **interval}
 
 
 @dataclass

@@ -28,6 +28,12 @@ def result(comparison: dict[str, Any]) -> str:
     return in_rule(comparison, number(comparison["value"]))
 
 
+def uncertainty(comparison: dict[str, Any]) -> str:
+    if interval := comparison.get("interval"):
+        return f" (95%: {interval['min']:.3f} to {interval['max']:.3f})"
+    return span(comparison["by_round"])
+
+
 def target(comparison: dict[str, Any]) -> str:
     return "" if comparison["target"] is None else in_rule(comparison, f"{comparison['target']:g}")
 
