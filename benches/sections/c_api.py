@@ -61,9 +61,10 @@ def reads(contest: Contest) -> Iterator[Row]:
 
     size = contest.size(256 * MIB)
     block = size // 16
-    offsets = np.arange(0, size, block, np.uint64)
+    offsets = np.arange(0, size, block, dtype=np.uint64)
     yield row("sequential read from C", "GB/s", block, race(contest, contenders, offsets, block, 8, 8))
 
-    offsets = np.random.default_rng().permutation(np.arange(0, contest.size(128 * MIB), 4 * KIB, np.uint64))
+    offsets = np.arange(0, contest.size(128 * MIB), 4 * KIB, dtype=np.uint64)
+    np.random.default_rng().shuffle(offsets)
     rates = race(contest, contenders, offsets, 4 * KIB, 64, 2)
     yield row("4 KiB random reads from C, 64 in flight", "thousand/s", 1, rates)

@@ -8,7 +8,7 @@ use std::{
     sync::LazyLock,
 };
 
-use crate::build::{PREFIX, WARNINGS, c_program, is_installed, output_of, source};
+use crate::compile::{PREFIX, WARNINGS, c_program, is_installed, output_of, source};
 use crate::support::{cuda, daemon::Daemon, *};
 
 const NO_PKG_CONFIG: &str = "it needs pkg-config";
@@ -31,7 +31,7 @@ fn without_daemon(path: &Path, directory: &Path) -> Command {
 
 fn case(name: &str, daemon: &Daemon) -> Command {
     let mut command = without_daemon(&CASES, &daemon.directory);
-    command.arg(name).env("GPUFERRY_SOCKET", &daemon.socket);
+    command.arg(name).env("GPUFERRY_SOCKET", &daemon.socket).env("DAEMON_PID", daemon.child.id().to_string());
     command
 }
 

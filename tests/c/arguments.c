@@ -76,10 +76,10 @@ static void bad_transfers(void) {
     make_file("f", 60);
     OK(gpuferry_open(client, "f", NULL, &file));
 
-#define REFUSED(field, value, words)                                       \
-    do {                                                                   \
-        gpuferry_transfer pair[] = {write_of("new", &good, 0), read_of("f", &good)}; \
-        pair[1].field = value;                                             \
+#define REFUSED(field, value, words)                                                         \
+    do {                                                                                     \
+        gpuferry_transfer pair[] = {write_of("new", &good, 0), read_of("f", &good)};         \
+        pair[1].field = value;                                                               \
         FAILS(gpuferry_submit(client, pair, 2, NULL, &batch), EINVAL, "transfer 1: " words); \
     } while (0)
     gpuferry_batch *batch;

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, process::Command};
 
-use crate::build::{PREFIX, flags, is_installed, source};
+use crate::compile::{PREFIX, flags, is_installed, source};
 use crate::support::{daemon::Daemon, *};
 
 fn build_example() -> PathBuf {

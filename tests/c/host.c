@@ -61,7 +61,7 @@ static void many_files_and_many_segments(void) {
     memset(paths, 0, sizeof paths);
 
     /* One missing file fails the batch, and none of its other transfers. */
-    FAILS(gpuferry_wait(batch, GPUFERRY_FOREVER), ENOENT, "transfer 17: cannot open f17");
+    FAILS(gpuferry_wait(batch, GPUFERRY_FOREVER), ENOENT, "transfer 17: cannot open data:f17");
     for (size_t f = 0; f < FILES; f++) {
         CHECK(gpuferry_wait_one(batch, f, 0, NULL) == (f == 17 ? -ENOENT : 0));
         for (size_t p = 0; p < PIECES && f != 17; p++)

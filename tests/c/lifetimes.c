@@ -1,4 +1,4 @@
-/* Cancelling, freeing, forking and exiting. The daemon serves the subdirectory `slow` at 1 MiB a second. */
+/* Cancelling, freeing, forking and exiting. The daemon serves SLOW_FILE as slow:f, at 1 MiB a second. */
 #include <signal.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -44,6 +44,25 @@ static void timeouts_and_cancelling(void) {
     gpuferry_disconnect(client);
 }
 
+static int has_resumed;
+
+static void stop_daemon(void) {
+    char path[64], state = 0;
+    snprintf(path, sizeof path, "/proc/%s/stat", getenv("DAEMON_PID"));
+    OK(kill(atoi(getenv("DAEMON_PID")), SIGSTOP));
+    while (state != 'T') {
+        FILE *file = fopen(path, "r");
+        CHECK(file && fscanf(file, "%*d %*s %c", &state) == 1 && fclose(file) == 0);
+    }
+}
+
+static void *resume_daemon_later(void *unused) {
+    usleep(200000);
+    __atomic_store_n(&has_resumed, 1, __ATOMIC_SEQ_CST);
+    OK(kill(atoi(getenv("DAEMON_PID")), SIGCONT));
+    return unused;
+}
+
 static void freeing_a_batch_stops_it(void) {
     gpuferry_client *client = connected();
     make_file(getenv("SLOW_FILE"), SLOW_SIZE);
@@ -52,7 +71,14 @@ static void freeing_a_batch_stops_it(void) {
         gpuferry_segment whole = {it.buffer, 0, 0, SLOW_SIZE};
         gpuferry_batch *batch = submitted(client, read_of("slow:f", &whole), NULL);
         CHECK(gpuferry_wait(batch, 100 * MILLISECOND) == GPUFERRY_PENDING);
+        /* The daemon fills shared memory itself, so the call must wait for its answer to the cancel. */
+        pthread_t thread;
+        while (!is_own && is_all(it.bytes, 0, 4096)) usleep(1000);
+        stop_daemon();
+        OK(pthread_create(&thread, NULL, resume_daemon_later, NULL));
         gpuferry_free_batch(batch);
+        CHECK(is_own || __atomic_load_n(&has_resumed, __ATOMIC_SEQ_CST));
+        OK(pthread_join(thread, NULL));
         CHECK(is_all(it.bytes + SLOW_SIZE - MIB, 0, MIB));
         memset(it.bytes, 9, SLOW_SIZE);
         usleep(300000);

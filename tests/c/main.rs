@@ -7,5 +7,5 @@
 mod support;
 
 mod api;
-mod build;
+mod compile;
 mod grpc;

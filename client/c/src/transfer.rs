@@ -94,12 +94,11 @@ impl Transfer {
             is_on_gpu |= device != Device::Host;
         }
         *uses_gpu |= is_on_gpu;
-        // SAFETY: as the caller promised.
-        Ok(if is_on_gpu && stream != ALL_STREAMS {
-            unsafe { transfer.after_stream(stream) }
-        } else {
-            transfer
-        })
+        if is_on_gpu && stream != ALL_STREAMS {
+            // SAFETY: as the caller promised.
+            transfer = unsafe { transfer.after_stream(stream) };
+        }
+        Ok(transfer)
     }
 
     /// # Safety
