@@ -3,12 +3,15 @@
 
 use std::{
     pin::{Pin, pin},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
     task::{Context, Poll, Wake, Waker},
     time::{Duration, Instant},
 };
 
-use parking_lot::{Condvar, Mutex};
+use rustix::thread::futex;
 
 #[derive(Clone, Copy)]
 pub enum Deadline {
@@ -28,10 +31,24 @@ impl Deadline {
     }
 }
 
-#[derive(Default)]
-struct Signal {
-    is_set: Mutex<bool>,
-    changed: Condvar,
+/// A futex. A ring's waiter spins by waking itself, so a wake-up with no sleeper takes no lock and no system call.
+struct Signal(AtomicU32);
+
+const CLEAR: u32 = 0;
+const WOKEN: u32 = 1;
+const SLEEPING: u32 = 2;
+
+impl Signal {
+    /// Sleeps unless there has been a wake-up since the last call. It may return early.
+    fn wait(&self, timeout: Option<Duration>) {
+        let is_clear = self.0.load(Ordering::Relaxed) == CLEAR;
+        if is_clear && self.0.compare_exchange(CLEAR, SLEEPING, Ordering::Relaxed, Ordering::Relaxed).is_ok()
+        {
+            let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
+            let _ = futex::wait(&self.0, futex::Flags::PRIVATE, SLEEPING, timeout.as_ref());
+        }
+        self.0.swap(CLEAR, Ordering::Acquire);
+    }
 }
 
 impl Wake for Signal {
@@ -40,26 +57,25 @@ impl Wake for Signal {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        *self.is_set.lock() = true;
-        self.changed.notify_one();
+        if self.0.swap(WOKEN, Ordering::Release) == SLEEPING {
+            let _ = futex::wake(&self.0, futex::Flags::PRIVATE, 1);
+        }
     }
 }
 
 /// Returns `None` if the time comes first.
 pub fn until<F: Future + Unpin>(time: Option<Instant>, future: &mut F) -> Option<F::Output> {
-    let signal = Arc::new(Signal::default());
+    let signal = Arc::new(Signal(CLEAR.into()));
     let waker = Waker::from(signal.clone());
     loop {
         if let Poll::Ready(output) = Pin::new(&mut *future).poll(&mut Context::from_waker(&waker)) {
             return Some(output);
         }
-        let mut is_set = signal.is_set.lock();
-        match time {
-            None => signal.changed.wait_while(&mut is_set, |is_set| !*is_set),
-            Some(time) if Instant::now() >= time => return None,
-            Some(time) => _ = signal.changed.wait_while_until(&mut is_set, |is_set| !*is_set, time),
+        let left = time.map(|time| time.saturating_duration_since(Instant::now()));
+        if left == Some(Duration::ZERO) {
+            return None;
         }
-        *is_set = false;
+        signal.wait(left);
     }
 }
 
