@@ -6,7 +6,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{FileType, Mode, OFlags, Statx, StatxTimestamp},
+    fs::{Advice, FileType, Mode, OFlags, Statx, StatxTimestamp},
     io::Errno,
 };
 
@@ -23,7 +23,9 @@ pub const CAUTIOUS: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY).union(OFlags
 /// Clears `O_NONBLOCK`, which cuFile refuses and which makes io_uring fail where it should wait. With
 /// `direct`, also turns `O_DIRECT` on if the filesystem allows it.
 pub fn settle(file: impl AsFd, direct: bool) -> io::Result<()> {
-    if !direct || rustix::fs::fcntl_setfl(&file, OFlags::DIRECT).is_err() {
+    // overlay accepts the flag whatever lies beneath it, and refuses the next call that reaches the real file.
+    let is_honoured = || rustix::fs::fadvise(&file, 0, None, Advice::Normal) != Err(Errno::INVAL);
+    if !(direct && rustix::fs::fcntl_setfl(&file, OFlags::DIRECT).is_ok() && is_honoured()) {
         rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
     }
     Ok(())

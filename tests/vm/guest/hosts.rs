@@ -135,10 +135,7 @@ fn try_filesystem(mount: &str, behind: &str) -> (Value, Vec<String>) {
     fs::write(CONFIG, settings).unwrap();
     sh(&format!("systemctl restart gpuferry; umount {MOUNT}"));
     let fallbacks = Vec::from_iter(results[1].fallbacks.iter().map(|it| it.kind.clone()));
-    println!(
-        "{mount}: {} on drive {}, with fallbacks {fallbacks:?}",
-        folder["filesystem_type"], folder["drive"]
-    );
+    println!("{} on drive {}, with fallbacks {fallbacks:?}", folder["filesystem_type"], folder["drive"]);
     (folder, fallbacks)
 }
 
