@@ -103,7 +103,7 @@ def filled(values, shape, dtype):
 def sharded(choose, whole):
     cuts = [sorted({0, size, choose.randrange(size)}) for size in whole.shape]
     shards = []
-    for box in itertools.product(*map(itertools.pairwise, cuts)):
+    for box in itertools.product(*(zip(it, it[1:]) for it in cuts)):
         part = whole[tuple(slice(*ends) for ends in box)].clone(memory_format=torch.contiguous_format)
         shards.append(Shard.from_tensor_and_offsets(part, [start for start, _ in box], 0))
     return init_from_local_shards(shards, *whole.shape)

@@ -141,7 +141,7 @@ def view(root, module, choose):
 def parts_of_a_buffer(root, module, choose):
     flat = torch.zeros(12)
     pairs = [flat.split(6), (flat[:8], flat[4:]), (flat[::2], flat[1::2]), (flat[2:], flat[2:])]
-    for name, part in zip(("left", "right"), choose.choice(pairs), strict=True):
+    for name, part in zip(("left", "right"), choose.choice(pairs)):
         module.register_buffer(name, part)
 
 

@@ -72,7 +72,7 @@ def summary(value, exact):
         return value.loads, summary(value.state, exact)
     if isinstance(value, ShardedTensor):
         return [summary(shard.tensor, exact) for shard in value.local_shards()]
-    if isinstance(value, DTensor | TwoTensor):
+    if isinstance(value, (DTensor, TwoTensor)):
         parts = [value._local_tensor] if isinstance(value, DTensor) else [value.a, value.b]
         return type(value), summary(parts, exact)
     if isinstance(value, torch.Tensor):
@@ -88,7 +88,7 @@ def summary(value, exact):
     if isinstance(value, Mapping):
         kind = type(value) if exact else isinstance(value, dict)
         return kind, {key: summary(item, exact) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return type(value) if exact else isinstance(value, list), [summary(item, exact) for item in value]
     return value.getvalue() if isinstance(value, io.BytesIO) else value
 
@@ -183,7 +183,7 @@ def first_difference(ours, stock):
     if type(ours) is type(stock) is dict and ours.keys() == stock.keys():
         ours, stock = list(ours.items()), list(stock.items())
     if type(ours) is type(stock) and type(ours) in (list, tuple) and len(ours) == len(stock):
-        return next(first_difference(*pair) for pair in zip(ours, stock, strict=True) if pair[0] != pair[1])
+        return next(first_difference(*pair) for pair in zip(ours, stock) if pair[0] != pair[1])
     return f"{ours!r:.200}, and stock gives {stock!r:.200}"
 
 

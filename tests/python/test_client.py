@@ -1,6 +1,7 @@
 """Futures, errors, threads, forks and the end of a process."""
 
 import asyncio
+import concurrent.futures
 import errno
 import multiprocessing
 import os
@@ -56,8 +57,9 @@ def test_files_go_by_path_descriptor_object_or_handle(ferry, folder):
 
 def test_a_future_times_out_and_cancels(slow):
     future = slow.write("data:f", slow.alloc(256 * MIB))
-    with pytest.raises(TimeoutError):
-        future.result(timeout=0.05)
+    for kind in TimeoutError, asyncio.TimeoutError, concurrent.futures.TimeoutError:
+        with pytest.raises(kind):
+            future.result(timeout=0.02)
     assert not future.done() and future.cancel()
     with pytest.raises(OSError) as failure:
         future.result()

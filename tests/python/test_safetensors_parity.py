@@ -160,10 +160,10 @@ def compare_load_model(seed, choose, folder):
         model.load_state_dict(theirs.load_file(path), strict=False)
 
     (expected, state, model), (actual, our_state, _) = run(theirs), run(ours)
-    if failed(expected) and "_remove_duplicate_names" in "".join(traceback.format_exception(expected)):
+    if failed(expected) and "_remove_duplicate_names" in "".join(traceback.format_tb(expected.__traceback__)):
         # Difference: the library refuses the model for how its tensors are stored. We may load it.
         if failed(actual):
-            assert isinstance(actual, RuntimeError | type(expected)) or "uninitialized" in str(actual)
+            assert isinstance(actual, (RuntimeError, type(expected))) or "uninitialized" in str(actual)
         else:
             loaded = load_with(load_state_dict, seed, mode)
             assert our_state == loaded[1]
@@ -234,15 +234,14 @@ def compare_save_file(seed, choose, folder):
     unusual = [torch.nn.Parameter(one), torch.nn.UninitializedParameter(), one.as_subclass(Negating), None]
     unusual += one[2:], one.cdouble(), one.to("meta"), one.to_sparse(), one.view(torch.float4_e2m1fn_x2)[0]
     unusual += one._make_subclass(Dispatching, one), one._make_wrapper_subclass(Dispatching, (2,)), [1]
-    match choose.randrange(10):
-        case 0 | 1 | 2:
-            tensors["unusual"] = choose.choice(unusual)
-        case 3:
-            tensors[choose.choice([1, None, b"w", "\ud800"])] = one
-        case 4:
-            metadata = choose.choice([{"a": 1}, {1: "a"}, {"a": None}, {"a": "\ud800"}, ["a"], "a"])
-        case 5:
-            name = choose.choice(["none/{}", "f/{}", "{}" + "x" * 300, "{}\0", ""])
+    if (fault := choose.randrange(10)) < 3:
+        tensors["unusual"] = choose.choice(unusual)
+    elif fault == 3:
+        tensors[choose.choice([1, None, b"w", "\ud800"])] = one
+    elif fault == 4:
+        metadata = choose.choice([{"a": 1}, {1: "a"}, {"a": None}, {"a": "\ud800"}, ["a"], "a"])
+    elif fault == 5:
+        name = choose.choice(["none/{}", "f/{}", "{}" + "x" * 300, "{}\0", ""])
     tensors = choose.choice([dict, dict, collections.OrderedDict, dict, lambda it: list(it.items())])(tensors)
     as_path = choose.choice([str, pathlib.Path])
     expected, actual = (
@@ -340,11 +339,11 @@ def compare_slices(file, our_file, name, choose, is_indexed_by_torch, whole):
             is_out_of_range = "out of bounds" in str(expected) and math.prod(whole.shape)
             if not (failed(actual) or is_out_of_range):
                 # Difference: these modes also take any other index that PyTorch takes.
-                integers = tuple(int(it) if isinstance(it, bool | torch.Tensor) else it for it in items)
+                integers = tuple(int(it) if isinstance(it, (bool, torch.Tensor)) else it for it in items)
                 is_basic = not any(it is None or isinstance(it, list) for it in items)
                 by_torch = whole[integers if is_basic else index]
                 expected = by_torch if isinstance(actual, torch.Tensor) else by_torch.numpy().copy()
-            elif isinstance(expected, OverflowError | TypeError):
+            elif isinstance(expected, (OverflowError, TypeError)):
                 # The library stops at a bound that it cannot convert, and we report any other fault.
                 expected = Exception()
         # Difference: a slice is contiguous.

@@ -5,6 +5,8 @@ already holds the file, or if other processes on this host want the same bytes. 
 cannot read from the cache, so ranges that it can serve use the cache only if the file is already there.
 """
 
+from __future__ import annotations
+
 import contextlib
 import fcntl
 import os

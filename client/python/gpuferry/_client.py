@@ -11,7 +11,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Optional, Protocol, Union
 
 from . import _captures, _imports, _native, _workers
 from ._memory import Range, Stream, as_tuple, describe, describe_all, describe_for_later
@@ -20,14 +20,15 @@ from ._native import Buffer, Completion, Future, Handle, Hold
 if TYPE_CHECKING:
     import torch
     from numpy.typing import DTypeLike
+    from typing_extensions import Self, TypeAlias
 
 
 class _HasDescriptor(Protocol):
     def fileno(self) -> int: ...
 
 
-Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-File: TypeAlias = Path | Handle | int | _HasDescriptor
+Path: TypeAlias = Union[str, bytes, os.PathLike[str], os.PathLike[bytes]]
+File: TypeAlias = Union[Path, Handle, int, _HasDescriptor]
 Mode: TypeAlias = Literal["in_place", "sync", "atomic"]
 Priority: TypeAlias = Literal["urgent", "normal", "bulk"]
 Route: TypeAlias = Literal["auto", "host", "staged", "gds"]
@@ -35,7 +36,7 @@ Copy: TypeAlias = Literal["auto", "daemon", "client"]
 Device: TypeAlias = "int | str | torch.device | None"
 
 # Block size, queue depth, parallelism, single submission and sequential requests.
-Tuning: TypeAlias = tuple[int, int, int, bool | None, bool | None]
+Tuning: TypeAlias = tuple[int, int, int, Optional[bool], Optional[bool]]
 
 # Direction, write mode, priority and route.
 READ = ("read", "in_place", "normal", "auto")
@@ -61,14 +62,18 @@ class Stats(NamedTuple):
 
 
 def own_command() -> list[str]:
-    """The command that runs this package. -P stops a local `gpuferry` directory from shadowing it."""
-    return [sys.executable, "-P", "-m", "gpuferry"]
+    """The command that runs this package, and not a `gpuferry` in the working directory."""
+    if sys.version_info >= (3, 11):
+        return [sys.executable, "-P", "-m", "gpuferry"]
+    # Without -P, the working directory is first on the path. -I would also drop PYTHONPATH and ~/.local.
+    code = "import sys; del sys.path[0]; import runpy; runpy.run_module('gpuferry', None, '__main__', True)"
+    return [sys.executable, "-c", code]
 
 
 def _file(file: File) -> Handle | int | str:
-    if isinstance(file, str | Handle | int):
+    if isinstance(file, (str, Handle, int)):
         return file
-    if isinstance(file, bytes | os.PathLike):
+    if isinstance(file, (bytes, os.PathLike)):
         return os.fsdecode(file)
     if not hasattr(file, "fileno"):
         raise TypeError(f"a {type(file).__name__} is not a file; give a path, a descriptor or an open file")

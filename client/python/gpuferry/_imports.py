@@ -7,6 +7,8 @@ or transfer, whichever comes first. While a transfer is pending, a resize from P
 from C++ raises.
 """
 
+from __future__ import annotations
+
 import functools
 import sys
 import weakref

@@ -4,23 +4,25 @@ The bytes of an object are those of its elements in row-major order. If the obje
 that order, a write uses a copy where the object can make one, and a read is refused.
 """
 
+from __future__ import annotations
+
 import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Union
 
 from . import _captures, _imports, _native, _storages
 
 # Address, length, whether it is on a GPU, and the object that keeps it allocated. For a write of a CUDA
 # tensor, that is its storage.
-Span: TypeAlias = tuple[int, int, bool, object]
+Span = tuple[int, int, bool, object]
 
 # A file offset and its memory. A strided range adds the length of each run and their stride in the file.
-Range: TypeAlias = tuple[int, Span] | tuple[int, Span, int, int]
+Range = Union[tuple[int, Span], tuple[int, Span, int, int]]
 
 # The CUDA stream or streams that a transfer waits for. With None, a transfer of GPU memory waits for all.
-Stream: TypeAlias = int | tuple[int, ...] | None
+Stream = Union[int, tuple[int, ...], None]
 
 _DLPACK_ON_GPU = {1: False, 2: True, 3: False, 13: True}
 _LEGACY_STREAM = 1
@@ -183,7 +185,7 @@ def _owner_of(view: Any, fills: bool) -> object:
 
 def _check_row_major(shape: Sequence[int], strides: Sequence[int] | None, unit: int) -> None:
     expected = unit
-    for length, stride in zip(reversed(shape), reversed(strides or ()), strict=False):
+    for length, stride in zip(reversed(shape), reversed(strides or ())):
         if length > 1 and stride != expected and 0 not in shape:
             raise _not_contiguous("array", "give a contiguous copy")
         expected *= length

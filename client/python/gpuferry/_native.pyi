@@ -1,8 +1,9 @@
 from collections.abc import Coroutine, Generator, Iterator, Sequence
 from types import TracebackType
-from typing import Any, Literal, Self, final
+from typing import Any, Literal, final
 
 from _typeshed import ReadableBuffer
+from typing_extensions import Self
 
 from ._memory import Range
 

@@ -1,5 +1,7 @@
 """What the native module needs of PyTorch to protect a tensor during a transfer."""
 
+from __future__ import annotations
+
 import ctypes
 import logging
 import struct
@@ -100,7 +102,7 @@ def extent(tensor: Any) -> int:
     """The bytes from a dense tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return int(tensor.nbytes)
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return int((last + 1) * tensor.itemsize)
 
 

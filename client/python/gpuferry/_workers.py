@@ -5,6 +5,8 @@ for them. Nothing orders their reads, so one worker would overwrite the sample t
 Each worker therefore keeps a lock on the bytes that it last read into, until its next read there or its exit.
 """
 
+from __future__ import annotations
+
 import fcntl
 import os
 import struct

@@ -4,14 +4,13 @@ use std::{ffi::c_int, sync::Arc};
 
 use gpuferry_client::Device;
 use pyo3::{
-    buffer::PyUntypedBuffer,
     exceptions::{PyAttributeError, PyBufferError, PyTypeError, PyValueError},
-    ffi,
     prelude::*,
     types::{PyBytes, PyDict, PySlice},
 };
 
 use crate::allocation::{Allocation, OnFork};
+use crate::buffer_protocol::{self, View};
 use crate::completion::OrRaise;
 use crate::dlpack;
 use crate::inbox::Owners;
@@ -61,13 +60,8 @@ pub fn gpu_of(py: Python<'_>, address: u64) -> PyResult<u32> {
     Ok(gpuferry_gpu::Allocation::at(address).map_err(Into::into).or_raise(py)?.context.gpu().ordinal())
 }
 
-/// The address of the bytes of an object that has the buffer protocol.
-#[pyfunction]
-pub fn address_of(view: &Bound<'_, PyAny>) -> PyResult<u64> {
-    Ok(PyUntypedBuffer::get(view)?.buf_ptr() as u64)
-}
-
 #[pymethods]
+#[pyo3(crate = "buffer_protocol::extended_pyo3")]
 impl Buffer {
     /// "cpu", or "cuda:N".
     #[getter]
@@ -152,20 +146,15 @@ impl Buffer {
         PyBytes::new_with(py, self.nbytes, |bytes| py.detach(|| buffer.copy_to(offset, bytes)).or_raise(py))
     }
 
-    unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
+    unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut View, flags: c_int) -> PyResult<()> {
         let Self { allocation, address, nbytes } = this.get();
         if allocation.gpu.is_some() {
             return Err(PyBufferError::new_err(
                 "the host cannot view GPU memory; use from_dlpack, or bytes() for a copy",
             ));
         }
-        // SAFETY: Python passes a view to fill in, which takes a reference to `this` and so keeps the memory.
-        match unsafe {
-            ffi::PyBuffer_FillInfo(view, this.as_ptr(), *address as _, *nbytes as isize, 0, flags)
-        } {
-            0 => Ok(()),
-            _ => Err(PyErr::fetch(this.py())),
-        }
+        // SAFETY: the view takes a reference to `this`, which keeps the memory.
+        unsafe { buffer_protocol::fill(view, flags, this.as_any(), (*address, *nbytes)) }
     }
 
     #[getter]

@@ -6,7 +6,7 @@ use futures::FutureExt;
 use gpuferry_client::{self as client, Client, Direction, FileRef, Open, Options, Transfer, proto};
 use gpuferry_os::text::printable;
 use parking_lot::Mutex;
-use pyo3::{exceptions::PyValueError, prelude::*, types::PyInt};
+use pyo3::{exceptions::PyValueError, prelude::*, pybacked::PyBackedStr, types::PyInt};
 
 use crate::buffer::Buffer;
 use crate::captures::streams_to_follow;
@@ -85,7 +85,7 @@ impl Connection {
         &self,
         file: &Bound<'_, PyAny>,
         ranges: Vec<Range>,
-        names: (String, String, String, String, String),
+        names: (PyBackedStr, PyBackedStr, PyBackedStr, PyBackedStr, PyBackedStr),
         streams: Vec<usize>,
         tuning: Option<Tuning>,
         cached: bool,

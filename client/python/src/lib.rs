@@ -4,6 +4,7 @@
 
 mod allocation;
 mod buffer;
+mod buffer_protocol;
 mod captures;
 mod client;
 mod completion;
@@ -45,7 +46,8 @@ mod _native {
     #[pymodule_export]
     use super::{
         allocation::{inherited_memory, shared_start},
-        buffer::{Buffer, address_of, alloc, alloc_private, gpu_of},
+        buffer::{Buffer, alloc, alloc_private, gpu_of},
+        buffer_protocol::address_of,
         captures::count_capture,
         client::Connection,
         completion::{Completion, Timing},

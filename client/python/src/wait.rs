@@ -44,6 +44,16 @@ pub fn wait_in_destructor(timeout: Duration, future: impl Future<Output = ()> + 
     }
 }
 
+fn timed_out(py: Python<'_>) -> PyErr {
+    let message = "the wait timed out; the transfer goes on unless it is cancelled";
+    // Before Python 3.11, asyncio and concurrent.futures have timeout errors of their own.
+    let combined = || py.import("gpuferry._timeouts")?.call_method1("WaitTimeoutError", (message,));
+    match (py.version_info() < (3, 11)).then(combined) {
+        Some(Ok(error)) => PyErr::from_value(error),
+        _ => PyTimeoutError::new_err(message),
+    }
+}
+
 /// `timeout` is in seconds. If it passes, or a signal handler raises, the future is dropped.
 pub fn wait<T: Send>(
     py: Python<'_>,
@@ -67,9 +77,7 @@ pub fn wait<T: Send>(
         py.check_signals()?;
         let left = deadline.map_or(SIGNAL_INTERVAL, |it| it.saturating_duration_since(Instant::now()));
         if left.is_zero() {
-            return Err(PyTimeoutError::new_err(
-                "the wait timed out; the transfer goes on unless it is cancelled",
-            ));
+            return Err(timed_out(py));
         }
         let until = Instant::now() + left.min(SIGNAL_INTERVAL);
         state = py.detach(|| wait_until(until, &mut poll));

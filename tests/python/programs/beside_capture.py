@@ -22,7 +22,7 @@ side = torch.cuda.Stream()
 def load():
     with torch.cuda.stream(side):
         own, pinned = ferry.alloc(SIZE, device=0), ferry.alloc(SIZE, pin=True)
-        for tensor, copy in zip(tensors, ("daemon", "client"), strict=False):
+        for tensor, copy in zip(tensors, ("daemon", "client")):
             ferry.read(file, tensor, copy=copy).result()
             ferry.readv(file, [(0, own[:4096]), (0, tensor)], copy=copy).result()
         del own, pinned

@@ -48,7 +48,7 @@ def train(model, optimizer, batches):
 
 
 def state_of(model, optimizer, extra):
-    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True), extra=extra)
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)), extra=extra)
 
 
 model, optimizer, extra = build(1)

@@ -31,7 +31,7 @@ for name, pieces in (
     counts = []
     for _ in range(3):
         before = calls()
-        ferry.readv(file, zip(range(0, len(data), PIECE), pieces, strict=True), copy=sys.argv[2]).result()
+        ferry.readv(file, zip(range(0, len(data), PIECE), pieces), copy=sys.argv[2]).result()
         counts.append(calls() - before)
     print(name, *counts)
     assert all(pieces[at].cpu().numpy().tobytes() == data[at * PIECE :][:PIECE] for at in range(0, COUNT, 37))

@@ -1,6 +1,8 @@
 """Writes a file sequentially in a few large transfers. Large pieces are written from their own memory,
 and the small pieces between them are copied into a shared buffer."""
 
+from __future__ import annotations
+
 import contextlib
 import io
 from collections import deque

@@ -1,5 +1,7 @@
 """The shared buffers that snapshots reuse. They belong to the process, since each save has a new Writer."""
 
+from __future__ import annotations
+
 import os
 import threading
 import weakref

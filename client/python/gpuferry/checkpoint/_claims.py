@@ -8,6 +8,8 @@ bind only those who share that view, so to anyone else a marker proves nothing.
 The tag names a process rather than a save, because a planner may reuse the plans of an earlier save.
 """
 
+from __future__ import annotations
+
 import contextlib
 import fcntl
 import hashlib

@@ -1,5 +1,7 @@
 """A checkpoint's directory."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os

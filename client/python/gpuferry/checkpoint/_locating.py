@@ -4,6 +4,8 @@ Only the zips that `torch.save` and `Writer` make are recognised, so that `torch
 unusual or damaged one.
 """
 
+from __future__ import annotations
+
 import functools
 import io
 import os

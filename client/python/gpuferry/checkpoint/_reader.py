@@ -1,5 +1,7 @@
 """The storage reader for torch.distributed.checkpoint."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools
@@ -7,6 +9,7 @@ import io
 import itertools
 import operator
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -66,6 +69,16 @@ class _ItemBytes(io.BytesIO):
         return super().read(size)
 
 
+def _add_note(error: Exception, note: str) -> None:
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    # An older Python would not print a note, so it joins the message.
+    elif isinstance(error, OSError) and error.strerror:
+        error.strerror += f"\n{note}"
+    else:
+        error.args = (f"{error}\n{note}",)
+
+
 def _no_file(*_: object) -> contextlib.nullcontext[None]:
     return contextlib.nullcontext()
 
@@ -74,7 +87,9 @@ class _Decoder(FileSystemReader):
     """The stock reader, over items whose bytes have been read from the file at `path`."""
 
     def __init__(self, reader: FileSystemReader, path: Path) -> None:
-        vars(self).update(vars(reader), fs=SimpleNamespace(concat_path=os.path.join, create_stream=_no_file))
+        self.__dict__.update(
+            vars(reader), fs=SimpleNamespace(concat_path=os.path.join, create_stream=_no_file)
+        )
         self._path = path
 
     def load(self, items: Iterable[tuple[_Found, Any]], planner: LoadPlanner) -> None:
@@ -84,7 +99,9 @@ class _Decoder(FileSystemReader):
             self.read_data(LoadPlan([found.item for found in everything]), planner).wait()
         except Exception as error:
             name = self._current.item.storage_index.fqn
-            error.add_note(self._shortfall(self._current) or f"The item is {name!r} in {str(self._path)!r}.")
+            _add_note(
+                error, self._shortfall(self._current) or f"The item is {name!r} in {str(self._path)!r}."
+            )
             raise
         # A planner of the caller's may take any bytes for an object.
         for shortfall in filter(None, map(self._shortfall, everything)):
@@ -262,5 +279,5 @@ def _copy(item: ReadItem, tensor: torch.Tensor, planner: LoadPlanner) -> None:
 def _is_inside(item: ReadItem, stored: Stored) -> bool:
     return len(item.storage_offsets) == len(item.lengths) == len(stored.shape) and all(
         0 <= start <= size - length
-        for start, length, size in zip(item.storage_offsets, item.lengths, stored.shape, strict=True)
+        for start, length, size in zip(item.storage_offsets, item.lengths, stored.shape)
     )

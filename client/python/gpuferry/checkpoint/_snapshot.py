@@ -4,6 +4,8 @@ PyTorch starts a thread for each async save. Two saves at once would interleave 
 the older could commit last. So each save waits, on its own thread, for the previous one.
 """
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import os
@@ -32,7 +34,7 @@ _UNCLAIMED_SECONDS = 120
 
 
 class _Turn:
-    def __init__(self, snapshot: "Snapshot") -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = weakref.ref(snapshot)
         self.creator, self.created = threading.current_thread(), time.monotonic()
         self.saver: threading.Thread | None = None
@@ -96,7 +98,7 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
     elif isinstance(value, torch.Tensor):
         if is_dense(value):
             yield value
-    elif isinstance(value, Mapping | list | tuple):
+    elif isinstance(value, (Mapping, list, tuple)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors(item)
 
@@ -119,7 +121,7 @@ def _rebuild(value: Any, copies: dict[int, torch.Tensor]) -> Any:
         mapping = copy.copy(value) if type(value) is OrderedDict else {}
         mapping.update((key, _rebuild(item, copies)) for key, item in originals.items())
         return _like(value, mapping, originals.values(), mapping.values())
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         items = [_rebuild(item, copies) for item in value]
         return _like(value, items if isinstance(value, list) else tuple(items), value, items)
     return copy.deepcopy(value)
@@ -130,7 +132,7 @@ def _like(container: Any, plain: Any, originals: Iterable[Any], copies: Iterable
     if type(container) is type(plain):
         return plain
     try:
-        return copy.deepcopy(container, dict(zip(map(id, originals), copies, strict=True)))
+        return copy.deepcopy(container, dict(zip(map(id, originals), copies)))
     except Exception:
         return plain
 

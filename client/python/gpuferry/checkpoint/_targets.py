@@ -5,6 +5,8 @@ are unordered, so such tensors are copied from temporaries instead, in the stock
 exception is tied tensors, which cover the very same bytes: only the last of them is read.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import enum
 import itertools

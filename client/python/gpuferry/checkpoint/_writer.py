@@ -1,5 +1,7 @@
 """The storage writer for torch.distributed.checkpoint."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import errno
@@ -116,7 +118,7 @@ class Writer(FileSystemWriter, AsyncStager):
         return state | {"_sent": getattr(self._thread, "destination", None)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _thread=threading.local())
+        self.__dict__.update(state, _thread=threading.local())
 
     def _destination(self) -> _Destination | None:
         """None unless this thread, or this process, runs an async save."""
@@ -267,9 +269,12 @@ def _write_files(
                 errors.append(error)
 
     # An executor would refuse the work of an async save that is still running when the program ends.
-    helpers = [threading.Thread(target=work) for _ in range(1, min(threads, len(files)))]
-    for helper in helpers:
-        helper.start()
+    helpers = []
+    # Early releases of Python 3.12 start no thread then either, and this one writes all the files.
+    with contextlib.suppress(RuntimeError):
+        for _ in range(1, min(threads, len(files))):
+            (helper := threading.Thread(target=work)).start()
+            helpers.append(helper)
     work()
     for helper in helpers:
         helper.join()

@@ -4,6 +4,8 @@ Call `install()` before `deepspeed.initialize`, or set GPUFERRY_DEEPSPEED=1. Dee
 pin_memory and utils ops are then replaced: nothing compiles, and libaio is not needed.
 """
 
+from __future__ import annotations
+
 import importlib.abc
 import importlib.machinery
 import importlib.util

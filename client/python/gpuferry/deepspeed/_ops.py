@@ -1,5 +1,7 @@
 """The members of DeepSpeed's ops, with its names, keywords and return values."""
 
+from __future__ import annotations
+
 import os
 import sys
 import threading
@@ -213,7 +215,7 @@ class gds_handle(aio_handle):
 
 def _waits_and_offset(rest: tuple[Any, ...], named: dict[str, Any]) -> tuple[bool, int]:
     """Parses `async` and `file_offset` by hand, since `async` is a keyword in Python."""
-    given = dict(zip(("async", "file_offset"), rest, strict=False)) | named
+    given = dict(zip(("async", "file_offset"), rest)) | named
     if (
         "async" not in given
         or len(given) != len(rest) + len(named)

@@ -4,6 +4,8 @@ DeepSpeed's threads run operations in submission order, but the daemon does not.
 conflicts with an earlier one, in a file or in memory, first waits for all earlier operations.
 """
 
+from __future__ import annotations
+
 import errno
 import os
 import sys

@@ -13,11 +13,14 @@ Every loader takes a file, an index, or a folder with either, and these keywords
     route, copy as for `Client.read`. They apply to the tensors that are read into a GPU
 """
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, TypedDict
 
 import torch
+from typing_extensions import Self, Unpack  # PyTorch requires this package.
 
 from .._client import Copy, Path, Priority, Route, default_client
 from .._routing import Routing
@@ -249,7 +252,7 @@ class safe_open:
         tensors = despite_replacement(parts, lambda: list(self._reader.read(parts)))
         return {name: self._framework.convert(tensor) for name, tensor in tensors}
 
-    def get_slice(self, name: str) -> "Slice":
+    def get_slice(self, name: str) -> Slice:
         """Returns a lazy tensor. Indexing it reads only the selected part."""
         return Slice(self, self._find(name))
 

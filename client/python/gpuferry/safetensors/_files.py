@@ -4,6 +4,8 @@ The process keeps only its most recently used files open, here and in the daemon
 its next use, and only if its path still leads to the same file.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os

@@ -1,5 +1,7 @@
 """The safetensors format: a length, a JSON header of that length, and the tensors' bytes with no gaps."""
 
+from __future__ import annotations
+
 import json
 import math
 import struct
@@ -114,7 +116,7 @@ def _fields(info: Any) -> tuple[str, list[int], list[int]]:
         # The safetensors library also reads the three fields from an array.
         is_array = type(info) is list and len(info) == len(_FIELDS)
         is_object = isinstance(info, dict) and not any(key in _FIELDS for key, _ in _earlier(info))
-        info = dict(zip(_FIELDS, info, strict=True)) if is_array else info if is_object else {}
+        info = dict(zip(_FIELDS, info)) if is_array else info if is_object else {}
     stored, shape, offsets = info.get("dtype"), info.get("shape"), info.get("data_offsets")
     if not (type(stored) is str and _are_counts(shape) and _are_counts(offsets) and len(offsets) == 2):
         raise ValueError("needs one dtype, one shape and two data_offsets")
@@ -184,7 +186,7 @@ def _is_text_map(value: Any) -> bool:
     )
 
 
-def _storable(name: str, tensor: object) -> torch.Tensor:
+def _storable(name: str, tensor: Any) -> torch.Tensor:
     """Checks a tensor, and returns it or an equal one that a transfer can take."""
     if not isinstance(name, str) or name == "__metadata__":
         kind = ValueError if isinstance(name, str) else both(ValueError, TypeError)

@@ -1,14 +1,16 @@
 """The arguments of `safe_open` that say what to return, and the conversion to each framework's arrays."""
 
+from __future__ import annotations
+
 import importlib
 import operator
-from typing import Any
+from typing import Any, Union
 
 import torch
 
 from ._errors import SafetensorError, also, both
 
-Device = str | int | torch.device | None
+Device = Union[str, int, torch.device, None]
 
 # For each framework: the module and the function that make its array from NumPy's.
 _CONVERTERS = {
@@ -34,7 +36,7 @@ def check_backend(backend: str | None) -> None:
 
 def parse_device(device: Device) -> torch.device:
     try:
-        if device is None or isinstance(device, str | torch.device):
+        if device is None or isinstance(device, (str, torch.device)):
             return torch.device(device or "cpu")
         return torch.device("cuda", int(operator.index(device)))
     except (RuntimeError, TypeError) as error:

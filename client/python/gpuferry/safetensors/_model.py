@@ -1,12 +1,15 @@
 """A model's files, open and with their headers checked."""
 
+from __future__ import annotations
+
 import errno
 import json
 import os
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
-from typing import Self
+
+from typing_extensions import Self
 
 from .._client import READ, Client, Path
 from .._pool import SCRATCH

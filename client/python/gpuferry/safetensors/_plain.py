@@ -1,5 +1,7 @@
 """Recognises a module whose `load_state_dict` would do nothing but copy into its tensors."""
 
+from __future__ import annotations
+
 from collections.abc import Container, Iterable
 
 import torch

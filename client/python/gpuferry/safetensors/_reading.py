@@ -1,5 +1,7 @@
 """Reads tensors in groups. A group is one transfer if it can be, and several are in flight at once."""
 
+from __future__ import annotations
+
 import errno
 import os
 import threading
@@ -140,7 +142,7 @@ class Reader:
     def _submit(self, file: Opened, group: Sequence[Part], memories: Sequence[_Memory]) -> list[_Transfer]:
         prefers_cache = self._prefers_cache(file, group)
         by_kind: dict[tuple[bool, torch.device | None, Stream], list[tuple[Part, Span]]] = {}
-        for part, (span, gpu, stream) in zip(group, memories, strict=True):
+        for part, (span, gpu, stream) in zip(group, memories):
             cached = prefers_cache and not self._takes_gds(file, part, gpu)
             by_kind.setdefault((cached, gpu, stream), []).append((part, span))
         transfers = []
@@ -159,15 +161,11 @@ class Reader:
         with guard:
             buffer = SCRATCH.borrow() if is_small else self._ferry.alloc(size)
         memories = [
-            _Memory((buffer.address + at, part.box.nbytes, False, buffer))
-            for part, at in zip(group, places, strict=True)
+            _Memory((buffer.address + at, part.box.nbytes, False, buffer)) for part, at in zip(group, places)
         ]
         transfers = self._submit(file, group, memories)
         memory = _native.alloc_private(size) if is_small else buffer
-        tensors = [
-            tensor_in(memory, at, it.box.lengths, it.entry.dtype)
-            for it, at in zip(group, places, strict=True)
-        ]
+        tensors = [tensor_in(memory, at, it.box.lengths, it.entry.dtype) for it, at in zip(group, places)]
         _finish(transfers, tensors)
         if is_small:
             memoryview(memory)[:] = memoryview(buffer)[:size]
@@ -260,7 +258,7 @@ def _copy_from(file: Mapped, part: Part) -> torch.Tensor:
     if not box.nbytes:
         return torch.empty(box.lengths, dtype=dtype, device="cpu")
     strides = torch.empty(box.shape, device="meta").stride()
-    count = 1 + sum((length - 1) * stride for length, stride in zip(box.lengths, strides, strict=True))
+    count = 1 + sum((length - 1) * stride for length, stride in zip(box.lengths, strides))
     try:
         data = file.read(box.first_byte, count * box.itemsize)
     except OSError as error:

@@ -3,7 +3,9 @@
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self, TypeVar
+from typing import TypeVar
+
+from typing_extensions import Self
 
 T = TypeVar("T")
 

@@ -73,7 +73,7 @@ def repeats_elements(tensor: torch.Tensor) -> bool:
     if tensor.is_contiguous():
         return False
     reach = 0
-    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape)):
         if length > 1 and stride <= reach:
             return True
         reach += stride * (length - 1)
@@ -90,7 +90,7 @@ def agree(targets: Collection[tuple[torch.Tensor, torch.Tensor]]) -> bool:
     # Copy the values in turn into a stand-in for the storage, and see whether any was overwritten.
     scratch = torch.UntypedStorage(max(view.untyped_storage().nbytes() for view, _ in targets), device="cpu")
     mirrors = []
-    for (view, _), values in zip(targets, wanted, strict=True):
+    for (view, _), values in zip(targets, wanted):
         mirror = values.new_empty(0).set_(scratch, view.storage_offset(), view.shape, view.stride())
         mirrors.append(mirror.copy_(values))
     return all(map(_are_equal, mirrors, wanted))

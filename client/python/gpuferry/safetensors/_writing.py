@@ -1,5 +1,7 @@
 """Writes a file's header and tensors, atomically."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
