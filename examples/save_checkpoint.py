@@ -14,10 +14,10 @@ saves = []
 for step in range(3):
     model(torch.randn(8, 2048)).square().mean().backward()
     optimizer.step()
-    saves.append(async_save({"model": model, "step": step}, storage_writer=Writer(path), no_dist=True))
+    saves.append(async_save({"model": model, "step": step}, storage_writer=Writer(path)))
 for save in saves:
     save.result()  # type: ignore[union-attr]
 
 state = {"model": fresh, "step": -1}
-load(state, storage_reader=Reader(path), no_dist=True)
+load(state, storage_reader=Reader(path))
 print(f"step {state['step']}:", "same" if torch.equal(fresh.weight, model.weight) else "different")

@@ -55,11 +55,10 @@ int cudaSetDevice(int wanted) {
     return enter();
 }
 
-/* The offsets are those of CUDA 13. */
-int cudaGetDeviceProperties(char *properties, int ordinal) {
+static int describe(char *properties, int ordinal, size_t size, size_t pci_offset) {
     char address[32];
-    unsigned *pci = (unsigned *)(properties + 568);
-    memset(properties, 0, 1008);
+    unsigned *pci = (unsigned *)(properties + pci_offset);
+    memset(properties, 0, size);
     *(size_t *)(properties + 288) = 16ul << 30;
     *(int *)(properties + 308) = 32;
     *(int *)(properties + 360) = 9;
@@ -71,6 +70,10 @@ int cudaGetDeviceProperties(char *properties, int ordinal) {
     if (!status) sscanf(address, "%x:%x:%x", &pci[2], &pci[0], &pci[1]);
     return status;
 }
+
+/* CUDA 13 has the first name and CUDA 12 the second, each with its own structure. */
+int cudaGetDeviceProperties(char *properties, int ordinal) { return describe(properties, ordinal, 1008, 568); }
+int cudaGetDeviceProperties_v2(char *properties, int ordinal) { return describe(properties, ordinal, 1032, 584); }
 
 /* PyTorch grows an expandable segment during its own capture without leaving global mode. The double
  * would take that for an unsafe call, so PyTorch gets these forms, which relax the mode around it. */
@@ -168,6 +171,11 @@ int cudaStreamGetCaptureInfo(void *stream, int *status, uint64_t *id, void **gra
     if (edges) *edges = NULL;
     if (count) *count = 0;
     return result;
+}
+
+/* The same call in CUDA 12. */
+int cudaStreamGetCaptureInfo_v2(void *stream, int *status, uint64_t *id, void **graph, void **nodes, size_t *count) {
+    return cudaStreamGetCaptureInfo(stream, status, id, graph, nodes, NULL, count);
 }
 
 int cudaGraphGetNodes(void *graph, void **nodes, size_t *count) { return *count = 0, 0; }

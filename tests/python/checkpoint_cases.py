@@ -10,11 +10,16 @@ import re
 
 import torch
 import torch.distributed.checkpoint as dcp
+from features import FEATURES, known_keywords, takes
 from torch.distributed._shard.sharded_tensor import Shard, init_from_local_shards
-from torch.distributed.checkpoint._extension import ExtensionRegistry, StreamTransformExtension
-from torch.distributed.checkpoint.filesystem import SerializationFormat
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed._tensor import DTensor, Replicate
 from torch.testing._internal.two_tensor import TwoTensor
+
+if FEATURES["stream extensions"]:
+    from torch.distributed.checkpoint._extension import ExtensionRegistry, StreamTransformExtension
+else:
+    StreamTransformExtension = object
+FORMATS = [*getattr(dcp.filesystem, "SerializationFormat", [None, None])]
 
 QUANTIZED = [torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4]
 DTYPES = sorted({it for it in vars(torch).values() if isinstance(it, torch.dtype)} - {*QUANTIZED}, key=str)
@@ -143,7 +148,7 @@ class Tensors:
                 "inference": lambda: inference(new()),
                 "marked": lambda: new().as_subclass(Marked),
                 "doubling": lambda: new().as_subclass(Doubling),
-                "dtensor": lambda: DTensor.from_local(new(), self.mesh, [Replicate()]),
+                "dtensor": lambda: DTensor.from_local(new(), self.mesh, [Replicate()], run_check=False),
             }
             if shape and math.prod(shape):
                 forms["sharded"] = lambda: sharded(self.choose, new())
@@ -304,8 +309,9 @@ class Case:
             "cache_staged_state_dict": sometimes(0.1, False, True),
             "overwrite": sometimes(0.1, True, False),
             "_extensions": sometimes(0.12, None, [Inverting()], [Inverting()] * 2, []),
-            "serialization_format": sometimes(0.05, *SerializationFormat),
+            "serialization_format": sometimes(0.05, *FORMATS),
         }
+        settings = known_keywords(dcp.FileSystemWriter.__init__, **settings)
         if self.save_planner is Scratch:
             # Otherwise the stock writer itself asks for a tensor before it has stored the last one.
             settings |= {"thread_count": 1, "per_thread_copy_ahead": 0}
@@ -320,6 +326,8 @@ class Case:
             self.registry = ExtensionRegistry()
             self.registry.register(Inverting)
         self.mode = sometimes(0.35, "sync", "async", "async", "own stager")
+        if self.mode == "own stager" and not takes(dcp.async_save, "async_stager"):
+            self.mode = "async"
         self.use_collectives = sometimes(0.15, True, False)
         self.no_dist = sometimes(0.7, False, True)
         self.path_type = choose.choice([str, lambda path: path, lambda path: f"{path}/"])

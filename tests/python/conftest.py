@@ -66,6 +66,8 @@ def expected_skips():
         expected.add(support.NEEDS_KERNELS)
     else:
         expected |= {support.NEEDS_DOUBLE, support.NEEDS_GDS}
+    if os.environ.get("GPUFERRY_TEST_OLDER_RELEASES") or not on_double():
+        expected.add(support.LACKED)
     if not os.environ.get("CI"):
         expected |= {support.NEEDS_ROOT, support.NEEDS_TWO_GPUS, support.NEEDS_DEEPSPEED}
     return expected
@@ -77,6 +79,6 @@ def pytest_sessionfinish(session):
         return
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     for report in reporter.stats.get("skipped", ()):
-        if report.longrepr[2].removeprefix("Skipped: ") not in expected_skips():
+        if report.longrepr[2].removeprefix("Skipped: ").partition(": ")[0] not in expected_skips():
             reporter.write_line(f"\n{report.nodeid} was skipped unexpectedly", red=True)
             session.exitstatus = pytest.ExitCode.TESTS_FAILED

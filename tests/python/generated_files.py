@@ -11,9 +11,14 @@ NAMES = (
     "bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64 complex64 "
     "float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2"
 )
-DTYPES = [getattr(torch, name) for name in NAMES.split()]
 STORED = {dtype: name for name, dtype in theirs._TYPES.items()}
-STORED |= {torch.float8_e8m0fnu: "F8_E8M0", torch.float4_e2m1fn_x2: "F4"}
+STORED |= {
+    getattr(torch, name): stored
+    for name, stored in (("float8_e8m0fnu", "F8_E8M0"), ("float4_e2m1fn_x2", "F4"))
+    if hasattr(torch, name)
+}
+# An older PyTorch or safetensors lacks some.
+DTYPES = [dtype for name in NAMES.split() if (dtype := getattr(torch, name, None)) in STORED]
 
 
 def tensor_of(seed, shape, dtype=torch.float32):

@@ -31,6 +31,8 @@ NEEDS_DOUBLE = "it needs the CUDA double"
 NEEDS_GDS = "it needs GPUDirect Storage"
 NEEDS_TWO_GPUS = "it needs two GPUs"
 NEEDS_DEEPSPEED = "it needs DeepSpeed"
+# The start of the reason for a feature that came with a later PyTorch or safetensors.
+LACKED = "it needs what only a newer release has"
 
 # The keywords for each way to and from a GPU, by the route that the daemon then counts.
 WAYS = {"gds": {"route": "gds"}, "staged": {"route": "staged"}, "host": {"copy": "client"}}

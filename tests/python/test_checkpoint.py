@@ -15,8 +15,9 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from checkpoint_cases import Marked
+from features import FEATURES, needs
 from gpuferry.checkpoint import Reader, Writer, buffer_bytes, release_buffers, set_buffer_limit
-from support import BIN, MIB, PROGRAMS, Daemon, eventually, raw, run, traffic
+from support import BIN, LACKED, MIB, PROGRAMS, Daemon, eventually, raw, run, traffic
 from torch.distributed.checkpoint import format_utils
 
 pytestmark = [
@@ -89,6 +90,14 @@ def test_every_argument_of_stock_has_its_name_place_and_default(ours, stock):
     assert ours("a/b").checkpoint_id == stock("a/b").checkpoint_id
 
 
+def test_an_argument_that_stock_lacks_is_refused_unless_it_has_its_default(monkeypatch):
+    stock = dcp.FileSystemReader.__init__
+    monkeypatch.setattr(dcp.FileSystemReader, "__init__", lambda self, path: stock(self, path))
+    assert Reader("a", None).checkpoint_id == Path("a")
+    with pytest.raises(TypeError, match="no argument '_extension_registry'; leave it out, or upgrade"):
+        Reader("a", object())
+
+
 def test_a_colon_names_a_folder_only_if_the_daemon_has_it_and_a_url_is_refused(folder, monkeypatch):
     (folder / "here").mkdir()
     monkeypatch.chdir(folder / "here")
@@ -134,6 +143,7 @@ def test_a_view_with_the_same_ends_as_its_base_does_not_count_as_tied(folder):
     assert base.tolist() == [2, 1, 2]
 
 
+@needs("checkpoints in the safetensors format")
 def test_an_async_save_takes_one_tensor_twice_in_the_safetensors_format(folder):
     tied, safetensors = dict.fromkeys("ab", torch.ones(3)), dcp.filesystem.SerializationFormat.SAFETENSORS
     for writer in Writer, dcp.FileSystemWriter:
@@ -158,7 +168,9 @@ def test_a_truncated_file_is_refused_by_name(folder):
     dcp.save(state(1), storage_writer=Writer(folder))
     [data] = folder.glob("*.distcp")
     os.truncate(data, 3 * MIB)
-    with pytest.raises(dcp.CheckpointException, match=f"{data.name}' has {3 * MIB} bytes, and 'conjugate'"):
+    # The releases of PyTorch load the items in different orders.
+    words = f"{data.name}' has {3 * MIB} bytes, and '(conjugate|dense.large)'"
+    with pytest.raises(dcp.CheckpointException, match=words):
         loaded(folder)
 
 
@@ -200,6 +212,7 @@ def test_snapshot_buffers_are_reused_capped_and_released(folder):
     assert loaded(folder) == plain(state(5)) and len(os.listdir(folder)) == 2
 
 
+@needs("plan caching")
 def test_a_planner_that_caches_its_plans_gets_whole_checkpoints(folder):
     for seed, name in enumerate("aab"):
         dcp.save(
@@ -226,12 +239,14 @@ def test_a_snapshot_keeps_what_marks_a_tensor_as_a_shard(folder):
     vars(shard).update(
         global_shape=(4,), global_offsets=((2,), (0,)), local_offsets=((0,), (2,)), local_sizes=((2,), (2,))
     )
+    if len(dcp.save({"t": shard}, checkpoint_id=folder / "stock").storage_data) == 1:
+        pytest.skip(f"{LACKED}: attributes that mark a shard")
     dcp.async_save({"t": shard}, storage_writer=Writer(folder)).result()
     dcp.load(back := {"t": torch.zeros(4)}, storage_reader=Reader(folder))
-    # PyTorch 2.11 knows no such marks.
-    assert back["t"].tolist() == [2, 3, 0, 1] or torch.__version__ < (2, 16)
+    assert back["t"].tolist() == [2, 3, 0, 1]
 
 
+@needs("saves without collectives")
 def test_a_save_without_collectives_replaces_a_collective_one_only_if_it_is_alone(folder, monkeypatch):
     for seed in 1, 2:
         dcp.save(state(seed), storage_writer=Writer(folder / "own"), use_collectives=False)
@@ -320,4 +335,5 @@ def test_two_ranks_save_through_two_daemons_and_one_or_three_load(daemon, folder
             done = run(*launch, PROGRAMS / "ranks.py", action, folder, daemon.socket, second.socket)
             assert done.stdout.count("done") == ranks
         assert traffic(observer, "write") > 7 * 2 * MIB and traffic(observer, "read") > 0
-    assert [len(os.listdir(folder / name)) for name in ("sync", "overlapping", "process")] == [3, 3, 3]
+    names = ["sync", "overlapping"] + ["process"] * FEATURES["async saves in a process"]
+    assert {len(os.listdir(folder / name)) for name in names} == {3}

@@ -11,6 +11,7 @@ import uuid
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from features import FEATURES, needs
 from gpuferry._rewriting import retry_after_restart
 from gpuferry.checkpoint import Reader, Writer, _claims, _writer
 
@@ -35,7 +36,8 @@ def written(path, value, rank=0, writer=None, **options):
     """Runs a save up to its commit, and returns the function that commits it."""
     writer, planner = writer or Writer(path), dcp.DefaultSavePlanner()
     planner.set_up_planner({"t": torch.full((1000,), value)})
-    writer.set_up_storage_writer(True, rank=rank, **options)
+    options |= {"rank": rank} if FEATURES["saves without collectives"] else {}
+    writer.set_up_storage_writer(True, **options)
     plans, metadata = planner.create_global_plan([writer.prepare_local_plan(planner.create_local_plan())])
     results = writer.write_data(writer.prepare_global_plan(plans)[0], planner).wait()
     return lambda: writer.finish(metadata, [results])
@@ -143,6 +145,7 @@ def test_an_earlier_releases_checkpoint_is_replaced_and_its_running_save_is_not(
     assert running < names(folder) and len(names(folder)) == 4
 
 
+@needs("saves without collectives")
 def test_the_checkpoints_of_single_ranks_keep_their_files(folder):
     for rank in 0, 1, 10, 1:
         written(folder, rank, rank, use_collectives=False)()

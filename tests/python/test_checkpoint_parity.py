@@ -16,12 +16,14 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from checkpoint_cases import SUBCLASSES, Case, Marked, Stateful, TwoTensor
+from features import known_keywords
 from gpuferry.checkpoint import Reader, Writer
 from gpuferry.checkpoint._locating import locate
 from support import raw, stored_items
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
-from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.distributed._tensor import DTensor
+from torch.distributed.device_mesh import init_device_mesh
 
 pytestmark = [pytest.mark.usefixtures("daemon"), pytest.mark.filterwarnings("ignore")]
 
@@ -34,8 +36,11 @@ def mesh():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     # PyTorch logs a traceback for every load without collectives.
     logging.disable(logging.ERROR)
-    with torch.serialization.safe_globals(SUBCLASSES):
-        yield init_device_mesh("cpu", (1,))
+    earlier = list(torch.serialization.get_safe_globals())
+    torch.serialization.add_safe_globals(SUBCLASSES)
+    yield init_device_mesh("cpu", (1,))
+    torch.serialization.clear_safe_globals()
+    torch.serialization.add_safe_globals(earlier)
     logging.disable(logging.NOTSET)
     dist.destroy_process_group()
 
@@ -103,7 +108,9 @@ def with_path(case, kind, path, *positional, **keywords):
 
 
 def save(case, kind, path, mode):
-    options = {"no_dist": case.no_dist, "use_collectives": case.use_collectives}
+    # An older release takes some of these only for a synchronous save.
+    function = dcp.save if mode == "sync" else dcp.async_save
+    options = known_keywords(function, no_dist=case.no_dist, use_collectives=case.use_collectives)
     if case.has_earlier:
         dcp.save({"a": torch.ones(9), "old": 1}, storage_writer=dcp.FileSystemWriter(path), **options)
     writer, more = with_path(case, kind, path, *case.positional, **case.keywords)
@@ -112,8 +119,8 @@ def save(case, kind, path, mode):
     if mode == "sync":
         metadata = dcp.save(state, **options)
     else:
-        stager = BlockingAsyncStager() if mode == "own stager" else None
-        metadata = dcp.async_save(state, async_stager=stager, **options).result()
+        options |= {"async_stager": BlockingAsyncStager()} if mode == "own stager" else {}
+        metadata = dcp.async_save(state, **options).result()
     assert (metadata.storage_meta.checkpoint_id, metadata.storage_meta.save_id) == (path, writer.save_id)
     return metadata
 
@@ -124,22 +131,36 @@ def described(case, metadata):
         return metadata
     files = collections.defaultdict(set)
     for index, place in metadata.storage_data.items():
-        files[place.relative_path].add((index, tuple(place.transform_descriptors or ())))
+        files[place.relative_path].add((index, tuple(getattr(place, "transform_descriptors", None) or ())))
     items = {}
     for name, item in metadata.state_dict_metadata.items():
         if case.mode == "async" and (properties := getattr(item, "properties", None)):
             # The other properties describe the copy, which each stager lays out as it likes.
             item = item.size, item.chunks, properties.dtype, properties.layout
         items[name] = item
-    return items, metadata.planner_data, metadata.version, set(map(frozenset, files.values()))
+    return items, metadata.planner_data, getattr(metadata, "version", None), set(map(frozenset, files.values()))
 
 
 def load(case, kind, path):
     reader, options = with_path(case, kind, path, *[case.registry] if case.registry else [])
     state, planner = case.state("load"), case.load_planner()
-    dcp.load(state, storage_reader=reader, planner=planner, no_dist=case.no_dist, **options)
+    options |= known_keywords(dcp.load, no_dist=case.no_dist)
+    dcp.load(state, storage_reader=reader, planner=planner, **options)
     # The stock stager turns subclasses into their bases, and `Writer` keeps those of containers.
     return summary([state, getattr(planner, "log", None)], exact=case.mode == "sync")
+
+
+def stock_stages_host_tensors():
+    """An older release saves them from where they are."""
+    tensor = torch.ones(1)
+    return dcp.FileSystemWriter("unused").stage({"t": tensor})["t"].data_ptr() != tensor.data_ptr()
+
+
+def lacks_items(metadata):
+    if isinstance(metadata, Raised):
+        return False
+    planned = sum(len(getattr(item, "chunks", [item])) for item in metadata.state_dict_metadata.values())
+    return len(metadata.storage_data) < planned
 
 
 def compare(case, folder, seen):
@@ -151,9 +172,14 @@ def compare(case, folder, seen):
         seen["only ours can stage"] += 1
         shutil.rmtree(folder / "stock", ignore_errors=True)
         stock = attempt(save, case, dcp.FileSystemWriter, folder / "stock", "sync")
-    if case.mode == "async" and case.has_user_dict and type(ours) is type(stock) is Raised:
+    skips_tensors = case.has_user_dict or not stock_stages_host_tensors()
+    if case.mode == "async" and skips_tensors and type(ours) is type(stock) is Raised:
         # The stock stager does not look inside a UserDict, and so meets a bad tensor later.
         ours = ours if ours.is_wrapped else stock
+    if case.settings.get("thread_count", 1) > 1 and type(ours) is Raised and lacks_items(stock):
+        # An older stock writer overlooks an error on its other threads, and commits without their files.
+        seen["only ours reports a thread's error"] += 1
+        return
     if case.settings.get("thread_count", 1) > 1 and type(ours) is type(stock) is Raised and ours != stock:
         # If two files fail in different ways, either thread may report first.
         seen["two errors raced"] += 1

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from features import needs
 from gpuferry import _native
 from gpuferry._memory import describe
 from gpuferry.checkpoint import Reader, Writer
@@ -28,6 +29,7 @@ def test_every_tensor_passes_a_zip_check(folder, device):
     assert [archive.testzip() for archive in zips(folder)] == [None] * len(state)
 
 
+@needs("a switch for checksums")
 @pytest.mark.parametrize("writer", [Writer, dcp.FileSystemWriter])
 def test_with_checksums_off_none_is_computed_or_needed(ferry, folder, device, monkeypatch, writer):
     source, target = {"t": filled(MIB, device)}, {"t": torch.zeros(MIB, dtype=torch.uint8).to(device)}

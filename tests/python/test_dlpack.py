@@ -5,15 +5,18 @@ import weakref
 
 import pytest
 import torch
+from features import needs
 from gpuferry import _native
 from support import eventually
+
+VERSIONED = [pytest.param(it, marks=needs("versioned DLPack")) for it in ((1, 0), (1, 5), (2, 0))]
 
 pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
-@pytest.mark.parametrize("version", [None, (0, 8), (1, 0), (1, 5), (2, 0)])
+@pytest.mark.parametrize("version", [None, (0, 8), *VERSIONED])
 def test_a_capsule_describes_its_buffer_and_keeps_it_until_it_is_dropped(version):
     buffer = _native.alloc(4096, "host")[5:105]
     alive, capsule = weakref.ref(buffer), buffer.__dlpack__(max_version=version)

@@ -13,7 +13,7 @@ EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 @pytest.mark.gpu
 def test_pytorch_is_a_release_that_the_integrations_know(record_testsuite_property):
     record_testsuite_property("torch", torch.__version__)
-    assert torch.__version__ >= (2, 11) and torch.cuda.is_available()
+    assert torch.__version__ >= (2, 4) and torch.cuda.is_available()
 
 
 @pytest.mark.real_gpu

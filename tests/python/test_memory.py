@@ -80,10 +80,12 @@ def test_other_kinds_of_memory_round_trip(ferry, folder, make):
 def test_views_of_shared_memory_need_no_copy(ferry, folder):
     data, buffer = noise(1, 4 * MIB), ferry.alloc(6 * MIB)
     (folder / "f").write_bytes(data)
+    # The arrays that an older NumPy makes from DLPack are read-only.
+    imported = numpy.from_dlpack(buffer)
     views = [
         buffer[:MIB],
         torch.from_dlpack(buffer)[MIB : 2 * MIB].view(torch.bfloat16),
-        numpy.from_dlpack(buffer)[2 * MIB : 3 * MIB],
+        (imported if imported.flags.writeable else numpy.frombuffer(buffer, "u1"))[2 * MIB : 3 * MIB],
         memoryview(buffer)[3 * MIB : 4 * MIB],
     ]
     done = ferry.readv(folder / "f", [(index * MIB, view) for index, view in enumerate(views)]).result()
@@ -127,7 +129,9 @@ def test_what_has_no_plain_bytes_is_refused(ferry):
         with pytest.raises(kind, match=words):
             ferry.write("data:f", memory)
     for memory in b"abc", numpy.frombuffer(b"abc", "u1"), OnlyDLPack(numpy.frombuffer(b"abc", "u1")):
-        with pytest.raises(ValueError, match="read-only"):
+        # Before 2.1, NumPy itself refuses to export a read-only array.
+        is_exported = numpy.lib.NumpyVersion(numpy.__version__) >= "2.1.0" or type(memory) is not OnlyDLPack
+        with pytest.raises(ValueError if is_exported else BufferError, match="read-?only"):
             ferry.read("data:f", memory)
 
 

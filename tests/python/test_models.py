@@ -1,12 +1,15 @@
 """Real models from the hub, and ranks that load together."""
 
 import sys
+import zlib
 from pathlib import Path
 
 import gpuferry.safetensors
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
+from gpuferry.checkpoint import Reader, Writer
 from huggingface_hub import hf_hub_download
 from support import PROGRAMS, ROOT, raw, run
 
@@ -40,6 +43,26 @@ def test_a_real_model_loads_bit_identical_and_gives_the_same_logits(daemon, name
             getattr(model, "transformer", model), snapshot, strict=False
         )
         assert missing == [] and torch.equal(model(words, labels=words).logits, logits)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_real_model_is_loaded_and_saved_in_both_formats(daemon, folder, device):
+    def summary(tensors):
+        return {name: (it.dtype, it.shape, zlib.crc32(raw(it))) for name, it in tensors.items()}
+
+    def zeros(device):
+        return {name: torch.zeros(it.shape, dtype=it.dtype).to(device) for name, it in model.items()}
+
+    path = hf_hub_download("google-t5/t5-small", "model.safetensors")
+    model, expected = gpuferry.safetensors.load_file(path, device), summary(safetensors.torch.load_file(path))
+    gpuferry.safetensors.save_file(model, folder / "model.safetensors")
+    assert summary(safetensors.torch.load_file(folder / "model.safetensors")) == expected
+
+    dcp.save(model, storage_writer=Writer(folder / "ours"))
+    dcp.load(on_host := zeros("cpu"), storage_reader=dcp.FileSystemReader(folder / "ours"))
+    dcp.save(on_host, storage_writer=dcp.FileSystemWriter(folder / "stock"))
+    dcp.load(back := zeros(device), storage_reader=Reader(folder / "stock"))
+    assert summary(back) == expected
 
 
 def test_eight_ranks_read_a_model_from_the_drive_once(daemon, folder):

@@ -10,7 +10,7 @@ import gpuferry.safetensors as ours
 import pytest
 import safetensors.torch as theirs
 import torch
-from generated_files import DTYPES, tensor_of
+from generated_files import DTYPES, STORED, tensor_of
 from safetensors import SafetensorError, safe_open
 from support import MIB, noise, raw, traffic
 
@@ -36,7 +36,7 @@ def test_random_files_round_trip_in_both_directions(folder, device, seed):
     choose, tensors = random.Random(seed), {}
     for index, dtype in enumerate(DTYPES * 2):
         shape = choose.choices([0, 1, 2, 3, 17, 64, 129], [1, 3, 3, 3, 3, 3, 3], k=choose.randrange(4))
-        tensors[f'层.{index}"\n'] = tensor_of(index, shape + [2] * (dtype is DTYPES[-1]), dtype)
+        tensors[f'层.{index}"\n'] = tensor_of(index, shape + [2] * (STORED[dtype] == "F4"), dtype)
     theirs.save_file(tensors, folder / "theirs", {"seed": str(seed)})
     loaded = ours.load_file(folder / "theirs", device)
     assert summary(loaded) == summary(tensors)
@@ -227,8 +227,8 @@ def test_a_module_with_hooks_or_tied_views_loads_as_the_library_loads_it(folder)
 
     theirs.save_model(module(1), folder / "f")
     hooked = module(2)
-    hooked.register_load_state_dict_pre_hook(
-        lambda _, state, *rest: state.update({"0.bias": state["0.bias"] + 1})
+    hooked._register_load_state_dict_pre_hook(
+        lambda state, *rest: state.update({"0.bias": state["0.bias"] + 1})
     )
     for model, bias in (module(2), module(1)[0].bias), (hooked, module(1)[0].bias + 1):
         assert ours.load_model(model, folder / "f") == ([], [])

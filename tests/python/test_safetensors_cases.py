@@ -205,7 +205,7 @@ def test_other_frameworks_are_given_what_the_library_gives_them(folder, monkeypa
         setattr(sys.modules[module], function, lambda it, module=module: (module, it.dtype, it.tolist()))
     theirs.save_file({"w": torch.arange(6).view(2, 3)}, folder / "f")
     file, reference = (library.safe_open(folder / "f", framework) for library in (ours, theirs))
-    assert file.get_tensors() == reference.get_tensors()
+    assert file.get_tensors() == {"w": reference.get_tensor("w")}
     assert file.get_slice("w")[:, 1:] == reference.get_slice("w")[:, 1:]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import logging
 import struct
 import sys
@@ -35,7 +36,7 @@ def _find_fields(torch: Any) -> int | None:
 
 
 def prepare() -> Callable[[Sequence[Any]], None]:
-    """Returns a function that tells autograd of changed tensors. The native module calls this once."""
+    """Finds the fields of a storage, and returns `version_incrementer()`. The native module calls this once."""
     torch = sys.modules["torch"]
     if (offset := _find_fields(torch)) is not None:
         _native.set_storage_fields_offset(offset)
@@ -45,6 +46,13 @@ def prepare() -> Callable[[Sequence[Any]], None]:
             "during a transfer; upgrade gpuferry, or wait for a transfer before resizing its tensor",
             torch.__version__,
         )
+    return version_incrementer()
+
+
+@functools.cache
+def version_incrementer() -> Callable[[Sequence[Any]], None]:
+    """Returns a function that tells autograd of changed tensors, and passes over inference tensors."""
+    torch = sys.modules["torch"]
     increment: Callable[[Any], None] = getattr(torch._C, "_increment_version", lambda _: None)
 
     def increment_each(tensors: Sequence[Any]) -> None:

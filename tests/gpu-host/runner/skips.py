@@ -36,5 +36,6 @@ def explanation(host: Host, name: str, reason: str) -> str | None:
         ("needs a Kubernetes pod", "this is not a pod", not host.in_kubernetes),
         ("has no dcgmi", "DCGM is not installed", not host.has_dcgmi),
         ("needs DeepSpeed", "DeepSpeed is not installed", "deepspeed" not in packages),
+        ("only a newer release has", "the host has a PyTorch of its own", is_real),
     ]
     return next((fact for pattern, fact, holds in rules if holds and re.search(pattern, reason)), None)

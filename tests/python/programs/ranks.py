@@ -8,10 +8,15 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from gpuferry.checkpoint import Reader, Writer
 from torch.distributed._shard import sharded_tensor, sharding_spec
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed._tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.checkpoint import state_dict_saver
+from torch.distributed.device_mesh import init_device_mesh
 
-SAVES = ["sync", "stock", "overlapping", "process"]
+# The keywords of each async save. An older PyTorch saves only on a thread.
+ASYNC_SAVES = {"overlapping": {}}
+if hasattr(state_dict_saver, "AsyncCheckpointerType"):
+    ASYNC_SAVES["process"] = {"async_checkpointer_type": state_dict_saver.AsyncCheckpointerType.PROCESS}
+SAVES = ["sync", "stock", *ASYNC_SAVES]
 
 
 def state(mesh, seed):
@@ -44,11 +49,8 @@ def main(action, directory, *sockets):
         dcp.save(state(mesh, 3), storage_writer=Writer(f"{directory}/sync"))
         dcp.save(state(mesh, 3), checkpoint_id=f"{directory}/stock")
         states = [state(mesh, seed) for seed in (1, 2, 3)]
-        for name, kind in (
-            ("overlapping", AsyncCheckpointerType.THREAD),
-            ("process", AsyncCheckpointerType.PROCESS),
-        ):
-            options = {"checkpoint_id": f"{directory}/{name}", "async_checkpointer_type": kind}
+        for name, keywords in ASYNC_SAVES.items():
+            options = {"checkpoint_id": f"{directory}/{name}", **keywords}
             dcp.async_save(states[0], storage_writer=Writer(), **options).result()
             for save in [dcp.async_save(it, storage_writer=Writer(), **options) for it in states]:
                 save.result()

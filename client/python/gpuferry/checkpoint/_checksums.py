@@ -16,6 +16,7 @@ from .._client import tensor_in
 from .._memory import Span
 from .._pinning import pin_if_possible
 from .._pool import Pool
+from ._stock import computes_checksums
 
 MAX_IN_FLIGHT = 3
 _PIECES = Pool(4 << 20, max_idle=MAX_IN_FLIGHT)
@@ -48,7 +49,7 @@ class Checksums:
     """Computes one file's CRCs. All are 0 after `torch.serialization.set_crc32_options(False)`."""
 
     def __init__(self) -> None:
-        self._is_on = torch.serialization.get_crc32_options()
+        self._is_on = computes_checksums()
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._buffers: list[torch.Tensor] = []
 

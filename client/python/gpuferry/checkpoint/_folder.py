@@ -21,6 +21,10 @@ class Paths(FileSystem):
             return path
         return super().init_path(path)
 
+    def concat_path(self, path: str | os.PathLike[str], suffix: str) -> Path:
+        # An older PyTorch takes no text here.
+        return Path(path, suffix)
+
 
 def local_path(path: str | os.PathLike[str]) -> str:
     """Resolves "FOLDER:path". If the daemon has no such folder, the colon is part of a local name."""

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystemWriter, SerializationFormat
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.planner import SavePlanner, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
 from .._memory import describe, is_dense
-from . import _archive
+from . import _archive, _stock
 from ._appender import Appender, AppenderStream
 from ._checksums import Checksums
 from ._plain import check_allocated, inherits, is_plain
@@ -34,12 +34,6 @@ def max_stored_bytes(item: WriteItem) -> int:
     return nbytes + (6144 if nbytes >= PAGE_ALIGNED else 2048)
 
 
-def has_plain_format(settings: FileSystemWriter) -> bool:
-    return (
-        settings.serialization_format == SerializationFormat.TORCH_SAVE and not settings.transforms.extensions
-    )
-
-
 def _own_copy(data: Any) -> Any:
     return data.clone() if type(data) is torch.Tensor else data
 
@@ -55,10 +49,10 @@ class DataFile:
         self._tensors_last = inherits(planner, DefaultSavePlanner, *hooks)
 
     def write(self, items: list[WriteItem], is_snapshot: bool) -> list[WriteResult]:
-        if is_snapshot and self._settings.serialization_format == SerializationFormat.SAFETENSORS:
+        if is_snapshot and _stock.writes_safetensors(self._settings):
             # That format refuses tied tensors. The stock stager unties them, and a snapshot does not.
             return self._write_by_stock(items, lambda item: _own_copy(self._planner.resolve_data(item)))
-        if not has_plain_format(self._settings):
+        if not _stock.has_plain_format(self._settings):
             return self._write_by_stock(items, self._planner.resolve_data)
         return [self._write_item(item, self._planner.resolve_data(item)) for item in items]
 
@@ -67,7 +61,7 @@ class DataFile:
         tensor = data.detach() if isinstance(data, torch.Tensor) and not is_object else None
         if is_object and isinstance(data, io.BytesIO):
             self._file.copy(data.getbuffer())
-        elif tensor is not None and is_plain(tensor):
+        elif tensor is not None and is_plain(tensor) and _stock.can_store(tensor.dtype):
             self._write_plain(tensor)
         else:
             return self._write_by_stock([item], lambda _: data)[0]
@@ -105,15 +99,14 @@ class DataFile:
         results: queue.Queue[list[WriteResult]] = queue.Queue()
         files.put((self._name, self._name, items))
         planner: Any = SimpleNamespace(resolve_data=on_host)
-        filesystem._write_files_from_queue(
+        _stock.write_files(
+            self._settings,
             create_stream=lambda *_: contextlib.nullcontext(AppenderStream(self._file)),
             file_queue=files,
             result_queue=results,
             planner=planner,
-            transforms=self._settings.transforms,
             inflight_threshhold=self._settings.per_thread_copy_ahead,
             use_fsync=False,
             thread_count=self._settings.thread_count,
-            serialization_format=self._settings.serialization_format,
         )
         return results.get_nowait()

@@ -14,10 +14,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint._extension import ExtensionRegistry
 from torch.distributed.checkpoint.filesystem import FileSystemReader, _StorageInfo
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
@@ -29,10 +28,13 @@ from .._cache import is_resident
 from .._client import Copy, Priority, Route, default_client
 from .._memory import Range, Stream, describe
 from .._routing import MIN_GDS_BYTES, Routing, cancel_and_wait
-from . import _folder
+from . import _folder, _stock
 from ._locating import Stored, locate
 from ._plain import check_allocated
 from ._targets import Fill, Targets
+
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint._extension import ExtensionRegistry
 
 BATCH_BYTES = 128 << 20
 MAX_BATCHES_IN_FLIGHT = 3
@@ -138,7 +140,7 @@ class Reader(FileSystemReader):
         copy: Copy = "auto",
         cached: bool | None = None,
     ) -> None:
-        super().__init__(path, _extension_registry)
+        super().__init__(path, **_stock.newer_arguments(FileSystemReader, _extension_registry=_extension_registry))
         self.fs = _folder.Paths()
         self.path = self.fs.init_path(path)
         self.priority, self._routing, self._cached = priority, Routing(route, copy), cached
@@ -201,7 +203,7 @@ class Reader(FileSystemReader):
             file_size = os.fstat(file.fileno()).st_size
             for item in items:
                 place = self.storage_data[item.storage_index]
-                is_tensor = item.type == LoadItemType.TENSOR and not place.transform_descriptors
+                is_tensor = item.type == LoadItemType.TENSOR and not _stock.is_transformed(place)
                 stored = locate(file.fileno(), place.offset, place.length) if is_tensor else None
                 stored = stored if stored and _is_inside(item, stored) else None
                 length = max(0, min(place.length, file_size - place.offset))

@@ -19,13 +19,13 @@ from typing import Any
 import torch
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed._shard.sharded_tensor.shard import Shard
-from torch.distributed.tensor import DTensor
 
 from .._client import tensor_in
 from .._memory import is_dense
 from .._pinning import pin_if_possible
 from . import _buffers
 from ._plain import check_allocated
+from ._stock import DTensor
 
 # A tensor of at least this size is page-aligned, both in a snapshot and in a file.
 PAGE_ALIGNED = 64 << 10

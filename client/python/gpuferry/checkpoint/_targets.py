@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
 
 from .._memory import is_dense
-from .._storages import extent
+from .._storages import extent, version_incrementer
 from ._locating import Stored
 from ._plain import check_allocated, inherits, is_plain
 
@@ -84,7 +84,7 @@ class Targets:
         if position == overlap.last:
             return Fill.IN_PLACE, tensor
         # Tied tensors need not share the counter by which autograd sees a change.
-        torch.autograd.graph.increment_version(tensor)
+        version_incrementer()([tensor])
         return Fill.NOT_NEEDED, None
 
 

@@ -13,13 +13,12 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import filesystem
-from torch.distributed.checkpoint._extension import StreamTransformExtension
-from torch.distributed.checkpoint.filesystem import FileSystemWriter, SerializationFormat
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.staging import AsyncStager
@@ -29,9 +28,13 @@ from torch.futures import Future
 from .._client import Copy, Priority, Route
 from .._rewriting import retry_after_restart
 from .._routing import Routing
-from . import _folder, _items, _leftovers, _snapshot
+from . import _folder, _items, _leftovers, _snapshot, _stock
 from ._appender import new_file
 from ._claims import Claim
+from ._stock import SerializationFormat
+
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint._extension import StreamTransformExtension
 
 # Each file that is being written takes descriptors in the daemon, and buffers here.
 MAX_FILES_AT_ONCE = 8
@@ -103,8 +106,9 @@ class Writer(FileSystemWriter, AsyncStager):
             per_thread_copy_ahead,
             cache_staged_state_dict,
             overwrite,
-            _extensions,
-            serialization_format,
+            **_stock.newer_arguments(
+                FileSystemWriter, _extensions=_extensions, serialization_format=serialization_format
+            ),
         )
         self.fs = _folder.Paths()
         self.path = self.fs.init_path(path)
@@ -143,8 +147,8 @@ class Writer(FileSystemWriter, AsyncStager):
         return StorageMeta(checkpoint_id=self.checkpoint_id, save_id=self.save_id)
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        # As in the stock writer: a snapshot is on the host, so there is nothing to copy ahead.
-        self.per_thread_copy_ahead = 0
+        if _stock.stops_copying_ahead_when_staged():
+            self.per_thread_copy_ahead = 0
         now = _Destination(self.path, os.getcwd())
 
         def begin() -> None:
@@ -204,7 +208,7 @@ class Writer(FileSystemWriter, AsyncStager):
 
         def write_file(items: list[WriteItem]) -> list[WriteResult]:
             paths.append(path := save.folder / f"{prefix}{uuid.uuid4().hex}.distcp")
-            size = sum(map(_items.max_stored_bytes, items)) if _items.has_plain_format(self) else 0
+            size = sum(map(_items.max_stored_bytes, items)) if _stock.has_plain_format(self) else 0
             with new_file(path, size, priority, self._routing, device) as file:
                 return _items.DataFile(file, path.name, planner, self).write(items, is_async)
 
@@ -229,7 +233,7 @@ class Writer(FileSystemWriter, AsyncStager):
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         save: _Save = self._thread.save
         claim = save.claim or save.new_claim()
-        metadata.version = getattr(filesystem, "CURRENT_DCP_VERSION", None)
+        _stock.stamp_version(metadata)
         metadata.storage_data = {result.index: result.storage_data for rank in results for result in rank}
         metadata.storage_meta = self.storage_meta()
         data, hiding = pickle.dumps(metadata), save.hidden_by()

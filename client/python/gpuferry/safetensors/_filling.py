@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .._storages import version_incrementer
 from ._names import Names
 from ._plain import as_reported, plain_state
 from ._reading import Part, Reader
@@ -112,7 +113,7 @@ class Filler:
 
     def _read_into(self, targets: Mapping[str, torch.Tensor], shared: Collection[str]) -> None:
         # A backward pass that saved any of these tensors must fail, and not use the new values.
-        torch.autograd.graph.increment_version(list(targets.values()))
+        version_incrementer()(list(targets.values()))
         apart = [name for name in self._parts if name in targets and name not in shared]
         for _ in self._reader.read([self._parts[name]._replace(target=targets[name]) for name in apart]):
             pass

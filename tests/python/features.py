@@ -1,0 +1,32 @@
+"""What the installed PyTorch and safetensors have. tests/matrix/python runs the tests on older releases."""
+
+import inspect
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from support import LACKED
+
+
+def takes(function, argument):
+    return argument in inspect.signature(function).parameters
+
+
+# Each is named as it appears in the reason for a skip.
+FEATURES = {
+    "saves without collectives": takes(dcp.save, "use_collectives"),
+    "stream extensions": takes(dcp.FileSystemWriter.__init__, "_extensions"),
+    "checkpoints in the safetensors format": takes(dcp.FileSystemWriter.__init__, "serialization_format"),
+    "plan caching": takes(dcp.DefaultSavePlanner.__init__, "enable_plan_caching"),
+    "async saves in a process": takes(dcp.async_save, "async_checkpointer_type"),
+    "versioned DLPack": takes(torch.Tensor.__dlpack__, "max_version"),
+    "a switch for checksums": hasattr(torch.serialization, "set_crc32_options"),
+}
+
+
+def needs(feature):
+    return pytest.mark.skipif(not FEATURES[feature], reason=f"{LACKED}: {feature}")
+
+
+def known_keywords(function, **keywords):
+    return {name: value for name, value in keywords.items() if takes(function, name)}
