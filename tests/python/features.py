@@ -3,6 +3,7 @@
 import inspect
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from support import LACKED
@@ -20,6 +21,7 @@ FEATURES = {
     "plan caching": takes(dcp.DefaultSavePlanner.__init__, "enable_plan_caching"),
     "async saves in a process": takes(dcp.async_save, "async_checkpointer_type"),
     "versioned DLPack": takes(torch.Tensor.__dlpack__, "max_version"),
+    "the behaviour of safetensors 0.8": takes(safetensors.torch.load_file, "backend"),
     "a switch for checksums": hasattr(torch.serialization, "set_crc32_options"),
 }
 

@@ -239,7 +239,7 @@ def test_a_snapshot_keeps_what_marks_a_tensor_as_a_shard(folder):
     vars(shard).update(
         global_shape=(4,), global_offsets=((2,), (0,)), local_offsets=((0,), (2,)), local_sizes=((2,), (2,))
     )
-    if len(dcp.save({"t": shard}, checkpoint_id=folder / "stock").storage_data) == 1:
+    if len(dcp.save({"t": shard}, checkpoint_id=folder / "stock").state_dict_metadata["t"].chunks) == 1:
         pytest.skip(f"{LACKED}: attributes that mark a shard")
     dcp.async_save({"t": shard}, storage_writer=Writer(folder)).result()
     dcp.load(back := {"t": torch.zeros(4)}, storage_reader=Reader(folder))

@@ -8,6 +8,7 @@ import dataclasses
 import io
 import logging
 import os
+import pickle
 import shutil
 from collections.abc import Mapping
 
@@ -21,8 +22,8 @@ from gpuferry.checkpoint import Reader, Writer
 from gpuferry.checkpoint._locating import locate
 from support import raw, stored_items
 from torch.distributed._shard.sharded_tensor import ShardedTensor
-from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed._tensor import DTensor
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.device_mesh import init_device_mesh
 
 pytestmark = [pytest.mark.usefixtures("daemon"), pytest.mark.filterwarnings("ignore")]
@@ -121,6 +122,10 @@ def save(case, kind, path, mode):
     else:
         options |= {"async_stager": BlockingAsyncStager()} if mode == "own stager" else {}
         metadata = dcp.async_save(state, **options).result()
+    if kind is not Writer and metadata.storage_data is None:
+        # The stock writer of some releases fills in a copy of the metadata, which only its file has.
+        [file] = path.glob("*.metadata")
+        metadata = pickle.loads(file.read_bytes())
     assert (metadata.storage_meta.checkpoint_id, metadata.storage_meta.save_id) == (path, writer.save_id)
     return metadata
 
@@ -138,7 +143,12 @@ def described(case, metadata):
             # The other properties describe the copy, which each stager lays out as it likes.
             item = item.size, item.chunks, properties.dtype, properties.layout
         items[name] = item
-    return items, metadata.planner_data, getattr(metadata, "version", None), set(map(frozenset, files.values()))
+    return (
+        items,
+        metadata.planner_data,
+        getattr(metadata, "version", None),
+        set(map(frozenset, files.values())),
+    )
 
 
 def load(case, kind, path):

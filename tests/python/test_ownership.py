@@ -15,7 +15,7 @@ import torch
 from gpuferry import _native, _storages
 from gpuferry._memory import describe
 from gpuferry.deepspeed._ops import aio_handle
-from support import MIB, eventually, noise, raw
+from support import LACKED, MIB, eventually, noise, raw
 
 SIZE = 2 * MIB
 SEVENS, NINES = b"\7" * SIZE, b"\11" * SIZE
@@ -79,8 +79,11 @@ def test_a_gpu_storage_refuses_a_resize_from_cpp_until_its_last_transfer_ends(
     tensor = full(7, "cuda")
     with stopped(daemon):
         futures = [ferry.write(f"data:{index}", tensor, copy=copy) for index in range(3)]
-        with pytest.raises(RuntimeError, match="not resizable"):
+        with pytest.raises(RuntimeError, match="not resizable|built without cuda") as refusal:
             FREEING[way](tensor[:])
+    if way == "inductor" and "built without cuda" in str(refusal.value):
+        pytest.skip(f"{LACKED}: an operator of Inductor that resizes a CUDA storage")
+    assert refusal.match("not resizable")
     futures[0].result(), futures[1].wait_reusable(), asyncio.run(futures[2].reusable())
     FREEING["cpp"](tensor)
     assert [it.result().bytes for it in futures] == 3 * [SIZE]

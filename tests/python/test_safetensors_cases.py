@@ -267,7 +267,8 @@ def test_a_shard_may_get_a_new_mode_or_link_during_a_load(folder, monkeypatch):
 def test_an_open_file_that_was_replaced_outlives_a_restart_of_the_daemon(folder, daemon, device):
     theirs.save_file({"w": torch.ones(2)}, folder / "f")
     one, other = ours.safe_open(folder / "f", "pt", device), ours.safe_open(folder / "f", "pt", device)
-    theirs.save_file({"w": torch.zeros(2)}, folder / "f")
+    theirs.save_file({"w": torch.zeros(2)}, folder / "new")
+    os.replace(folder / "new", folder / "f")
     daemon.kill()
     daemon.start()
     assert raw(one.get_tensor("w")) == raw(other.get_tensors()["w"]) == raw(torch.ones(2))

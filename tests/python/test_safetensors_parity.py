@@ -16,6 +16,7 @@ import numpy
 import pytest
 import safetensors.torch as theirs
 import torch
+from features import known_keywords, needs
 from generated_files import STORED, random_tensors, write_by_hand
 from generated_models import Negating, build, tensors_of
 from support import Daemon, new_folder, raw
@@ -68,10 +69,15 @@ def can_resize(tensor):
     return tensor.untyped_storage().resizable()
 
 
+def all_tensors(file):
+    """The library has had `get_tensors` only since 0.8."""
+    return {name: file.get_tensor(name) for name in file.offset_keys()}
+
+
 def contents(path):
     """The library gives empty tensors in a random order, so only the others' order is compared."""
     with theirs.safe_open(path, "pt") as file:
-        tensors = file.get_tensors()
+        tensors = all_tensors(file)
         return traits(tensors), [name for name, it in tensors.items() if it.numel()], file.metadata()
 
 
@@ -150,6 +156,7 @@ def compare_load_model(seed, choose, folder):
     write_by_hand(path := folder / "f", stored := stored_state(seed, choose))
     strict = choose.random() < 0.6
     keywords = choose.choice([{}, {"backend": "pread"}, {"device": "cpu"}])
+    keywords = known_keywords(theirs.load_model, **keywords)
     mode = choose.choice([contextlib.nullcontext] * 5 + [swapping, torch.no_grad, torch.inference_mode])
 
     def run(library, strict=strict):
@@ -213,12 +220,15 @@ def compare_save_model(seed, choose, folder):
         if is_lazy_view or (failed(expected) and "view" in build(seed, values=1).features):
             with theirs.safe_open(folder / "ours", "pt") as file:
                 assert {*file.keys(), *(file.metadata() or ())} >= state.keys()
-                assert all(torch.equal(it, state[name]) for name, it in file.get_tensors().items())
+                assert all(torch.equal(it, state[name]) for name, it in all_tensors(file).items())
             return "unusual storage"
     if failed(expected) and failed(actual) and len(build(seed, values=1).features) + (not force) > 1:
         # With several faults, either may be found first.
         return "refused"
     return assert_same_file(folder, expected, actual)
+
+
+PACKED = getattr(torch, "float4_e2m1fn_x2", torch.uint8)
 
 
 class Dispatching(torch.Tensor):
@@ -232,7 +242,7 @@ def compare_save_file(seed, choose, folder):
     tensors, metadata, name = random_tensors(choose), choose.choice([None, {"a": "1", "é\n": ""}]), "{}"
     one = torch.arange(6.0)
     unusual = [torch.nn.Parameter(one), torch.nn.UninitializedParameter(), one.as_subclass(Negating), None]
-    unusual += one[2:], one.cdouble(), one.to("meta"), one.to_sparse(), one.view(torch.float4_e2m1fn_x2)[0]
+    unusual += one[2:], one.cdouble(), one.to("meta"), one.to_sparse(), one.view(PACKED)[0]
     unusual += one._make_subclass(Dispatching, one), one._make_wrapper_subclass(Dispatching, (2,)), [1]
     if (fault := choose.randrange(10)) < 3:
         tensors["unusual"] = choose.choice(unusual)
@@ -401,8 +411,14 @@ COMPARISONS = {
 }
 
 
+def with_marks(compare):
+    """Before 0.8, the library has other arguments, errors and slices. It treats models in the same way."""
+    is_of_models = compare in (compare_load_model, compare_save_model)
+    return pytest.param(compare, marks=() if is_of_models else needs("the behaviour of safetensors 0.8"))
+
+
 @pytest.mark.timeout(300 + CASES)
-@pytest.mark.parametrize("compare", COMPARISONS, ids=lambda it: it.__name__)
+@pytest.mark.parametrize("compare", [*map(with_marks, COMPARISONS)], ids=lambda it: it.__name__)
 def test_generated_cases_match_the_library(place, compare):
     share, needed = COMPARISONS[compare]
     outcomes, failures = collections.Counter(), []

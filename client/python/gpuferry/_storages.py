@@ -36,7 +36,7 @@ def _find_fields(torch: Any) -> int | None:
 
 
 def prepare() -> Callable[[Sequence[Any]], None]:
-    """Finds the fields of a storage, and returns `version_incrementer()`. The native module calls this once."""
+    """Finds a storage's fields, and returns `version_incrementer()`. The native module calls this once."""
     torch = sys.modules["torch"]
     if (offset := _find_fields(torch)) is not None:
         _native.set_storage_fields_offset(offset)

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from gpuferry.checkpoint import Reader, Writer
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed._composable.fsdp import fully_shard
 from torch.distributed._tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 
 directory, device = sys.argv[1:]

@@ -140,7 +140,9 @@ class Reader(FileSystemReader):
         copy: Copy = "auto",
         cached: bool | None = None,
     ) -> None:
-        super().__init__(path, **_stock.newer_arguments(FileSystemReader, _extension_registry=_extension_registry))
+        super().__init__(
+            path, **_stock.newer_arguments(FileSystemReader, _extension_registry=_extension_registry)
+        )
         self.fs = _folder.Paths()
         self.path = self.fs.init_path(path)
         self.priority, self._routing, self._cached = priority, Routing(route, copy), cached

@@ -76,7 +76,7 @@ def write_files(writer: Any, **arguments: Any) -> None:
 
 @functools.cache
 def can_store(dtype: torch.dtype) -> bool:
-    """Whether `torch.save` takes the dtype. If not, as with uint64 in 2.4, `torch.load` would refuse it too."""
+    """Whether `torch.save` takes the dtype. If not, as with uint64 in 2.4, `torch.load` refuses it too."""
     try:
         torch.save(torch.empty(1, dtype=dtype, device="cpu"), io.BytesIO())
     except KeyError:
@@ -85,7 +85,7 @@ def can_store(dtype: torch.dtype) -> bool:
 
 
 def stops_copying_ahead_when_staged() -> bool:
-    """Later releases do, since a snapshot is on the host. That decides which code encodes an unusual tensor."""
+    """Later releases do, since a snapshot is on the host. That decides how unusual tensors are encoded."""
     return "stage" in vars(filesystem.FileSystemWriter)
 
 
