@@ -186,7 +186,7 @@ def _is_text_map(value: Any) -> bool:
     )
 
 
-def _storable(name: str, tensor: Any) -> torch.Tensor:
+def _storable(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """Checks a tensor, and returns it or an equal one that a transfer can take."""
     if not isinstance(name, str) or name == "__metadata__":
         kind = ValueError if isinstance(name, str) else both(ValueError, TypeError)
