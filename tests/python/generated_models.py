@@ -104,7 +104,8 @@ def load_hook(root, module, choose):
     before = [rename, lambda _, state, *rest: state.update(doubled(state))]
     after = [lambda _, names: names.missing_keys.clear(), lambda _, names: root.calls.append(repr(names))]
     if choose.random() < 0.5:
-        module.register_load_state_dict_pre_hook(choose.choice(before))
+        # PyTorch 2.4 has only the private form of this call.
+        module._register_load_state_dict_pre_hook(choose.choice(before), with_module=True)
     else:
         module.register_load_state_dict_post_hook(choose.choice(after))
 
@@ -117,7 +118,7 @@ def save_hook(root, module, choose):
     if choose.random() < 0.5:
         module.register_state_dict_pre_hook(lambda it, *rest: it.register_buffer("late", torch.ones(1)))
     else:
-        module.register_state_dict_post_hook(add_alias)
+        getattr(module, "register_state_dict_post_hook", module._register_state_dict_hook)(add_alias)
 
 
 @feature
