@@ -71,6 +71,9 @@ def write_files(writer: Any, **arguments: Any) -> None:
     """Runs the stock code that encodes a queue of files, with the writer's extensions and format."""
     function = filesystem._write_files_from_queue
     settings = _parameters(function) & {"transforms", "serialization_format"}
+    # Only 2.7 has this argument, which only its writer for Hugging Face sets.
+    if "safe_tensors" in _parameters(function):
+        arguments["safe_tensors"] = False
     function(**arguments, **{name: getattr(writer, name) for name in settings})
 
 
