@@ -1,6 +1,9 @@
 """What the native module needs of PyTorch to protect a tensor during a transfer."""
 
+from __future__ import annotations
+
 import ctypes
+import functools
 import logging
 import struct
 import sys
@@ -33,7 +36,7 @@ def _find_fields(torch: Any) -> int | None:
 
 
 def prepare() -> Callable[[Sequence[Any]], None]:
-    """Returns a function that tells autograd of changed tensors. The native module calls this once."""
+    """Finds a storage's fields, and returns `version_incrementer()`. The native module calls this once."""
     torch = sys.modules["torch"]
     if (offset := _find_fields(torch)) is not None:
         _native.set_storage_fields_offset(offset)
@@ -43,6 +46,13 @@ def prepare() -> Callable[[Sequence[Any]], None]:
             "during a transfer; upgrade gpuferry, or wait for a transfer before resizing its tensor",
             torch.__version__,
         )
+    return version_incrementer()
+
+
+@functools.cache
+def version_incrementer() -> Callable[[Sequence[Any]], None]:
+    """Returns a function that tells autograd of changed tensors, and passes over inference tensors."""
+    torch = sys.modules["torch"]
     increment: Callable[[Any], None] = getattr(torch._C, "_increment_version", lambda _: None)
 
     def increment_each(tensors: Sequence[Any]) -> None:
@@ -100,7 +110,7 @@ def extent(tensor: Any) -> int:
     """The bytes from a dense tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return int(tensor.nbytes)
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return int((last + 1) * tensor.itemsize)
 
 

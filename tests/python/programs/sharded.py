@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from gpuferry.checkpoint import Reader, Writer
+from torch.distributed._composable.fsdp import fully_shard
+from torch.distributed._tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh
 
 directory, device = sys.argv[1:]
 SIDE = 1024
@@ -48,7 +49,7 @@ def train(model, optimizer, batches):
 
 
 def state_of(model, optimizer, extra):
-    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True), extra=extra)
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)), extra=extra)
 
 
 model, optimizer, extra = build(1)

@@ -1,5 +1,7 @@
 """A checkpoint's directory."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os
@@ -18,6 +20,10 @@ class Paths(FileSystem):
         if isinstance(path, str) and ("://" in path or (path.startswith("./") and ":" in path)):
             return path
         return super().init_path(path)
+
+    def concat_path(self, path: str | os.PathLike[str], suffix: str) -> Path:
+        # An older PyTorch takes no text here.
+        return Path(path, suffix)
 
 
 def local_path(path: str | os.PathLike[str]) -> str:

@@ -1,5 +1,7 @@
 """The storage reader for torch.distributed.checkpoint."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools
@@ -7,14 +9,14 @@ import io
 import itertools
 import operator
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint._extension import ExtensionRegistry
 from torch.distributed.checkpoint.filesystem import FileSystemReader, _StorageInfo
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
@@ -26,10 +28,13 @@ from .._cache import is_resident
 from .._client import Copy, Priority, Route, default_client
 from .._memory import Range, Stream, describe
 from .._routing import MIN_GDS_BYTES, Routing, cancel_and_wait
-from . import _folder
+from . import _folder, _stock
 from ._locating import Stored, locate
 from ._plain import check_allocated
 from ._targets import Fill, Targets
+
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint._extension import ExtensionRegistry
 
 BATCH_BYTES = 128 << 20
 MAX_BATCHES_IN_FLIGHT = 3
@@ -66,6 +71,16 @@ class _ItemBytes(io.BytesIO):
         return super().read(size)
 
 
+def _add_note(error: Exception, note: str) -> None:
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    # An older Python would not print a note, so it joins the message.
+    elif isinstance(error, OSError) and error.strerror:
+        error.strerror += f"\n{note}"
+    else:
+        error.args = (f"{error}\n{note}",)
+
+
 def _no_file(*_: object) -> contextlib.nullcontext[None]:
     return contextlib.nullcontext()
 
@@ -74,7 +89,9 @@ class _Decoder(FileSystemReader):
     """The stock reader, over items whose bytes have been read from the file at `path`."""
 
     def __init__(self, reader: FileSystemReader, path: Path) -> None:
-        vars(self).update(vars(reader), fs=SimpleNamespace(concat_path=os.path.join, create_stream=_no_file))
+        self.__dict__.update(
+            vars(reader), fs=SimpleNamespace(concat_path=os.path.join, create_stream=_no_file)
+        )
         self._path = path
 
     def load(self, items: Iterable[tuple[_Found, Any]], planner: LoadPlanner) -> None:
@@ -84,7 +101,9 @@ class _Decoder(FileSystemReader):
             self.read_data(LoadPlan([found.item for found in everything]), planner).wait()
         except Exception as error:
             name = self._current.item.storage_index.fqn
-            error.add_note(self._shortfall(self._current) or f"The item is {name!r} in {str(self._path)!r}.")
+            _add_note(
+                error, self._shortfall(self._current) or f"The item is {name!r} in {str(self._path)!r}."
+            )
             raise
         # A planner of the caller's may take any bytes for an object.
         for shortfall in filter(None, map(self._shortfall, everything)):
@@ -121,7 +140,9 @@ class Reader(FileSystemReader):
         copy: Copy = "auto",
         cached: bool | None = None,
     ) -> None:
-        super().__init__(path, _extension_registry)
+        super().__init__(
+            path, **_stock.newer_arguments(FileSystemReader, _extension_registry=_extension_registry)
+        )
         self.fs = _folder.Paths()
         self.path = self.fs.init_path(path)
         self.priority, self._routing, self._cached = priority, Routing(route, copy), cached
@@ -184,7 +205,7 @@ class Reader(FileSystemReader):
             file_size = os.fstat(file.fileno()).st_size
             for item in items:
                 place = self.storage_data[item.storage_index]
-                is_tensor = item.type == LoadItemType.TENSOR and not place.transform_descriptors
+                is_tensor = item.type == LoadItemType.TENSOR and not _stock.is_transformed(place)
                 stored = locate(file.fileno(), place.offset, place.length) if is_tensor else None
                 stored = stored if stored and _is_inside(item, stored) else None
                 length = max(0, min(place.length, file_size - place.offset))
@@ -262,5 +283,5 @@ def _copy(item: ReadItem, tensor: torch.Tensor, planner: LoadPlanner) -> None:
 def _is_inside(item: ReadItem, stored: Stored) -> bool:
     return len(item.storage_offsets) == len(item.lengths) == len(stored.shape) and all(
         0 <= start <= size - length
-        for start, length, size in zip(item.storage_offsets, item.lengths, stored.shape, strict=True)
+        for start, length, size in zip(item.storage_offsets, item.lengths, stored.shape)
     )

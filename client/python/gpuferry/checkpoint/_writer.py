@@ -1,5 +1,7 @@
 """The storage writer for torch.distributed.checkpoint."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import errno
@@ -11,13 +13,12 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import filesystem
-from torch.distributed.checkpoint._extension import StreamTransformExtension
-from torch.distributed.checkpoint.filesystem import FileSystemWriter, SerializationFormat
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.staging import AsyncStager
@@ -27,9 +28,13 @@ from torch.futures import Future
 from .._client import Copy, Priority, Route
 from .._rewriting import retry_after_restart
 from .._routing import Routing
-from . import _folder, _items, _leftovers, _snapshot
+from . import _folder, _items, _leftovers, _snapshot, _stock
 from ._appender import new_file
 from ._claims import Claim
+from ._stock import SerializationFormat
+
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint._extension import StreamTransformExtension
 
 # Each file that is being written takes descriptors in the daemon, and buffers here.
 MAX_FILES_AT_ONCE = 8
@@ -101,8 +106,9 @@ class Writer(FileSystemWriter, AsyncStager):
             per_thread_copy_ahead,
             cache_staged_state_dict,
             overwrite,
-            _extensions,
-            serialization_format,
+            **_stock.newer_arguments(
+                FileSystemWriter, _extensions=_extensions, serialization_format=serialization_format
+            ),
         )
         self.fs = _folder.Paths()
         self.path = self.fs.init_path(path)
@@ -116,7 +122,7 @@ class Writer(FileSystemWriter, AsyncStager):
         return state | {"_sent": getattr(self._thread, "destination", None)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _thread=threading.local())
+        self.__dict__.update(state, _thread=threading.local())
 
     def _destination(self) -> _Destination | None:
         """None unless this thread, or this process, runs an async save."""
@@ -141,8 +147,8 @@ class Writer(FileSystemWriter, AsyncStager):
         return StorageMeta(checkpoint_id=self.checkpoint_id, save_id=self.save_id)
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        # As in the stock writer: a snapshot is on the host, so there is nothing to copy ahead.
-        self.per_thread_copy_ahead = 0
+        if _stock.stops_copying_ahead_when_staged():
+            self.per_thread_copy_ahead = 0
         now = _Destination(self.path, os.getcwd())
 
         def begin() -> None:
@@ -202,7 +208,7 @@ class Writer(FileSystemWriter, AsyncStager):
 
         def write_file(items: list[WriteItem]) -> list[WriteResult]:
             paths.append(path := save.folder / f"{prefix}{uuid.uuid4().hex}.distcp")
-            size = sum(map(_items.max_stored_bytes, items)) if _items.has_plain_format(self) else 0
+            size = sum(map(_items.max_stored_bytes, items)) if _stock.has_plain_format(self) else 0
             with new_file(path, size, priority, self._routing, device) as file:
                 return _items.DataFile(file, path.name, planner, self).write(items, is_async)
 
@@ -227,7 +233,7 @@ class Writer(FileSystemWriter, AsyncStager):
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         save: _Save = self._thread.save
         claim = save.claim or save.new_claim()
-        metadata.version = getattr(filesystem, "CURRENT_DCP_VERSION", None)
+        _stock.stamp_version(metadata)
         metadata.storage_data = {result.index: result.storage_data for rank in results for result in rank}
         metadata.storage_meta = self.storage_meta()
         data, hiding = pickle.dumps(metadata), save.hidden_by()
@@ -267,9 +273,12 @@ def _write_files(
                 errors.append(error)
 
     # An executor would refuse the work of an async save that is still running when the program ends.
-    helpers = [threading.Thread(target=work) for _ in range(1, min(threads, len(files)))]
-    for helper in helpers:
-        helper.start()
+    helpers = []
+    # Early releases of Python 3.12 start no thread then either, and this one writes all the files.
+    with contextlib.suppress(RuntimeError):
+        for _ in range(1, min(threads, len(files))):
+            (helper := threading.Thread(target=work)).start()
+            helpers.append(helper)
     work()
     for helper in helpers:
         helper.join()
