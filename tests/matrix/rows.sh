@@ -8,8 +8,10 @@ cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 checkout=$PWD
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/gpuferry
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
-# The builds that users do for themselves compile their dependencies once, into this folder.
+# The builds that users do for themselves share one folder, so that their dependencies are compiled once.
+# They are not optimised, since that would take most of the matrix's time and they test only the installing.
 native_target=$target/matrix/native
+native_build=("CARGO_TARGET_DIR=$native_target" CARGO_PROFILE_RELEASE_OPT_LEVEL=0)
 
 stop() {
     echo "tests/matrix/${0##*/}: $1" >&2
