@@ -9,6 +9,8 @@
 %global _binary_payload w6.gzdio
 %global _binary_filedigest_algorithm 8
 %global _rpmformat 4
+# Most hosts only run the daemon, and should not need pkg-config because of gpuferry.pc.
+%global __requires_exclude ^/usr/bin/pkg-config$
 
 Name: gpuferry
 Version: %{package_version}
