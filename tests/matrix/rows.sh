@@ -119,6 +119,6 @@ need_packages() {
 
 # Builds the C example for glibc 2.28 from an unpacked Debian package: build_c_example ARCHITECTURE FOLDER
 build_c_example() {
-    "$("$checkout/deploy/fetch" zig)/python-zig" cc -target "$1-linux-gnu.2.28" "$checkout/examples/round_trip.c" \
+    "$("$checkout/deploy/fetch" zig)/python-zig" cc -target "$1-linux-gnu.2.28" -s -fPIE -pie "$checkout/examples/round_trip.c" \
         -I "$2/usr/include" -L "$2/usr/lib/$1-linux-gnu" -lgpuferry -o round_trip
 }
