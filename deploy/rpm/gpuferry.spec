@@ -1,7 +1,7 @@
 # deploy/pack-rpm builds this from the Debian package's files, so that Cargo.toml has the only list of them.
 # The scriptlets do what those in deploy/debian do. They use no distribution's macros, since any host builds this.
 
-# The programs are already stripped, and the manuals compressed.
+# The programs are already stripped, and the files must stay as they are.
 %global __os_install_post %{nil}
 %global debug_package %{nil}
 %global _build_id_links none
