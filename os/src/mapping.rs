@@ -11,7 +11,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{MemfdFlags, SealFlags},
+    fs::{FallocateFlags, MemfdFlags, SealFlags},
     mm::{self, MapFlags, ProtFlags},
 };
 
@@ -78,6 +78,10 @@ impl Mapping {
         let mapping = Self::map(len, Some(memfd.as_fd()))?;
         mapping.collapse();
         mapping.populate()?;
+        // An emulator such as QEMU reports success for advice that it ignores.
+        if (rustix::fs::fstat(&memfd)?.st_blocks as usize) * 512 < len {
+            rustix::fs::fallocate(&memfd, FallocateFlags::empty(), 0, len as u64)?;
+        }
         Ok((memfd, mapping))
     }
 

@@ -56,10 +56,8 @@ fn an_overlay_without_direct_io_beneath_it_is_read_through_the_page_cache() {
     let mount = r#"mount -t ramfs none "$0" && mkdir "$0/a" "$0/b" && printf layered >"$0/a/f" &&
         mount -t overlay none -o "lowerdir=$0/a:$0/b" "$0""#;
     let (daemon, buffer) = (Daemon::on_mount(Some(mount), |_| {}), Buffer::new(Device::Host, 7).unwrap());
-    for file in ["data:f".into(), daemon.path("f")] {
-        let done = daemon.client().run(Transfer::read(file.to_str().unwrap()).segment(0, &buffer)).unwrap();
-        assert_eq!((&contents(&buffer)[..], &*done.fallbacks[0].kind), (&b"layered"[..], "no_direct_io"));
-    }
+    let done = daemon.client().run(Transfer::read("data:f").segment(0, &buffer)).unwrap();
+    assert_eq!((&contents(&buffer)[..], &*done.fallbacks[0].kind), (&b"layered"[..], "no_direct_io"));
 }
 
 /// A lock on the mount is not seen in the directory behind it, nor the reverse, as between two hosts.

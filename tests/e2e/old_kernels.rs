@@ -38,6 +38,17 @@ fn a_private_daemon_copies_by_threads() {
     assert_same(&fs::read(directory.path().join("b")).unwrap(), &bytes);
 }
 
+/// QEMU's user-mode emulation does this.
+#[test]
+fn buffers_work_where_advice_succeeds_and_does_nothing() {
+    let (daemon, bytes) = (Daemon::start(), random(1, 3 * MIB));
+    let mut read = daemon.command(&format!("read {}", daemon.put("f", &bytes)));
+    for advice in [libc::MADV_POPULATE_WRITE as u64, MADV_COLLAPSE] {
+        deny_if(&mut read, libc::SYS_madvise, (2, Eq, advice), 0);
+    }
+    assert_same(&read.succeeds().stdout, &bytes);
+}
+
 #[test]
 fn a_shared_daemon_acts_as_each_user_and_keeps_paths_inside_its_folders() {
     require!(is_root(), NOT_ROOT);
