@@ -39,12 +39,15 @@ fn a_io_uring_registers_buffers_and_acts_as_each_user() {
 }
 
 #[test]
-fn b_buffers_get_huge_pages_at_the_latest_by_doctors_remedy() {
+fn b_buffers_get_huge_pages_by_the_packages_setting_only_where_that_is_needed() {
     let check = || sh("gpuferry doctor /mnt/nvme0 | grep -A3 'huge pages'");
-    if sh("uname -r").starts_with("5.") {
-        assert_mentions(&check(), &["shared buffers get none", "advise", SHMEM_SETTING]);
-        fs::write(SHMEM_SETTING, "advise").unwrap();
-    }
+    let is_old = sh("uname -r").starts_with("5.");
+    assert_mentions(&check(), &["shared buffers get them"]);
+    assert_mentions(&sh(&format!("cat {SHMEM_SETTING}")), &[if is_old { "[advise]" } else { "[never]" }]);
+
+    sh(&format!("echo deny >{SHMEM_SETTING}; systemctl restart gpuferry-huge-pages"));
+    assert_mentions(&check(), &["shared buffers get none", "advise", SHMEM_SETTING]);
+    fs::write(SHMEM_SETTING, "advise").unwrap();
     assert_mentions(&check(), &["shared buffers get them"]);
 }
 

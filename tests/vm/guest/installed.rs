@@ -60,7 +60,7 @@ fn a_the_package_installs_and_a_daemon_comes_up_on_each_node_with_cpus() {
 
 #[test]
 fn b_the_units_are_clean_and_hardened() {
-    assert_eq!(sh("systemd-analyze verify gpuferry.service gpuferry@0.service gpuferry@0.socket"), "");
+    assert_eq!(sh("systemd-analyze verify gpuferry{,-huge-pages,@0}.service gpuferry@0.socket"), "");
     println!("{}", sh("systemd-analyze security --threshold=32 gpuferry@0.service").lines().last().unwrap());
     let status = fs::read_to_string(format!("/proc/{}/status", pid(0))).unwrap();
     assert_mentions(&status, &["CapPrm:\t00000000000000c0", "Seccomp:\t2", "NoNewPrivs:\t1"]);
