@@ -140,9 +140,7 @@ impl Folders {
             // An attempt that is under way may be for a reload, which must not be called off.
             let is_opening = listed.opening.is_some();
             if !ids.is_empty() {
-                let is_covered =
-                    move |it: &Folder| it.mount_in_its_place().is_some_and(|id| ids.contains(&id));
-                listed.start_opening(drives, move |folder| is_opening || is_covered(folder));
+                listed.start_opening(drives, move |folder| is_opening || folder.is_covered_by(&ids));
             }
         }
     }

@@ -50,6 +50,12 @@ fn pod_uid(_parent: &str, name: &str) -> Option<String> {
     Some(uid).filter(|uid| is_uid && uid.bytes().all(|it| it == b'-' || it.is_ascii_hexdigit()))
 }
 
+/// The components of a cgroup's path that a scheduler can have made. Users name those under their own systemd.
+/// containerd may join a pod's slice and its container's id with colons.
+fn schedulers_part(path: &str) -> Vec<&str> {
+    path.split(['/', ':']).take_while(|name| !name.starts_with("user@")).collect()
+}
+
 fn hash(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
@@ -60,9 +66,10 @@ impl Job {
         let text = String::from_utf8_lossy(cgroups);
         // Cgroup v1 has a line for each hierarchy, and Slurm uses only some of them.
         let paths = text.lines().filter_map(|line| line.splitn(3, ':').nth(2));
-        let paths = Vec::from_iter(paths.map(|path| Vec::from_iter(path.split('/'))));
+        let paths = Vec::from_iter(paths);
+        let ancestry = Vec::from_iter(paths.iter().map(|path| schedulers_part(path)));
         for (scheduler, recognise) in SCHEDULERS {
-            let mut ancestors = paths.iter().flat_map(|path| (2..=path.len()).map(|depth| &path[..depth]));
+            let mut ancestors = ancestry.iter().flat_map(|path| (2..=path.len()).map(|depth| &path[..depth]));
             let id_of = |path: &[&str]| recognise(path[path.len() - 2], path[path.len() - 1]);
             if let Some((path, id)) = ancestors.find_map(|path| Some((path, id_of(path)?))) {
                 let job = ScheduledJob { scheduler: scheduler.into(), id };
@@ -70,7 +77,7 @@ impl Job {
                 return Self { key: hash(path), container, name: job.name(), scheduled: Some(job) };
             }
         }
-        let last = paths.last().and_then(|path| path.iter().rfind(|it| !matches!(**it, "" | "..")));
+        let last = paths.last().and_then(|path| path.rsplit('/').find(|it| !matches!(*it, "" | "..")));
         let name = last.map_or_else(|| format!("user {uid}"), |name| name.chars().take(128).collect());
         Self { key: container, container, name, scheduled: None }
     }
@@ -115,6 +122,13 @@ mod tests {
                 "14",
             ),
             (format!("3:cpu,cpuacct:/kubepods/burstable/pod{uid}/{{task}}\n0::/"), &pod, UID),
+            (
+                format!(
+                    "5:pids:/system.slice/containerd.service/kubepods-pod{escaped}.slice:cri-containerd:{{task}}"
+                ),
+                &pod,
+                UID,
+            ),
             (format!("0::/../../../besteffort/pod{uid}/{{task}}"), &pod, UID),
             (
                 format!("0::/kubepods.slice/kubepods-pod{escaped}.slice/crio-{{task}}.scope/container"),
@@ -140,7 +154,7 @@ mod tests {
     #[test]
     fn a_cgroup_of_the_same_name_elsewhere_is_another_job() {
         let key = |path: &str| Job::of(7, format!("0::{path}/slurmstepd.scope/job_42/step_0").as_bytes()).key;
-        assert_ne!(key("/system.slice"), key("/user.slice/user-7.slice/user@7.service"));
+        assert_ne!(key("/system.slice"), key("/system.slice/docker-1f.scope"));
     }
 
     #[test]
@@ -148,6 +162,7 @@ mod tests {
         for (cgroups, name) in [
             ("1:cpu:/\n0::/system.slice/train.service\n", "train.service"),
             ("0::/system.slice/slurmstepd.scope/system", "system"),
+            ("0::/user.slice/user-7.slice/user@7.service/slurmstepd.scope/job_42/step_0", "step_0"),
             ("0::/sEKNKTV3WPV500", "sEKNKTV3WPV500"),
             ("0::/job_\"}x/podman", "podman"),
             ("0::/pod0f5d1c3e\"8a47-4b6e-9c21-7d3e5a9b1f04/a", "a"),

@@ -32,3 +32,13 @@ pub fn examine(filesystem: u64, file: BorrowedFd<'_>) -> io::Result<Type> {
     }
     Ok(found)
 }
+
+#[test]
+fn a_number_that_a_local_filesystem_had_is_examined_again() {
+    use std::os::fd::AsFd;
+
+    let local = rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+    let (other, number) = (std::fs::File::open("/proc").unwrap(), rustix::fs::makedev(0, 0xf_ffff));
+    let kinds = [local.as_fd(), other.as_fd(), local.as_fd()].map(|file| kind(number, file));
+    assert_eq!(kinds, [Kind::Local, Kind::Other, Kind::Other]);
+}

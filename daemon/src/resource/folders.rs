@@ -30,10 +30,12 @@ pub struct Folder {
 }
 
 impl Folder {
-    /// If the folder's path now leads to a different directory, returns that directory's mount id. This blocks.
-    pub fn mount_in_its_place(&self) -> Option<u64> {
-        let now = Location::of(&self.path, true).ok()?;
-        (now.identity != (self.description.filesystem, self.description.inode)).then_some(now.mount)
+    /// Whether the folder's path now leads to a different directory, in one of these mounts. This blocks.
+    pub fn is_covered_by(&self, mounts: &[u64]) -> bool {
+        let own = (self.description.filesystem, self.description.inode);
+        // Before Linux 5.8, a daemon that has acted as another user may not read the mount's id.
+        rustix::fs::stat(&self.path).is_ok_and(|now| (now.st_dev, now.st_ino) != own)
+            && Location::of(&self.path, true).ok().is_none_or(|now| mounts.contains(&now.mount))
     }
 
     /// A folder's settings as clients know them. This does not touch its directory.

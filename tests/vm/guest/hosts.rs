@@ -194,8 +194,6 @@ fn h_nfs_has_each_write_on_the_server_when_it_ends() {
         printf '[nfsd]\ngrace-time=10\nlease-time=10\n' >/etc/nfs.conf; systemctl start nfs-server"
     ));
     for options in ["vers=4.2", "vers=3,nolock"] {
-        // NFS may get the device number that this tmpfs had.
-        sh(&format!("mount -t tmpfs none {MOUNT}; gpuferry write {MOUNT}/f <<<x; umount -l {MOUNT}"));
         let (folder, fallbacks) =
             try_filesystem(&format!("mount -t nfs -o {options} 127.0.0.1:{export}"), export);
         assert_type(&folder, "nfs", "network");

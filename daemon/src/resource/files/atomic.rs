@@ -145,7 +145,7 @@ fn examine_old(
     }
     require_regular(kind)?;
     if !replace_name {
-        fs::accessat(directory, name, fs::Access::WRITE_OK, AtFlags::EACCESS)?;
+        require_writable(directory, name)?;
     }
     let old = fs::openat(directory, name, OFlags::RDONLY | OFlags::NOFOLLOW | CAUTIOUS, Mode::empty());
     let read_acl = |old: OwnedFd| {
@@ -153,6 +153,20 @@ fn examine_old(
         fs::fgetxattr(&old, ACL, &mut acl[..]).ok().map(|len| acl[..len].to_vec())
     };
     Ok(Some((stat, old.ok().and_then(read_acl))))
+}
+
+fn require_writable(directory: &OwnedFd, name: &[u8]) -> rustix::io::Result<()> {
+    match fs::accessat(directory, name, fs::Access::WRITE_OK, AtFlags::EACCESS) {
+        // Before Linux 5.8, or under an older seccomp profile, only an open checks the effective user.
+        Err(Errno::NOSYS | Errno::PERM) => {
+            match fs::openat(directory, name, OFlags::WRONLY | OFlags::NOFOLLOW | CAUTIOUS, Mode::empty()) {
+                // The kernel reports a running program or a lease only after it has checked the permissions.
+                Ok(_) | Err(Errno::TXTBSY | Errno::AGAIN) => Ok(()),
+                Err(error) => Err(error),
+            }
+        }
+        result => result,
+    }
 }
 
 fn create_locked(directory: &OwnedFd) -> io::Result<(Temporary, OwnedFd)> {
