@@ -62,7 +62,8 @@ fn a_shared_daemon_acts_as_each_user_and_keeps_paths_inside_its_folders() {
         shell
     };
     as_bob("printf old | $0 write data:own && printf abc | $0 write data:own").succeeds();
-    as_bob("chmod 444 own && printf new | $0 write data:own").fails(1, &["Permission denied"]);
+    Command::new("chmod").arg("444").arg(daemon.path("own")).succeeds();
+    as_bob("printf new | $0 write data:own").fails(1, &["Permission denied"]);
     assert_eq!((daemon.get("own"), fs::metadata(daemon.path("own")).unwrap().uid()), (b"abc".into(), BOB));
     as_bob("$0 read data:private").fails(1, &["Permission denied"]);
     as_bob("$0 read data:../x").fails(1, &["outside its folder"]);
