@@ -62,7 +62,8 @@ def manifest_of_features(packages: list[Any]) -> str:
         tables.setdefault(f"{table}.{dependency['name']}", []).append(dependency)
     text = '[package]\nname = "features"\nedition = "2024"\n[lib]\npath = "lib.rs"\n'
     for table, uses in tables.items():
-        features = {feature for use in uses for feature in use["features"]}
+        # PyO3 builds for the oldest Python that any crate names, and a release may need a newer one.
+        features = {name for use in uses for name in use["features"] if not name.startswith("abi3-py")}
         defaults = any(use["uses_default_features"] for use in uses)
         text += f'[{table}]\nversion = "{uses[0]["req"]}"\nfeatures = {json.dumps(sorted(features))}\n'
         text += f"default-features = {json.dumps(defaults)}\n"
