@@ -22,6 +22,8 @@ FEATURES = {
     "async saves in a process": takes(dcp.async_save, "async_checkpointer_type"),
     "versioned DLPack": takes(torch.Tensor.__dlpack__, "max_version"),
     "the behaviour of safetensors 0.8": takes(safetensors.torch.load_file, "backend"),
+    "expandable segments that can be shared": torch.__version__ >= "2.5",
+    "storages that forbid access": hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"),
     "a switch for checksums": hasattr(torch.serialization, "set_crc32_options"),
 }
 

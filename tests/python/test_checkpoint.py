@@ -306,7 +306,8 @@ for turn in range(1, 41):
 save(0)
 print(len(seen))
 """
-    assert int(run(sys.executable, "-c", code, folder).stdout) > 3
+    # PyTorch 2.4's planner starts CUDA if there is a GPU, and then fails in a forked child.
+    assert int(run(sys.executable, "-c", code, folder, CUDA_VISIBLE_DEVICES="").stdout) > 3
     assert len(os.listdir(folder)) == 2, os.listdir(folder)
 
 

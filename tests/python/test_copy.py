@@ -7,10 +7,12 @@ import time
 import gpuferry
 import pytest
 import torch
+from features import FEATURES, needs
 from support import MIB, PROGRAMS, Daemon, held_stream, needs_double, noise, raw, run
 
 pytestmark = pytest.mark.gpu
 COPIERS = "daemon", "client"
+EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
 def on_gpu(count):
@@ -98,6 +100,7 @@ def test_resizing_waits_for_the_transfer_also_in_a_shared_allocation(slow, folde
     assert (folder / "f").read_bytes() == 4 * data
 
 
+@needs("storages that forbid access")
 def test_empty_cache_works_beside_a_storage_that_forbids_access(ferry):
     ferry.write("data:f", tensor := on_gpu(MIB)).result()
     torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, "its graph ran again")
@@ -128,13 +131,26 @@ def test_an_import_lasts_as_long_as_the_storage(daemon, ferry, folder):
     "settings",
     [
         {},
-        {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
+        pytest.param(EXPANDABLE, marks=needs("expandable segments that can be shared")),
         pytest.param({"CUDA_DOUBLE_FREE_IMPORTED": "linger"}, marks=needs_double),
     ],
     ids=["plain", "expandable", "linger"],
 )
 def test_memory_that_is_freed_and_used_again_gets_the_right_bytes(daemon, folder, settings):
     assert "done" in run(sys.executable, PROGRAMS / "freed_storage.py", folder, **settings).stdout
+
+
+def test_the_client_copies_into_expandable_segments_that_cannot_be_shared(daemon, folder):
+    (folder / "f").write_bytes(noise(1, 22 * MIB))
+    code = """
+import gpuferry, pathlib, sys, torch
+ferry, tensor = gpuferry.connect(), torch.empty(22 << 20, dtype=torch.uint8, device="cuda")
+with ferry.register(tensor):
+    print(ferry.read(sys.argv[1], tensor).result().copied_by)
+assert tensor.cpu().numpy().tobytes() == pathlib.Path(sys.argv[1]).read_bytes()
+"""
+    copier = run(sys.executable, "-c", code, folder / "f", **EXPANDABLE).stdout.strip()
+    assert copier == ("daemon" if FEATURES["expandable segments that can be shared"] else "client")
 
 
 @needs_double

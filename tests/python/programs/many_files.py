@@ -49,7 +49,8 @@ check_descriptors()
 
 # The first files have long been closed. Nothing that happens to their paths may change what they read.
 os.chdir("shards")
-theirs.save_file({"0": grid(-1)}, names["0"])
+theirs.save_file({"0": grid(-1)}, "newer")
+os.replace("newer", names["0"])
 os.remove(names["1"])
 os.rename(names["2"], "renamed")
 os.replace(names["4"], names["3"])
