@@ -32,22 +32,31 @@ fn a_fuse_mount_is_one_drive_and_takes_every_write_mode() {
 #[test]
 fn a_network_filesystem_gets_a_deeper_queue_and_larger_blocks() {
     let Some(fuse) = Fuse::mount() else { return };
-    let (daemon, bytes) = (fuse.serve(Engine::Threads), random(1, 160 * MIB));
+    let bytes = random(1, 160 * MIB);
     fs::write(fuse.backing.path().join("f"), &bytes).unwrap();
-    let folder = daemon.command("status --json").json()["folders"][1].take();
-    assert_eq!([&folder["filesystem_type"], &folder["filesystem_kind"]], ["fuse", "network"]);
+    for (engine, worker) in [(Engine::IoUring, "iou-wrk"), (Engine::Threads, "ferry-pread")] {
+        let daemon = fuse.serve(engine);
+        let folder = daemon.command("status --json").json()["folders"][1].take();
+        assert_eq!([&folder["filesystem_type"], &folder["filesystem_kind"]], ["fuse", "network"]);
 
-    let (client, buffer) = (daemon.client(), Buffer::new(Device::Host, bytes.len()).unwrap());
-    let file = client.open(Open::read("far:f")).unwrap();
-    let stall = fuse.freeze();
-    let read = client.submit(Transfer::read(&file).segment(0, &buffer));
-    eventually("16 blocks of 8 MiB are in flight", || {
-        let mut drives = client.stats().unwrap().drives.into_iter();
-        drives.any(|it| (it.chunks_in_flight, it.bytes_in_flight) == (16, 128 << 20))
-    });
-    drop(stall);
-    read.wait().unwrap();
-    assert_same(&contents(&buffer), &bytes);
+        let (client, buffer) = (daemon.client(), Buffer::new(Device::Host, bytes.len()).unwrap());
+        let file = client.open(Open::read("far:f")).unwrap();
+        let stall = fuse.freeze();
+        let read = client.submit(Transfer::read(&file).segment(0, &buffer));
+        eventually("32 blocks of 4 MiB are in flight", || {
+            let mut drives = client.stats().unwrap().drives.into_iter();
+            drives.any(|it| (it.chunks_in_flight, it.bytes_in_flight) == (32, 128 << 20))
+        });
+        // A read of this mount blocks its thread, so one thread would make them one after another.
+        eventually("each block has a thread", || {
+            let threads = fs::read_dir(format!("/proc/{}/task", daemon.child.id())).unwrap().flatten();
+            let names = threads.filter_map(|thread| fs::read_to_string(thread.path().join("comm")).ok());
+            names.filter(|name| name.starts_with(worker)).count() >= 32
+        });
+        drop(stall);
+        read.wait().unwrap();
+        assert_same(&contents(&buffer), &bytes);
+    }
 }
 
 #[test]

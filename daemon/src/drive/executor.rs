@@ -4,6 +4,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use gpuferry_gpu::CopyKind;
+use gpuferry_os::filesystem::Kind;
 use gpuferry_proto::Progress;
 use slab::Slab;
 
@@ -181,6 +182,8 @@ impl Backend for Executor {
             }
             (None, None, _) => unreachable!("a chunk that is not in place has a slot"),
         };
+        // io_uring calls into FUSE on the submitting thread, where even direct I/O can wait for the server.
+        let is_network = transfer.file.filesystem_kind == Kind::Network;
         let io = Io {
             tag,
             descriptor: transfer.file.descriptor(chunk.direct && transfer.rules.is_aligned(moved)),
@@ -190,7 +193,7 @@ impl Backend for Executor {
             offset: chunk.file_offset + moved,
             registered,
             personality: *personality,
-            offload: !chunk.direct && chunk.len >= LARGE_CACHED_IO,
+            offload: is_network || !chunk.direct && chunk.len >= LARGE_CACHED_IO,
             submit_now: transfer.request.tuning.single_submit(),
         };
         // SAFETY: the pipeline keeps the slot and the transfer, with its file and buffers, until the result.

@@ -21,7 +21,7 @@ pub struct Io {
     pub personality: Option<u16>,
     /// Whether to submit it at once, without waiting for `submit_and_wait`.
     pub submit_now: bool,
-    /// Whether another thread must do it, because it copies a lot to or from the page cache.
+    /// Whether another thread must do it, because it may wait for a server or copies a lot of cached bytes.
     pub offload: bool,
 }
 

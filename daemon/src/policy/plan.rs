@@ -3,10 +3,10 @@
 /// The most bytes that one chunk moves through a bounce buffer.
 pub const SLOT: u64 = 2 << 20;
 
-/// The default block size of a transfer on a network filesystem. Lustre and GPFS move up to 16 MiB in one request,
-/// and each I/O costs a round trip. But blocks grow only as far as leaves 16 of them to run in parallel.
+/// The default block size of a transfer on a network filesystem. Lustre and GPFS move 4 MiB or more in one request.
+/// Other filesystems split a block and wait for each part in turn, so at least 32 blocks must fit in the window.
 pub fn network_block(transfer_len: u64) -> u64 {
-    1 << (transfer_len / 16).clamp(SLOT, 4 * SLOT).ilog2()
+    if transfer_len >= 32 * 2 * SLOT { 2 * SLOT } else { SLOT }
 }
 
 /// Below this size, copying a range costs less than giving it an I/O of its own.
@@ -338,7 +338,7 @@ mod tests {
 
     #[test]
     fn blocks_on_a_network_filesystem_grow_with_the_transfer() {
-        assert_eq!([0, 63, 64, 127, 128, 9999].map(|mib| network_block(mib << 20) >> 20), [2, 2, 4, 4, 8, 8]);
+        assert_eq!([0, 127, 128, 9999].map(|mib| network_block(mib << 20) >> 20), [2, 2, 4, 4]);
     }
 
     fn size() -> impl Strategy<Value = u64> {
