@@ -7,7 +7,7 @@ import time
 import gpuferry
 import pytest
 import torch
-from features import FEATURES, needs
+from features import needs
 from support import MIB, PROGRAMS, Daemon, held_stream, needs_double, noise, raw, run
 
 pytestmark = pytest.mark.gpu
@@ -140,17 +140,18 @@ def test_memory_that_is_freed_and_used_again_gets_the_right_bytes(daemon, folder
     assert "done" in run(sys.executable, PROGRAMS / "freed_storage.py", folder, **settings).stdout
 
 
-def test_the_client_copies_into_expandable_segments_that_cannot_be_shared(daemon, folder):
+def test_expandable_segments_get_the_right_bytes_whoever_can_reach_them(daemon, folder):
+    """The daemon cannot reach PyTorch 2.4's, nor those for which a later release gets fabric handles."""
     (folder / "f").write_bytes(noise(1, 22 * MIB))
     code = """
 import gpuferry, pathlib, sys, torch
 ferry, tensor = gpuferry.connect(), torch.empty(22 << 20, dtype=torch.uint8, device="cuda")
-with ferry.register(tensor):
-    print(ferry.read(sys.argv[1], tensor).result().copied_by)
+with ferry.register(tensor) as registration:
+    print(registration.reachable, ferry.read(sys.argv[1], tensor).result().copied_by)
 assert tensor.cpu().numpy().tobytes() == pathlib.Path(sys.argv[1]).read_bytes()
 """
-    copier = run(sys.executable, "-c", code, folder / "f", **EXPANDABLE).stdout.strip()
-    assert copier == ("daemon" if FEATURES["expandable segments that can be shared"] else "client")
+    outcome = run(sys.executable, "-c", code, folder / "f", **EXPANDABLE).stdout.strip()
+    assert outcome in ("True daemon", "False client")
 
 
 @needs_double

@@ -2,7 +2,7 @@
 
 use crate::{
     In, Out, Outcome,
-    codes::INVALID_VALUE,
+    codes::{INVALID_VALUE, NOT_SUPPORTED},
     context::current,
     device, export, require,
     stream::{Kind, Stream},
@@ -160,5 +160,14 @@ export! { current;
 
     fn cuMemsetD8_v2(address: u64, value: u8, len: usize) {
         fill(address, value, len, Stream::get(0)?)
+    }
+
+    // PyTorch 2.6 and 2.7 must find these two before they use expandable segments, which call neither.
+    fn cuMemsetD32Async() {
+        Err(NOT_SUPPORTED)
+    }
+
+    fn cuStreamWriteValue32() {
+        Err(NOT_SUPPORTED)
     }
 }
