@@ -1,4 +1,4 @@
-//! The `gpuferry` command. Apart from `serve`, every subcommand is an ordinary client of a daemon.
+//! The `gpuferry` command. Apart from `serve` and `run`, every subcommand is an ordinary client of a daemon.
 
 mod bench;
 mod connect;
@@ -12,6 +12,7 @@ mod observe;
 mod pieces;
 mod print;
 mod read;
+mod run;
 mod serve;
 mod signals;
 mod status;
@@ -42,6 +43,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a Python job, unedited, with its checkpoints and models going through the daemon
+    Run(run::Arguments),
     /// Run the daemon
     Serve(serve::Arguments),
     /// Copy a file or a tree, atomically and durably, through host or GPU memory
@@ -78,7 +81,7 @@ enum Command {
     ManPages { directory: std::path::PathBuf },
 }
 
-/// Runs the command line and returns its exit status: 0, 1 for a failure, 2 for bad usage.
+/// Runs the command line and returns its exit status: 0, 1 for a failure, 2 for bad usage, or a job's own.
 /// `own_command` starts this same program, for a private daemon; empty means the current executable.
 ///
 /// # Safety
@@ -102,6 +105,10 @@ pub unsafe fn run(arguments: impl IntoIterator<Item = OsString>, own_command: Ve
         unsafe { env::set_var("CUFILE_LOGFILE_PATH", "/dev/null") };
     }
     let result = match command {
+        Command::Run(arguments) => match run::run(&arguments, daemon) {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
         Command::Serve(arguments) => serve::run(arguments, daemon),
         Command::GpusReady => {
             let is_early = matches!(gpuferry_gpu::Gpu::all(), Err(gpuferry_gpu::Error::NotReady));

@@ -24,6 +24,7 @@ mod placement;
 mod protocol;
 mod restarts;
 mod rings;
+mod run;
 mod sandbox;
 mod serve;
 mod sharing;
