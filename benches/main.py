@@ -44,8 +44,9 @@ def main() -> int:
         sys.exit(f"quick and measured results do not mix: give another --out than {options.out}")
     given = os.environ.get("GPUFERRY_BIN")
     program = Path(given).resolve() if given else build() / "gpuferry"
-    # It would turn the stock DeepSpeed into the drop-in.
-    os.environ.pop("GPUFERRY_DEEPSPEED", None)
+    # These would turn the stock contenders into the drop-ins.
+    for name in "GPUFERRY", "GPUFERRY_DEEPSPEED":
+        os.environ.pop(name, None)
     # Unwinding gives back the huge pages and removes the files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 

@@ -17,6 +17,9 @@ USUAL = {
     "new-buffer": ("sharing.new_buffer", "an urgent reader beside the first transfers on a 4 GiB buffer"),
     "load": ("loading.cold", "a cold safetensors load"),
     "save": ("saving.durable", "a durable checkpoint"),
+    "pretrained": ("switch.pretrained", "from_pretrained under the switch, cold and warm"),
+    "torch": ("switch.torch_files", "torch.save and torch.load of 2 GiB under the switch"),
+    "start-up": ("switch.start_up", "what the switch adds to the start of Python"),
     "cp": ("copying.cold", "a cold, durable copy of 4 GiB"),
     "idle": ("idle.cost", "CPU and memory of an idle daemon"),
     "ceiling": ("ceiling.per_chunk", "the I/O thread's cost for each chunk"),
@@ -32,6 +35,7 @@ ON_REQUEST = {
     "shares": ("sharing.shares", "two equal jobs with unequal queues"),
     "load-more": ("loading.others", "a warm load, peak memory, and many small tensors"),
     "stall": ("saving.stall", "how long an async save holds training up"),
+    "numpy": ("switch.arrays", ".npy files in a DataLoader, against NumPy"),
     "c-api": ("c_api.reads", "large and small reads from C, against the Rust client"),
 }
 SECTIONS = USUAL | ON_REQUEST

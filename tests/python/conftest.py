@@ -7,7 +7,14 @@ import pytest
 import support
 from support import Daemon, on_double
 
-for name in ("GPUFERRY_SOCKET", "GPUFERRY_STRICT", "GPUFERRY_COPY", "GPUFERRY_DEEPSPEED"):
+for name in (
+    "GPUFERRY_SOCKET",
+    "GPUFERRY_STRICT",
+    "GPUFERRY_COPY",
+    "GPUFERRY_DEEPSPEED",
+    "GPUFERRY",
+    "GPUFERRY_REPORT",
+):
     os.environ.pop(name, None)
 os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", STATE_DIRECTORY="/dev/null/no-profiles")
 # The archive for a GPU host has neither the sources nor their history.

@@ -25,6 +25,8 @@ FEATURES = {
     "expandable segments that can be shared": torch.__version__ >= "2.5",
     "storages that forbid access": hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"),
     "a switch for checksums": hasattr(torch.serialization, "set_crc32_options"),
+    "skip_data": hasattr(torch.serialization, "skip_data"),
+    "a configuration for saves": hasattr(torch.serialization, "_get_storage_alignment"),
 }
 
 

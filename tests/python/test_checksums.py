@@ -8,9 +8,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from features import needs
 from gpuferry import _native
+from gpuferry._checksums import Checksums
 from gpuferry._memory import describe
 from gpuferry.checkpoint import Reader, Writer
-from gpuferry.checkpoint._checksums import Checksums
 from support import MIB, held_stream, noise, raw, traffic, zips
 
 pytestmark = [

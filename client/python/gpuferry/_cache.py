@@ -8,12 +8,14 @@ cannot read from the cache, so ranges that it can serve use the cache only if th
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 import random
 import struct
 import sys
 
+from . import _native
 from ._client import Client, Path
 
 # Each reader announces itself with a shared lock on this byte, far beyond the end of any real file.
@@ -39,12 +41,14 @@ def has_sibling_ranks() -> bool:
 class CacheAdvice:
     """Advises on caching one file. Until it is closed, its lock tells other processes of this reader."""
 
-    def __init__(self, ferry: Client, path: Path) -> None:
+    def __init__(self, ferry: Client | None, path: Path) -> None:
+        """Without a client, the path is an ordinary one."""
         self.descriptor: int | None = None
         self.was_resident = self._prefers_cache = False
         # A file that only the daemon sees, or a filesystem without locks, gives no evidence.
         with contextlib.suppress(OSError):
-            self.descriptor = descriptor = os.open(ferry.local_path(path), os.O_RDONLY | os.O_NONBLOCK)
+            local = path if ferry is None else ferry.local_path(path)
+            self.descriptor = descriptor = os.open(local, os.O_RDONLY | os.O_NONBLOCK)
             with contextlib.suppress(OSError):
                 fcntl.fcntl(descriptor, _OFD_SETLK, _lock(fcntl.F_RDLCK))
             self.was_resident = self._prefers_cache = is_resident(descriptor)
@@ -64,12 +68,26 @@ class CacheAdvice:
     __del__ = close
 
 
-def is_resident(descriptor: int) -> bool:
-    """Samples the page cache with non-blocking reads. A miss loads its page, so the offsets are random."""
-    size, hits, generator = os.fstat(descriptor).st_size, 0, random.SystemRandom()
+def _is_hit(descriptor: int, offset: int) -> bool:
+    try:
+        if hasattr(os, "preadv"):
+            return os.preadv(descriptor, [bytearray(1)], offset, _NOWAIT) == 1
+    except OSError as error:
+        if error.errno == errno.EAGAIN:
+            return False
+    # Some filesystems, such as overlay and tmpfs, refuse non-blocking reads altogether.
+    with contextlib.suppress(OSError):
+        return _native.reads_without_sleeping(descriptor, offset)
+    return False
+
+
+def is_resident(descriptor: int, offset: int = 0, nbytes: int | None = None) -> bool:
+    """Samples the page cache for a file or a part. A miss loads its page, so the offsets are random."""
+    nbytes = os.fstat(descriptor).st_size if nbytes is None else nbytes
+    misses, generator = 0, random.SystemRandom()
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-    for _ in range(_PROBES if size and hasattr(os, "preadv") else 0):
-        # Some filesystems refuse such reads altogether.
-        with contextlib.suppress(OSError):
-            hits += os.preadv(descriptor, [bytearray(1)], generator.randrange(size), _NOWAIT)
-    return hits >= _PROBES - 1
+    for _ in range(_PROBES if nbytes else 0):
+        misses += not _is_hit(descriptor, offset + generator.randrange(nbytes))
+        if misses > 1:
+            return False
+    return nbytes > 0

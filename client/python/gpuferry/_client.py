@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Optional, Protocol, Union
 
 from . import _captures, _imports, _native, _workers
@@ -248,12 +248,16 @@ class Client:
         priority: Priority = "normal",
         route: Route = "auto",
         copy: Copy = "auto",
+        cached: bool = False,
     ) -> Future:
-        """Starts a read at `offset` that fills all of `into`. It fails with ENODATA if the file is short."""
+        """Starts a read at `offset` that fills all of `into`. It fails with ENODATA if the file is short.
+
+        With `cached` it goes through the page cache, which suits a file that is there already or that will be
+        read again. The route "gds" cannot use that cache.
+        """
         span, stream = describe(into, fills=True)
-        return self._submit(
-            file, [(offset, span)], ("read", "in_place", priority, route), stream, copy=copy, any_memory=False
-        )
+        names = "read", "in_place", priority, route
+        return self._submit(file, [(offset, span)], names, stream, None, cached, copy, any_memory=False)
 
     def write(
         self,
@@ -292,12 +296,12 @@ class Client:
         priority: Priority = "normal",
         route: Route = "auto",
         copy: Copy = "auto",
+        cached: bool = False,
     ) -> Future:
         """`read` for many (file offset, memory) pairs in one transfer. Sorted offsets merge best."""
         ranges, stream = describe_all(segments, fills=True)
-        return self._submit(
-            file, ranges, ("read", "in_place", priority, route), stream, copy=copy, any_memory=False
-        )
+        names = "read", "in_place", priority, route
+        return self._submit(file, ranges, names, stream, None, cached, copy, any_memory=False)
 
     def writev(
         self,
@@ -463,6 +467,14 @@ def default_client() -> Client:
         return _default
 
 
+def local_path(path: Path) -> str:
+    """Resolves "FOLDER:path". If the daemon has no such folder, the colon is part of a local name."""
+    text = os.fsdecode(path)
+    if ":" in text.partition("/")[0] and (ferry := default_client())._connected().is_in_named_folder(text):
+        return ferry.local_path(text)
+    return text
+
+
 def _after_fork() -> None:
     global _default_lock
     _default_lock = threading.Lock()
@@ -477,8 +489,14 @@ def _close_with_worker() -> None:
         sys.modules["multiprocessing.util"].Finalize(None, _at_exit, exitpriority=-100)
 
 
+# These run in turn before the connections close at exit, so that they can still use them.
+BEFORE_EXIT: list[Callable[[], None]] = []
+
+
 def _at_exit() -> None:
     try:
+        for finish in BEFORE_EXIT:
+            finish()
         for connection in list(_OPEN):
             connection.close()
     finally:

@@ -1,15 +1,18 @@
 """The `route` and `copy` that an integration's caller chose. They apply only to GPU memory."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import get_args
-
-import torch
+from typing import TYPE_CHECKING, get_args
 
 from ._client import Client, Copy, File, Priority, Route
 from ._memory import Range, Stream
 from ._native import Future
+
+if TYPE_CHECKING:
+    import torch
 
 # The shortest range for which the route "auto" takes GPUDirect Storage.
 MIN_GDS_BYTES = 256 << 10
@@ -44,6 +47,8 @@ class Routing:
 
     def takes_gds(self, ferry: Client, file: File, gpu: torch.device) -> bool:
         """Whether a direct read of long ranges from this file to this GPU would go by GPUDirect Storage."""
+        import torch
+
         if self.route != "auto":
             return self.route == "gds"
         copy = os.environ.get("GPUFERRY_COPY") if self.copy == "auto" else self.copy

@@ -56,10 +56,15 @@ def _shared_memory(address: int, nbytes: int, owner: object) -> tuple[str, int, 
     return None if found is None else (f"/proc/self/fd/{found[0]}", found[1], address)
 
 
+def in_data_loader() -> bool:
+    """Whether this process is a worker of a `DataLoader`."""
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None
+
+
 def claim(file: _native.Handle | int | str, ranges: Sequence[Range]) -> None:
     """In a worker, claims a read's first range in each shared allocation. Raises if another worker has it."""
-    data = sys.modules.get("torch.utils.data")
-    if data is None or data.get_worker_info() is None:
+    if not in_data_loader():
         return
     # Each worker numbers its own descriptors.
     name = os.fstat(file)[1:3] if isinstance(file, int) else file

@@ -1,4 +1,4 @@
-//! `gpuferry.Future`, and what lets an event loop wait for one.
+//! `gpuferry.Future`, and what lets an event loop or a thread wait for many.
 
 use std::{
     mem::ManuallyDrop,
@@ -109,6 +109,12 @@ impl Future {
     #[pyo3(signature = (timeout = None))]
     fn wait_reusable(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
         wait(py, timeout, self.inner()?.1.reusable()).map(|()| self.finish(py))
+    }
+
+    /// Calls `callback` with this future once it has ended: now if it has, and otherwise on a thread of the
+    /// package, in the order of adding. An exception that it raises is logged.
+    fn add_done_callback(this: Bound<'_, Self>, callback: Bound<'_, PyAny>) -> PyResult<()> {
+        this.py().import("gpuferry._callbacks")?.call_method1("add", (this, callback)).map(drop)
     }
 
     /// `wait_reusable` as a coroutine.

@@ -15,6 +15,7 @@ mod future;
 mod handle;
 mod inbox;
 mod lease;
+mod pages;
 mod segments;
 mod slab;
 mod storage;
@@ -32,12 +33,21 @@ fn run_command(py: Python<'_>, arguments: Vec<OsString>, own_command: Vec<OsStri
     py.detach(|| unsafe { gpuferry::run(arguments, own_command) })
 }
 
-/// The CRC-32 that zip files use, of host memory that the caller keeps allocated.
+/// The CRC-32 that zip files use, of host memory that the caller keeps allocated. It continues the CRC `earlier`.
 #[pyfunction]
-fn crc32(py: Python<'_>, address: usize, len: usize) -> u32 {
+#[pyo3(signature = (address, len, earlier = 0))]
+fn crc32(py: Python<'_>, address: usize, len: usize, earlier: u32) -> u32 {
     // SAFETY: the package passes a span that it has just described, and holds its owner meanwhile.
     let bytes = if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(address as *const u8, len) } };
-    py.detach(|| crc32fast::hash(bytes))
+    let mut hasher = crc32fast::Hasher::new_with_initial(earlier);
+    py.detach(|| hasher.update(bytes));
+    hasher.finalize()
+}
+
+/// How many more bytes of memory this process can get.
+#[pyfunction]
+fn obtainable_memory(py: Python<'_>) -> u64 {
+    py.detach(gpuferry_os::memory::obtainable)
 }
 
 // The registry of allocations and the handling of forks rely on the GIL.
@@ -58,6 +68,8 @@ mod _native {
         handle::Handle,
         inbox::shut_inbox,
         lease::Hold,
+        obtainable_memory,
+        pages::{populate, prefer_huge_pages, reads_without_sleeping},
         run_command,
         storage::set_storage_fields_offset,
         tensors::TensorMemory,

@@ -9,8 +9,6 @@ from pathlib import Path
 
 from torch.distributed.checkpoint.filesystem import FileSystem
 
-from .._client import default_client
-
 
 class Paths(FileSystem):
     """The stock file access, except that text stays text where a `Path` would lose its meaning."""
@@ -24,14 +22,6 @@ class Paths(FileSystem):
     def concat_path(self, path: str | os.PathLike[str], suffix: str) -> Path:
         # An older PyTorch takes no text here.
         return Path(path, suffix)
-
-
-def local_path(path: str | os.PathLike[str]) -> str:
-    """Resolves "FOLDER:path". If the daemon has no such folder, the colon is part of a local name."""
-    text = os.fspath(path)
-    if ":" in text.partition("/")[0] and (ferry := default_client())._connected().is_in_named_folder(text):
-        return ferry.local_path(text)
-    return text
 
 
 def sync(folder: Path) -> None:

@@ -15,10 +15,10 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.planner import SavePlanner, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
+from .._appender import Appender, AppenderStream
+from .._checksums import Checksums
 from .._memory import describe, is_dense
 from . import _archive, _stock
-from ._appender import Appender, AppenderStream
-from ._checksums import Checksums
 from ._plain import check_allocated, inherits, is_plain
 from ._snapshot import PAGE_ALIGNED
 

@@ -25,7 +25,7 @@ from torch.futures import Future
 from .. import _native
 from .._boxes import Box
 from .._cache import is_resident
-from .._client import Copy, Priority, Route, default_client
+from .._client import Copy, Priority, Route, default_client, local_path
 from .._memory import Range, Stream, describe
 from .._routing import MIN_GDS_BYTES, Routing, cancel_and_wait
 from . import _folder, _stock
@@ -148,21 +148,11 @@ class Reader(FileSystemReader):
         self.priority, self._routing, self._cached = priority, Routing(route, copy), cached
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        self.path = self.fs.init_path(_folder.local_path(self.path))
+        self.path = self.fs.init_path(local_path(self.path))
         return super().read_metadata(*args, **kwargs)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        """Tells each rank which items others read too. Those may go through the page cache."""
-        seen: set[MetadataIndex] = set()
-        shared: set[MetadataIndex] = set()
-        for plan in plans:
-            own = {item.storage_index for item in plan.items}
-            shared |= seen & own
-            seen |= own
-        return [
-            dataclasses.replace(plan, storage_data={it.storage_index for it in plan.items} & shared)
-            for plan in plans
-        ]
+        return mark_shared_items(plans)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         by_file: dict[str, list[ReadItem]] = {}
@@ -170,7 +160,7 @@ class Reader(FileSystemReader):
             by_file.setdefault(self.storage_data[item.storage_index].relative_path, []).append(item)
         targets = Targets([item for items in by_file.values() for item in items], planner)
         shared = plan.storage_data if isinstance(plan.storage_data, set) else set()
-        folder = Path(_folder.local_path(self.path)).absolute()
+        folder = Path(local_path(self.path)).absolute()
         pending: deque[_Batch] = deque()
         try:
             for name, items in by_file.items():
@@ -268,6 +258,20 @@ class Reader(FileSystemReader):
                     _copy(found.item, tensor, planner)
             else:
                 _Decoder(self, batch.path).load(run, planner)
+
+
+def mark_shared_items(plans: list[LoadPlan]) -> list[LoadPlan]:
+    """Tells each rank which items others read too. Those may go through the page cache."""
+    seen: set[MetadataIndex] = set()
+    shared: set[MetadataIndex] = set()
+    for plan in plans:
+        own = {item.storage_index for item in plan.items}
+        shared |= seen & own
+        seen |= own
+    return [
+        dataclasses.replace(plan, storage_data={it.storage_index for it in plan.items} & shared)
+        for plan in plans
+    ]
 
 
 def _copy(item: ReadItem, tensor: torch.Tensor, planner: LoadPlanner) -> None:

@@ -101,8 +101,3 @@ def stamp_version(metadata: Any) -> None:
     """Records the format's version, if the stock writer does."""
     if hasattr(filesystem, "CURRENT_DCP_VERSION"):
         metadata.version = filesystem.CURRENT_DCP_VERSION
-
-
-def computes_checksums() -> bool:
-    """They can be turned off from 2.6 on."""
-    return bool(getattr(torch.serialization, "get_crc32_options", lambda: True)())

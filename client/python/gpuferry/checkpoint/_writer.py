@@ -5,39 +5,33 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import errno
-import functools
 import os
 import pickle
 import threading
 import uuid
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from .._client import Copy, Priority, Route
+from .._appender import new_file
+from .._client import Copy, Priority, Route, local_path
 from .._rewriting import retry_after_restart
 from .._routing import Routing
-from . import _folder, _items, _leftovers, _snapshot, _stock
-from ._appender import new_file
+from . import _files, _folder, _leftovers, _snapshot, _stock
 from ._claims import Claim
 from ._stock import SerializationFormat
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint._extension import StreamTransformExtension
-
-# Each file that is being written takes descriptors in the daemon, and buffers here.
-MAX_FILES_AT_ONCE = 8
 
 
 class CheckpointExistsError(FileExistsError, RuntimeError):
@@ -170,7 +164,7 @@ class Writer(FileSystemWriter, AsyncStager):
             )
         _snapshot.wait_for_earlier_saves()
         destination = self._destination()
-        folder = Path(destination.directory if destination else "", _folder.local_path(self.checkpoint_id))
+        folder = Path(destination.directory if destination else "", local_path(self.checkpoint_id))
         self._thread.save = _Save(
             folder.absolute(), kwargs.get("rank") or 0, kwargs.get("use_collectives", True)
         )
@@ -197,38 +191,21 @@ class Writer(FileSystemWriter, AsyncStager):
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         save: _Save = self._thread.save
-        is_async = self._destination() is not None
-        priority = self.priority or ("bulk" if is_async else "normal")
-        # An async save's snapshot is in host memory.
-        device = "cuda" if not is_async and torch.cuda.is_initialized() else None
         # A planner may return the plan of an earlier save, which a parent process may have made.
         sent = getattr(plan.storage_data, "prefix", f"__{save.rank}_")
         prefix = f"__{save.rank}_{save.claim.tag}_" if save.claim else sent
-        paths: list[Path] = []
-
-        def write_file(items: list[WriteItem]) -> list[WriteResult]:
-            paths.append(path := save.folder / f"{prefix}{uuid.uuid4().hex}.distcp")
-            size = sum(map(_items.max_stored_bytes, items)) if _stock.has_plain_format(self) else 0
-            with new_file(path, size, priority, self._routing, device) as file:
-                return _items.DataFile(file, path.name, planner, self).write(items, is_async)
-
+        groups = filter(None, _files.split(self, plan.items))
+        files = [(save.folder / f"{prefix}{uuid.uuid4().hex}.distcp", items) for items in groups]
+        is_async = self._destination() is not None
         done: Future[list[WriteResult]] = Future()
         try:
-            # Another thread would not see this one's current CUDA streams.
-            threads = 1 if device else min(self.thread_count, MAX_FILES_AT_ONCE)
-            done.set_result(_write_files(write_file, self._split(plan.items), threads))
+            done.set_result(_files.write(self, files, planner, is_async, self.priority, self._routing))
         except BaseException:
-            _remove(paths)
+            _remove(path for path, _ in files)
             if save.claim is not None:
                 save.claim.end()
             raise
         return done
-
-    def _split(self, items: list[WriteItem]) -> list[list[WriteItem]]:
-        """The items of each file, as the stock writer divides them."""
-        if not self.single_file_per_rank:
-            return [[item] for item in items]
-        return list(filter(None, filesystem._split_by_size_and_type(self.thread_count, items)))
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         save: _Save = self._thread.save
@@ -252,39 +229,6 @@ class Writer(FileSystemWriter, AsyncStager):
         claim.end()
         save.claim = None
         _remove(leftovers)
-
-
-def _write_files(
-    write_file: Callable[[list[WriteItem]], list[WriteResult]], files: list[list[WriteItem]], threads: int
-) -> list[WriteResult]:
-    waiting = deque(files)
-    results: list[WriteResult] = []
-    errors: list[BaseException] = []
-
-    def work() -> None:
-        while not errors:
-            try:
-                items = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                results.extend(retry_after_restart(functools.partial(write_file, items)))
-            except BaseException as error:
-                errors.append(error)
-
-    # An executor would refuse the work of an async save that is still running when the program ends.
-    helpers = []
-    # Early releases of Python 3.12 start no thread then either, and this one writes all the files.
-    with contextlib.suppress(RuntimeError):
-        for _ in range(1, min(threads, len(files))):
-            (helper := threading.Thread(target=work)).start()
-            helpers.append(helper)
-    work()
-    for helper in helpers:
-        helper.join()
-    if errors:
-        raise errors.pop(0)
-    return results
 
 
 def _remove(paths: Iterable[Path]) -> None:

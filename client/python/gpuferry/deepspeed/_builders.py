@@ -4,6 +4,7 @@ import importlib
 import inspect
 import logging
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -19,10 +20,11 @@ _OPS = {
 }
 
 
-def patch(builders: ModuleType) -> None:
+def patch(builders: ModuleType, daemon_serves: Callable[[], bool] = lambda: True) -> None:
+    """An op that does I/O stays DeepSpeed's own if, when it is loaded, `daemon_serves` returns False."""
     if getattr(builders, "_gpuferry", False):
         return
-    version = _version(builders)
+    version = version_of(builders)
     if getattr(builders, "AsyncIOBuilder", None) is None:
         raise RuntimeError(f"gpuferry does not know DeepSpeed {version}, which has no AsyncIOBuilder")
     if not version.startswith(TESTED):
@@ -33,12 +35,12 @@ def patch(builders: ModuleType) -> None:
             " and ".join(f"{prefix}x" for prefix in TESTED),
         )
     for name, (op, members) in _OPS.items():
-        _replace(builders, name, op, members)
+        _replace(builders, name, op, members, daemon_serves)
     _wrap_older_pinning(importlib.import_module("deepspeed.accelerator").get_accelerator())
     builders._gpuferry = True  # type: ignore[attr-defined]
 
 
-def _version(builders: ModuleType) -> str:
+def version_of(builders: ModuleType) -> str:
     """Reads the version file: DeepSpeed is still importing, and package metadata may be another copy's."""
     try:
         text = (Path(builders.__file__ or "").parents[2] / "git_version_info_installed.py").read_text()
@@ -47,8 +49,12 @@ def _version(builders: ModuleType) -> str:
     return text.partition("version=")[2].partition("\n")[0].strip("'\" ") or "of an unknown version"
 
 
-def _replace(builders: ModuleType, name: str, op: str, members: list[str]) -> None:
-    def load(self: object, verbose: bool = False) -> SimpleNamespace:
+def _replace(
+    builders: ModuleType, name: str, op: str, members: list[str], daemon_serves: Callable[[], bool]
+) -> None:
+    def load(self: object, verbose: bool = False) -> Any:
+        if stock_load is not None and op in ("async_io", "gds") and not daemon_serves():
+            return stock_load(self, verbose)
         ops = importlib.import_module("._ops", __package__)
         return SimpleNamespace(**{member: getattr(ops, member) for member in members})
 
@@ -60,7 +66,7 @@ def _replace(builders: ModuleType, name: str, op: str, members: list[str]) -> No
         for module_name, module in list(sys.modules.items()):
             if module_name.startswith("deepspeed.") and vars(module).get(name, builder) is original:
                 setattr(module, name, builder)
-    builder.load = load
+    stock_load, builder.load = getattr(builder, "load", None), load
     builder.is_compatible = lambda self, verbose=False: True
     probed = vars(sys.modules.get("deepspeed.ops", builders)).get("__compatible_ops__", {})
     probed[op] = True

@@ -20,6 +20,7 @@ from .. import _native
 from .._client import READ, Client, Tuning, default_client, tensor_in
 from .._memory import Range, describe
 from .._pool import Pool
+from .._report import Call
 from .._storages import check_allocated
 
 # Reads up to this size are batched: a separate transfer for each would cost more than the I/O.
@@ -96,7 +97,7 @@ class Queue:
         # Transfers in flight, each with an optional callback to run when it succeeds.
         self._pending: deque[tuple[_native.Future, Callable[[], object] | None]] = deque()
         self._failure: OSError | None = None
-        self._count = 0
+        self._count = self._bytes = 0
         self._forget_uses()
 
     def _forget_uses(self) -> None:
@@ -147,6 +148,7 @@ class Queue:
             future = client()._submit(file, [(offset, span)], READ, stream, self._tuning)
             self._pending.append((future, copy_back))
         self._count += 1
+        self._bytes += span[1]
 
     def write(self, tensor: torch.Tensor, file: str | int, offset: int, snapshot: bool) -> None:
         """With `snapshot`, the caller may change the tensor as soon as this returns."""
@@ -169,6 +171,7 @@ class Queue:
             self._sources.add(start, end)
             self._submit_write(tensor, target, offset)
         self._count += 1
+        self._bytes += end - start
 
     def _submit_write(self, memory: object, file: str | int, offset: int) -> None:
         span, stream = describe(memory, fills=False)
@@ -214,8 +217,10 @@ class Queue:
         self._forget_uses()
 
     def wait(self) -> int:
-        self.drain()
-        count, failure, self._count, self._failure = self._count, self._failure, 0, None
+        with Call("DeepSpeed aio", self._bytes, count=self._count):
+            self.drain()
+        count, failure = self._count, self._failure
+        self._count, self._bytes, self._failure = 0, 0, None
         if failure is not None:
             raise TransferError(str(failure)) from failure
         return count

@@ -220,8 +220,13 @@ def _storable(name: str, tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, *layout)
 
 
-def lay_out(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None) -> list[tuple[int, Any]]:
-    """A file's parts with their offsets. Wider dtypes go first, so that every tensor is aligned."""
+def lay_out(
+    tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None, pads_to_page: bool = True
+) -> list[tuple[int, Any]]:
+    """A file's parts with their offsets. Wider dtypes go first, so that every tensor is aligned.
+
+    Without `pads_to_page`, the file is byte for byte the library's.
+    """
     if not isinstance(tensors, Mapping):
         raise ValueError(f"expected a dict of names and tensors, not a {type(tensors).__name__}")
     tensors = {name: _storable(name, tensor) for name, tensor in tensors.items()}
@@ -237,7 +242,7 @@ def lay_out(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | N
         parts.append((start, tensor))
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False, check_circular=False).encode()
     # The format allows trailing spaces. With them, the data of a large file starts on a page boundary.
-    text += b" " * (-(8 + len(text)) % (4096 if end >> 20 else 8))
+    text += b" " * (-(8 + len(text)) % (4096 if end >> 20 and pads_to_page else 8))
     if len(text) > MAX_HEADER_BYTES:
         raise SafetensorError(
             f"the header would be over {MAX_HEADER_BYTES} bytes; save the tensors in several files"

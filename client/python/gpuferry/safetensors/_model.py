@@ -13,10 +13,10 @@ from typing_extensions import Self
 
 from .._client import READ, Client, Path
 from .._pool import SCRATCH
+from .._threads import Threads
 from ._errors import SafetensorError
 from ._files import File, Opened
 from ._format import Entry, Header, header_length, parse
-from ._threads import Threads
 
 _INDEX = ".safetensors.index.json"
 

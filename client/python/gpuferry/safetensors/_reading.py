@@ -22,11 +22,11 @@ from .._client import Client, tensor_in
 from .._memory import Span, Stream, describe
 from .._pool import SCRATCH
 from .._routing import MIN_GDS_BYTES, Routing, cancel_and_wait
+from .._threads import Threads
 from ._errors import SafetensorError
 from ._files import MAX_OPEN_FILES, Mapped, Opened
 from ._format import Entry
 from ._model import Shard
-from ._threads import Threads
 
 # Small enough that allocating one group overlaps reading another, and that dropped tensors free memory.
 GROUP_BYTES = 64 << 20

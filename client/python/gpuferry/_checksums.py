@@ -4,45 +4,25 @@ GPU bytes are copied to the host a second time for it, a few pieces at once, so 
 can take any route.
 """
 
-import functools
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .. import _native
-from .._client import tensor_in
-from .._memory import Span
-from .._pinning import pin_if_possible
-from .._pool import Pool
-from ._stock import computes_checksums
+from . import _native
+from ._client import tensor_in
+from ._memory import Span
+from ._pinning import pin_if_possible
+from ._pool import Pool
 
 MAX_IN_FLIGHT = 3
 _PIECES = Pool(4 << 20, max_idle=MAX_IN_FLIGHT)
-# In a CRC, the highest bit is the lowest power of x.
-_POLYNOMIAL, _ONE = 0xEDB8_8320, 1 << 31
 
 
-def _multiply(first: int, second: int) -> int:
-    product = 0
-    for power in range(32):
-        if first & (_ONE >> power):
-            product ^= second
-        second = (second >> 1) ^ (_POLYNOMIAL if second & 1 else 0)
-    return product
-
-
-@functools.lru_cache(1024)
-def _x_to_the(power: int) -> int:
-    if power < 32:
-        return _ONE >> power
-    return _multiply(_x_to_the(power // 2), _x_to_the(power - power // 2))
-
-
-def _join(first: int, second: int, second_length: int) -> int:
-    """The CRC of two runs of bytes, from the CRC of each."""
-    return _multiply(first, _x_to_the(8 * second_length)) ^ second if first else second
+def computes_checksums() -> bool:
+    """They can be turned off from PyTorch 2.6 on."""
+    return bool(getattr(torch.serialization, "get_crc32_options", lambda: True)())
 
 
 class Checksums:
@@ -53,13 +33,16 @@ class Checksums:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._buffers: list[torch.Tensor] = []
 
-    def of(self, span: Span) -> int:
-        """The CRC of a span. On a GPU, it is computed after the work queued on the current stream."""
+    def of(self, span: Span, earlier: int = 0) -> int:
+        """The CRC of a span that follows bytes whose CRC is `earlier`.
+
+        On a GPU, it is computed after the work queued on the current stream.
+        """
         address, nbytes, on_gpu, _ = span
         if not (self._is_on and nbytes):
-            return 0
+            return earlier
         if not on_gpu:
-            return _native.crc32(address, nbytes)
+            return _native.crc32(address, nbytes, earlier)
         storage: Any = span[3]
 
         def check() -> None:
@@ -69,7 +52,9 @@ class Checksums:
 
         check()
         data = torch.empty(0, dtype=torch.uint8, device=storage.device)
-        return self._from_gpu(data.set_(storage, address - storage.data_ptr(), (nbytes,), (1,)), check)
+        return self._from_gpu(
+            data.set_(storage, address - storage.data_ptr(), (nbytes,), (1,)), check, earlier
+        )
 
     def _buffer(self, index: int, gpu: torch.device) -> torch.Tensor:
         if index == len(self._buffers):
@@ -77,10 +62,10 @@ class Checksums:
             self._buffers.append(tensor_in(buffer, 0, (len(buffer),), torch.uint8))
         return self._buffers[index]
 
-    def _from_gpu(self, data: torch.Tensor, check: Callable[[], None]) -> int:
+    def _from_gpu(self, data: torch.Tensor, check: Callable[[], None], checksum: int) -> int:
         if data.device not in self._streams:
             self._streams[data.device] = torch.cuda.Stream(data.device)
-        stream, checksum = self._streams[data.device], 0
+        stream = self._streams[data.device]
         pieces = data.split(_PIECES.nbytes)
         buffers = [self._buffer(index, data.device) for index in range(min(len(pieces), MAX_IN_FLIGHT))]
         copies: deque[tuple[torch.Tensor, torch.cuda.Event]] = deque()
@@ -89,7 +74,7 @@ class Checksums:
             nonlocal checksum
             on_host, copied = copies.popleft()
             copied.synchronize()
-            checksum = _join(checksum, _native.crc32(on_host.data_ptr(), len(on_host)), len(on_host))
+            checksum = _native.crc32(on_host.data_ptr(), len(on_host), checksum)
             check()
 
         stream.wait_stream(torch.cuda.current_stream(data.device))

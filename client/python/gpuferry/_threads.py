@@ -1,11 +1,14 @@
 """A thread pool that still works during interpreter shutdown, when Python starts no new threads."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from typing_extensions import Self
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 T = TypeVar("T")
 
