@@ -44,13 +44,12 @@ def race_in_new_processes(
     prepare: Callable[[], None],
     work: Callable[..., float],
     *arguments: Any,
-    **variables: str,
 ) -> dict[str, list[float]]:
     """A job loads its model once, into memory that it has never used, so each turn is a new process."""
 
     def turn(switch: str) -> float:
         prepare()
-        with Worker(GPUFERRY=switch, **variables) as worker:
+        with Worker(GPUFERRY=switch) as worker:
             return worker.call(work, *arguments)
 
     return contest.race({name: partial(turn, switch) for name, switch in SWITCH.items()})
@@ -92,21 +91,14 @@ def load_pretrained(folder: Path, digest: dict[str, int]) -> float:
 
 def pretrained(contest: Contest) -> Iterator[Row]:
     """`from_pretrained` of a Llama of 1 GiB in four shards, on the host, until every page has been touched.
-    Each turn is a new process. "As one of several ranks" sets LOCAL_WORLD_SIZE in that one process, so that
-    the daemon fills the page cache.
+    Each turn is a new process.
     """
     folder = contest.folder / "model"
     with Worker() as worker:
         digest = worker.call(create_pretrained, folder, contest.size(GIB))
     files = list(folder.glob("*.safetensors"))
-    for work, prepare, target, variables in (
-        ("cold from_pretrained", make_cold, 1.5, {}),
-        ("the same as one of several ranks", make_cold, None, {"LOCAL_WORLD_SIZE": "2"}),
-        ("warm from_pretrained", make_warm, 0.95, {}),
-    ):
-        rates = race_in_new_processes(
-            contest, partial(prepare, files), load_pretrained, folder, digest, **variables
-        )
+    for work, prepare, target in ("cold from_pretrained", make_cold, 1.5), ("warm from_pretrained", make_warm, 0.95):
+        rates = race_in_new_processes(contest, partial(prepare, files), load_pretrained, folder, digest)
         yield paired(work, "GB/s", rates, target)
 
 

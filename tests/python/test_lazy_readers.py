@@ -8,7 +8,7 @@ import gpuferry
 import pytest
 import safetensors.torch
 import torch
-from gpuferry import _fetching, _native, _read_ahead
+from gpuferry import _fetching, _read_ahead
 from gpuferry._switch import _safetensors
 from gpuferry.safetensors import _lazy
 from support import MIB, evict, raw, traffic
@@ -64,7 +64,8 @@ def test_slices_on_four_threads_read_each_byte_once(ferry, model, order):
         loaded = list(pool.map(lambda it: it[...], slices))
     file.__exit__(None, None, None)
     assert [hash(raw(it)) for it in loaded] == [hash(raw(tensors[name])) for name in names]
-    assert bytes_read(ferry) == 64 * MIB and not is_mapped(loaded[0], path)
+    assert bytes_read(ferry) == 64 * MIB and is_mapped(loaded[0], path)
+    assert type(safe_open(path, "pt")) is safetensors.safe_open
     assert order == "shuffled" or traffic(ferry, "read", "transfers") < 64 * 0.75
     assert isinstance(file, safe_open) and isinstance(safetensors.safe_open(path, "pt"), safe_open)
 
@@ -93,7 +94,7 @@ def test_reading_ahead_stays_within_one_budget_for_all_files(ferry, model, monke
     assert not _read_ahead._held
 
 
-def test_a_ranks_rows_are_read_alone_and_its_columns_through_the_cache(ferry, model):
+def test_a_ranks_rows_are_read_alone_and_its_columns_with_their_rows(ferry, model):
     path, tensors = model
     file = safe_open(path, "pt")
     for name in LAYERS[:32]:
@@ -146,23 +147,21 @@ def test_any_index_gives_the_result_or_the_error_of_the_library(folder, device):
             ours.__exit__(None, None, None), stock.__exit__(None, None, None)
 
 
-@pytest.mark.parametrize("why", ["other ranks", "little memory", "a slow drive", "a second read"])
-def test_the_daemon_fills_the_page_cache_where_that_serves_the_job_better(ferry, model, monkeypatch, why):
+@pytest.mark.gpu
+@pytest.mark.parametrize("why", [None, "other ranks", "a slow drive", "a second read"])
+def test_a_gpu_is_filled_through_the_page_cache_only_where_that_serves_the_job_better(ferry, model, monkeypatch, why):
     path, tensors = model
     if why == "other ranks":
         monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    elif why == "little memory":
-        left = _lazy._memory_to_leave()
-        monkeypatch.setattr(_native, "obtainable_memory", lambda: left)
     elif why == "a slow drive":
         monkeypatch.setattr(_fetching, "_SLOW_RATE", 1e15)
         monkeypatch.setattr(_fetching, "_direct_reads", {path.stat().st_dev: (1 << 30, 1e8)})
-    else:
-        list(map(safe_open(path, "pt").get_tensor, LAYERS))
+    elif why:
+        list(map(safe_open(path, "pt", "cuda:0").get_tensor, LAYERS))
     before = bytes_read(ferry)
-    loaded = list(map(safe_open(path, "pt").get_tensor, LAYERS))
-    assert bytes_read(ferry) - before == 64 * MIB and all(is_mapped(it, path) for it in loaded)
-    assert type(safe_open(path, "pt")) is safetensors.safe_open
+    loaded = list(map(safe_open(path, "pt", "cuda:0").get_tensor, LAYERS))
+    assert bytes_read(ferry) - before == 64 * MIB and all(it.is_cuda for it in loaded)
+    assert (type(safe_open(path, "pt")) is safetensors.safe_open) == bool(why)
     assert raw(loaded[-1]) == raw(tensors[LAYERS[-1]])
 
 

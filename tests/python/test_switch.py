@@ -133,7 +133,7 @@ def test_unusual_calls_go_to_stock_with_a_reason(ferry, folder):
         torch.save(large, io.BytesIO())
         torch.save(large, "/dev/null")
         torch.save(large, "old", _use_new_zipfile_serialization=False)
-        assert torch.load(cold("old")).equal(pickle.loads(pickle.dumps(large)))
+        assert torch.load(cold("old"), weights_only=False).equal(pickle.loads(pickle.dumps(large)))
         os.makedirs("s3:/bucket")
         torch.save(large, "s3://bucket/f")
         assert torch.load(cold("s3:/bucket/f"), mmap=True).equal(large)

@@ -1,19 +1,10 @@
-"""The `gpuferry` command."""
+"""`python -m gpuferry`."""
 
-import signal
 import sys
 
-from . import _native
-from ._client import own_command
+from _gpuferry_command import main
 
-
-def main() -> int:
-    """Runs the command line and returns its exit status."""
-    # Python's SIGINT handler only sets a flag, which the native command never checks.
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-    return _native.run_command(sys.argv, own_command())
-
+__all__ = ["main"]
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -13,6 +13,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Optional, Protocol, Union
 
+from _gpuferry_command import own_command
+
 from . import _captures, _imports, _native, _workers
 from ._memory import Range, Stream, as_tuple, describe, describe_all, describe_for_later
 from ._native import Buffer, Completion, Future, Handle, Hold
@@ -59,15 +61,6 @@ class Stats(NamedTuple):
 
     cpu_seconds: float
     traffic: list[Traffic]
-
-
-def own_command() -> list[str]:
-    """The command that runs this package, and not a `gpuferry` in the working directory."""
-    if sys.version_info >= (3, 11):
-        return [sys.executable, "-P", "-m", "gpuferry"]
-    # Without -P, the working directory is first on the path. -I would also drop PYTHONPATH and ~/.local.
-    code = "import sys; del sys.path[0]; import runpy; runpy.run_module('gpuferry', None, '__main__', True)"
-    return [sys.executable, "-c", code]
 
 
 def _file(file: File) -> Handle | int | str:

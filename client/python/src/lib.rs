@@ -29,7 +29,14 @@ use pyo3::prelude::*;
 /// Runs the `gpuferry` command and returns its exit status. The process must have no other thread.
 #[pyfunction]
 fn run_command(py: Python<'_>, arguments: Vec<OsString>, own_command: Vec<OsString>) -> u8 {
-    // SAFETY: only `gpuferry.__main__` calls this, before any thread has started.
+    // Python's handler only sets a flag, which the command never checks.
+    // SAFETY: this installs no handler.
+    unsafe {
+        if libc::signal(libc::SIGINT, libc::SIG_DFL) == libc::SIG_IGN {
+            libc::signal(libc::SIGINT, libc::SIG_IGN);
+        }
+    }
+    // SAFETY: only `_gpuferry_command` calls this, before any thread has started.
     py.detach(|| unsafe { gpuferry::run(arguments, own_command) })
 }
 
@@ -42,12 +49,6 @@ fn crc32(py: Python<'_>, address: usize, len: usize, earlier: u32) -> u32 {
     let mut hasher = crc32fast::Hasher::new_with_initial(earlier);
     py.detach(|| hasher.update(bytes));
     hasher.finalize()
-}
-
-/// How many more bytes of memory this process can get.
-#[pyfunction]
-fn obtainable_memory(py: Python<'_>) -> u64 {
-    py.detach(gpuferry_os::memory::obtainable)
 }
 
 // The registry of allocations and the handling of forks rely on the GIL.
@@ -68,7 +69,6 @@ mod _native {
         handle::Handle,
         inbox::shut_inbox,
         lease::Hold,
-        obtainable_memory,
         pages::{populate, prefer_huge_pages, reads_without_sleeping},
         run_command,
         storage::set_storage_fields_offset,

@@ -37,7 +37,7 @@ def safe_open(stock: Any) -> type:
             source, handle = _cold_source(filename, framework, call), by_stock()
             from ..safetensors._lazy import LazyFile
 
-            file = LazyFile(handle, source, device, is_mapped=keywords.get("backend", "mmap") == "mmap")
+            file = LazyFile(handle, source, device)
             # Its tensors are counted as they are read.
             call.nbytes = 0
             return file

@@ -1,9 +1,9 @@
 """Reads ahead of a job that asks the safetensors library's own `safe_open` for one tensor at a time.
 
-The library's handle stays open beneath, checks the file, and answers whatever is not read here. A tensor
-comes in one of two ways. It is read directly into memory of its own, which is the faster. Or the daemon
-brings its bytes into the page cache and the library maps them, which suits bytes that other ranks want too or
-that will be read again, and a model that is large for the memory.
+The library's handle stays open beneath, checks the file, and answers whatever is not read here. A tensor for
+a GPU is read straight into that GPU. For a tensor on the host, the daemon brings the bytes into the page cache
+and the library maps them. So its memory behaves as without gpuferry: the kernel can reclaim it, ranks share
+it, and the next run finds it warm.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
-from .. import _native
 from .._boxes import Box
 from .._bytes import check_no_dispatch_mode, span_of_new, tensor_on
 from .._cache import has_sibling_ranks
@@ -28,10 +27,6 @@ from .._routing import MIN_GDS_BYTES
 from ._format import Entry, header_length, parse
 from ._indexing import bounds, without_clamping
 
-# The widest vector. Math libraries may round differently at another alignment, so a tensor keeps the
-# mapping's.
-_ALIGNMENT = 64
-
 
 @functools.lru_cache(16)
 def _entries(path: str, version: tuple[int, ...], size: int) -> dict[str, Entry]:
@@ -42,12 +37,6 @@ def _entries(path: str, version: tuple[int, ...], size: int) -> dict[str, Entry]
     return {
         name: entry for name, entry in entries.items() if entry.nbytes and not is_packed(entry.stored_dtype)
     }
-
-
-@functools.cache
-def _memory_to_leave() -> int:
-    """Unlike a mapping, a tensor's own memory cannot be reclaimed, so half of what was left stays free."""
-    return _native.obtainable_memory() // 2
 
 
 def _naturally(name: str) -> list[list[Any]]:
@@ -68,8 +57,7 @@ def _gpu_or_host(device: object) -> torch.device:
 class LazyFile:
     """Wraps an open handle of the library. `source` is the file that the handle has open."""
 
-    def __init__(self, stock: Any, source: Source, device: object, is_mapped: bool) -> None:
-        self._alignment = _ALIGNMENT if is_mapped else 1
+    def __init__(self, stock: Any, source: Source, device: object) -> None:
         self._stock, self._source, self._device = stock, source, _gpu_or_host(device)
         try:
             self._entries = _entries(source.path, source.version, source.size)
@@ -147,24 +135,17 @@ class LazyFile:
     def _start(
         self, extents: list[tuple[int, int]], is_shared: bool
     ) -> tuple[Fetch, list[torch.UntypedStorage | None]]:
-        source, on_host = self._source, self._device.type == "cpu"
-        cached = is_shared or source.is_slow() or source.read_count(extents[0][0]) == 1
-        if on_host and (cached or _memory_to_leave() > _native.obtainable_memory() - source.size):
+        source = self._source
+        if self._device.type == "cpu":
             return source.cache(extents), [None] * len(extents)
         try:
-            storages = [self._allocate(offset, nbytes) for offset, nbytes in extents]
+            storages = [torch.UntypedStorage(nbytes, device=self._device) for _, nbytes in extents]
         except RuntimeError:
-            raise Declined("memory for reading ahead could not be allocated") from None
+            raise Declined("GPU memory for reading ahead could not be allocated") from None
         spans = [span_of_new(storage) for storage in storages]
         ranges = [(offset, span) for (offset, _), (span, _) in zip(extents, spans)]
+        cached = is_shared or source.is_slow() or source.read_count(extents[0][0]) == 1
         return source.read(ranges, cached, spans[0][1]), list(storages)
-
-    def _allocate(self, offset: int, nbytes: int) -> torch.UntypedStorage:
-        if self._device.type != "cpu":
-            return torch.UntypedStorage(nbytes, device=self._device)
-        skew = offset % self._alignment
-        part: torch.UntypedStorage = torch.UntypedStorage(skew + nbytes, device=self._device)[skew:]
-        return part
 
     def _read_part(self, entry: Entry, box: Box, rest: Any) -> torch.Tensor | None:
         """Reads a rank's part of a tensor. Nothing is read ahead, since its next part is not known."""
