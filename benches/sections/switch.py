@@ -97,7 +97,10 @@ def pretrained(contest: Contest) -> Iterator[Row]:
     with Worker() as worker:
         digest = worker.call(create_pretrained, folder, contest.size(GIB))
     files = list(folder.glob("*.safetensors"))
-    for work, prepare, target in ("cold from_pretrained", make_cold, 1.5), ("warm from_pretrained", make_warm, 0.95):
+    for work, prepare, target in (
+        ("cold from_pretrained", make_cold, 1.5),
+        ("warm from_pretrained", make_warm, 0.95),
+    ):
         rates = race_in_new_processes(contest, partial(prepare, files), load_pretrained, folder, digest)
         yield paired(work, "GB/s", rates, target)
 

@@ -1,4 +1,4 @@
-"""The `gpuferry` command. It is outside the package, whose imports would delay each job and private daemon."""
+"""The `gpuferry` command. It is outside the package, whose imports would delay its start."""
 
 import os
 import sys
@@ -18,7 +18,9 @@ def main() -> int:
     """Runs the command line and returns its exit status."""
     native: Any = sys.modules.get("gpuferry._native")
     if native is None:
-        spec: Any = PathFinder.find_spec("gpuferry._native", [os.path.join(os.path.dirname(__file__), "gpuferry")])
+        spec: Any = PathFinder.find_spec(
+            "gpuferry._native", [os.path.join(os.path.dirname(__file__), "gpuferry")]
+        )
         spec.loader.exec_module(native := spec.loader.create_module(spec))
     return int(native.run_command(sys.argv, own_command()))
 

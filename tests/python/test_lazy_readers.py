@@ -149,7 +149,9 @@ def test_any_index_gives_the_result_or_the_error_of_the_library(folder, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("why", [None, "other ranks", "a slow drive", "a second read"])
-def test_a_gpu_is_filled_through_the_page_cache_only_where_that_serves_the_job_better(ferry, model, monkeypatch, why):
+def test_a_gpu_is_filled_through_the_page_cache_only_where_that_serves_the_job_better(
+    ferry, model, monkeypatch, why
+):
     path, tensors = model
     if why == "other ranks":
         monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")

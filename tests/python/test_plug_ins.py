@@ -71,7 +71,8 @@ def test_under_the_switch_lightning_writes_the_same_file_and_keeps_its_urls(ferr
     assert traffic(ferry, "write") == (folder / "1/large").stat().st_size
 
 
-def test_vllm_can_find_its_plug_in():
+def test_vllm_finds_its_plug_in_which_survives_a_release_without_loaders(caplog):
     """tests/matrix/vllm tests the loader itself, which needs vLLM."""
     [entry] = [it for it in distribution("gpuferry").entry_points if it.group == "vllm.general_plugins"]
-    assert entry.name == "gpuferry" and callable(entry.load())
+    entry.load()()
+    assert entry.name == "gpuferry" and "use `gpuferry run` instead" in caplog.text

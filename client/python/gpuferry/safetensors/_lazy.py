@@ -1,9 +1,9 @@
 """Reads ahead of a job that asks the safetensors library's own `safe_open` for one tensor at a time.
 
 The library's handle stays open beneath, checks the file, and answers whatever is not read here. A tensor for
-a GPU is read straight into that GPU. For a tensor on the host, the daemon brings the bytes into the page cache
-and the library maps them. So its memory behaves as without gpuferry: the kernel can reclaim it, ranks share
-it, and the next run finds it warm.
+a GPU is read straight into that GPU. For a tensor on the host, the daemon brings the bytes into the page
+cache and the library maps them. So its memory behaves as without gpuferry: the kernel can reclaim it, ranks
+share it, and the next run finds it warm.
 """
 
 from __future__ import annotations

@@ -11,6 +11,8 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from .._rebinding import with_globals
 from .._switch._safetensors import safe_open
 
+_ITERATORS = "safetensors_weights_iterator", "multi_thread_safetensors_weights_iterator"
+
 
 class GpuferryModelLoader(DefaultModelLoader):  # type: ignore[misc]
     """vLLM's own code finds the files, skips other ranks' experts and names the weights."""
@@ -25,7 +27,6 @@ class GpuferryModelLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def _get_weights_iterator(self, source: Any) -> Any:
         ours = safe_open(getattr(weight_utils.safe_open, "__wrapped__", weight_utils.safe_open))
-        iterate = with_globals(weight_utils.safetensors_weights_iterator, safe_open=ours)
-        return with_globals(DefaultModelLoader._get_weights_iterator, safetensors_weights_iterator=iterate)(
-            self, source
-        )
+        helpers = {"safe_open": ours, "load_file": with_globals(weight_utils.load_file, safe_open=ours)}
+        iterators = {name: with_globals(getattr(weight_utils, name), **helpers) for name in _ITERATORS}
+        return with_globals(DefaultModelLoader._get_weights_iterator, **iterators)(self, source)
