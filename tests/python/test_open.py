@@ -112,6 +112,24 @@ def test_an_exception_leaves_the_earlier_file_and_an_empty_write_empties_it(fold
     assert (folder / "f").read_bytes() == b""
 
 
+def test_text_is_saved_whole_or_not_at_all(folder):
+    (folder / "f").write_bytes(b"earlier")
+    with pytest.raises(KeyError), gpuferry.open(folder / "f", "wb") as file, io.TextIOWrapper(file) as text:
+        text.write("part")
+        raise KeyError
+    assert file.closed and (folder / "f").read_bytes() == b"earlier"
+    code = "import gpuferry, io; text = io.TextIOWrapper(gpuferry.open('data:f', 'wb')); text.write('whole')"
+    assert "was not saved" in python(f"{code}; raise KeyError", status=1).stderr
+    assert (folder / "f").read_bytes() == b"earlier"
+    assert python(code).stderr == "" and (folder / "f").read_bytes() == b"whole"
+    with gpuferry.open(folder / "f", "wb") as file:
+        try:
+            raise KeyError
+        except KeyError:
+            file.close()
+    assert (folder / "f").read_bytes() == b""
+
+
 def test_a_failed_write_is_never_committed(folder):
     (folder / "f").write_bytes(b"earlier")
     file = gpuferry.open(folder / "f", "wb")

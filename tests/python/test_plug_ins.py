@@ -63,12 +63,21 @@ def test_under_the_switch_lightning_writes_the_same_file_and_keeps_its_urls(ferr
         for name, count in ("large", 2 << 20), ("small", 1):
             for place in sys.argv[1], "memory://x":
                 TorchCheckpointIO().save_checkpoint({"t": torch.ones(count)}, f"{place}/{name}")
-                assert len(TorchCheckpointIO().load_checkpoint(f"{place}/{name}")["t"]) == count"""
+                assert len(TorchCheckpointIO().load_checkpoint(f"{place}/{name}")["t"]) == count
+
+        import gc, weakref
+        gc.disable()
+        storage = weakref.ref((state := {"t": torch.ones(2 << 20)})["t"].untyped_storage())
+        TorchCheckpointIO().save_checkpoint(state, f"{sys.argv[1]}/large")
+        stock_save, torch.save = torch.save, lambda state, file: stock_save(state | {"extra": 1}, file)
+        TorchCheckpointIO().save_checkpoint(state, f"{sys.argv[1]}/patched")
+        del state
+        assert storage() is None and "extra" in torch.load(f"{sys.argv[1]}/patched")"""
     for switch in "0", "1":
         python(code, folder / switch, GPUFERRY=switch)
     for name in "large", "small":
         assert hash((folder / "0" / name).read_bytes()) == hash((folder / "1" / name).read_bytes())
-    assert traffic(ferry, "write") == (folder / "1/large").stat().st_size
+    assert traffic(ferry, "write") == 2 * (folder / "1/large").stat().st_size
 
 
 def test_vllm_finds_its_plug_in_which_survives_a_release_without_loaders(caplog):

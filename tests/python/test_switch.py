@@ -161,6 +161,12 @@ def test_unusual_calls_go_to_stock_with_a_reason(ferry, folder):
     assert "went to the stock code: " not in report.stderr
 
 
+def test_the_habits_of_real_jobs_have_the_results_of_stock(ferry, folder):
+    stock, ours = (run(sys.executable, PROGRAMS / "habits.py", folder / it, GPUFERRY=it) for it in "01")
+    assert (ours.stdout, ours.stderr) == (stock.stdout, stock.stderr) and ours.stdout.count("\n") == 7
+    assert min(traffic(ferry, "read"), traffic(ferry, "write")) >= 16 * MIB
+
+
 def test_a_save_that_cannot_fit_leaves_the_earlier_file_and_one_that_can_succeeds(daemon, folder):
     code = """if True:
         import errno, shutil, torch, types

@@ -297,6 +297,17 @@ def test_a_folder_a_link_and_a_device_are_paths_too(folder):
     gpuferry.torch.save(4, "/dev/null")
 
 
+def test_a_file_that_is_open_gets_the_data_unless_it_is_only_being_read(folder):
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        for value in 1, 2:
+            gpuferry.torch.save(value, file.name)
+            assert torch.load(io.BytesIO(os.pread(file.fileno(), MIB, 0))) == value
+    gpuferry.torch.save("earlier", folder / "f")
+    with open(folder / "f", "rb") as file:
+        gpuferry.torch.save("later", folder / "f")
+        assert (torch.load(file), torch.load(folder / "f")) == ("earlier", "later")
+
+
 @pytest.mark.parametrize("is_zip", [True, False])
 def test_a_failed_save_leaves_the_earlier_file(folder, is_zip):
     gpuferry.torch.save("earlier", folder / "f")

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from _gpuferry_switch import when_imported
 
 from ._fallback import Declined
 from ._memory import Span, Stream, describe
 
 
+def _hide_from_dynamo(dynamo: Any) -> None:
+    """A compiled function may save or load, and `torch.compile` would then trace this package's frames."""
+    with contextlib.suppress(AttributeError):
+        dynamo.trace_rules.add("gpuferry")
+
+
+when_imported("torch._dynamo", _hide_from_dynamo)
+
+
 def check_no_dispatch_mode() -> None:
-    """A mode such as FakeTensorMode would see these views, and could turn them into something else."""
-    if torch._C._len_torch_dispatch_stack():
-        raise Declined("a dispatch mode of PyTorch is active")
+    """FakeTensorMode or `torch.func.grad` would see these views, and could turn them into something else."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._functorch.peek_interpreter_stack() is not None:
+        raise Declined("a dispatch mode or a function transform of PyTorch is active")
 
 
 def tensor_on(

@@ -180,7 +180,8 @@ class Client:
 
     def _reset_connection(self) -> None:
         self._connection = None
-        self._lock = threading.Lock()
+        # A signal handler may use the client while its own thread is connecting.
+        self._lock = threading.RLock()
         self._registrations: set[Registration] = set()
 
     def _connected(self) -> _native.Connection:
@@ -448,7 +449,7 @@ _CLIENTS: weakref.WeakSet[Client] = weakref.WeakSet()
 # Connections that have not finished closing. One can outlive its client.
 _OPEN: set[_native.Connection] = set()
 _default: Client | None = None
-_default_lock = threading.Lock()
+_default_lock = threading.RLock()
 
 
 def default_client() -> Client:
@@ -470,7 +471,7 @@ def local_path(path: Path) -> str:
 
 def _after_fork() -> None:
     global _default_lock
-    _default_lock = threading.Lock()
+    _default_lock = threading.RLock()
     _OPEN.clear()
     for client in _CLIENTS:
         client._reset_connection()

@@ -21,7 +21,7 @@ MIN_BYTES = 4 << 20
 MIN_AVERAGE_BYTES = 64 << 10
 
 WARM = "the file is in the page cache"
-NOT_REPLACEABLE = "the path is a device, a pipe, a descriptor or one of several hard links"
+NOT_REPLACEABLE = "the path is a device, a pipe, one of several hard links, or a file that is empty or open"
 
 _warned: set[int | None] = set()
 
@@ -64,7 +64,8 @@ def either(call: Call, ours: Callable[[], T], stock: Callable[[], T]) -> T:
     except Declined as why:
         call.reason = str(why)
     except OSError as error:
-        if error.errno == errno.ECANCELED or is_on("GPUFERRY_STRICT"):
+        # An error with no number is the job's own, such as a TimeoutError from its signal handler.
+        if error.errno in (None, errno.ECANCELED) or is_on("GPUFERRY_STRICT"):
             raise
         call.reason, failure = str(error), [error.errno]
     result = stock()

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import gc
 import io
 import logging
 import operator
 import os
+import sys
 import weakref
 from collections import deque
-from typing import Any, Literal, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 from ._appender import Appender
 from ._cache import CacheAdvice
@@ -18,6 +20,9 @@ from ._client import BEFORE_EXIT, Path, Priority, default_client
 from ._native import Buffer, Future
 from ._pool import SCRATCH
 from ._routing import Routing
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 # Python's own buffer, in front of the daemon's, keeps small reads and writes cheap.
 _BUFFER_BYTES = 64 << 10
@@ -169,8 +174,19 @@ class _Reader(io.BufferedReader):
 
 class _Writer(io.BufferedWriter):
     raw: _RawWriter
+    _is_in_block = False
+
+    def __enter__(self) -> Self:
+        self._is_in_block, self._handled = True, sys.exc_info()[1]
+        return super().__enter__()
+
+    def close(self) -> None:
+        # A wrapper closes its file as an exception passes. Only the end of this file's own block can decide.
+        if not (self._is_in_block and sys.exc_info()[1] is not self._handled):
+            super().close()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._is_in_block, self._handled = False, None
         self.raw.is_discarded |= kind is not None
         self.close()
 
@@ -206,8 +222,16 @@ def open(
 
 def _close_writers() -> None:
     """Python closes a forgotten file as it shuts down, which is after the daemon's connection has closed."""
-    for writer in list(_writers):
+    for writer in [it for it in _writers if not it.closed]:
         try:
+            if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+                writer.raw.is_discarded = True
+                writer.close()
+                raise OSError(errno.ECANCELED, "an exception ended the program while the file was open")
+            # A wrapper may hold text that it has not passed on.
+            for wrapper in gc.get_referrers(writer):
+                if isinstance(wrapper, io.TextIOWrapper):
+                    wrapper.close()
             writer.close()
         except OSError as error:
             logging.getLogger("gpuferry").error("gpuferry: %r was not saved: %r", writer.name, str(error))

@@ -88,7 +88,8 @@ class ReadAhead(Generic[V]):
             return []
         self._bytes_since_refill, names = 0, []
         for place in range(end, len(order.names)):
-            size = self._sizes[following := order.names[place]]
+            following = order.names[place]
+            size = self._sizes[following]
             is_new = following not in self._pending and following not in self._asked
             window, room = window - size, room - size * is_new
             if min(window, room) < 0:

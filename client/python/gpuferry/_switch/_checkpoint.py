@@ -23,7 +23,7 @@ from .._routing import Routing
 
 Function = Callable[..., Any]
 
-# On the thread of an async save, `is_async` is True.
+# `is_staging` is True during a call of `async_save`, and `is_async` on the thread that the call starts.
 _thread = threading.local()
 
 
@@ -75,6 +75,9 @@ def stage(stock: Function) -> Function:
         return _snapshot.take(state, lambda: setattr(_thread, "is_async", True))
 
     def replacement(self: Any, state_dict: Any) -> Any:
+        # Later saves would wait for a snapshot that the job takes itself and never saves.
+        if not getattr(_thread, "is_staging", False):
+            return stock(self, state_dict)
         with Call("dcp.async_save", count=0) as call:
             return either(call, lambda: take(self, state_dict), lambda: stock(self, state_dict))
 
@@ -94,7 +97,11 @@ def async_save(stock: Function) -> Function:
             and FileSystemWriter.validate_checkpoint_id(path)
         ):
             keywords["storage_writer"] = FileSystemWriter(path)
-        return stock(*arguments, **keywords)
+        _thread.is_staging = True
+        try:
+            return stock(*arguments, **keywords)
+        finally:
+            _thread.is_staging = False
 
     return replacement
 

@@ -22,6 +22,8 @@ def _atomic_save(stock: Callable[[Any, Any], None]) -> Callable[[Any, Any], None
     def save(checkpoint: Any, filepath: Any, call: Call) -> None:
         if fsspec.core.split_protocol(str(filepath))[0] not in (None, "file") or "::" in str(filepath):
             raise Declined("it is a URL")
+        if getattr(torch.save, "__globals__", None) is not vars(torch.serialization):
+            raise Declined("the job has replaced torch.save")
 
         def decline() -> NoReturn:
             raise Declined(writer.call.reason)
@@ -30,7 +32,7 @@ def _atomic_save(stock: Callable[[Any, Any], None]) -> Callable[[Any, Any], None
         path = fsspec.core.url_to_fs(str(filepath))[1]
         writer = _saving.Writer(path, decline, is_optional=True, stem="archive", replaces_link=True)
         try:
-            with_globals(torch.serialization.save, _open_zipfile_writer=lambda _: writer)(checkpoint, path)
+            with_globals(torch.save, _open_zipfile_writer=lambda _: writer)(checkpoint, path)
         finally:
             call.nbytes = writer.call.nbytes
 

@@ -87,7 +87,7 @@ def save_file(stock: Callable[..., None]) -> Callable[..., None]:
         from ..safetensors import _format, _writing
 
         check_no_dispatch_mode()
-        if not can_be_replaced(path):
+        if not can_be_replaced(path, heeds_readers=True):
             raise Declined(NOT_REPLACEABLE)
         try:
             if not isinstance(metadata or {}, dict) or any(len(names) > 1 for names in find_shared(tensors)):

@@ -69,6 +69,8 @@ class Writer:
     def __enter__(self) -> Self:
         self._at_exit = contextlib.ExitStack()
         self._at_exit.enter_context(self.call)
+        # A reference cycle may keep this object, which must not keep the job's memory.
+        self._at_exit.callback(lambda: self._storages.clear())
         return self
 
     def write_record(self, name: str, data: Any, size: int) -> None:
@@ -99,7 +101,9 @@ class Writer:
         # A save to a path has the daemon's guarantees however small it is, unless the daemon is optional.
         if self._is_optional or not isinstance(self._file, str):
             check_worthwhile(self.call.nbytes)
-        if isinstance(self._file, str) and not (can_be_replaced(absolute(self._file)) and self._name()):
+        if isinstance(self._file, str) and not (
+            can_be_replaced(absolute(self._file), self._is_optional) and self._name()
+        ):
             raise Declined(NOT_REPLACEABLE)
         if getattr(getattr(torch.serialization, "_serialization_tls", None), "skip_data", False):
             raise Declined("skip_data is on")
