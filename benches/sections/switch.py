@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import data
+import fio
 import models
 import numpy as np
 from contest import GIB, KIB, MIB, Contest, take_turns, timed
@@ -23,8 +24,8 @@ SWITCH = {"gpuferry": "1", "stock": "0"}
 
 
 def paired(work: str, unit: str, samples: dict[str, list[float]], target: float | None) -> Row:
-    ours, stock = (Series(name, unit, values) for name, values in samples.items())
-    return Row(work, ours, Against(stock, target, is_paired=True))
+    ours, stock, *others = (Series(name, unit, values) for name, values in samples.items())
+    return Row(work, ours, Against(stock, target, is_paired=True), beside=others)
 
 
 def make_cold(files: list[Path]) -> None:
@@ -133,7 +134,8 @@ def load_state(file: Path, digest: dict[str, int]) -> float:
 
 def torch_files(contest: Contest) -> Iterator[Row]:
     """A model of 2 GiB in ordinary host tensors. `torch.save` writes a new file with its checksums, and both
-    contenders then call fsync, or neither does. `torch.load` reads the evicted file in a new process.
+    contenders then call fsync, or neither does. fio writes a new file too, with fsync. `torch.load` reads the
+    evicted file in a new process.
     """
     file, size = contest.folder / "state.pt", contest.size(2 * GIB)
     with Worker(GPUFERRY="1") as ours, Worker(GPUFERRY="0") as stock:
@@ -145,6 +147,8 @@ def torch_files(contest: Contest) -> Iterator[Row]:
             saves = {
                 name: partial(it.call, save_state, file, size, is_synced) for name, it in workers.items()
             }
+            if is_synced:
+                saves["fio"] = partial(fio.new_file, contest.folder, size, fio.pick_for_new_file(contest))
             yield paired(work, "GB/s", contest.race(saves), target)
         digest = stock.call(models.create, file, size)
     rates = race_in_new_processes(contest, partial(make_cold, [file]), load_state, file, digest)
