@@ -124,12 +124,8 @@ def test_an_unknown_release_or_unknown_internals_are_left_as_they_are(ferry, fol
 def test_unusual_calls_go_to_stock_with_a_reason(ferry, folder):
     code = """if True:
         import atexit, io, os, pickle, torch, safetensors.numpy
+        from habits import cold
         large = torch.ones(2 << 20)
-        def cold(path):
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            return path
         torch.save(large, io.BytesIO())
         torch.save(large, "/dev/null")
         torch.save(large, "old", _use_new_zipfile_serialization=False)
@@ -148,7 +144,7 @@ def test_unusual_calls_go_to_stock_with_a_reason(ferry, folder):
             print(error)
         assert pickle.loads(pickle.dumps(torch.save)) is torch.save
         atexit.register(lambda: (torch.save(large, "last"), print(torch.load(cold("last")).equal(large))))"""
-    report = switched(code, cwd=folder)
+    report = switched(code, cwd=folder, PYTHONPATH=str(PROGRAMS))
     assert report.stdout.endswith("Parent directory missing does not exist.\nTrue\n")
     expected = {
         "torch.save": ["a stream", "a device", "before PyTorch 1.6", "a URL", "No such file"],
