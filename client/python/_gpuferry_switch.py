@@ -47,9 +47,9 @@ REPLACED = {
 }
 
 # The first and the last release of each library whose internals are known. Any other is left as it is.
-KNOWN = {
+KNOWN: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
     "torch": ((2, 4), (2, 16)),
-    "safetensors": ((0, 4), (0, 8)),
+    "safetensors": ((0, 4, 5), (0, 8)),
     "lightning": ((2, 0), (2, 6)),
     "lightning_fabric": ((2, 0), (2, 6)),
     "deepspeed": ((0, 19), (0, 20)),
@@ -102,7 +102,8 @@ def _patch(module: ModuleType) -> None:
         makers = importlib.import_module(f"gpuferry._switch.{file}")
         version = makers.version_of(module) if library == "deepspeed" else sys.modules[library].__version__
         first, last = KNOWN[library]
-        if not first <= tuple(map(int, re.findall("[0-9]+", version)[:2])) <= last:
+        numbers = tuple(map(int, re.findall("[0-9]+", version)[:3]))
+        if numbers < first or numbers[:2] > last:
             raise NotImplementedError(f"{library} {version} is unknown to this release of gpuferry")
         changes = []
         for path in paths:

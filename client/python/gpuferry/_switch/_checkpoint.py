@@ -136,7 +136,7 @@ def read_data(stock: Function) -> Function:
         from ..checkpoint import Reader
 
         ours = Reader(folder)
-        vars(ours).update(vars(reader), path=folder)
+        ours.__dict__.update(vars(reader), path=folder)
         return ours.read_data(plan, planner)
 
     def replacement(self: Any, plan: Any, planner: Any) -> Any:
