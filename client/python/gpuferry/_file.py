@@ -222,19 +222,21 @@ def open(
 
 def _close_writers() -> None:
     """Python closes a forgotten file as it shuts down, which is after the daemon's connection has closed."""
+    # Python sets `last_value` for an uncaught exception, which an interactive prompt survives.
+    has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     for writer in [it for it in _writers if not it.closed]:
+        why = "an exception ended the program while the file was open" if has_crashed else None
+        writer.raw.is_discarded |= has_crashed
         try:
-            if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
-                writer.raw.is_discarded = True
-                writer.close()
-                raise OSError(errno.ECANCELED, "an exception ended the program while the file was open")
             # A wrapper may hold text that it has not passed on.
             for wrapper in gc.get_referrers(writer):
                 if isinstance(wrapper, io.TextIOWrapper):
                     wrapper.close()
             writer.close()
         except OSError as error:
-            logging.getLogger("gpuferry").error("gpuferry: %r was not saved: %r", writer.name, str(error))
+            why = str(error)
+        if why:
+            logging.getLogger("gpuferry").error("gpuferry: %r was not saved: %r", writer.name, why)
 
 
 BEFORE_EXIT.append(_close_writers)
