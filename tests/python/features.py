@@ -1,6 +1,7 @@
 """What the installed PyTorch and safetensors have. tests/matrix/python runs the tests on older releases."""
 
 import inspect
+import io
 
 import pytest
 import safetensors.torch
@@ -11,6 +12,22 @@ from support import LACKED
 
 def takes(function, argument):
     return argument in inspect.signature(function).parameters
+
+
+def reloaded(value, before=b""):
+    """What PyTorch's own save and load make of a value, or None if it cannot be loaded."""
+    (file := io.BytesIO()).write(before)
+    torch.save(value, file)
+    file.seek(len(before))
+    try:
+        return torch.load(file, weights_only=True)
+    except RuntimeError:
+        return None
+
+
+def shares_empty_storages():
+    first, second = reloaded([empty := torch.empty(0), empty[:]])
+    return first.untyped_storage()._cdata == second.untyped_storage()._cdata
 
 
 # Each is named as it appears in the reason for a skip.
@@ -25,6 +42,8 @@ FEATURES = {
     "expandable segments that can be shared": torch.__version__ >= "2.5",
     "storages that forbid access": hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"),
     "a switch for checksums": hasattr(torch.serialization, "set_crc32_options"),
+    "empty storages that stay shared": shares_empty_storages(),
+    "zips that follow other bytes": reloaded(1, b"header") == 1,
     "skip_data": hasattr(torch.serialization, "skip_data"),
     "a configuration for saves": hasattr(torch.serialization, "_get_storage_alignment"),
 }

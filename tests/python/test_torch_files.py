@@ -15,7 +15,7 @@ import zipfile
 import gpuferry.torch
 import pytest
 import torch
-from features import needs
+from features import FEATURES, needs
 from support import MIB, eventually, evict, python, raw, traffic
 from torch_cases import CASES, described, generated, outcome, random_tensor, with_bulk
 
@@ -59,8 +59,12 @@ def test_generated_sizes_give_the_file_and_the_load_of_stock(ferry, folder):
     for seed in range(SEED, SEED + COUNT // 5):
         print("seed", seed)
         before, tensors = traffic(ferry, "read"), generated(seed)
-        # The load may differ from the tensors, since PyTorch 2.4 does not share an empty storage again.
-        assert not is_error(loaded_by_both(saved_by_both(folder, tensors), weights_only=True))
+        loaded = loaded_by_both(saved_by_both(folder, tensors), weights_only=True)
+        assert not is_error(loaded)
+        if FEATURES["empty storages that stay shared"] or all(
+            it.untyped_storage().nbytes() for it in tensors
+        ):
+            assert loaded == described(tensors)
         assert traffic(ferry, "read") > before + 4 * MIB
 
 
@@ -219,8 +223,9 @@ def test_memory_appended_and_nameless_files_work(folder):
             for load in gpuferry.torch.load, torch.load:
                 file.seek(start)
                 results.append(outcome(functools.partial(load, file, weights_only=True)))
-            # PyTorch 2.4 cannot load a zip that has other bytes before it.
-            assert results[0] == results[1] and (results[0] == described(value) or start)
+            assert results[0] == results[1]
+            if FEATURES["zips that follow other bytes"] or not start:
+                assert results[0] == described(value)
 
 
 def test_old_and_repacked_formats_load_as_with_stock(folder):
