@@ -143,7 +143,8 @@ def test_a_failed_write_is_never_committed(folder):
 
 def test_a_forgotten_file_is_saved_and_a_forked_child_disturbs_neither_kind(folder):
     code = """if True:
-        import gpuferry, os, sys
+        import gpuferry, os, sys, warnings
+        warnings.filterwarnings("ignore", ".* is multi-threaded")
         gpuferry.open("data:dropped", "wb").write(b"dropped")
         writer, reader = gpuferry.open("data:kept", "wb"), gpuferry.open("data:source")
         expected = open(sys.argv[1], "rb").read()

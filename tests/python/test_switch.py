@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import sys
 
 import pytest
@@ -200,5 +201,6 @@ def test_deepspeed_keeps_its_own_op_if_the_daemon_is_out_of_reach():
 
 def test_the_command_does_not_pass_on_the_signals_that_python_ignores():
     for flags in [], ["--report"]:
-        status = "grep", "-E", "Sig(Ign|Blk)", "/proc/self/status"
+        # Python 3.13 starts an absolute path by posix_spawn, which ignores glibc's own two signals.
+        status = shutil.which("grep"), "-E", "Sig(Ign|Blk)", "/proc/self/status"
         assert run(BIN / "gpuferry", "run", *flags, *status, PATH=os.defpath).stdout == run(*status).stdout

@@ -12,6 +12,7 @@ import os
 import sys
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 from ._appender import Appender
@@ -112,8 +113,13 @@ class _RawReader(_Raw):
     def close(self) -> None:
         super().close()
         self._blocks.clear()
-        if hasattr(self, "_handle"):
-            self._handle.close()
+        try:
+            if hasattr(self, "_handle"):
+                self._handle.close()
+        except OSError as error:
+            # At exit the connection closes first, which has already freed the handle.
+            if error.errno != errno.ENOTCONN:
+                raise
 
 
 class _RawWriter(_Raw):
@@ -189,6 +195,11 @@ class _Writer(io.BufferedWriter):
         self._is_in_block, self._handled = False, None
         self.raw.is_discarded |= kind is not None
         self.close()
+
+    def __del__(self, own_process: Callable[[], int] = os.getpid) -> None:
+        # A forked child inherits the buffered bytes, which only the parent may write.
+        self.raw.is_discarded |= self.raw._process != own_process()
+        super().__del__()
 
 
 _writers: weakref.WeakSet[_Writer] = weakref.WeakSet()
