@@ -1,6 +1,7 @@
 //! The `gpuferry` command. Apart from `serve` and `run`, every subcommand is an ordinary client of a daemon.
 
 mod bench;
+mod cache;
 mod connect;
 mod copy_costs;
 mod cp;
@@ -63,6 +64,9 @@ enum Command {
     /// Exit with status 75 if the GPUs wait for their fabric manager
     #[command(hide = true)]
     GpusReady,
+    /// Warm, list or empty the read-through cache
+    #[command(subcommand)]
+    Cache(cache::Command),
     /// Show the daemon's folders, GPUs, routes and counters
     Status(status::Arguments),
     /// Check this host, its daemons and its folders, and say how to fix what is wrong
@@ -125,6 +129,7 @@ pub unsafe fn run(arguments: impl IntoIterator<Item = OsString>, own_command: Ve
         Command::Watch(arguments) => watch::run(&arguments, &daemon),
         Command::Top(arguments) => top::run(&arguments, &daemon),
         Command::Trace(command) => trace::run(&command, &daemon),
+        Command::Cache(command) => cache::run(&command, &daemon),
         Command::BenchWorker => bench::work(&daemon),
         Command::Status(arguments) => status::run(&arguments, daemon),
     };

@@ -37,3 +37,8 @@ pub fn comma_list(items: impl IntoIterator<Item = impl Display>) -> String {
 pub fn only_if(condition: bool, text: impl Display) -> String {
     if condition { text.to_string() } else { String::new() }
 }
+
+/// Such as "1 file" or "2 files".
+pub fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", only_if(number != 1, "s"))
+}

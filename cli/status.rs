@@ -114,8 +114,15 @@ fn as_text(client: &Client, described: &proto::DescribeResponse, stats: &proto::
         let access = only_if(*read_only, ", read-only");
         let limit = only_if(*bytes_per_second > 0, format!(", at most {}/s", HumanBytes(*bytes_per_second)));
         let filesystem = only_if(!folder.filesystem_type.is_empty(), format!(", {}", folder.filesystem_type));
-        let details = format!("drive {drive}{filesystem}{device}{access}{limit}");
+        let details =
+            format!("drive {drive}{filesystem}{device}{access}{limit}{}", only_if(folder.cache, ", cached"));
         line("folder", &format!("{name} = {} ({details})", Printable(path)));
+    }
+    for directory in stats.cache.iter().flat_map(|cache| &cache.directories) {
+        line("cache", &crate::cache::describe_directory(directory));
+    }
+    if let Some(cache) = stats.cache.as_ref().filter(|it| it.bytes_saved() + it.miss_bytes > 0) {
+        line("saved", &crate::cache::describe_totals(cache));
     }
     for (drive, memory, tuned) in profiles(described) {
         let settings = Settings::from(tuned.tuning.unwrap_or_default());
@@ -157,7 +164,7 @@ fn as_json(client: &Client, described: &proto::DescribeResponse, stats: &proto::
         let limit = Some(folder.bytes_per_second).filter(|&limit| limit > 0);
         json!({
             "name": folder.name, "path": String::from_utf8_lossy(&folder.path), "drive": folder.drive,
-            "device": device, "read_only": folder.read_only, "bytes_per_second": limit,
+            "device": device, "read_only": folder.read_only, "bytes_per_second": limit, "cache": folder.cache,
             "filesystem_type": folder.filesystem_type, "filesystem_kind": folder.filesystem_kind().name(),
             "unavailable": folder.unavailable.as_ref().map(|error| &error.message),
         })
@@ -197,5 +204,6 @@ fn as_json(client: &Client, described: &proto::DescribeResponse, stats: &proto::
         "gpus": Vec::from_iter(gpus),
         "routes": Vec::from_iter(routes),
         "traffic": Vec::from_iter(traffic),
+        "cache": stats.cache.as_ref().map(crate::cache::totals_as_json),
     })
 }

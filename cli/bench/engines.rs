@@ -12,7 +12,9 @@ use std::{
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, executor::block_on, stream::FuturesUnordered};
-use gpuferry_client::{Buffer, Direction, Open, Pending, Slice, Transfer, WriteMode, blocking::Client};
+use gpuferry_client::{
+    Buffer, Direction, Open, Pending, Sharing, Slice, Transfer, WriteMode, blocking::Client,
+};
 
 use super::files::File;
 use super::plan::{Engine, Pass, Settings};
@@ -71,7 +73,8 @@ impl Job<'_> {
         let tuning = if self.pass.by_block { Settings { io_parallel: 1, ..settings } } else { settings };
         let submit = |step: &Step| {
             let (direction, submitted) = (step.direction, Instant::now());
-            let transfer = Transfer::new(direction, &file).segments([step.segment(self.buffer)]);
+            let transfer =
+                Transfer::new(direction, &file).sharing(Sharing::Never).segments([step.segment(self.buffer)]);
             let pending =
                 self.client.submit(transfer.route(route).copy(copy).mode(mode).tuning(tuning.into()));
             async move { (direction, pending.await, submitted.elapsed()) }

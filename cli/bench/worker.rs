@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use gpuferry_client::{Buffer, Device, Direction, Transfer, WriteMode, blocking::Client};
+use gpuferry_client::{Buffer, Device, Direction, Sharing, Transfer, WriteMode, blocking::Client};
 use gpuferry_os::{cpu_time, disk};
 use rand::seq::SliceRandom;
 use serde::{Deserialize, Serialize};
@@ -181,7 +181,8 @@ impl Worker {
             let (file, _) = self.files.get(self.loops % self.setup.files, self.is_named(pass), 0)?;
             file.flush(&self.client)?;
             Data::new().fill(&self.buffer, 0..self.setup.io_size)?;
-            self.client.run(Transfer::read(file.reference()).segment(0, &self.buffer))?;
+            self.client
+                .run(Transfer::read(file.reference()).sharing(Sharing::Never).segment(0, &self.buffer))?;
             self.data.check(&self.buffer, "the written file")?;
         }
         Ok(())

@@ -59,6 +59,7 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
     if arguments.json {
         return print::result(json!({
             "bytes": total.bytes,
+            "bytes_from_cache": total.bytes_from_cache,
             "files": files,
             "seconds": seconds,
             "device": device.to_string(),

@@ -1,5 +1,6 @@
 //! `gpuferry doctor`.
 
+mod cache;
 mod daemons;
 mod folders;
 mod host;
@@ -31,6 +32,7 @@ pub fn run(arguments: &Arguments, daemon: &Daemon) -> Result<()> {
     host::check_system(&mut report);
     let gpus = host::check_gpus(&mut report);
     if let Some((client, served)) = daemons::check(&mut report, daemon, &gpus)? {
+        cache::check(&mut report, &client, &served)?;
         for folder in folders::list(&arguments.directories, &served) {
             folders::check(&mut report, &client, folder, &gpus, arguments.verify);
         }

@@ -4,7 +4,7 @@ use std::{fs, io::Read, path::PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use gpuferry_client::{
-    Buffer, Completion, Device, FileRef, Open, Route, Transfer, WriteMode, blocking::Client,
+    Buffer, Completion, Device, FileRef, Open, Route, Sharing, Transfer, WriteMode, blocking::Client,
 };
 use rand::{RngCore, SeedableRng, rngs::SmallRng};
 
@@ -73,7 +73,7 @@ impl<'a> Trial<'a> {
             let (mut expected, mut seen) = (random(memory.len()), vec![0; memory.len()]);
             memory.copy_from(0, &expected)?;
             let transfer = Transfer::read(&file).segment(from as u64, memory.slice(at, len));
-            let done = self.client.run(transfer.route(route))?;
+            let done = self.client.run(transfer.route(route).sharing(Sharing::Never))?;
             expected[at..][..len].copy_from_slice(&bytes[from..][..len]);
             memory.copy_to(0, &mut seen)?;
             let wrong = || common_prefix(&seen, &expected);

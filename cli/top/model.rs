@@ -53,6 +53,19 @@ pub struct Screen {
     pub unfinished: Vec<proto::Unfinished>,
     pub unfinished_count: u64,
     pub missed: u64,
+    /// `None` unless a daemon has a cache or has shared a read.
+    pub cache: Option<Cache>,
+}
+
+/// What shared reads and the cache have done, over all daemons.
+#[derive(Default)]
+pub struct Cache {
+    /// Bytes per second that were hits, shared, filled and evicted.
+    pub rates: [f64; 4],
+    /// The bytes that the sources have been spared since the daemons started.
+    pub saved: u64,
+    /// By path, since the daemons share them.
+    pub directories: BTreeMap<Vec<u8>, proto::CacheDirectory>,
 }
 
 #[derive(Default)]
@@ -75,6 +88,8 @@ pub struct Model {
     groups: BTreeMap<(Kind, String), Group>,
     /// Each daemon's and drive's bytes at the last update.
     drives: BTreeMap<(String, String), [u64; 2]>,
+    /// Each daemon's totals behind `Cache::rates` at the last update.
+    caches: BTreeMap<String, [u64; 4]>,
     updated: Option<Instant>,
     missed: u64,
 }
@@ -82,7 +97,14 @@ pub struct Model {
 impl Model {
     /// `gpus` are in the order of nvidia-smi.
     pub fn new(gpus: Vec<Option<Uuid>>) -> Self {
-        Self { gpus, groups: BTreeMap::new(), drives: BTreeMap::new(), updated: None, missed: 0 }
+        Self {
+            gpus,
+            groups: BTreeMap::new(),
+            drives: BTreeMap::new(),
+            caches: BTreeMap::new(),
+            updated: None,
+            missed: 0,
+        }
     }
 
     fn each_group(&mut self, [job, drive, device]: [&str; 3], mut change: impl FnMut(&mut Group)) {
@@ -116,8 +138,29 @@ impl Model {
         });
     }
 
+    fn add_cache(&mut self, daemon: &str, stats: proto::CacheStats, seconds: f64, screen: &mut Screen) {
+        let totals = [stats.hit_bytes, stats.bytes_shared, stats.fill_bytes, stats.evicted_bytes];
+        let before = self.caches.insert(daemon.into(), totals).unwrap_or(totals);
+        if stats.directories.is_empty() && stats.bytes_shared == 0 {
+            return;
+        }
+        let cache = screen.cache.get_or_insert_default();
+        (0..4).for_each(|index| {
+            cache.rates[index] += totals[index].saturating_sub(before[index]) as f64 / seconds
+        });
+        cache.saved += stats.bytes_saved();
+        for directory in stats.directories {
+            let known = cache.directories.entry(directory.path.clone()).or_default();
+            if known.problem.is_empty() {
+                *known = directory;
+            }
+        }
+    }
+
     pub fn advance(&mut self, polls: Vec<Poll>, now: Instant) -> Screen {
         let mut screen = Screen { missed: std::mem::take(&mut self.missed), ..Screen::default() };
+        // The first update has nothing to compare with.
+        let seconds = self.updated.replace(now).map_or(f64::INFINITY, |then| (now - then).as_secs_f64());
         for Poll { daemon, answers } in polls {
             screen.daemons.push((daemon.clone(), answers.is_some()));
             let Some((stats, in_flight)) = answers else { continue };
@@ -129,6 +172,7 @@ impl Model {
                     group.in_flight[it.direction() as usize] += it.bytes as i64;
                 });
             }
+            stats.cache.into_iter().for_each(|cache| self.add_cache(&daemon, cache, seconds, &mut screen));
             for drive in stats.drives {
                 let totals = [drive.bytes_read, drive.bytes_written];
                 let before =
@@ -144,8 +188,6 @@ impl Model {
         }
         screen.unfinished.sort_by_key(|it| std::cmp::Reverse(it.age_ns));
 
-        // The first update has nothing to compare with.
-        let seconds = self.updated.replace(now).map_or(f64::INFINITY, |then| (now - then).as_secs_f64());
         self.groups.retain(|(kind, name), group| {
             let row = group.close(seconds);
             screen.tables.entry(*kind).or_default().push(Row { name: printable(name).to_string(), ..row });

@@ -5,11 +5,11 @@ use ratatui::{
     Frame,
     layout::{Constraint, Layout, Rect},
     style::{Style, Stylize},
-    text::{Line, Span},
+    text::{Line, Span, Text},
     widgets::{Row as TableRow, Table},
 };
 
-use super::model::{Kind, Row, Screen};
+use super::model::{Cache, Kind, Row, Screen};
 use crate::observe::{UNFINISHED, short_time, unfinished_row};
 use crate::print::comma_list;
 
@@ -69,10 +69,15 @@ pub fn draw(frame: &mut Frame, screen: &Screen) {
     let max_height = frame.area().height.saturating_sub(5) / 4;
     let height = |kind| Constraint::Length((rows(kind).len() as u16).saturating_add(1).min(max_height));
     let [job, drive, memory] = kinds.map(|(kind, _)| height(kind));
-    let [title, jobs, drives, memories, rest] =
-        Layout::vertical([Constraint::Length(1), job, drive, memory, Constraint::Fill(1)])
-            .spacing(1)
-            .areas(frame.area());
+    let [title, jobs, drives, memories, rest] = Layout::vertical([
+        Constraint::Length(1 + u16::from(screen.cache.is_some())),
+        job,
+        drive,
+        memory,
+        Constraint::Fill(1),
+    ])
+    .spacing(1)
+    .areas(frame.area());
 
     let mut heading = vec!["gpuferry top ".bold()];
     heading.extend(screen.daemons.iter().map(|(name, is_up)| {
@@ -81,11 +86,24 @@ pub fn draw(frame: &mut Frame, screen: &Screen) {
     heading.push(Span::raw(format!("   {} unfinished", screen.unfinished_count)));
     heading.extend((screen.missed > 0).then(|| format!("   {} completions missed", screen.missed).yellow()));
     heading.push("   q quits".dim());
-    frame.render_widget(Line::from(heading), title);
+    let lines = [Line::from(heading)].into_iter().chain(screen.cache.as_ref().map(cache_line));
+    frame.render_widget(Text::from_iter(lines), title);
     for ((kind, name), area) in kinds.into_iter().zip([jobs, drives, memories]) {
         draw_groups(frame, area, name, rows(kind));
     }
     draw_unfinished(frame, rest, screen);
+}
+
+fn cache_line(cache: &Cache) -> Line<'_> {
+    let bytes = |value: u64| amount(value as f64, 1024.0);
+    let [hit, shared, fill, evict] = cache.rates.map(|rate| amount(rate, 1024.0));
+    let failing = cache.directories.values().filter(|directory| !directory.problem.is_empty()).count();
+    let used = bytes(cache.directories.values().map(|directory| directory.used_bytes).sum());
+    let rates = format!(" hit/s {hit} shared/s {shared} fill/s {fill} evict/s {evict}");
+    let mut spans = vec!["cache".bold()];
+    spans.extend((failing > 0).then(|| format!(" {failing} failing").red()));
+    spans.push(format!("{rates} saved {} used {used}", bytes(cache.saved)).into());
+    spans.into()
 }
 
 fn draw_groups(frame: &mut Frame, area: Rect, title: &str, rows: &[Row]) {
@@ -154,9 +172,16 @@ mod tests {
             age_ns: 41e9 as u64,
             ..Default::default()
         };
+        let failing =
+            proto::CacheDirectory { used_bytes: 1 << 40, problem: "full".into(), ..Default::default() };
         let screen = Screen {
             tables: [(Kind::Drive, vec![row])].into(),
             unfinished: vec![stuck],
+            cache: Some(Cache {
+                rates: [9e9; 4],
+                saved: 3 << 40,
+                directories: [(Vec::new(), failing)].into(),
+            }),
             ..Screen::default()
         };
         let text = |width, height| {
@@ -173,6 +198,8 @@ mod tests {
             "16/64M",
             "no_gds 3",
             "41s",
+            "cache 1 failing hit/s 8.4G",
+            "saved 3.0T",
             r"step\u{1b}[2J",
         ] {
             assert!(text(80, 24).contains(part), "{part} is missing from\n{}", text(80, 24));

@@ -6,7 +6,7 @@ use std::{
 };
 
 use gpuferry_client::{
-    Buffer, Copier, Device, FileRef, Open, Result, Route, Transfer, WriteMode, blocking::Client,
+    Buffer, Copier, Device, FileRef, Open, Result, Route, Sharing, Transfer, WriteMode, blocking::Client,
 };
 
 use super::tournament::median;
@@ -55,7 +55,13 @@ pub fn measure(client: &Client, folder: &OsStr) -> Result<FixedCosts> {
             Some(first.saturating_sub(costs.import)).filter(|&it| it > 10 * costs.import).unwrap_or_default();
     }
     for ((route, copy), latency) in METHODS.into_iter().zip(&mut costs.latencies) {
-        let read = || Transfer::read(&file).segment(0, memory.slice(0, 4096)).route(route).copy(copy);
+        let read = || {
+            Transfer::read(&file)
+                .sharing(Sharing::Never)
+                .segment(0, memory.slice(0, 4096))
+                .route(route)
+                .copy(copy)
+        };
         *latency = match median_time(|| client.run(read()).map(drop)) {
             Err(error) if error.errno() == libc::EOPNOTSUPP => None,
             result => Some(result?),

@@ -123,6 +123,8 @@ typedef struct gpuferry_completion {
     uint64_t copy_ns;    /* How long it had a copy in flight. */
     uint64_t sync_ns;    /* How long it took to make a write durable. */
     uint64_t total_ns;
+    uint64_t bytes_from_cache; /* The bytes that came from the read-through cache. */
+    uint64_t bytes_shared;     /* The bytes that came from a read that another transfer had started. */
 } gpuferry_completion;
 
 #define GPUFERRY_ALL_STREAMS ((void *)(intptr_t)-1)

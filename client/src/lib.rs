@@ -28,7 +28,7 @@ mod wire;
 pub use api::{Client, Control, Handle, Open, Pending, Watch, blocking};
 pub use daemons::Options;
 pub use gpuferry_gpu::Uuid;
-pub use gpuferry_proto::{self as proto, Copier, Direction, Engine, Priority, Route, WriteMode};
+pub use gpuferry_proto::{self as proto, Copier, Direction, Engine, Priority, Route, Sharing, WriteMode};
 pub use model::{
     Buffer, Bytes, BytesMut, Completion, Device, Error, FileRef, Result, Slice, Timing, Transfer,
 };

@@ -15,8 +15,10 @@ tests:
       - {series: 'gpuferry_fallbacks_total{instance="well", drive="d", kind="no_gds"}', values: "0+9x20"}
       - {series: 'gpuferry_stage_seconds_bucket{instance="sick", drive="d", stage="queued", le="1.6384"}', values: "0+1x20"}
       - {series: 'gpuferry_stage_seconds_bucket{instance="sick", drive="d", stage="queued", le="+Inf"}', values: "0+10x20"}
+      - {series: 'gpuferry_cache_failing{instance="sick", directory="0"}', values: "1x20"}
+      - {series: 'gpuferry_cache_failing{instance="well", directory="0"}', values: "0x20"}
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 20m
         exp_samples:
-          - {labels: '{instance="sick"}', value: 5}
+          - {labels: '{instance="sick"}', value: 6}

@@ -27,6 +27,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Most transfers on drive {{ $labels.drive }} fall back: {{ $labels.kind }}."
+      - alert: GpuferryCacheFailing
+        expr: gpuferry_cache_failing > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "A cache directory on {{ $labels.instance }} is full or failing; gpuferry status says why."
       - alert: GpuferryLongQueue
         expr: >-
           histogram_quantile(0.5, sum by (instance, drive, le) (rate(gpuferry_stage_seconds_bucket{stage="queued"}[5m]))) > 1

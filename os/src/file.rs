@@ -3,6 +3,7 @@
 use std::{
     io,
     os::fd::{AsFd, AsRawFd, OwnedFd},
+    path::PathBuf,
 };
 
 use rustix::{
@@ -15,6 +16,11 @@ pub fn reopen(file: impl AsFd, direct: bool) -> io::Result<OwnedFd> {
     let mut flags = rustix::fs::fcntl_getfl(&file)? & OFlags::ACCMODE | OFlags::CLOEXEC;
     flags.set(OFlags::DIRECT, direct);
     Ok(rustix::fs::open(format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()), flags, Mode::empty())?)
+}
+
+/// An open file's path, without symbolic links, in the mount namespace in which it was opened.
+pub fn path_of(file: impl AsFd) -> io::Result<PathBuf> {
+    std::fs::read_link(format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()))
 }
 
 /// Flags that keep an open from blocking on a FIFO or adopting a terminal. Follow with [`settle`].

@@ -16,6 +16,8 @@ pub enum Kind {
     Other,
 }
 
+const FUSE: u32 = 0x6573_5546;
+
 const TYPES: [(u32, &str, Kind); 23] = [
     (0xef53, "ext4", Kind::Local),
     (0x5846_5342, "xfs", Kind::Local),
@@ -37,7 +39,7 @@ const TYPES: [(u32, &str, Kind); 23] = [
     (0x0102_1997, "9p", Kind::Network),
     (0x0116_1970, "gfs2", Kind::Network),
     (0x7461_636f, "ocfs2", Kind::Network),
-    (0x6573_5546, "fuse", Kind::Network),
+    (FUSE, "fuse", Kind::Network),
     (0x794c_7630, "overlay", Kind::Other),
     (0x8584_58f6, "ramfs", Kind::Other),
 ];
@@ -50,6 +52,11 @@ impl Type {
     /// The type of a file's filesystem. On a network filesystem this asks the server, and can block.
     pub fn of(file: impl AsFd) -> io::Result<Self> {
         Ok(Self(rustix::fs::fstatfs(file)?.f_type as u32))
+    }
+
+    /// Whether a program serves the filesystem through FUSE.
+    pub fn is_fuse(self) -> bool {
+        self.0 == FUSE
     }
 
     /// Where filesystems of this type keep their data.

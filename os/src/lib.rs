@@ -1,5 +1,6 @@
 //! Linux primitives that the daemon and the client both need.
 
+pub mod byte_lock;
 pub mod claim;
 pub mod disk;
 pub mod file;

@@ -3,7 +3,10 @@
 use std::{
     ffi::OsString,
     fs, io,
-    os::{fd::AsRawFd, unix::ffi::OsStringExt},
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd},
+        unix::ffi::OsStringExt,
+    },
     path::{Path, PathBuf},
 };
 
@@ -21,6 +24,8 @@ pub const MOUNTINFO: &str = "/proc/self/mountinfo";
 pub struct Mount {
     /// The kernel reuses an id after an unmount.
     pub id: u64,
+    /// The directory of its filesystem that is mounted.
+    pub root: PathBuf,
     /// Where it is mounted.
     pub point: PathBuf,
     /// The name of its filesystem's type.
@@ -38,10 +43,11 @@ pub fn list() -> Vec<Mount> {
 fn parse(mountinfo: &[u8]) -> Vec<Mount> {
     let mount = |line: &[u8]| {
         let mut fields = line.split(|&byte| byte == b' ');
-        let (id, point) = (str::from_utf8(fields.next()?).ok()?.parse().ok()?, unescape(fields.nth(3)?)?);
+        let id = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
+        let (root, point) = (unescape(fields.nth(2)?)?.into(), unescape(fields.next()?)?);
         fields.find(|field| *field == b"-")?;
         let (filesystem, source) = (unescape(fields.next()?)?, unescape(fields.next()?)?);
-        Some(Mount { id, point: point.into(), filesystem, source: source.into() })
+        Some(Mount { id, root, point: point.into(), filesystem, source: source.into() })
     };
     mountinfo.split(|&byte| byte == b'\n').filter_map(mount).collect()
 }
@@ -92,11 +98,25 @@ impl Location {
     fn from_procfs(path: &Path, follow: bool) -> io::Result<Self> {
         let flags = if follow { OFlags::empty() } else { OFlags::NOFOLLOW };
         let file = rustix::fs::open(path, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))?;
-        let mount = info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok());
         let stat = rustix::fs::fstat(&file)?;
-        Ok(Self { mount: mount.ok_or(Errno::NOSYS)?, identity: (stat.st_dev, stat.st_ino) })
+        Ok(Self { mount: mount_id(file.as_fd())?, identity: (stat.st_dev, stat.st_ino) })
     }
+}
+
+fn mount_id(file: BorrowedFd<'_>) -> io::Result<u64> {
+    let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))?;
+    Ok(info.lines().find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok()).ok_or(Errno::NOSYS)?)
+}
+
+/// Where an open file is in its filesystem, as a path that is the same through every mount of that filesystem.
+/// `process` is the PID of one that sees the file's mount.
+pub fn place_in_filesystem(file: BorrowedFd<'_>, process: u32) -> Option<PathBuf> {
+    let (id, path) = (mount_id(file).ok()?, crate::file::path_of(file).ok()?);
+    let mounts = parse(&fs::read(format!("/proc/{process}/mountinfo")).ok()?);
+    let mount = mounts.into_iter().find(|mount| mount.id == id)?;
+    // NFS always gives "/" as the root, and appends the mounted directory to the source instead.
+    let top = mount.source.join(mount.root.strip_prefix("/").ok()?);
+    Some(top.join(path.strip_prefix(mount.point).ok()?))
 }
 
 #[cfg(test)]

@@ -74,6 +74,13 @@ impl Completion {
     }
 }
 
+impl CacheStats {
+    /// The bytes that shared reads and the cache have spared the sources.
+    pub fn bytes_saved(&self) -> u64 {
+        self.hit_bytes + self.bytes_shared
+    }
+}
+
 impl ScheduledJob {
     /// Its name in reports: `job_ID` or the SLUID as in Slurm's cgroups, or `pod-UID`.
     pub fn name(&self) -> String {
@@ -232,6 +239,7 @@ names!(Route { Auto => "auto", Host => "host", Staged => "staged", Gds => "gds" 
 names!(Copier { Auto => "auto", Daemon => "daemon", Client => "client" });
 names!(GpuContext { Start => "start", FirstUse => "first_use", Never => "never" });
 names!(Engine { Unspecified => "none", IoUring => "io_uring", Threads => "threads", Cufile => "cufile" });
+names!(Sharing { Auto => "auto", Expected => "expected", Never => "never" });
 names!(Direction { Read => "read", Write => "write" });
 names!(WriteMode { InPlace => "in_place", Sync => "sync", Atomic => "atomic" });
 names!(Priority { Urgent => "urgent", Normal => "normal", Bulk => "bulk" });

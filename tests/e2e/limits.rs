@@ -165,6 +165,8 @@ fn any_command() -> impl Strategy<Value = Option<Kind>> {
                 Kind::Transfer(proto::Transfer {
                     cached: permissions.is_some(),
                     allow_misaligned: permissions.is_none(),
+                    sharing: copy,
+                    warm: strict && permissions.is_none(),
                     file,
                     direction,
                     segments,

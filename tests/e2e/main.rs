@@ -5,6 +5,7 @@
 mod support;
 
 mod bench;
+mod cache;
 mod client;
 mod commands;
 mod copy;

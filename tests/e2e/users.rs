@@ -20,7 +20,7 @@ pub const BOB: u32 = 41002;
 const TEAM: u32 = 42000;
 pub const NOT_ROOT: &str = "it needs a second user";
 
-fn set_mode(path: impl AsRef<Path>, mode: u32) {
+pub fn set_mode(path: impl AsRef<Path>, mode: u32) {
     fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
 }
 

@@ -26,6 +26,8 @@ pub struct Completion {
     pub copy_ns: u64,
     pub sync_ns: u64,
     pub total_ns: u64,
+    pub bytes_from_cache: u64,
+    pub bytes_shared: u64,
 }
 
 // SAFETY: it holds only numbers and raw pointers, and a test finds any padding.
@@ -73,6 +75,8 @@ impl Outcome {
             copy_ns: ns(timing.copy),
             sync_ns: ns(timing.sync),
             total_ns: ns(timing.total),
+            bytes_from_cache: done.bytes_from_cache,
+            bytes_shared: done.bytes_shared,
         }
     }
 }

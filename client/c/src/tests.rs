@@ -76,7 +76,7 @@ fn the_header_has_the_same_structs() {
         layout!(Transfer { struct_size file path segments segment_count direction mode priority permissions }),
         layout!(Completion {
             struct_size bytes bytes_bounced route engine copied_by reason
-            start_unix_ns queued_ns storage_ns copy_ns sync_ns total_ns
+            start_unix_ns queued_ns storage_ns copy_ns sync_ns total_ns bytes_from_cache bytes_shared
         }),
     ];
     let defined = HEADER.lines().filter(|line| line.starts_with("typedef struct") && line.ends_with('{'));

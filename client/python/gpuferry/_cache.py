@@ -1,8 +1,7 @@
-"""Decides whether to read a file through the page cache.
+"""Decides whether to read a file directly, through the page cache, or as a read that is shared.
 
-Direct I/O is faster, but each reader then reads the drive separately. The page cache is better if it
-already holds the file, or if other processes on this host want the same bytes. GPUDirect Storage
-cannot read from the cache, so ranges that it can serve use the cache only if the file is already there.
+Direct I/O is the fastest, unless the page cache already holds the file. If other processes on this host want the
+same bytes, telling the daemon so lets it share even the first of them.
 """
 
 from __future__ import annotations
@@ -16,7 +15,7 @@ import struct
 import sys
 
 from . import _native
-from ._client import Client, Path
+from ._client import Caching, Client, Path
 
 # Each reader announces itself with a shared lock on this byte, far beyond the end of any real file.
 _FLAG_BYTE = 0x6770_7566_6572_7279
@@ -44,21 +43,26 @@ class CacheAdvice:
     def __init__(self, ferry: Client | None, path: Path) -> None:
         """Without a client, the path is an ordinary one."""
         self.descriptor: int | None = None
-        self.was_resident = self._prefers_cache = False
+        self._has_company = False
         # A file that only the daemon sees, or a filesystem without locks, gives no evidence.
         with contextlib.suppress(OSError):
             local = path if ferry is None else ferry.local_path(path)
-            self.descriptor = descriptor = os.open(local, os.O_RDONLY | os.O_NONBLOCK)
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(descriptor, _OFD_SETLK, _lock(fcntl.F_RDLCK))
-            self.was_resident = self._prefers_cache = is_resident(descriptor)
+            self.descriptor = os.open(local, os.O_RDONLY | os.O_NONBLOCK)
+            fcntl.fcntl(self.descriptor, _OFD_SETLK, _lock(fcntl.F_RDLCK))
+        self.was_resident = False
 
-    def prefers_cache(self) -> bool:
-        if not self._prefers_cache and self.descriptor is not None:
+    def probe(self) -> bool:
+        """Sets and returns `was_resident`. Each probe that misses reads a page of the file."""
+        with contextlib.suppress(OSError):
+            self.was_resident = self.descriptor is not None and is_resident(self.descriptor)
+        return self.was_resident
+
+    def caching(self, expects_others: bool = False) -> Caching:
+        if not (self.was_resident or expects_others or self._has_company) and self.descriptor is not None:
             with contextlib.suppress(OSError):
                 holder = fcntl.fcntl(self.descriptor, _OFD_GETLK, _lock(fcntl.F_WRLCK))
-                self._prefers_cache = struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK
-        return self._prefers_cache
+                self._has_company = struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK
+        return self.was_resident or ("shared" if expects_others or self._has_company else False)
 
     def close(self) -> None:
         descriptor, self.descriptor = self.descriptor, None

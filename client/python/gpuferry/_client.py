@@ -37,6 +37,10 @@ Route: TypeAlias = Literal["auto", "host", "staged", "gds"]
 Copy: TypeAlias = Literal["auto", "daemon", "client"]
 Device: TypeAlias = "int | str | torch.device | None"
 
+# Whether a read goes through the page cache. "shared" says that other processes want the same bytes. The host's
+# daemon then reads them once for all, and a private daemon uses the page cache.
+Caching: TypeAlias = Union[bool, Literal["shared"]]
+
 # Block size, queue depth, parallelism, single submission and sequential requests.
 Tuning: TypeAlias = tuple[int, int, int, Optional[bool], Optional[bool]]
 
@@ -247,7 +251,7 @@ class Client:
         """Starts a read at `offset` that fills all of `into`. It fails with ENODATA if the file is short.
 
         With `cached` it goes through the page cache, which suits a file that is there already or that will be
-        read again. The route "gds" cannot use that cache.
+        read again. The route "gds" cannot use the page cache, and a cached folder uses the daemon's cache instead.
         """
         span, stream = describe(into, fills=True)
         names = "read", "in_place", priority, route
@@ -327,7 +331,7 @@ class Client:
         names: tuple[str, str, str, str],
         stream: Stream = None,
         tuning: Tuning | None = None,
-        cached: bool = False,
+        cached: Caching = False,
         copy: Copy = "auto",
         any_memory: bool = True,
         replace_name: bool = False,
@@ -340,9 +344,8 @@ class Client:
         file = _file(file)
         if not any_memory and names[0] == "read":
             _workers.claim(file, ranges)
-        return self._connected().submit(
-            file, ranges, (*names, copy), as_tuple(stream), tuning, cached, any_memory, replace_name
-        )
+        flags = bool(cached), any_memory, replace_name, cached == "shared"
+        return self._connected().submit(file, ranges, (*names, copy), as_tuple(stream), tuning, *flags)
 
     def open(
         self,

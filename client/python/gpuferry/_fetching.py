@@ -10,11 +10,11 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from functools import partial
+from functools import cached_property, partial
 
 from . import _native
 from ._cache import is_resident
-from ._client import READ, default_client
+from ._client import READ, Caching, default_client
 from ._fallback import Declined
 from ._memory import Range, Span, Stream
 from ._pool import Pool
@@ -103,9 +103,23 @@ class Source:
     def is_slow(self) -> bool:
         """Whether direct reads have shown that going through the page cache would cost nothing here."""
         nbytes, best_rate = _direct_reads.get(self.version[0], (0, 0.0))
-        return nbytes >= 2 * PIECE_BYTES and best_rate < _SLOW_RATE
+        return nbytes >= 2 * PIECE_BYTES and best_rate < _SLOW_RATE and not self._shuns_page_cache
 
-    def read(self, ranges: Iterable[tuple[int, Span]], cached: bool, stream: Stream = None) -> Fetch:
+    @cached_property
+    def _shuns_page_cache(self) -> bool:
+        """Most FUSE filesystems empty a file's page cache whenever a process opens the file, so ranks cannot
+        share it there. That matters if the daemon can share their reads instead."""
+        return default_client()._connected().shares_reads and _native.is_on_fuse(self.path)
+
+    @cached_property
+    def suits_mapping(self) -> bool:
+        """Whether to bring bytes into the page cache and map them. A mapping cannot use the daemon's cache."""
+        if self._shuns_page_cache:
+            return False
+        with default_client().open(self.path) as handle:
+            return not handle.uses_cache
+
+    def read(self, ranges: Iterable[tuple[int, Span]], cached: Caching, stream: Stream = None) -> Fetch:
         """Starts to fill memory that nothing else uses yet. Any GPU memory is on one GPU."""
         ranges = sorted(ranges, key=lambda it: it[0])
         on_host = [it for it in ranges if not it[1][2]]
@@ -120,7 +134,7 @@ class Source:
         ranges = ((offset, (0, nbytes, False, None)) for offset, nbytes in sorted(extents))
         return Fetch(self, [partial(self._read_to_cache, piece) for piece in _pieces(ranges)])
 
-    def _read_to_host(self, piece: list[Range], cached: bool) -> None:
+    def _read_to_host(self, piece: list[Range], cached: Caching) -> None:
         _native.populate([it[1][:2] for it in piece])
         self._transfer(piece, cached or self.is_slow(), None)
 
@@ -134,7 +148,7 @@ class Source:
             used += nbytes
         self._transfer(ranges, True, None)
 
-    def _transfer(self, ranges: list[Range], cached: bool, stream: Stream) -> None:
+    def _transfer(self, ranges: list[Range], cached: Caching, stream: Stream) -> None:
         tuning = _CACHED_TUNING if cached and not ranges[0][1][2] else None
         done = default_client()._submit(self.path, ranges, READ, stream, tuning, cached).result()
         if not cached and done.bytes >= 1 << 20 and done.timing.storage:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 from ._appender import Appender
 from ._cache import CacheAdvice
-from ._client import BEFORE_EXIT, Path, Priority, default_client
+from ._client import Caching, BEFORE_EXIT, Path, Priority, default_client
 from ._native import Buffer, Future
 from ._pool import SCRATCH
 from ._routing import Routing
@@ -67,7 +67,10 @@ class _RawReader(_Raw):
         self._blocks: deque[_Block] = deque()
         self._handle = self._ferry.open(path)
         super().__init__(path, self._handle.size)
-        self._cached = CacheAdvice(self._ferry, path).prefers_cache() if cached is None else cached
+        self._cached: Caching = bool(cached)
+        if cached is None and not self._handle.uses_cache:
+            advice = CacheAdvice(self._ferry, path)
+            self._cached = advice.probe() or advice.caching()
         self._run_start = self._requested = 0
 
     def readable(self) -> bool:

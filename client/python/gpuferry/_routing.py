@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, get_args
 
-from ._client import Client, Copy, File, Priority, Route
+from ._client import Caching, Client, Copy, File, Priority, Route
 from ._memory import Range, Stream
 from ._native import Future
 
@@ -36,7 +36,7 @@ class Routing:
         direction: str,
         priority: Priority,
         stream: Stream,
-        cached: bool = False,
+        cached: Caching = False,
     ) -> Future:
         """Starts a transfer whose memory is all on one GPU, or all on the host."""
         on_gpu = any(it[1][2] and it[1][1] for it in ranges)

@@ -74,13 +74,18 @@ impl Connection {
     }
 
     #[getter]
+    fn shares_reads(&self) -> bool {
+        self.0.daemon().shares_reads
+    }
+
+    #[getter]
     fn pid(&self) -> u32 {
         self.0.daemon().pid
     }
 
     /// `names` is the direction, the write mode, the priority, the route and the copier.
     #[expect(clippy::too_many_arguments)]
-    #[pyo3(signature = (file, ranges, names, streams, tuning, cached, any_memory = false, replace_name = false))]
+    #[pyo3(signature = (file, ranges, names, streams, tuning, cached, any_memory = false, replace_name = false, shared = false))]
     fn submit(
         &self,
         file: &Bound<'_, PyAny>,
@@ -91,6 +96,7 @@ impl Connection {
         cached: bool,
         any_memory: bool,
         replace_name: bool,
+        shared: bool,
     ) -> PyResult<Future> {
         let (direction, mode, priority, route, copy) = names;
         let (block_size, queue_depth, parallelism, single_submit, sequential_requests) =
@@ -110,6 +116,7 @@ impl Connection {
             .copy(parse_named("copy", &copy)?)
             .tuning(tuning)
             .cached(cached)
+            .sharing(if shared { proto::Sharing::Expected } else { proto::Sharing::Auto })
             .any_memory(any_memory)
             .replace_name(replace_name)
             .segments(segments)

@@ -32,6 +32,10 @@ pub struct Completion {
     bytes: u64,
     /// Bytes that passed through a bounce buffer, the daemon's or the client's.
     bytes_bounced: u64,
+    /// Bytes that came from the read-through cache.
+    bytes_from_cache: u64,
+    /// Bytes that came from a read that another transfer had started.
+    bytes_shared: u64,
     /// "host", "staged" or "gds".
     route: &'static str,
     /// Who copied to or from the GPU: "daemon" or "client". None for host memory.
@@ -73,6 +77,8 @@ impl From<&client::Completion> for Completion {
         Self {
             bytes: done.bytes,
             bytes_bounced: done.bytes_bounced,
+            bytes_from_cache: done.bytes_from_cache,
+            bytes_shared: done.bytes_shared,
             route: done.route.name(),
             copied_by: done.copied_by.map(client::Copier::name),
             engine: done.engine.name(),

@@ -20,6 +20,9 @@ pub struct Handle {
     /// The file's length when it was opened.
     #[pyo3(get)]
     size: u64,
+    /// Whether its reads go through the read-through cache.
+    #[pyo3(get)]
+    uses_cache: bool,
     /// It is locked only under the GIL, and is `None` once the file is closed.
     open: Mutex<Option<Opened>>,
 }
@@ -55,8 +58,9 @@ impl Handle {
     pub fn open(py: Python<'_>, client: &Client, open: Open, only_reads: bool) -> PyResult<Self> {
         let again = only_reads.then(|| open.clone());
         let handle = wait(py, None, client.open(open))?.or_raise(py)?;
-        let (size, generation) = (handle.state().size, Generation::current());
-        Ok(Self { size, open: Mutex::new(Some(Opened { handle, generation, again })) })
+        let (size, uses_cache, generation) =
+            (handle.state().size, handle.state().cache, Generation::current());
+        Ok(Self { size, uses_cache, open: Mutex::new(Some(Opened { handle, generation, again })) })
     }
 
     /// The open file. In a forked child, the first call opens it again and checks that it is the same.

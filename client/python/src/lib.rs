@@ -22,9 +22,11 @@ mod storage;
 mod tensors;
 mod wait;
 
-use std::ffi::OsString;
+use std::{ffi::OsString, io, path::PathBuf};
 
+use gpuferry_os::filesystem::Type;
 use pyo3::prelude::*;
+use rustix::fs::{Mode, OFlags};
 
 /// Runs the `gpuferry` command and returns its exit status. The process must have no other thread.
 #[pyfunction]
@@ -51,6 +53,13 @@ fn crc32(py: Python<'_>, address: usize, len: usize, earlier: u32) -> u32 {
     hasher.finalize()
 }
 
+/// Whether a program serves this path's filesystem through FUSE.
+#[pyfunction]
+fn is_on_fuse(py: Python<'_>, path: PathBuf) -> io::Result<bool> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    py.detach(|| Ok(Type::of(rustix::fs::open(path, flags, Mode::empty())?)?.is_fuse()))
+}
+
 // The registry of allocations and the handling of forks rely on the GIL.
 #[pymodule(gil_used = true)]
 mod _native {
@@ -68,6 +77,7 @@ mod _native {
         future::{Future, Notifier, Subscription},
         handle::Handle,
         inbox::shut_inbox,
+        is_on_fuse,
         lease::Hold,
         pages::{populate, prefer_huge_pages, reads_without_sleeping},
         run_command,

@@ -59,6 +59,10 @@ impl Client {
         fn stats() -> Result<proto::StatsResponse>;
         /// Has the daemon store and use tuned settings for the drive behind a filesystem.
         fn save_profile(filesystem: u64, profile: proto::Profile) -> Result<proto::SaveProfileResponse>;
+        /// The files in the read-through cache.
+        fn list_cache(verify: bool) -> Result<proto::ListCacheResponse>;
+        /// Removes files from the read-through cache.
+        fn drop_from_cache(paths: &[std::path::PathBuf]) -> Result<proto::DropCacheResponse>;
         /// The oldest unfinished work.
         fn in_flight() -> Result<proto::InFlightResponse>;
     }

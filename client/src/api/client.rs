@@ -244,6 +244,38 @@ impl Client {
         task.await
     }
 
+    /// The files in the read-through cache. With `verify`, every block is read, and removed if it is bad. For root,
+    /// operators and the daemon's own user.
+    pub async fn list_cache(&self, verify: bool) -> Result<proto::ListCacheResponse> {
+        let list = move |target: Target| async move {
+            let (request, mut all) =
+                (proto::ListCacheRequest { verify }, proto::ListCacheResponse::default());
+            let mut batches = target.connection.calls()?.list_cache(request).await?.into_inner();
+            while let Some(batch) = batches.message().await? {
+                all.files.extend(batch.files);
+                all.bad_blocks += batch.bad_blocks;
+            }
+            Ok(all)
+        };
+        self.0
+            .run(move |shared| async move { retry(&shared.daemons, Destination::Daemon(0), list).await })
+            .await
+    }
+
+    /// Removes the files at or beneath these paths from the read-through cache. The paths are the daemon's, as
+    /// [`list_cache`](Self::list_cache) gives them.
+    pub async fn drop_from_cache(&self, paths: &[PathBuf]) -> Result<proto::DropCacheResponse> {
+        let paths = paths.iter().map(|path| path.as_os_str().as_encoded_bytes().into()).collect();
+        let task = self.0.run(|shared| async move {
+            let request = &proto::DropCacheRequest { paths };
+            let drop = |target: Target| async move {
+                Ok(target.connection.calls()?.drop_cache(request.clone()).await?.into_inner())
+            };
+            retry(&shared.daemons, Destination::Daemon(0), drop).await
+        });
+        task.await
+    }
+
     /// Every completion of this user from now on; for root and operators, everyone's. It ends with the daemons.
     pub async fn watch(&self) -> Result<Watch> {
         self.watch_some(proto::WatchRequest::default()).await

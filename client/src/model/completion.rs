@@ -12,6 +12,10 @@ pub struct Completion {
     pub bytes: u64,
     /// Bytes that passed through a bounce buffer, the daemon's or the client's.
     pub bytes_bounced: u64,
+    /// Bytes that came from the read-through cache.
+    pub bytes_from_cache: u64,
+    /// Bytes that came from a read that another transfer had started.
+    pub bytes_shared: u64,
     /// The route taken.
     pub route: Route,
     /// Who copied to or from the GPU; `None` for host memory.
@@ -69,6 +73,8 @@ impl From<proto::Completion> for Completion {
         Self {
             bytes: wire.bytes,
             bytes_bounced: wire.bytes_bounced,
+            bytes_from_cache: wire.bytes_from_cache,
+            bytes_shared: wire.bytes_shared,
             route: wire.route(),
             copied_by: wire.copier(),
             engine: wire.engine(),
@@ -99,6 +105,8 @@ impl Completion {
         self.copied_by = self.copied_by.or(other.copied_by);
         self.bytes += other.bytes;
         self.bytes_bounced += other.bytes_bounced;
+        self.bytes_from_cache += other.bytes_from_cache;
+        self.bytes_shared += other.bytes_shared;
         self.add_reason(&other.reason);
         for fallback in &other.fallbacks {
             if self.fallbacks.iter().all(|known| known.kind != fallback.kind) {

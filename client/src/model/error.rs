@@ -127,6 +127,7 @@ impl From<tonic::Status> for Error {
             tonic::Code::Unimplemented => {
                 Self::new(libc::ENOSYS, "the daemon is too old for this call; upgrade it")
             }
+            tonic::Code::FailedPrecondition => Self::new(libc::EIO, status.message()),
             tonic::Code::ResourceExhausted => Self::new(libc::EUSERS, status.message()),
             // A failed call does not prove that the Attach stream has ended, so it is not retried.
             _ => Self { is_daemon_lost: false, ..Self::broken_stream(&status) },

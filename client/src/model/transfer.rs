@@ -3,7 +3,7 @@
 use std::{any::Any, sync::Arc};
 
 use super::{FileRef, Purpose, Slice};
-use crate::proto::{self, Copier, Direction, Priority, Route, WriteMode};
+use crate::proto::{self, Copier, Direction, Priority, Route, Sharing, WriteMode};
 
 /// A read or write of one file, to give to [`Client::submit`](crate::Client::submit).
 #[derive(Debug, Clone)]
@@ -27,6 +27,8 @@ pub(crate) struct Settings {
     pub tuning: proto::Tuning,
     pub permissions: u32,
     pub cached: bool,
+    pub sharing: Sharing,
+    pub warms: bool,
     pub replaces_name: bool,
     pub any_memory: bool,
 }
@@ -58,6 +60,14 @@ impl Transfer {
         Self::new(Direction::Write, file)
     }
 
+    /// Brings a whole file of a cached folder into the read-through cache. It takes no segments. The
+    /// completion's bytes are those that the cache now holds.
+    pub fn warm(file: impl Into<FileRef>) -> Self {
+        let mut transfer = Self::read(file);
+        transfer.settings.warms = true;
+        transfer
+    }
+
     /// A read or a write, with no segments yet.
     pub fn new(direction: Direction, file: impl Into<FileRef>) -> Self {
         let settings = Settings {
@@ -69,6 +79,8 @@ impl Transfer {
             tuning: proto::Tuning::default(),
             permissions: 0o666,
             cached: false,
+            sharing: Sharing::Auto,
+            warms: false,
             replaces_name: false,
             any_memory: false,
         };
@@ -144,10 +156,18 @@ impl Transfer {
         self
     }
 
-    /// Makes a read go through the page cache. That is slower from the drive, but reads a file only
-    /// once for all the processes that want it.
+    /// Makes a read go through the page cache. That is slower from the drive, and suits a file that is there
+    /// already or that will be read again. In a cached folder, the read-through cache is used instead.
     pub fn cached(mut self, cached: bool) -> Self {
         self.settings.cached = cached;
+        self
+    }
+
+    /// Says whether a read may get its bytes from another client's read or from the read-through cache.
+    /// [`Sharing::Expected`] also sets [`cached`](Self::cached), for a daemon that cannot share the read.
+    pub fn sharing(mut self, sharing: Sharing) -> Self {
+        self.settings.sharing = sharing;
+        self.settings.cached |= sharing == Sharing::Expected;
         self
     }
 

@@ -108,7 +108,10 @@ pub(crate) async fn assign(request: &mut Request<'_>) -> Result<Option<&'static 
     let mut why_daemon = None;
     for (gpu, buffers) in by_gpu {
         if asked == Copier::Auto {
-            let work = work_of(connection, transfer, &buffers);
+            let mut work = work_of(connection, transfer, &buffers);
+            // The read-through cache takes the place of the page cache, and can use GDS.
+            work.is_cached &=
+                !connection.daemon().folders.iter().any(|it| it.cache && it.filesystem == filesystem);
             let choice = choose(connection, work, (gpu, filesystem, transfer.settings.direction));
             match cancellable(&status.cancel, choice).await? {
                 Ok(why) => why_daemon = Some(why),

@@ -12,7 +12,8 @@ use super::placement::{is_open_on, reopen_on};
 use super::quota::{Quota, Quotas};
 use crate::daemons::{Daemons, Target};
 use crate::model::{
-    Buffer, Completion, FileKind, OpenFile, Result, Settings, Status, Transfer, cancellable, log_fallback,
+    Buffer, Completion, FileKind, OpenFile, Result, Settings, Status, Transfer, cancellable, error,
+    log_fallback,
 };
 use crate::proto::{self, Copier, Opening, Segment, file::Source};
 
@@ -132,6 +133,13 @@ impl<'a> Request<'a> {
                 break credits;
             }
         };
+        // A daemon that does not know the request would report that it has warmed an empty file.
+        if settings.warms && !connection.daemon().shares_reads {
+            return Err(error!(
+                ENOSYS,
+                "this daemon has no cache; use one that is configured with a [cache] table"
+            ));
+        }
         let purpose = settings.purpose(false);
         let (source, permissions) = match file {
             File::Handle(file) => (
@@ -158,6 +166,8 @@ impl<'a> Request<'a> {
             strict: self.target.options().strict,
             allow_misaligned: settings.any_memory,
             cached: settings.cached,
+            sharing: settings.sharing.into(),
+            warm: settings.warms,
             copy: copied_to.map_or(Copier::Auto, |_| Copier::Client).into(),
             copy_device: copied_to.map(|gpu| gpu.to_string()).unwrap_or_default(),
             permissions,

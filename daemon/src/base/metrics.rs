@@ -154,6 +154,7 @@ impl Metrics {
     pub fn render(&self, stats: &StatsResponse, backlog: &Backlog) -> String {
         let mut current = Registry::with_prefix("gpuferry");
         self.register_jobs(&mut current);
+        stats.cache.iter().for_each(|cache| super::cache_counters::register(cache, &mut current));
         let mut gauge = |name, help| {
             let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
             current.register(name, help, family.clone());

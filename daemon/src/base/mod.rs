@@ -1,6 +1,7 @@
 //! What every layer uses: configuration, errors, thread pools, queues and events.
 
 mod awaited;
+mod cache_counters;
 mod config;
 mod error;
 mod events;
@@ -12,8 +13,10 @@ mod wakeup;
 pub mod workers;
 
 pub use awaited::Awaited;
+pub use cache_counters::{CacheCounters, Counter};
 pub use config::{
-    Config, Device, EngineChoice, FolderConfig, Limits, QueueTimes, descriptor_limit, parse_gpu_context,
+    CacheConfig, Config, Device, EngineChoice, FolderConfig, Limits, QueueTimes, descriptor_limit,
+    parse_gpu_context,
 };
 pub use error::{FATAL_GPU_ERROR, Result, StartError, gpu_error, invalid};
 pub use events::Events;

@@ -65,6 +65,16 @@ impl Workers {
         }
     }
 
+    /// Runs a job for a task. The job runs to its end even if the future is dropped.
+    pub fn run<T: Send + 'static, F: FnOnce() -> T + Send + 'static>(
+        &self,
+        job: F,
+    ) -> impl Future<Output = T> + use<T, F> {
+        let (sender, result) = tokio::sync::oneshot::channel();
+        self.spawn(move || drop(sender.send(job())));
+        async { result.await.expect("a pool runs every job") }
+    }
+
     /// Wraps a value whose drop may block, so that it is dropped on this pool.
     pub fn defer<T: Send + 'static>(&self, value: T) -> Deferred<T> {
         Deferred { value: Some(value), workers: self.clone() }

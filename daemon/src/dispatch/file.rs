@@ -4,7 +4,11 @@ use std::sync::Arc;
 
 use gpuferry_proto::{Error, WriteMode};
 
-use crate::{base::Result, drive::Drive, resource::File};
+use crate::{
+    base::Result,
+    drive::Drive,
+    resource::{File, OpenFile},
+};
 
 #[derive(Clone)]
 pub struct FileOnDrive {
@@ -13,6 +17,11 @@ pub struct FileOnDrive {
 }
 
 impl FileOnDrive {
+    /// The file will be closed on one of the drive's threads.
+    pub fn new(file: OpenFile, drive: Arc<Drive>) -> Self {
+        Self { file: Arc::new(drive.opens.defer(file)), drive }
+    }
+
     /// Flushes the file on one of its drive's threads, which then calls `done`.
     pub fn flush(&self, done: impl FnOnce(Result<()>) + Send + 'static) {
         let file = self.file.clone();

@@ -14,6 +14,7 @@ pub fn finish(drive: &Drive, mut transfer: Box<Transfer>, outcome: Outcome) {
     transfer.ticket.tracker.enter(Stage::Sync);
     let blocks = matches!(outcome.failure, Some(Failure::EndOfFile))
         || (transfer.rules.write && !transfer.request.on_handle)
+        || needs_new_version(&transfer)
         || needs_writeback(&transfer, &outcome);
     match transfer.ends_with_sync().then_some(&drive.syncs).or(blocks.then_some(&drive.opens)) {
         Some(workers) => workers.spawn(move || complete(transfer, outcome, File::drop_here)),
@@ -26,7 +27,14 @@ fn needs_writeback(transfer: &Transfer, outcome: &Outcome) -> bool {
     transfer.rules.write && outcome.cached > 0 && transfer.file.may_be_remote()
 }
 
+fn needs_new_version(transfer: &Transfer) -> bool {
+    transfer.rules.write && transfer.end > 0 && transfer.file.in_cache.is_some()
+}
+
 fn complete(transfer: Box<Transfer>, mut outcome: Outcome, close: fn(Arc<File>)) {
+    if needs_new_version(&transfer) && outcome.first_issued.is_some() {
+        transfer.file.touch();
+    }
     let error = match (outcome.failure.take(), transfer.request.write) {
         (Some(failure), _) => {
             outcome.bytes = outcome.bytes.min(transfer.longest_prefix);

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use gpuferry_gpu::CopyKind;
 use gpuferry_os::filesystem::Kind;
-use gpuferry_proto::Progress;
+use gpuferry_proto::{Progress, Route};
 use slab::Slab;
 
 use super::mailbox::{Command, Mailbox, OnDone};
@@ -13,7 +13,7 @@ use super::pipeline::{Backend, InFlightChunk, Plan, PoolKey, Report, Slot};
 use super::registry::{Registration, Registry};
 use super::ring::Ring;
 use crate::base::{CallPool, Result, Workers};
-use crate::engine::{ARENA, Arena, CopyOrder, CufileCall, Engine, Io, Memory, ResultQueue};
+use crate::engine::{ARENA, Arena, Checker, CopyOrder, CufileCall, Engine, Io, Memory, ResultQueue};
 use crate::policy::{MAX_IN_FLIGHT, Parts};
 use crate::transfer::{DataPath, Outcome, Tracker, Transfer};
 
@@ -68,6 +68,8 @@ pub struct Executor {
     /// The lists of finished GPU copies, kept so that the next copies need not allocate.
     pub spare_lists: Vec<Vec<(u64, u64, u64)>>,
     allocator: Workers,
+    /// It is made when the first cached block is read.
+    checker: Option<Checker>,
 }
 
 impl Executor {
@@ -85,13 +87,14 @@ impl Executor {
             host_copies,
             spare_lists,
             allocator,
+            checker: None,
         }
     }
 
     /// Notes a transfer's buffers, registers its credentials, and checks that it may start. Returns its personality
     /// and its plan, into which its extents are moved.
     pub fn prepare(&mut self, transfer: &mut Transfer) -> Result<(Option<u16>, Plan)> {
-        for buffer in transfer.request.buffers.iter().filter(|buffer| buffer.gpu.is_none()) {
+        for buffer in transfer.request.buffers.iter().filter(|buffer| buffer.is_worth_registering) {
             let failure = self.registry.admit(buffer, &*self.engine, &self.mailbox);
             // When the client copies, these are its bounce buffers, for which no fallback is reported.
             if let Some(why) = failure.filter(|_| !transfer.request.is_copied_by_client) {
@@ -120,8 +123,10 @@ impl Executor {
             },
             grows_file: transfer.grows_file,
             ends_with_sync: transfer.ends_with_sync(),
+            // On the `gds` route, the bytes never come into host memory.
+            has_checksums: transfer.file.checksums.is_some() && transfer.data_path.route() != Route::Gds,
         };
-        Ok((self.personalities.get(&stream).copied(), plan))
+        Ok((self.personalities.get(&stream).copied().filter(|_| caller.differs_from_daemon()), plan))
     }
 
     /// Keeps a newly allocated arena, and returns its address and registration. `None` if its pool is gone.
@@ -198,6 +203,15 @@ impl Backend for Executor {
         };
         // SAFETY: the pipeline keeps the slot and the transfer, with its file and buffers, until the result.
         unsafe { self.engine.push(io, &transfer.file.caller) };
+    }
+
+    fn start_check(&mut self, tag: usize, Admitted { transfer, .. }: &Admitted, flight: &InFlightChunk) {
+        let in_place = flight.chunk.in_place.map(|extent| extent.address);
+        let address = flight.slot.map(|slot| slot.address).or(in_place).expect("a chunk has memory");
+        let checksums = transfer.file.checksums.clone().expect("only a file with checksums is checked");
+        let checker = self.checker.get_or_insert_with(|| Checker::new(self.results.clone()));
+        // SAFETY: the pipeline keeps the slot and the transfer, with its buffers, until the result.
+        unsafe { checker.start(tag, address, &flight.chunk, checksums) };
     }
 
     fn start_copy(

@@ -16,7 +16,7 @@ use std::{
     collections::HashMap,
     os::fd::{AsFd, OwnedFd},
     path::PathBuf,
-    sync::{Arc, mpsc},
+    sync::{Arc, atomic::Ordering, mpsc},
     thread::JoinHandle,
     time::Duration,
 };
@@ -44,6 +44,8 @@ const MAX_DRIVES: usize = 64;
 /// Once this many drives are running, starting another stops the unused ones. Otherwise they would pile
 /// up, because every container has mounts of its own.
 const KEPT_DRIVES: usize = 16;
+/// The name of the drive that `Drives::memory` returns.
+const MEMORY: &str = "memory";
 /// Saving a profile syncs it, which can be slow on a busy drive.
 const SAVE_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -73,6 +75,11 @@ impl Drive {
     /// Asks the I/O thread to show that it is running. The answer appears in `heartbeat`.
     pub fn ping(&self) {
         self.heartbeat.ping(&self.mailbox);
+    }
+
+    /// The bytes a second that it has lately moved while it was busy; 0 until that is known.
+    pub fn rate(&self) -> u64 {
+        self.counters.rate.load(Ordering::Relaxed)
     }
 
     pub fn stats(&self) -> DriveStats {
@@ -132,7 +139,26 @@ impl Drives {
         if let Some(drive) = self.started.lock().by_filesystem.get(&filesystem) {
             return Ok(drive.clone());
         }
-        let (profile, mut name) = (self.stored_profile(filesystem), disk::name(filesystem));
+        let drive = self.named(disk::name(filesystem), filesystem, self.stored_profile(filesystem), kind)?;
+        let mut started = self.started.lock();
+        if started.by_filesystem.len() < 64 * MAX_DRIVES {
+            started.by_filesystem.insert(filesystem, drive.clone());
+        }
+        Ok(drive)
+    }
+
+    /// The drive whose thread copies the bytes of shared reads to their readers. The first call can block.
+    pub fn memory(&self) -> Result<Arc<Drive>> {
+        self.named(MEMORY.into(), 0, DriveProfile::default(), Kind::Local)
+    }
+
+    fn named(
+        &self,
+        mut name: String,
+        filesystem: u64,
+        profile: DriveProfile,
+        kind: Kind,
+    ) -> Result<Arc<Drive>> {
         let mut started = self.started.lock();
         if started.by_name.len() >= KEPT_DRIVES && !started.by_name.contains_key(&name) {
             started.retire_unused();
@@ -145,11 +171,7 @@ impl Drives {
             started.threads.push(thread);
             started.by_name.insert(name.clone(), Arc::new(drive));
         }
-        let drive = started.by_name[&name].clone();
-        if started.by_filesystem.len() < 64 * MAX_DRIVES {
-            started.by_filesystem.insert(filesystem, drive.clone());
-        }
-        Ok(drive)
+        Ok(started.by_name[&name].clone())
     }
 
     fn start(
@@ -171,7 +193,7 @@ impl Drives {
         let (report, started) = mpsc::channel();
         let counters = Arc::<Counters>::default();
         let own_counters = counters.clone();
-        let peers = self.membership.as_ref().and_then(|membership| {
+        let peers = self.membership.as_ref().filter(|_| name != MEMORY).and_then(|membership| {
             let warn =
                 |error: &_| tracing::warn!(drive = %name, "cannot coordinate with other daemons, so the drive is shared fairly only within this one: {error}; make peer_directory writable for every daemon, and restart this one");
             membership.page(name).inspect_err(warn).ok()
@@ -204,7 +226,8 @@ impl Drives {
     /// Rereads the profiles, which another daemon or an operator may have changed. Returns the profile of each
     /// drive in use, followed by every other stored profile under the name of its file. This blocks.
     pub fn reload_profiles(&self) -> Vec<(String, DriveProfile)> {
-        let drives = self.all();
+        let mut drives = self.all();
+        drives.retain(|drive| &*drive.name != MEMORY);
         let reloaded = drives.clone();
         let reload = move |profiles: &Profiles| {
             let mut unused = profiles.stored();

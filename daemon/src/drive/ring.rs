@@ -10,7 +10,7 @@ use std::{
 };
 
 use gpuferry_proto::{
-    Completion, Progress, Route, Timing, Tuning,
+    Completion, Progress, Timing,
     ring::{Page, READ_BYTES, SLOTS, SPIN},
 };
 
@@ -120,18 +120,9 @@ impl Ring {
         let extent = || Extent { file: file_offset, address: buffer.address + buffer_offset, len, buffer: 0 };
         let request = || Request {
             extents: vec![extent()],
-            buffers: vec![buffer.clone()],
-            gpu: None,
-            write: None,
-            on_handle: true,
-            route: Route::Host,
-            is_copied_by_client: false,
-            tuning: Tuning::default(),
             // A result on the page has no room for a fallback's message.
             strict: true,
-            allow_misaligned: false,
-            cached: false,
-            owner: *owner,
+            ..Request::internal(vec![buffer.clone()], *owner)
         };
         let transfer = fits.then(|| {
             Transfer::new(request(), DataPath::Host, Notes::default(), file.clone(), ticket.child(), engine)

@@ -2,6 +2,7 @@
 //! They all answer with a [`ChunkResult`].
 
 mod arena;
+mod checker;
 mod copier;
 mod cufile;
 mod file_io;
@@ -13,6 +14,7 @@ mod uring_setup;
 use std::os::fd::BorrowedFd;
 
 pub use arena::{ARENA, Arena, Memory};
+pub use checker::Checker;
 pub use copier::{Copier, Copiers, CopyOrder};
 pub use cufile::CufileCall;
 pub use file_io::{Engine, Io, NO_WAIT};

@@ -44,7 +44,7 @@ impl Extent {
         }
     }
 
-    fn skip(self, bytes: u64) -> Self {
+    pub fn skip(self, bytes: u64) -> Self {
         Self { file: self.file + bytes, address: self.address + bytes, len: self.len - bytes, ..self }
     }
 }

@@ -34,6 +34,8 @@ pub struct Buffer {
     pub on_release: OnRelease,
     pub backing: Arc<Backing>,
     pub gpu: Option<Arc<Gpu>>,
+    /// Whether to register it with io_uring, which pays off for host memory that is used many times.
+    pub is_worth_registering: bool,
 }
 
 pub fn parse_uuid(text: &str) -> Result<Uuid> {
@@ -55,7 +57,6 @@ impl Buffer {
         workers: &Workers,
         notice: Guard,
     ) -> Result<Self> {
-        static SERIAL: AtomicU64 = AtomicU64::new(0);
         let (address, len, gpu, memory): (_, _, _, Guard) = match memory {
             Memory::Host(host) => {
                 let mapping = map_memfd(passed, host.length)?;
@@ -83,9 +84,16 @@ impl Buffer {
             }
         };
         let workers = gpu.as_ref().map_or(workers, |gpu| &gpu.workers);
-        let backing = Arc::new(workers.defer(Box::new((memory, notice)) as Guard));
-        let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { serial, address, len, backing, gpu, on_release: OnRelease::default() })
+        let buffer = Self::own(address, len, Box::new((memory, notice)), workers);
+        Ok(Self { is_worth_registering: gpu.is_none(), gpu, ..buffer })
+    }
+
+    /// Host memory of the daemon's own, which `guard` keeps mapped until it is dropped on `workers`.
+    pub(super) fn own(address: u64, len: u64, guard: Guard, workers: &Workers) -> Self {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        let (serial, backing) = (SERIAL.fetch_add(1, Ordering::Relaxed), Arc::new(workers.defer(guard)));
+        let on_release = OnRelease::default();
+        Self { serial, address, len, backing, gpu: None, on_release, is_worth_registering: false }
     }
 }
 

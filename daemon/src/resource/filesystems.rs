@@ -12,9 +12,14 @@ static KNOWN: RwLock<BTreeMap<u64, Type>> = RwLock::new(BTreeMap::new());
 
 /// The kind of the filesystem with this `st_dev`, on which `file` is. The first call for it can block.
 pub fn kind(filesystem: u64, file: BorrowedFd<'_>) -> Kind {
-    let known = KNOWN.read().get(&filesystem).copied();
     // A filesystem that cannot say is treated as cautiously as one of an unknown type.
-    known.or_else(|| examine(filesystem, file).ok()).map_or(Kind::Other, Type::kind)
+    type_of(filesystem, file).map_or(Kind::Other, Type::kind)
+}
+
+/// Like [`kind`], for the type.
+pub fn type_of(filesystem: u64, file: BorrowedFd<'_>) -> Option<Type> {
+    let known = KNOWN.read().get(&filesystem).copied();
+    known.or_else(|| examine(filesystem, file).ok())
 }
 
 /// Asks the filesystem itself. This can block.

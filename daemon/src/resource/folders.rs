@@ -3,15 +3,17 @@
 use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     os::{
-        fd::{AsFd, OwnedFd},
+        fd::{AsFd, BorrowedFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
     path::PathBuf,
 };
 
 use gpuferry_os::{
+    disk,
+    file::path_of,
     filesystem::{Kind, Type},
-    mounts::Location,
+    mounts::{Location, place_in_filesystem},
     text::printable,
 };
 use gpuferry_proto::{self as proto, Error};
@@ -27,6 +29,8 @@ pub struct Folder {
     pub description: proto::Folder,
     pub filesystem_kind: Kind,
     pub limit: Option<RateLimit>,
+    /// If the folder is cached, a name for its filesystem that survives a remount, as its `st_dev` does not.
+    pub cached_as: Option<String>,
 }
 
 impl Folder {
@@ -38,6 +42,16 @@ impl Folder {
             && Location::of(&self.path, true).ok().is_none_or(|now| mounts.contains(&now.mount))
     }
 
+    /// The daemon's path of a file that the process `opener` has opened on this folder's filesystem, if it is
+    /// beneath the folder. A container may have mounted the folder, or a part of it, anywhere.
+    pub fn path_of(&self, file: BorrowedFd<'_>, opener: u32) -> Option<PathBuf> {
+        let through_other_mount = || {
+            let own = place_in_filesystem(self.root.as_fd(), std::process::id())?;
+            Some(self.path.join(place_in_filesystem(file, opener)?.strip_prefix(own).ok()?))
+        };
+        path_of(file).ok().filter(|path| path.starts_with(&self.path)).or_else(through_other_mount)
+    }
+
     /// A folder's settings as clients know them. This does not touch its directory.
     pub fn describe(name: &str, config: &FolderConfig) -> Result<proto::Folder> {
         let device = config.device.map(device_name).transpose().map_err(gpu_error)?;
@@ -47,6 +61,7 @@ impl Folder {
             default_device: device.unwrap_or_default(),
             read_only: config.read_only,
             bytes_per_second: config.bytes_per_second.map_or(0, |size| size.0),
+            cache: config.cache,
             ..Default::default()
         })
     }
@@ -78,7 +93,8 @@ impl Folder {
         };
         let folder = BuildHasherDefault::<DefaultHasher>::new().hash_one(&description.name);
         let limit = config.bytes_per_second.map(|size| RateLimit { folder, bytes_per_second: size.0 });
-        Ok(Self { root, path, description, filesystem_kind, limit })
+        let cached_as = config.cache.then(|| disk::lasting_name(stat.st_dev));
+        Ok(Self { root, path, description, filesystem_kind, limit, cached_as })
     }
 }
 

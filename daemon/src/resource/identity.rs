@@ -4,7 +4,13 @@
 //! every thread. The effective ids change, not only the filesystem ones, since FUSE checks those. The
 //! real and saved ones stay, so a client gains no right to signal or trace us.
 
-use std::{cell::Cell, fs, io, marker::PhantomData, os::fd::AsFd, sync::LazyLock};
+use std::{
+    cell::Cell,
+    fs, io,
+    marker::PhantomData,
+    os::fd::AsFd,
+    sync::{Arc, LazyLock},
+};
 
 use gpuferry_os::socket::{Peer, kernel_identifies_peers, peer_groups};
 use gpuferry_proto::Error;
@@ -119,6 +125,16 @@ impl Caller {
             groups,
             acting: Some(acting).filter(|acting| acting != own),
         })
+    }
+
+    /// The daemon itself, as the caller of its own files.
+    pub fn daemon() -> Arc<Self> {
+        static DAEMON: LazyLock<Arc<Caller>> = LazyLock::new(|| {
+            let Credentials { uid, gid, ref groups, .. } = OWN.credentials;
+            let peer = Peer { uid, gid, pid: std::process::id() };
+            Arc::new(Caller { peer, job: Job::of(uid, b""), groups: groups.clone(), acting: None })
+        });
+        DAEMON.clone()
     }
 
     pub fn is_own_user(&self) -> bool {

@@ -1,6 +1,8 @@
-//! What transfers use and hold: files, folders, buffers, GPUs, the caller's identity, and limits.
+//! What transfers use and hold: files, folders, buffers, GPUs, the caller's identity, limits, the cache's files,
+//! and the memory of shared reads.
 
 mod buffers;
+pub mod cache;
 pub mod files;
 pub mod filesystems;
 mod folders;
@@ -8,6 +10,7 @@ pub mod gpus;
 pub mod identity;
 mod limits;
 mod release;
+mod shared_memory;
 
 pub use buffers::{Buffer, parse_uuid};
 pub use files::{File, Label, OpenFile, Purpose, Source};
@@ -15,3 +18,4 @@ pub use folders::Folder;
 pub use gpus::{GdsUse, Gpu, Gpus, OpenGpu};
 pub use identity::{Caller, peer_of};
 pub use limits::{Charge, Ledger, Resource};
+pub use shared_memory::{Exchange, Offer, SharedMemory};

@@ -71,8 +71,13 @@ pub fn copy(context: &SessionContext, request: &proto::DescribeCopyRequest) -> p
         Ok(gpu) => gpu.uuid(),
         Err(refusal) => return proto::DescribeCopyResponse { refusal, ..Default::default() },
     };
-    let profile = context.dispatcher.drives.profile_of(request.filesystem);
-    let used = GdsUse { gpu, filesystem: request.filesystem, write: request.direction() == Direction::Write };
+    let (dispatcher, write) = (&context.dispatcher, request.direction() == Direction::Write);
+    // The reads of a cached folder that can use GDS are those from the cache.
+    let is_cached = |folder: &proto::Folder| folder.cache && folder.filesystem == request.filesystem;
+    let reads_cache = !write && dispatcher.folders().iter().any(|listed| is_cached(&listed.description));
+    let filesystem =
+        dispatcher.shared.cache().filesystem().filter(|_| reads_cache).unwrap_or(request.filesystem);
+    let (profile, used) = (dispatcher.drives.profile_of(filesystem), GdsUse { gpu, filesystem, write });
     let gds = match (gds_on_host(context).0, context.gpus.gds.of_use(used)) {
         _ if profile.tuned.gpu.is_some_and(|tuned| tuned.route() == Route::Staged) => Availability::Unusable,
         (Availability::Unusable, _) | (_, Some(Err(_))) => Availability::Unusable,

@@ -22,13 +22,23 @@ fn authorise<T>(request: &Request<T>) -> Admission {
 pub struct Service {
     pub context: Arc<SessionContext>,
     pub operator_group: Option<u32>,
-    /// The sessions' tasks.
+    /// The sessions' tasks, and those of shared reads and fills.
     pub tasks: TaskTracker,
 }
 
 impl Service {
     fn is_operator(&self, caller: &Caller) -> bool {
         caller.peer.uid == 0 || self.operator_group.is_some_and(|group| caller.is_in_group(group))
+    }
+
+    /// Refuses a caller that is neither an operator nor the daemon's own user. `why` begins the message.
+    fn require_operator<T>(&self, request: &Request<T>, why: &str) -> Result<(), Status> {
+        let caller = authorise(request)?;
+        let is_allowed = self.is_operator(&caller) || caller.peer.uid == rustix::process::getuid().as_raw();
+        let refuse = || {
+            Status::permission_denied(format!("{why} as root, as the daemon's user or in its operator_group"))
+        };
+        is_allowed.then_some(()).ok_or_else(refuse)
     }
 
     /// The one user whose work a caller may see, or `None` for all.
@@ -53,6 +63,7 @@ type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 impl Ferry for Service {
     type AttachStream = Replies<proto::AttachResponse>;
     type WatchStream = Replies<proto::WatchResponse>;
+    type ListCacheStream = Replies<proto::ListCacheResponse>;
 
     async fn describe(&self, request: Request<proto::DescribeRequest>) -> Reply<proto::DescribeResponse> {
         authorise(&request)?;
@@ -114,16 +125,25 @@ impl Ferry for Service {
         Ok(Response::new(self.context.stats()))
     }
 
+    async fn list_cache(&self, request: Request<proto::ListCacheRequest>) -> Reply<Self::ListCacheStream> {
+        self.require_operator(&request, "the cache holds every user's files; list it")?;
+        let files = self.context.dispatcher.shared.list(request.get_ref().verify).await;
+        let replies = ReceiverStream::new(files)
+            .map(|it| it.map_err(|error| Status::failed_precondition(error.message)));
+        Ok(Response::new(Box::pin(replies)))
+    }
+
+    async fn drop_cache(&self, request: Request<proto::DropCacheRequest>) -> Reply<proto::DropCacheResponse> {
+        self.require_operator(&request, "the cache holds every user's files; drop them")?;
+        let dropped = self.context.dispatcher.shared.drop_files(request.into_inner().paths).await;
+        dropped.map(Response::new).map_err(|error| Status::failed_precondition(error.message))
+    }
+
     async fn save_profile(
         &self,
         request: Request<proto::SaveProfileRequest>,
     ) -> Reply<proto::SaveProfileResponse> {
-        let caller = authorise(&request)?;
-        if !self.is_operator(&caller) && caller.peer.uid != rustix::process::getuid().as_raw() {
-            return Err(Status::permission_denied(
-                "a profile affects every user; apply it as root, as the daemon's user or in its operator_group",
-            ));
-        }
+        self.require_operator(&request, "a profile affects every user; apply it")?;
         let proto::SaveProfileRequest { filesystem, profile, copy_costs } = request.into_inner();
         let update = DriveProfile { tuned: profile.unwrap_or_default(), copy_costs };
         self.blocking(move |context| match context.dispatcher.drives.save_profile(filesystem, update) {

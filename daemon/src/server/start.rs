@@ -126,12 +126,13 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
             limits: Some(config.limits.for_clients()),
             accepts_descriptors: config.accept_descriptors,
             accepts_conditions: true,
+            shares_reads: !is_private,
             memlock_bytes: memlock_limit(),
             acts_as_callers,
             has_peer_directory,
             gpu_context: config.gpu_context.into(),
         },
-        dispatcher: Arc::new(Dispatcher::new(drives.clone(), folders, copiers.clone())),
+        dispatcher: Arc::new(Dispatcher::new(config, drives.clone(), folders, copiers.clone())),
         gpus: Gpus::new(config.gpu_context, move |gpu| copiers.start(gpu)),
         events: Events::new(scrapes.as_ref().map(|_| Metrics::new())),
         ledger: Arc::new(Ledger::new(&config.limits)),
@@ -162,6 +163,9 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
         let (sockets, path) = listen::open(config, passed)?;
         let sockets = start_listening(sockets, scrapes, &context).map_err(host)?;
         reload::announce(&context.dispatcher.folders(), &Folders::default());
+        if context.description.shares_reads {
+            context.dispatcher.shared.turn_on(service.tasks.clone(), context.stopped.clone());
+        }
         if let Some((hangups, reread)) = hangups.zip(launch.reread) {
             tokio::spawn(reload::follow(hangups, context.clone(), config.clone(), reread));
         }
@@ -184,6 +188,7 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
             "stopped with transfers stuck on a drive or a GPU; check the mounts and the kernel's log".into(),
         ));
     }
+    context.dispatcher.shared.forget_all();
     context.gpus.stop();
     drives.stop();
     workers::wait_until_idle(Instant::now() + CLEANUP_DEADLINE);

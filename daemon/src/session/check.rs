@@ -51,14 +51,19 @@ pub fn request(
         strict: transfer.strict,
         allow_misaligned: transfer.allow_misaligned,
         cached: transfer.cached && !write && transfer.route() != proto::Route::Gds,
+        sharing: known(transfer.sharing, "sharing")?,
+        warms: transfer.warm,
         owner: state.client.owner(priority),
     };
+    if transfer.warm && (write || !transfer.segments.is_empty()) {
+        return Err(invalid("only a read with no segments can warm the cache; leave out one or the other"));
+    }
     add_segments(&state.tables, &transfer.segments, &mut request)?;
     if let Some(first) = request.buffers.first() {
         request.gpu = first.gpu.clone();
         operation.device = device(transfer, &request)?;
     }
-    operation.len = request.extents.iter().map(|extent| extent.len).sum();
+    operation.len = request.len();
     operation.credits = credits;
     Ok(request)
 }

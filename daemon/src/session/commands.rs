@@ -215,9 +215,9 @@ impl Batch<'_> {
         let handle = tables.handle(ring.handle)?;
         let FileOnDrive { file, drive } = handle.opened.clone();
         // A rate limit can delay a read for a long time, and a single read in a ring cannot be cancelled.
-        if buffer.gpu.is_some() || !file.readable || file.limit.is_some() {
+        if buffer.gpu.is_some() || !file.readable || file.limit.is_some() || file.in_cache.is_some() {
             return Err(invalid(
-                "a ring only reads, into host memory and with no rate limit; send transfers instead",
+                "a ring only reads, into host memory, with no rate limit and no cache; send transfers instead",
             ));
         }
         let (label, handle) = (Some(file.label.clone()), Some(handle.clone()));

@@ -33,7 +33,8 @@ impl SessionContext {
 
     pub fn stats(&self) -> proto::StatsResponse {
         let drives = self.dispatcher.drives.all().iter().map(|drive| drive.stats()).collect();
-        proto::StatsResponse { clients: self.sessions.0.lock().len() as u64, drives, ..self.events.stats() }
+        let (clients, cache) = (self.sessions.0.lock().len() as u64, Some(self.dispatcher.shared.stats()));
+        proto::StatsResponse { clients, drives, cache, ..self.events.stats() }
     }
 
     pub fn check_running(&self) -> Result<()> {

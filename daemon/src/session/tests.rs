@@ -58,7 +58,7 @@ impl Host {
         let (lifeline, write_end) = std::io::pipe().unwrap();
         let drives = Arc::new(Drives::new(&config, write_end.into(), None));
         let folders = Folders::open(&config.folders, &drives).unwrap();
-        let dispatcher = Arc::new(Dispatcher::new(drives, folders, Arc::default()));
+        let dispatcher = Arc::new(Dispatcher::new(&config, drives, folders, Arc::default()));
         Self { config, dispatcher, lifeline: lifeline.into(), _directory: directory }
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use gpuferry_gpu::cufile;
 use gpuferry_os::filesystem::Kind;
-use gpuferry_proto::{self as proto, Completion, Error, Route, Stage, Tuning, WriteMode};
+use gpuferry_proto::{self as proto, Completion, Error, Route, Sharing, Stage, Tuning, WriteMode};
 
 use super::outcome::{Outcome, cancelled};
 use super::ticket::Ticket;
@@ -29,7 +29,46 @@ pub struct Request {
     pub allow_misaligned: bool,
     /// A read through the page cache.
     pub cached: bool,
+    pub sharing: Sharing,
+    /// A read that only brings its whole file into the read-through cache.
+    pub warms: bool,
     pub owner: Owner,
+}
+
+impl Request {
+    pub fn len(&self) -> u64 {
+        self.extents.iter().map(|extent| extent.len).sum()
+    }
+
+    /// The daemon's own transfer between a file and these buffers. It has no extents yet.
+    pub fn internal(buffers: Vec<Arc<Buffer>>, owner: Owner) -> Self {
+        Self {
+            extents: Vec::new(),
+            buffers,
+            gpu: None,
+            write: None,
+            on_handle: true,
+            route: Route::Host,
+            is_copied_by_client: false,
+            tuning: Tuning::default(),
+            strict: false,
+            allow_misaligned: false,
+            cached: false,
+            sharing: Sharing::Never,
+            warms: false,
+            owner,
+        }
+    }
+
+    /// The same request for other extents, with only the buffers that those use.
+    pub fn part(&self, mut extents: Vec<Extent>) -> Self {
+        let mut buffers = Vec::new();
+        for run in extents.chunk_by_mut(|a, b| a.buffer == b.buffer) {
+            buffers.push(self.buffers[run[0].buffer].clone());
+            run.iter_mut().for_each(|extent| extent.buffer = buffers.len() - 1);
+        }
+        Self { extents, buffers, gpu: self.gpu.clone(), ..*self }
+    }
 }
 
 /// A route, with what it needs to run.
@@ -91,7 +130,7 @@ impl Transfer {
         let granule = if request.write.is_some() || is_gds { rustix::param::page_size() as u64 } else { 1 };
         let alignment = file.alignment.filter(|_| !request.cached);
         let block = match (request.tuning.block_size, file.filesystem_kind) {
-            (0, Kind::Network) => network_block(request.extents.iter().map(|extent| extent.len).sum()),
+            (0, Kind::Network) => network_block(request.len()),
             (0, _) => SLOT,
             (asked, _) => asked.into(),
         };
@@ -191,6 +230,7 @@ impl Transfer {
             fallbacks: notes.fallbacks,
             timing: None,
             copied_by: copied_by.into(),
+            ..Completion::default()
         };
         // Before the client sees the completion, a written file must be closed and a failed temporary removed.
         drop((request, data_path));

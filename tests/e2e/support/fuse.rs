@@ -20,9 +20,20 @@ pub struct Fuse {
 
 impl Fuse {
     pub fn mount() -> Option<Self> {
+        Self::with(&[])
+    }
+
+    pub fn with(options: &[&str]) -> Option<Self> {
         let (backing, point) = (scratch(), scratch());
         let server = is_root()
-            .then(|| Command::new("bindfs").arg("-f").args([backing.path(), point.path()]).spawn().ok())
+            .then(|| {
+                Command::new("bindfs")
+                    .arg("-f")
+                    .args(options)
+                    .args([backing.path(), point.path()])
+                    .spawn()
+                    .ok()
+            })
             .flatten();
         let Some(server) = server else {
             skip("it needs to mount bindfs");
@@ -40,6 +51,12 @@ impl Fuse {
 
     pub fn serve(&self, engine: Engine) -> Daemon {
         Daemon::with(|serve| self.add_to(serve, engine))
+    }
+
+    /// The bytes that the server has read: those of files, and about 100 for each request.
+    pub fn bytes_read(&self) -> usize {
+        let counters = fs::read_to_string(format!("/proc/{}/io", self.server.id())).unwrap();
+        counters.lines().find_map(|line| line.strip_prefix("rchar: ")).unwrap().parse().unwrap()
     }
 
     pub fn freeze(&self) -> Stall<'_> {

@@ -25,7 +25,7 @@ from torch.futures import Future
 from .. import _native
 from .._boxes import Box
 from .._cache import is_resident
-from .._client import Copy, Priority, Route, default_client, local_path
+from .._client import Caching, Copy, Priority, Route, default_client, local_path
 from .._memory import Range, Stream, describe
 from .._routing import MIN_GDS_BYTES, Routing, cancel_and_wait
 from . import _folder, _stock
@@ -217,13 +217,13 @@ class Reader(FileSystemReader):
         shared: set[MetadataIndex],
         takes_gds: Callable[[torch.device], bool],
     ) -> None:
-        transfers: dict[tuple[bool, torch.device | None, Stream], list[Range]] = {}
+        transfers: dict[tuple[Caching, torch.device | None, Stream], list[Range]] = {}
         for found in items:
             item, stored, offset, length, _size, small = found
             fill, tensor = targets.take(item, stored)
             if fill is Fill.NOT_NEEDED:
                 continue
-            cached = item.storage_index in shared if self._cached is None else self._cached
+            cached: Caching = "shared" if self._cached is None and item.storage_index in shared else bool(self._cached)
             if stored is None:
                 batch.temporaries.append(
                     (found, data := _ItemBytes(bytes(length) if small is None else small))
@@ -238,8 +238,9 @@ class Reader(FileSystemReader):
             box = Box(stored.offset, stored.dtype.itemsize, stored.shape, item.storage_offsets, item.lengths)
             span, stream = describe(tensor, fills=True)
             gpu = tensor.device if span[2] else None
-            if cached and self._cached is None and gpu is not None:
-                cached = not (box.is_contiguous and box.nbytes >= MIN_GDS_BYTES and takes_gds(gpu))
+            is_long = box.is_contiguous and box.nbytes >= MIN_GDS_BYTES
+            if cached == "shared" and gpu is not None and is_long and takes_gds(gpu):
+                cached = False
             transfers.setdefault((cached, gpu, stream), []).extend(box.ranges(span))
         for (cached, _, stream), ranges in transfers.items():
             ranges.sort(key=operator.itemgetter(0))
@@ -261,7 +262,7 @@ class Reader(FileSystemReader):
 
 
 def mark_shared_items(plans: list[LoadPlan]) -> list[LoadPlan]:
-    """Tells each rank which items others read too. Those may go through the page cache."""
+    """Tells each rank which items others read too. Those are read once for the host."""
     seen: set[MetadataIndex] = set()
     shared: set[MetadataIndex] = set()
     for plan in plans:

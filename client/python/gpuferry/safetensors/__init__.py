@@ -8,8 +8,8 @@ Every loader takes a file, an index, or a folder with either, and these keywords
                 name. With None, or no entry, every rank gets all of it
     rank, world_size
                 whose part to load. Parts are those of `torch.chunk`, and the last may be empty
-    cached      whether to read through the page cache. The default is yes if the file is already cached,
-                or if other processes on this host want it and GPUDirect Storage cannot serve it
+    cached      whether to read through the page cache. The default is yes if the file is already there.
+                Otherwise, a file that other processes on this host want too is read once for all
     route, copy as for `Client.read`. They apply to the tensors that are read into a GPU
 """
 

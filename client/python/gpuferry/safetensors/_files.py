@@ -81,6 +81,8 @@ def _open(ferry: Client, path: str) -> Opened:
         opened = Opened(ferry.open(path), cache)
         if before is None:
             return opened
+        if not opened.handle.uses_cache:
+            cache.probe()
         after = os.stat(ferry.local_path(path))
         # The ctime shows that a file was moved away and back. Some FUSE filesystems never repeat a ctime.
         if os.path.samestat(before, after) and (attempt or before.st_ctime_ns == after.st_ctime_ns):

@@ -3,7 +3,8 @@
 The library's handle stays open beneath, checks the file, and answers whatever is not read here. A tensor for
 a GPU is read straight into that GPU. For a tensor on the host, the daemon brings the bytes into the page
 cache and the library maps them. So its memory behaves as without gpuferry: the kernel can reclaim it, ranks
-share it, and the next run finds it warm.
+share it, and the next run finds it warm. Where the page cache would defeat the daemon's cache or its shared
+reads, the tensor gets memory of its own instead.
 """
 
 from __future__ import annotations
@@ -136,30 +137,40 @@ class LazyFile:
         self, extents: list[tuple[int, int]], is_shared: bool
     ) -> tuple[Fetch, list[torch.UntypedStorage | None]]:
         source = self._source
-        if self._device.type == "cpu":
+        if self._device.type == "cpu" and source.suits_mapping:
             return source.cache(extents), [None] * len(extents)
         try:
             storages = [torch.UntypedStorage(nbytes, device=self._device) for _, nbytes in extents]
         except RuntimeError:
-            raise Declined("GPU memory for reading ahead could not be allocated") from None
+            raise Declined("memory for reading ahead could not be allocated") from None
         spans = [span_of_new(storage) for storage in storages]
         ranges = [(offset, span) for (offset, _), (span, _) in zip(extents, spans)]
-        cached = is_shared or source.is_slow() or source.read_count(extents[0][0]) == 1
-        return source.read(ranges, cached, spans[0][1]), list(storages)
+        may_be_read_again = source.is_slow() or source.read_count(extents[0][0]) == 1
+        return source.read(ranges, "shared" if is_shared else may_be_read_again, spans[0][1]), list(storages)
 
     def _read_part(self, entry: Entry, box: Box, rest: Any) -> torch.Tensor | None:
         """Reads a rank's part of a tensor. Nothing is read ahead, since its next part is not known."""
         if box.nbytes < MIN_GDS_BYTES:
             raise Declined(f"the slice is smaller than {MIN_GDS_BYTES >> 10} KiB")
         if not box.is_contiguous:
-            # Columns share their pages with other ranks' columns, so their whole rows are cached.
-            row = entry.nbytes // entry.shape[0]
-            self._source.cache([(entry.offset + box.starts[0] * row, box.lengths[0] * row)]).wait()
-            return None
+            return self._read_columns(entry, box, rest)
         fetch, [storage] = self._start([(box.first_byte, box.nbytes)], is_shared=False)
         fetch.wait()
         self._source.count_read(box.first_byte)
         return None if storage is None else tensor_on(storage, entry.dtype, box.lengths)[rest]
+
+    def _read_columns(self, entry: Entry, box: Box, rest: Any) -> torch.Tensor | None:
+        """Columns share their pages with other ranks' columns, so their whole rows are read."""
+        row = entry.nbytes // entry.shape[0]
+        rows = [(entry.offset + box.starts[0] * row, box.lengths[0] * row)]
+        fetch, [storage] = (self._source.cache(rows), [None]) if self._source.suits_mapping else self._start(rows, True)
+        fetch.wait()
+        if storage is None:
+            return None
+        tensor = tensor_on(storage, entry.dtype, (box.lengths[0], *entry.shape[1:]))
+        for dimension in range(1, len(entry.shape)):
+            tensor = tensor.narrow(dimension, box.starts[dimension], box.lengths[dimension])
+        return tensor.contiguous()[rest]
 
 
 class LazySlice:

@@ -18,7 +18,7 @@ import torch
 from .. import _native
 from .._boxes import Box
 from .._cache import has_sibling_ranks
-from .._client import Client, tensor_in
+from .._client import Caching, Client, tensor_in
 from .._memory import Span, Stream, describe
 from .._pool import SCRATCH
 from .._routing import MIN_GDS_BYTES, Routing, cancel_and_wait
@@ -122,15 +122,15 @@ class Reader:
             weakref.WeakKeyDictionary()
         )
 
-    def _prefers_cache(self, file: Opened, group: Sequence[Part]) -> bool:
-        if self._cached is not None:
-            return self._cached
+    def _caching(self, file: Opened, group: Sequence[Part]) -> Caching:
+        if self._cached is not None or file.handle.uses_cache:
+            return bool(self._cached)
         # Columns share their pages with the columns that other ranks want.
         has_columns = not all(part.box.is_contiguous for part in group)
-        return has_columns or self._has_other_ranks or has_sibling_ranks() or file.cache.prefers_cache()
+        return file.cache.caching(has_columns or self._has_other_ranks or has_sibling_ranks())
 
     def _takes_gds(self, file: Opened, part: Part, gpu: torch.device | None) -> bool:
-        """Whether the part is read directly even if the rest of its group goes through the page cache."""
+        """Whether the part is read directly even if the rest of its group goes through host memory."""
         shard, is_long = part.shard, part.box.is_contiguous and part.box.nbytes >= MIN_GDS_BYTES
         if gpu is None or not is_long or self._cached or file.cache.was_resident:
             return False
@@ -140,10 +140,10 @@ class Reader:
         return known[gpu]
 
     def _submit(self, file: Opened, group: Sequence[Part], memories: Sequence[_Memory]) -> list[_Transfer]:
-        prefers_cache = self._prefers_cache(file, group)
-        by_kind: dict[tuple[bool, torch.device | None, Stream], list[tuple[Part, Span]]] = {}
+        caching = self._caching(file, group)
+        by_kind: dict[tuple[Caching, torch.device | None, Stream], list[tuple[Part, Span]]] = {}
         for part, (span, gpu, stream) in zip(group, memories):
-            cached = prefers_cache and not self._takes_gds(file, part, gpu)
+            cached = False if caching and self._takes_gds(file, part, gpu) else caching
             by_kind.setdefault((cached, gpu, stream), []).append((part, span))
         transfers = []
         for (cached, _, stream), pairs in by_kind.items():

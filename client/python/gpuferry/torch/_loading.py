@@ -83,7 +83,7 @@ class _Reader:
         check_worthwhile(status.st_size)
         check_no_dispatch_mode()
         self._cache = CacheAdvice(None, own_path)
-        if self._cache.was_resident:
+        if self._cache.probe():
             raise Declined(WARM)
         try:
             self._places = _locate(descriptor, status.st_size)
@@ -162,7 +162,7 @@ class _Reader:
             ranges += [(start, span), (start + entry.size, (address + before, nbytes - before, False, owner))]
             values.append((storage, framing))
             stream = own_stream if span[2] else stream
-        cached = self._is_second_read or self._cache.prefers_cache()
+        cached = self._cache.caching() or self._is_second_read
         return self._source.read(ranges, cached, stream), values
 
     def _allocate(self, nbytes: int) -> torch.UntypedStorage:

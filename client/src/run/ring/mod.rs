@@ -50,6 +50,7 @@ fn suits_a_ring(Transfer { settings, .. }: &Transfer, slice: &Slice) -> bool {
     let tuning = settings.tuning;
     !settings.writes()
         && !settings.cached
+        && !settings.warms
         && matches!(settings.route, Route::Auto | Route::Host)
         && matches!(slice.buffer.storage().location, Location::Shared(_))
         && (1..READ_BYTES as usize).contains(&slice.len)

@@ -191,6 +191,8 @@ impl Ring {
                 copied_by: None,
                 bytes: transfer.segments[0].1.len as u64,
                 bytes_bounced: bounced,
+                bytes_from_cache: 0,
+                bytes_shared: 0,
                 route: Route::Host,
                 engine,
                 reason: if bounced > 0 { proto::BOUNCED_EDGES.into() } else { String::new() },

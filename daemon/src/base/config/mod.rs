@@ -1,5 +1,6 @@
 //! The daemon's settings, from a TOML file or flags.
 
+mod cache;
 mod limits;
 mod values;
 
@@ -11,6 +12,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub use cache::CacheConfig;
 use gpuferry_os::text::{nearest, printable};
 use gpuferry_proto::GpuContext;
 pub use limits::{Limits, descriptor_limit};
@@ -48,6 +50,7 @@ pub struct Config {
     pub(crate) stall_seconds: std::num::NonZeroU32,
     pub(crate) profile_directory: Option<PathBuf>,
     pub(crate) peer_directory: Option<PathBuf>,
+    pub(crate) cache: CacheConfig,
     pub(crate) limits: Limits,
     pub(crate) scheduler: QueueTimes,
 }
@@ -93,6 +96,7 @@ impl Default for Config {
             metrics: None,
             profile_directory: None,
             peer_directory: None,
+            cache: CacheConfig::default(),
             limits: Limits::default(),
             scheduler: QueueTimes::default(),
         }
@@ -111,6 +115,8 @@ pub struct FolderConfig {
     #[serde(default)]
     pub(crate) read_only: bool,
     pub(crate) bytes_per_second: Option<Size>,
+    #[serde(default)]
+    pub(crate) cache: bool,
 }
 
 impl Config {
@@ -127,10 +133,17 @@ impl Config {
         let mut config: Self = toml::from_str(&text).map_err(|error| failed(&with_suggestion(&error)))?;
         config.limits.check().map_err(|why| failed(&why))?;
         let base = path.parent().unwrap_or(Path::new(""));
+        config.cache.resolve(base).map_err(|why| failed(&why))?;
         for (name, folder) in &mut config.folders {
             check_name(name).map_err(|why| failed(&why))?;
             if folder.path.as_os_str().is_empty() {
                 return Err(failed(&format!("folder {name} has an empty path")));
+            }
+            if folder.cache && config.cache.directories.is_empty() {
+                let remedy = "add a [cache] table with directories = [\"/path/on/a/local/drive\"]";
+                return Err(failed(&format!(
+                    "folder {name} has cache = true, but there is no cache; {remedy}"
+                )));
             }
             folder.path = base.join(&folder.path);
         }
@@ -189,7 +202,7 @@ impl FolderConfig {
         });
         let (path, device) = with_device.unwrap_or((rest, None));
         let path = OsStr::from_bytes(path).into();
-        Ok((name, Self { path, device, read_only: false, bytes_per_second: None }))
+        Ok((name, Self { path, device, read_only: false, bytes_per_second: None, cache: false }))
     }
 }
 
@@ -244,5 +257,14 @@ mod tests {
         assert!(load("socket_mode = 660").unwrap_err().contains("octal"));
         assert!(load("socket_group = 'no such group'").unwrap_err().contains("no such group;"));
         assert!(load("[limits]\ncredits = 1").unwrap_err().contains("from 64"));
+        for (text, message) in [
+            ("[folders.a]\npath = '/x'\ncache = true", "there is no cache; add a [cache] table"),
+            ("[cache]\ndirectories = ['/a', '/b', '/a/']", "lists /a/ twice"),
+            ("[cache]\ndirectories = ['']", "an empty path"),
+            ("[cache]\ndirectories = ['/a']\nmax_bytes = 500", "give it a unit"),
+            ("[cache]\ndirectory = ['/a']", "nearest known key is `directories`"),
+        ] {
+            assert!(load(text).unwrap_err().contains(message), "{text}");
+        }
     }
 }

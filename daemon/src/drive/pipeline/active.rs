@@ -21,6 +21,7 @@ pub struct Plan {
     pub pool: PoolKey,
     pub grows_file: bool,
     pub ends_with_sync: bool,
+    pub has_checksums: bool,
 }
 
 /// Counts the chunks in a stage, and measures for how long there was at least one.

@@ -16,6 +16,9 @@ pub trait Backend {
     /// Starts the part of a chunk's file I/O that has not been done yet.
     fn start_io(&mut self, tag: usize, transfer: &Self::Transfer, flight: &InFlightChunk);
 
+    /// Starts comparing the bytes that a chunk has read with the file's checksums.
+    fn start_check(&mut self, tag: usize, transfer: &Self::Transfer, flight: &InFlightChunk);
+
     /// Starts the copies between a chunk's slot, which is in `pool`, and the client's memory.
     fn start_copy(
         &mut self,

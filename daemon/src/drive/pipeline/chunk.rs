@@ -4,12 +4,14 @@ use super::pool::Slot;
 use crate::policy::{Chunk, Extent};
 use crate::transfer::Failure;
 
-/// The operation that a chunk is waiting for. A chunk without a slot has only `FileIo`. Different chunks
+/// The operation that a chunk is waiting for. A chunk without a slot has no copy. Different chunks
 /// are in different stages at the same time, which is how file I/O overlaps with copies.
 pub enum Stage {
     /// A write first copies the client's bytes into its slot.
     CopyToSlot,
     FileIo,
+    /// A read of a cached block compares its bytes with their checksums before they count as done.
+    Check,
     /// A read ends by copying its slot to the client. If its file I/O stopped early, this holds the reason.
     CopyFromSlot(Option<Failure>),
 }

@@ -19,6 +19,8 @@ pub struct Counters {
     ring_reads: AtomicU64,
     chunks_in_flight: AtomicU64,
     bytes_in_flight: AtomicU64,
+    /// The latest value of `Scheduler::rate`.
+    pub rate: AtomicU64,
     /// The bytes allocated and the bytes in use, for each kind in `MEMORY`.
     pools: [[AtomicU64; 2]; 3],
 }

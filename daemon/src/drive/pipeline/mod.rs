@@ -13,7 +13,7 @@ mod simulation;
 
 use std::{
     collections::HashMap,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
 
@@ -118,6 +118,7 @@ impl<B: Backend> Pipeline<B> {
             }
         };
         self.counters.publish_pools(&self.pools);
+        self.counters.rate.store(self.scheduler.rate(), Ordering::Relaxed);
         deadline
     }
 
@@ -180,6 +181,7 @@ impl<B: Backend> Pipeline<B> {
         let key = flight.transfer;
         let failure = match &mut flight.stage {
             Stage::FileIo => return self.handle_io_result(tag, bytes, status),
+            Stage::Check => return self.end_storage(tag, status.err().map(Failure::Error)),
             Stage::CopyToSlot => None,
             Stage::CopyFromSlot(failure) => failure.take(),
         };
@@ -214,7 +216,6 @@ impl<B: Backend> Pipeline<B> {
         if must_continue {
             return self.backend.start_io(tag, &active.transfer, flight);
         }
-        active.storage.leave(self.now);
         let offset = flight.chunk.file_offset + flight.moved;
         let failure = match status {
             Err(error) => Some(Failure::Storage(offset, error)),
@@ -224,7 +225,22 @@ impl<B: Backend> Pipeline<B> {
             }
             Ok(()) => Some(Failure::EndOfFile),
         };
-        if write || flight.slot.is_none() || flight.moved == 0 {
+        if active.plan.has_checksums && failure.is_none() {
+            flight.stage = Stage::Check;
+            return self.backend.start_check(tag, &active.transfer, flight);
+        }
+        self.end_storage(tag, failure);
+    }
+
+    /// Goes on after a chunk's file I/O and the check of its checksums.
+    fn end_storage(&mut self, tag: usize, failure: Option<Failure>) {
+        let flight = &mut self.in_flight[tag];
+        let active = &mut self.transfers[flight.transfer];
+        active.storage.leave(self.now);
+        if active.plan.has_checksums && failure.is_some() {
+            flight.moved = 0;
+        }
+        if active.plan.rules.write || flight.slot.is_none() || flight.moved == 0 {
             return self.finish_chunk(tag, failure);
         }
         flight.stage = Stage::CopyFromSlot(failure);

@@ -61,6 +61,7 @@ impl Report for Rc<Client> {
 
 enum Work {
     Io { chunk: Chunk, moved: u64, address: u64, is_cufile: bool },
+    Check,
     Copy(Vec<(u64, u64, u64)>),
 }
 
@@ -130,6 +131,11 @@ impl Backend for Model {
         self.start(Operation { tag, client: client.clone(), slot, work });
     }
 
+    fn start_check(&mut self, tag: usize, client: &Rc<Client>, flight: &InFlightChunk) {
+        let slot = flight.slot.map_or(0..0, |slot| slot.address..slot.address + flight.chunk.len);
+        self.start(Operation { tag, client: client.clone(), slot, work: Work::Check });
+    }
+
     fn start_copy(
         &mut self,
         tag: usize,
@@ -164,6 +170,7 @@ impl Backend for Model {
             Some(Failure::Storage(..)) => "storage error",
             Some(Failure::Error(Error { errno: libc::ECANCELED, .. })) => "cancel",
             Some(Failure::Error(Error { errno: libc::ENOMEM, .. })) => "no memory",
+            Some(Failure::Error(Error { errno: libc::EBADMSG, .. })) => "bad checksum",
             Some(Failure::Error(_)) => "copy error",
         };
         let has_cause = match ending {
@@ -298,9 +305,10 @@ impl Simulation<'_> {
         let priority = self.pick(&[Priority::Urgent, Priority::Normal, Priority::Bulk]);
         let owner = Owner { priority, job: stream % 2, connection: stream, limit: None };
         let ends_with_sync = self.random.random_bool(0.5);
+        let (len, has_checksums) = (parts.unissued, !write && !is_gds && self.random.random_bool(0.2));
         self.pipeline.admit(
             client,
-            Plan { len: parts.unissued, parts, extents, rules, owner, pool, grows_file, ends_with_sync },
+            Plan { len, parts, extents, rules, owner, pool, grows_file, ends_with_sync, has_checksums },
         );
     }
 
@@ -309,6 +317,7 @@ impl Simulation<'_> {
         let Operation { tag, client, work, .. } = self.pipeline.backend.operations.swap_remove(index);
         let fails = self.random.random_bool(self.error_rate);
         let (bytes, errno) = match work {
+            Work::Check => (0, fails.then_some(libc::EBADMSG)),
             Work::Copy(_) if fails => (0, Some(libc::EFAULT)),
             Work::Copy(copies) => {
                 for (to, from, len) in copies {

@@ -57,7 +57,15 @@ struct Rig {
 
 fn buffer(serial: u64, len: u64) -> Buffer {
     let backing = Arc::new(Workers::new("test", 1).defer(Box::new(()) as _));
-    Buffer { serial, address: ADDRESS, len, on_release: Default::default(), backing, gpu: None }
+    Buffer {
+        serial,
+        address: ADDRESS,
+        len,
+        on_release: Default::default(),
+        backing,
+        gpu: None,
+        is_worth_registering: true,
+    }
 }
 
 impl Rig {

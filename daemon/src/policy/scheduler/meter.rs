@@ -21,6 +21,8 @@ pub struct Meter {
     queue_time: Duration,
     min_window: u64,
     short: u64,
+    /// In bytes a second while the drive is busy; 0 before the first sample.
+    pub rate: u64,
     chunks: u32,
     last_event: Duration,
     busy: Duration,
@@ -54,6 +56,7 @@ impl Meter {
         if self.busy >= SAMPLE {
             let sample = (self.moved as f64 * self.queue_time.div_duration_f64(self.busy)) as u64;
             self.short = ((3 * self.short + sample.min(2 * MAX_SHORT)) / 4).clamp(MIN_SHORT, MAX_SHORT);
+            self.rate = (self.rate + (self.moved as f64 / self.busy.as_secs_f64()) as u64) / 2;
             (self.busy, self.moved) = (Duration::ZERO, 0);
         }
     }

@@ -81,7 +81,8 @@ pub struct Scheduler {
 }
 
 impl Owner {
-    fn rank(&self) -> usize {
+    /// 0 for urgent, 1 for normal and 2 for bulk.
+    pub fn rank(&self) -> usize {
         match self.priority {
             Priority::Urgent => 0,
             Priority::Normal => 1,
@@ -108,6 +109,11 @@ impl Scheduler {
     /// How many bytes one transfer keeps in flight by default. It follows the drive's measured rate.
     pub fn window(&self) -> u64 {
         self.meter.window()
+    }
+
+    /// The bytes a second that the drive has lately moved while it was busy; 0 until that is known.
+    pub fn rate(&self) -> u64 {
+        self.meter.rate
     }
 
     /// Marks a transfer as having a chunk to issue. A connection's transfers are served in order of arrival.

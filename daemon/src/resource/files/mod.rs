@@ -1,10 +1,13 @@
-//! Open files: their descriptors, and making their writes durable. Every open goes through [`open`].
+//! Open files: their descriptors, and making their writes durable. Every open of a client's file goes through
+//! [`open`].
 
 mod atomic;
 mod beneath;
 mod open;
 mod origin;
+mod own;
 mod sweep;
+mod version;
 mod walk;
 
 use std::{
@@ -18,15 +21,21 @@ use std::{
 
 use atomic::{Replacement, sync_directory};
 use gpuferry_gpu::cufile::{self, CuFile};
-use gpuferry_os::{filesystem::Kind, text::Printable};
+use gpuferry_os::{
+    file::{identity, unix_ns},
+    filesystem::Kind,
+    text::Printable,
+};
 use gpuferry_proto::{Error, FileState};
 pub use open::{Purpose, Source, open};
 use parking_lot::Mutex;
+use rustix::fs::{AtFlags, Statx, StatxFlags};
 pub use sweep::sweep_tree;
+pub use version::InCache;
 
-use super::identity::Caller;
+use super::{filesystems, identity::Caller};
 use crate::base::{Deferred, Result, gpu_error};
-use crate::policy::{Alignment, RateLimit};
+use crate::policy::{Alignment, RateLimit, Version};
 
 /// A file as its client named it.
 #[derive(Debug, Default, PartialEq, Eq, Hash)]
@@ -55,6 +64,14 @@ pub struct OpenFile {
     /// The rate limit of the folder through which the file was opened.
     pub limit: Option<RateLimit>,
     pub state: FileState,
+    /// Its version when it was opened.
+    pub version: Version,
+    /// Set if it is in a folder that is read through the cache.
+    pub in_cache: Option<InCache>,
+    /// For a block of the cache, the CRC-32 of each page.
+    pub checksums: Option<Arc<[u32]>>,
+    /// The result of `reopen_for_sharing`, once that has been needed.
+    pub reopened: OnceLock<Option<Arc<File>>>,
     pub filesystem_kind: Kind,
     pub readable: bool,
     pub writable: bool,
@@ -98,6 +115,43 @@ impl Drop for OpenFile {
 }
 
 impl OpenFile {
+    /// A file that is open to read and has no direct I/O. The callers change what differs from that.
+    fn new(main: OwnedFd, stat: &Statx, label: Arc<Label>, caller: Arc<Caller>) -> Self {
+        let (filesystem, inode, birth_unix_ns) = identity(stat);
+        let version = version_of(stat);
+        let (size, modified_unix_ns, permissions) =
+            (version.size, version.modified, u32::from(stat.stx_mode) & 0o7777);
+        Self {
+            label,
+            caller,
+            limit: None,
+            state: FileState {
+                size,
+                permissions,
+                filesystem,
+                inode,
+                birth_unix_ns,
+                modified_unix_ns,
+                ..FileState::default()
+            },
+            version,
+            in_cache: None,
+            checksums: None,
+            reopened: OnceLock::new(),
+            filesystem_kind: filesystems::kind(filesystem, main.as_fd()),
+            readable: true,
+            writable: false,
+            unpublished: false,
+            alignment: None,
+            cufile: OnceLock::new(),
+            main,
+            buffered: None,
+            written_end: 0.into(),
+            durability: Mutex::default(),
+            is_left_for_next_daemon: false.into(),
+        }
+    }
+
     pub fn descriptor(&self, direct: bool) -> RawFd {
         self.buffered.as_ref().filter(|_| !direct).unwrap_or(&self.main).as_raw_fd()
     }
@@ -199,4 +253,28 @@ impl OpenFile {
     fn error(&self, verb: &str, cause: impl Into<std::io::Error>) -> Error {
         Error::os(format!("cannot {verb} {}", self.label), cause)
     }
+}
+
+fn version_of(stat: &Statx) -> Version {
+    let (modified, changed) = (unix_ns(stat.stx_mtime), unix_ns(stat.stx_ctime));
+    Version { inode: stat.stx_ino, size: stat.stx_size, modified, changed }
+}
+
+/// The alignment for direct I/O. It is assumed to be 4 KiB if statx does not report it. A reported 0 means
+/// that the file has no direct I/O.
+fn alignment(stat: &Statx) -> Option<Alignment> {
+    let (file, memory) = match stat.stx_mask & StatxFlags::DIOALIGN.bits() {
+        0 => (4096, 4096),
+        _ => (u64::from(stat.stx_dio_offset_align), u64::from(stat.stx_dio_mem_align)),
+    };
+    let is_usable = [file, memory].iter().all(|unit| unit.is_power_of_two() && *unit <= 64 << 10);
+    // NVMe reports a memory alignment of a few bytes. But many kernels split an io_uring registered buffer at
+    // page boundaries and require each piece to be whole blocks, so memory needs the file's alignment too.
+    is_usable.then_some(Alignment { file, memory: memory.max(file) })
+}
+
+/// Everything that `OpenFile::new` and `alignment` need. `flags` may ask for a call to the server.
+fn examine(file: impl AsFd, flags: AtFlags) -> std::io::Result<Statx> {
+    let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::DIOALIGN;
+    Ok(rustix::fs::statx(file, "", AtFlags::EMPTY_PATH | flags, wanted)?)
 }

@@ -6,19 +6,16 @@ use std::{
     sync::Arc,
 };
 
-use gpuferry_os::file::{
-    CAUTIOUS, explain_open, identity, reopen, require_regular, settle, temporary_boot, unix_ns,
-};
+use gpuferry_os::file::{CAUTIOUS, explain_open, identity, reopen, require_regular, settle, temporary_boot};
 use gpuferry_proto::{Conditions, Error, FileState, WriteMode};
 use rustix::{
-    fs::{self, AtFlags, FileType, Mode, OFlags, StatxFlags},
+    fs::{self, AtFlags, FileType, Mode, OFlags},
     io::Errno,
 };
 
-use super::{Durability, Label, OpenFile, atomic::Replacement, beneath};
+use super::{Durability, Label, OpenFile, alignment, atomic::Replacement, beneath, examine};
 use crate::base::{Deferred, Result};
-use crate::policy::Alignment;
-use crate::resource::{filesystems, folders::Folder, identity::Caller};
+use crate::resource::{folders::Folder, identity::Caller};
 
 /// Where a file comes from.
 pub enum Source {
@@ -102,8 +99,7 @@ pub fn open(source: Source, label: Arc<Label>, purpose: Purpose, caller: Arc<Cal
     let mut descriptors = direct.into_iter().chain(buffered);
     let no_file = || failed(io::Error::other("no descriptor of a regular file was passed"));
     let (mut main, mut buffered) = (descriptors.next().ok_or_else(no_file)?, descriptors.next());
-    let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::DIOALIGN;
-    let stat = fs::statx(&main, "", AtFlags::EMPTY_PATH, wanted).map_err(|error| failed(error.into()))?;
+    let stat = examine(&main, AtFlags::empty()).map_err(failed)?;
     let access = fs::fcntl_getfl(&main).map_err(|error| failed(error.into()))? & OFlags::ACCMODE;
     let alignment = alignment(&stat).filter(|_| is_direct);
     main = buffered.take_if(|_| alignment.is_none()).unwrap_or(main);
@@ -111,60 +107,22 @@ pub fn open(source: Source, label: Arc<Label>, purpose: Purpose, caller: Arc<Cal
     if same_as.is_some_and(|expected| expected.identity() != identity(&stat)) {
         return Err(Error::not_the_same_file(&label));
     }
-    let state = describe(&stat, durability.replacement.as_ref(), purpose);
-    let filesystem_kind = filesystems::kind(state.filesystem, main.as_fd());
+    let mut file = OpenFile::new(main, &stat, label, caller.clone());
     drop(as_caller);
-    Ok(OpenFile {
-        label,
-        caller,
-        limit,
-        state,
-        filesystem_kind,
-        readable: access != OFlags::WRONLY,
-        writable: purpose.write.is_some(),
-        unpublished: durability.replacement.is_some(),
-        alignment,
-        cufile: Default::default(),
-        main,
-        buffered,
-        written_end: resume.map_or(0, |_| resumed_length).into(),
-        durability: durability.into(),
-        is_left_for_next_daemon: false.into(),
-    })
+    if let Some(replacement) = &durability.replacement {
+        (file.state, file.unpublished) = (describe(file.state.filesystem, replacement, purpose), true);
+    }
+    (file.readable, file.writable) = (access != OFlags::WRONLY, purpose.write.is_some());
+    (file.limit, file.alignment, file.buffered) = (limit, alignment, buffered);
+    (file.written_end, file.durability) = (resume.map_or(0, |_| resumed_length).into(), durability.into());
+    Ok(file)
 }
 
 /// An atomic write reports an empty file with the inode of the file that it will replace, if any.
-fn describe(stat: &fs::Statx, replacement: Option<&Replacement>, purpose: Purpose) -> FileState {
-    let (filesystem, inode, birth_unix_ns) = identity(stat);
-    let Some(replacement) = replacement else {
-        let (size, permissions) = (stat.stx_size, u32::from(stat.stx_mode) & 0o7777);
-        let modified_unix_ns = unix_ns(stat.stx_mtime);
-        return FileState {
-            size,
-            permissions,
-            filesystem,
-            inode,
-            birth_unix_ns,
-            modified_unix_ns,
-            temporary: None,
-        };
-    };
+fn describe(filesystem: u64, replacement: &Replacement, purpose: Purpose) -> FileState {
     let (mode, inode) = replacement.old.map_or((purpose.permissions, 0), |old| (old.st_mode, old.st_ino));
     let temporary = replacement.temporary;
     FileState { permissions: mode & 0o7777, filesystem, inode, temporary, ..FileState::default() }
-}
-
-/// The alignment for direct I/O. It is assumed to be 4 KiB if statx does not report it. A reported 0 means
-/// that the file has no direct I/O.
-fn alignment(stat: &fs::Statx) -> Option<Alignment> {
-    let (file, memory) = match stat.stx_mask & StatxFlags::DIOALIGN.bits() {
-        0 => (4096, 4096),
-        _ => (u64::from(stat.stx_dio_offset_align), u64::from(stat.stx_dio_mem_align)),
-    };
-    let is_usable = [file, memory].iter().all(|unit| unit.is_power_of_two() && *unit <= 64 << 10);
-    // NVMe reports a memory alignment of a few bytes. But many kernels split an io_uring registered buffer at
-    // page boundaries and require each piece to be whole blocks, so memory needs the file's alignment too.
-    is_usable.then_some(Alignment { file, memory: memory.max(file) })
 }
 
 fn open_beneath(folder: &Folder, path: &[u8], purpose: Purpose, caller: &Arc<Caller>) -> io::Result<Opened> {

@@ -1,0 +1,176 @@
+//! What the tasks of shared and cached reads have in common, and the expiry of their memory.
+
+use std::{
+    ops::Range,
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use gpuferry_os::{host_time, text::printable};
+use parking_lot::Mutex;
+use tokio::{
+    runtime::Handle,
+    sync::{Notify, SetOnce},
+    time::{Instant, sleep},
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::{cache::Cache, lanes::Lanes};
+use crate::base::{CacheCounters, Config, Counter, Workers, descriptor_limit};
+use crate::dispatch::router::Router;
+use crate::policy::{Joins, Owner, Sightings, pieces::BLOCK};
+use crate::resource::{Exchange, File, SharedMemory, cache::Key};
+
+/// Each fetch takes a mapping, of which the kernel allows 65,530 by default. A fetch counts as 1 MiB or more.
+const MAX_MEMORY: u64 = 16 << 30;
+/// The memory of this many finished fetches is kept for new ones, since it is much slower to allocate than to fill.
+const MAX_SPARE: usize = 16;
+const EXPIRY_INTERVAL: Duration = Duration::from_millis(500);
+/// A list or a drop waits this long for the fills that are under way.
+const FILL_WAIT: Duration = Duration::from_secs(3);
+
+type Spare = Arc<Mutex<Vec<SharedMemory>>>;
+
+/// One read of a range of a source, which any number of readers may wait for.
+pub struct Fetch {
+    pub range: Range<u64>,
+    /// The reader that started it.
+    pub owner: Owner,
+    /// Whether it was started to complete a block for the cache, and not because a reader wanted it.
+    pub is_ahead: bool,
+    /// How many bytes readers have asked of it.
+    pub served: Counter,
+    /// `None` if it has failed.
+    pub result: SetOnce<Option<Fetched>>,
+}
+
+/// The bytes of a fetch, from the start of `file`.
+pub struct Fetched {
+    pub file: Arc<File>,
+    /// `None` if another daemon has fetched them.
+    pub memory: Option<SharedMemory>,
+    /// Where the memory goes afterwards, if it can be used again.
+    pub spare: Option<Spare>,
+}
+
+impl Drop for Fetched {
+    fn drop(&mut self) {
+        if let Some(mut spare) = self.spare.as_ref().map(|it| it.lock()).filter(|it| it.len() < MAX_SPARE) {
+            spare.extend(self.memory.take());
+        }
+    }
+}
+
+pub struct Tasks {
+    pub runtime: Handle,
+    pub tracker: TaskTracker,
+    pub stopped: CancellationToken,
+}
+
+pub struct Context {
+    pub router: Router,
+    pub cache: Cache,
+    pub counters: Arc<CacheCounters>,
+    pub lanes: Lanes,
+    pub sightings: Mutex<Sightings>,
+    pub fetches: Mutex<Joins<Key, Fetch>>,
+    /// Notified when a fetch has been added.
+    pub has_fetches: Notify,
+    /// Memory for whole blocks that no fetch is using.
+    pub spare: Spare,
+    /// Allocates and frees the fetches' memory.
+    pub allocator: Workers,
+    /// Each fill holds a token of this.
+    pub fills: TaskTracker,
+    peer_directory: Option<PathBuf>,
+    exchange: OnceLock<Exchange>,
+    tasks: OnceLock<Tasks>,
+}
+
+impl Context {
+    pub fn new(config: &Config, router: Router) -> Self {
+        let counters = Arc::<CacheCounters>::default();
+        // Each fetch takes a descriptor too, and most of those belong to the clients.
+        let memory =
+            config.cache.memory_bytes().min(MAX_MEMORY).min(descriptor_limit().saturating_mul(1 << 20) / 4);
+        Self {
+            cache: Cache::new(&config.cache, &router.drives, &counters),
+            lanes: Lanes::new(router.drives.clone(), config.cache.directories.len()),
+            router,
+            counters,
+            sightings: Mutex::default(),
+            fetches: Joins::new(memory.max(BLOCK)).into(),
+            has_fetches: Notify::new(),
+            spare: Spare::default(),
+            allocator: Workers::new("ferry-alloc", 8),
+            fills: TaskTracker::new(),
+            peer_directory: config.peer_directory(),
+            exchange: OnceLock::new(),
+            tasks: OnceLock::new(),
+        }
+    }
+
+    pub fn turn_on(self: &Arc<Self>, tasks: Tasks) {
+        // A peer directory that is missing by now has been reported.
+        if let Some(directory) = self.peer_directory.as_ref().filter(|directory| directory.is_dir()) {
+            match Exchange::open(directory) {
+                Ok(exchange) => drop(self.exchange.set(exchange)),
+                Err(error) => tracing::warn!(
+                    "cannot use {} ({error}), so reads are shared only within this daemon; run all daemons as one user",
+                    printable(directory)
+                ),
+            }
+        }
+        self.cache.start_maintenance();
+        tokio::spawn(self.clone().expire());
+        drop(self.tasks.set(tasks));
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.tasks.get().is_some()
+    }
+
+    fn tasks(&self) -> &Tasks {
+        self.tasks.get().expect("no read is shared before sharing has been turned on")
+    }
+
+    /// Starts a task from any thread.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks().tracker.spawn_on(task, &self.tasks().runtime);
+    }
+
+    pub fn stopped(&self) -> &CancellationToken {
+        &self.tasks().stopped
+    }
+
+    /// The exchange, if another daemon uses it too.
+    pub fn exchange(&self) -> Option<&Exchange> {
+        self.exchange.get().filter(|exchange| exchange.has_peers())
+    }
+
+    /// Lets an operator's command see the blocks of a read that has just ended.
+    pub async fn wait_for_fills(&self) {
+        let deadline = Instant::now() + FILL_WAIT;
+        while !self.fills.is_empty() && Instant::now() < deadline {
+            sleep(Duration::from_millis(5)).await;
+        }
+    }
+
+    /// Frees the memory that readers no longer want. It sleeps while there is none.
+    async fn expire(self: Arc<Self>) {
+        loop {
+            self.has_fetches.notified().await;
+            let mut is_empty = false;
+            while !is_empty {
+                sleep(EXPIRY_INTERVAL).await;
+                let mut fetches = self.fetches.lock();
+                is_empty = fetches.bytes() == 0;
+                fetches.expire(host_time());
+            }
+            self.spare.lock().clear();
+            let context = self.clone();
+            self.allocator.spawn(move || context.exchange.get().into_iter().for_each(Exchange::sweep));
+        }
+    }
+}

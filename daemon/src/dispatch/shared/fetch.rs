@@ -1,0 +1,150 @@
+//! Reads a range of a source into shared memory, once for all the readers that want it.
+
+use std::{
+    io,
+    ops::Range,
+    pin::pin,
+    ptr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use gpuferry_os::host_time;
+use tokio::{
+    sync::{OwnedSemaphorePermit, SetOnce},
+    time::{Instant, sleep},
+};
+
+use super::context::{Fetch, Fetched};
+use super::source::Source;
+use crate::base::Counter;
+use crate::policy::{Extent, pieces::BLOCK};
+use crate::resource::{Offer, SharedMemory};
+use crate::transfer::{Request, Tracker};
+
+/// How often a fetch looks whether anybody still waits for it.
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+/// A daemon that has been fetching a block for this long may have been stopped, so others no longer wait for it.
+const PEER_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Waits for another daemon, which cannot notify this one.
+pub struct Polling(Instant);
+
+impl Polling {
+    pub fn start() -> Self {
+        Self(Instant::now())
+    }
+
+    /// Sleeps until it is time to look again, or returns false if it is time to give up. The longer the wait has
+    /// been, the less a little more matters.
+    pub async fn pause(&self) -> bool {
+        let waited = self.0.elapsed();
+        sleep((waited / 8).min(Duration::from_millis(20))).await;
+        waited < PEER_TIMEOUT
+    }
+}
+
+/// A fetch, and whether the caller has started it.
+pub type Found = (Arc<Fetch>, bool);
+
+impl Source {
+    /// The fetches that cover a range, if there are such.
+    pub fn find(&self, range: &Range<u64>) -> Option<Vec<Found>> {
+        let mut fetches = self.context.fetches.lock();
+        if !self.is_cached() && !self.expects_others {
+            // A lone client that repeats a read gets it from the source, as it would without sharing.
+            let is_repeat = |it: &Fetch| it.owner.connection == self.owner.connection && it.range == *range;
+            fetches.remove(self.key, range, |it, holders| {
+                holders == 0 && is_repeat(it) && it.served.get() <= range.end - range.start
+            });
+        }
+        Some(fetches.find(self.key, range, host_time())?.into_iter().map(|fetch| (fetch, false)).collect())
+    }
+
+    /// The fetches that cover a range, with new ones for the gaps. Those keep the permit until they have all ended.
+    /// `None` if there is no memory for them.
+    pub fn obtain(
+        self: &Arc<Self>,
+        range: &Range<u64>,
+        is_ahead: bool,
+        permit: OwnedSemaphorePermit,
+    ) -> Option<Vec<Found>> {
+        let (permit, mut started) = (Arc::new(permit), Vec::new());
+        let found = self.context.fetches.lock().obtain(self.key, range, host_time(), |range| {
+            let (served, result) = (Counter::default(), SetOnce::new());
+            started.push(range.start);
+            let fetch = Arc::new(Fetch { range, owner: self.owner, is_ahead, served, result });
+            self.context.spawn(self.clone().run(fetch.clone(), permit.clone()));
+            fetch
+        })?;
+        self.context.has_fetches.notify_one();
+        Some(found.into_iter().map(|fetch| (fetch.clone(), started.contains(&fetch.range.start))).collect())
+    }
+
+    /// A fetch that fails is forgotten. Each of its readers then reads the source itself, and gets its own error.
+    async fn run(self: Arc<Self>, fetch: Arc<Fetch>, _permit: Arc<OwnedSemaphorePermit>) {
+        let tracker = Arc::<Tracker>::default();
+        let forget = |max_holders| {
+            let is_this = |it: &Fetch, holders| ptr::eq(it, &*fetch) && holders <= max_holders;
+            self.context.fetches.lock().remove(self.key, &fetch.range, is_this)
+        };
+        let mut work = pin!(self.fetch(&fetch.range, &tracker));
+        let fetched = loop {
+            tokio::select! {
+                biased;
+                fetched = &mut work => break fetched,
+                () = sleep(CHECK_INTERVAL) => if forget(1) {
+                    tracker.cancel();
+                    self.context.router.drives.notify_cancelled();
+                }
+            }
+        };
+        if fetched.is_none() {
+            forget(usize::MAX);
+        }
+        drop(fetch.result.set(fetched));
+    }
+
+    async fn fetch(self: &Arc<Self>, range: &Range<u64>, tracker: &Arc<Tracker>) -> Option<Fetched> {
+        let (len, polling) = (range.end - range.start, Polling::start());
+        let mut may_join = true;
+        let fetched = loop {
+            let (source, range) = (self.clone(), range.clone());
+            match self.context.allocator.run(move || source.allocate(&range, may_join)).await.ok()? {
+                Some(fetched) => break fetched,
+                None if tracker.is_cancelled() => return None,
+                None => may_join = polling.pause().await,
+            }
+        };
+        let Some(memory) = &fetched.memory else { return Some(fetched) };
+        let request = Request {
+            extents: vec![Extent { file: range.start, address: memory.buffer.address, len, buffer: 0 }],
+            cached: self.fills_page_cache,
+            ..Request::internal(vec![memory.buffer.clone()], self.lane.fetcher)
+        };
+        self.lane.has_credentials.store(self.opened.file.caller.differs_from_daemon(), Relaxed);
+        let done = self.context.router.run(request, self.opened.clone(), tracker.clone()).await;
+        done.error.is_none().then(|| memory.publish())?;
+        Some(fetched)
+    }
+
+    /// Memory to fetch into, or the bytes from another daemon. `None` if that is still fetching them. This blocks.
+    fn allocate(&self, range: &Range<u64>, may_join: bool) -> io::Result<Option<Fetched>> {
+        let (context, len) = (&self.context, range.end - range.start);
+        let own =
+            |memory: SharedMemory, spare| Fetched { file: memory.file.clone(), memory: Some(memory), spare };
+        // The daemons share a cached file's blocks through the cache.
+        let exchange = context.exchange().filter(|_| may_join && !self.is_cached());
+        let name = || format!("{}-{}-{len}", self.key, range.start);
+        Ok(Some(match exchange.and_then(|exchange| exchange.take(name(), len, &context.allocator).ok()) {
+            Some(Offer::Coming) => return Ok(None),
+            Some(Offer::Complete(file)) => Fetched { file, memory: None, spare: None },
+            Some(Offer::Empty(memory)) => own(memory, None),
+            None => {
+                let spare = (len == BLOCK).then(|| context.spare.clone());
+                let used = spare.as_ref().and_then(|spare| spare.lock().pop());
+                own(used.map_or_else(|| SharedMemory::new(len, &context.allocator), Ok)?, spare)
+            }
+        }))
+    }
+}

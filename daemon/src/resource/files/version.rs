@@ -1,0 +1,82 @@
+//! Which version of a file is open, and whether the file is still at that version. All of this blocks.
+
+use std::{
+    os::{fd::AsFd, unix::ffi::OsStrExt},
+    path::PathBuf,
+};
+
+use gpuferry_os::file::reopen;
+use rustix::fs::{AtFlags, Statx, Timespec, Timestamps, UTIME_NOW};
+
+use super::{OpenFile, examine, version_of};
+use crate::base::Result;
+use crate::policy::Version;
+use crate::resource::{filesystems, folders::Folder};
+
+/// A file in a cached folder.
+#[derive(Clone)]
+pub struct InCache {
+    /// The daemon's path of it, without symbolic links.
+    pub path: PathBuf,
+    /// Everything that tells this version of this file from any other, even after a reboot. That includes its path,
+    /// since some filesystems number their inodes anew on each mount.
+    pub identity: Vec<u8>,
+}
+
+impl OpenFile {
+    /// Asks the filesystem's server, since this host may remember attributes for a minute.
+    fn examine_at_source(&self) -> Result<Statx> {
+        let _as_caller = self.caller.assume()?;
+        examine(&self.main, AtFlags::STATX_FORCE_SYNC).map_err(|error| self.error("examine", error))
+    }
+
+    /// Sets `in_cache` if the file is in this folder and that is cached. A mount beneath the folder is left out,
+    /// since a user may have made it, and it could then imitate any file.
+    pub fn look_up_in(&mut self, folder: &Folder) {
+        let is_on_it = self.state.filesystem == folder.description.filesystem
+            && !self.unpublished
+            && self.in_cache.is_none();
+        let Some(filesystem) = folder.cached_as.as_ref().filter(|_| is_on_it) else { return };
+        let Some(path) = folder.path_of(self.main.as_fd(), self.caller.peer.pid) else { return };
+        let Ok(stat) = self.examine_at_source() else { return };
+        self.version = version_of(&stat);
+        let Version { inode, size, modified, changed } = self.version;
+        let numbers = [inode, size, modified, changed].map(u64::to_le_bytes);
+        let identity =
+            [numbers.as_flattened(), filesystem.as_bytes(), b"\0", path.as_os_str().as_bytes()].concat();
+        (self.state.size, self.state.modified_unix_ns, self.state.cache) = (size, modified, true);
+        self.in_cache = Some(InCache { path, identity });
+    }
+
+    pub fn is_unchanged(&self) -> bool {
+        self.examine_at_source().is_ok_and(|stat| version_of(&stat) == self.version)
+    }
+
+    /// Most FUSE servers give the attributes of whatever a file's path names by now. So if the file was replaced
+    /// just after it was opened, `version` describes the new file and the descriptor reads the old.
+    pub fn may_mistake_its_version(&self) -> bool {
+        filesystems::type_of(self.state.filesystem, self.main.as_fd()).is_none_or(|it| it.is_fuse())
+    }
+
+    /// Opens the file again. If `is_unchanged` holds afterwards, the new descriptor is certain to read `version`.
+    pub fn reopen_for_sharing(&self) -> Option<Self> {
+        let _as_caller = self.caller.assume().ok()?;
+        let main = reopen(&self.main, self.alignment.is_some()).ok()?;
+        let stat = examine(&main, AtFlags::STATX_DONT_SYNC).ok()?;
+        let mut file = Self::new(main, &stat, self.label.clone(), self.caller.clone());
+        (file.version, file.in_cache) = (self.version, self.in_cache.clone());
+        (file.limit, file.alignment) = (self.limit, self.alignment);
+        Some(file)
+    }
+
+    /// Gives the file a new version after a write. The kernel sets the times when a write begins, so a block that
+    /// was read while the write waited for the drive would otherwise stay in the cache with the old bytes.
+    pub fn touch(&self) {
+        let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+        if let Ok(_as_caller) = self.caller.assume() {
+            // The write itself has been done, and a filesystem may forbid this.
+            let _ =
+                rustix::fs::futimens(&self.main, &Timestamps { last_access: now, last_modification: now });
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Clients that want the same bytes read the source once, and never depend on each other.
+
+use std::{fs, thread, time::Duration};
+
+use gpuferry_client::{Buffer, Device, Engine, Priority, Sharing, Transfer};
+use rustix::process::Signal;
+
+use super::*;
+use crate::support::{
+    child::{Helper, as_child, say_ready},
+    fuse::Fuse,
+    rig::{Memory, Rig},
+};
+
+const LEN: usize = 10 * BLOCK + 321;
+
+fn slow_source() -> Option<(Fuse, Vec<u8>)> {
+    let (fuse, bytes) = (Fuse::with(&["--read-rate=100M"])?, random(1, LEN));
+    fs::write(fuse.backing.path().join("f"), &bytes).unwrap();
+    Some((fuse, bytes))
+}
+
+/// Eight clients read the file in steps, each a little after the one before. Returns the source's bytes per byte.
+fn read_together(fuse: &Fuse, daemons: &[Daemon], bytes: &[u8], steps: [usize; 2]) -> f64 {
+    let before = fuse.bytes_read();
+    thread::scope(|scope| {
+        for index in 0..8 {
+            let (client, step) = (daemons[index % daemons.len()].client(), steps[index % 2]);
+            scope.spawn(move || {
+                (0..)
+                    .zip(bytes.chunks(step))
+                    .for_each(|(at, part)| drop(read_at(&client, "far:f", at * step, part)))
+            });
+            thread::sleep(Duration::from_millis(20));
+        }
+    });
+    (fuse.bytes_read() - before) as f64 / bytes.len() as f64
+}
+
+#[test]
+fn eight_clients_read_the_source_once_whatever_their_steps() {
+    let Some((fuse, bytes)) = slow_source() else { return };
+    for engine in [Engine::IoUring, Engine::Threads] {
+        let daemons = [fuse.serve(engine)];
+        let share = read_together(&fuse, &daemons, &bytes, [LEN, 3 * MIB + 11]);
+        assert!((1.0..1.05).contains(&share), "{share}");
+        assert!(stats(&daemons[0].client()).bytes_shared > 6 * LEN as u64);
+        wait_for_fills(&daemons[0].client());
+    }
+}
+
+#[test]
+fn two_daemons_read_the_source_once_with_a_cache_and_without() {
+    let Some((fuse, bytes)) = slow_source() else { return };
+    let (host, peers) = (Host::on(fuse.point.path(), ""), scratch());
+    let share = read_together(&fuse, &[host.serve(), host.serve()], &bytes, [LEN, 3 * MIB + 11]);
+    assert!((1.0..1.05).contains(&share), "{share}");
+
+    let settings = format!("peer_directory = {:?}\nfolders.far.path = {:?}", peers.path(), fuse.point.path());
+    let daemons = [Daemon::configured(&settings), Daemon::configured(&settings)];
+    let share = read_together(&fuse, &daemons, &bytes, [LEN, 2 * BLOCK]);
+    assert!((1.0..1.05).contains(&share), "{share}");
+    eventually("the shared files have gone", || names_in(&peers.path().join("v1.reads")).is_empty());
+}
+
+#[test]
+fn a_daemon_that_is_killed_while_it_fetches_fails_no_reader_of_another() {
+    let Some((fuse, bytes)) = slow_source() else { return };
+    let peers = scratch();
+    let settings = format!("peer_directory = {:?}\nfolders.far.path = {:?}", peers.path(), fuse.point.path());
+    let (mut first, second) = (Daemon::configured(&settings), Daemon::configured(&settings));
+    let doomed = first
+        .impatient_client()
+        .submit(Transfer::read("far:f").segment(0, &Buffer::new(Device::Host, LEN).unwrap()));
+    eventually("the fetches have begun", || names_in(&peers.path().join("v1.reads")).len() > 5);
+    thread::scope(|scope| {
+        scope.spawn(|| read_at(&second.client(), "far:f", 0, &bytes));
+        first.stop(Signal::KILL);
+    });
+    drop(doomed.wait());
+    eventually("the shared files have gone", || names_in(&peers.path().join("v1.reads")).is_empty());
+}
+
+#[test]
+fn each_reader_gets_its_own_copy_on_the_host_or_on_its_gpu() {
+    let Some((fuse, bytes)) = slow_source() else { return };
+    let Some(rig) =
+        Rig::new(Memory::Staged, Engine::Unspecified, |serve| fuse.add_to(serve, Engine::Threads))
+    else {
+        return;
+    };
+    let buffers =
+        [Device::Gpu(0), Device::Host, Device::Gpu(0)].map(|device| Buffer::new(device, LEN).unwrap());
+    let (clients, before) = ([0; 3].map(|_| rig.daemon.client()), fuse.bytes_read());
+    let read = |(client, buffer): (&Client, &Buffer)| {
+        client.submit(Transfer::read("far:f").copy(gpuferry_client::Copier::Daemon).segment(0, buffer))
+    };
+    let pending = Vec::from_iter(clients.iter().zip(&buffers).map(read));
+    pending.into_iter().for_each(|pending| drop(pending.wait().unwrap()));
+    buffers.iter().for_each(|buffer| assert_same(&contents(buffer), &bytes));
+    assert!(fuse.bytes_read() - before < LEN + MIB);
+}
+
+#[test]
+fn a_reader_that_is_stopped_killed_or_cancelled_holds_up_no_other() {
+    if let Some((client, _)) = as_child() {
+        let pending =
+            client.submit(Transfer::read("far:f").segment(0, &Buffer::new(Device::Host, LEN).unwrap()));
+        say_ready();
+        return drop(pending.wait());
+    }
+    let Some((fuse, bytes)) = slow_source() else { return };
+    for signal in [Some(Signal::STOP), Some(Signal::KILL), None] {
+        let (daemon, buffers) =
+            (fuse.serve(Engine::IoUring), [0; 2].map(|_| Buffer::new(Device::Host, LEN).unwrap()));
+        let (clients, before) = ([daemon.client(), daemon.client()], fuse.bytes_read());
+        let read = |index: usize| clients[index].submit(Transfer::read("far:f").segment(0, &buffers[index]));
+        let (mut process, cancelled) =
+            (signal.map(|_| Helper::start(&daemon, "read")), signal.is_none().then(|| read(0)));
+        process.iter_mut().for_each(Helper::wait_until_ready);
+        eventually("the first reader has begun", || fuse.bytes_read() > before + MIB);
+        let second = read(1);
+        eventually("the second has joined it", || {
+            let unfinished = clients[1].in_flight().unwrap().oldest;
+            second.is_done()
+                || unfinished.iter().all(|it| it.stage() != proto::Stage::Opening) && unfinished.len() == 2
+        });
+        if let Some((process, signal)) = process.as_ref().zip(signal) {
+            rustix::process::kill_process(rustix::process::Pid::from_child(&process.0), signal).unwrap();
+        }
+        cancelled.iter().for_each(|pending| pending.cancel());
+        assert!(second.wait().unwrap().bytes_shared > 0);
+        assert_same(&contents(&buffers[1]), &bytes);
+        assert!(fuse.bytes_read() - before < LEN + MIB, "{signal:?}");
+        drop(cancelled.map(|pending| pending.wait()));
+    }
+}
+
+#[test]
+fn a_cancel_ends_a_reader_at_once_even_while_its_fetch_is_stuck() {
+    let Some((fuse, bytes)) = slow_source() else { return };
+    let (daemon, buffer) = (fuse.serve(Engine::IoUring), Buffer::new(Device::Host, LEN).unwrap());
+    let (client, before) = (daemon.client(), fuse.bytes_read());
+    let pending = client.submit(Transfer::read("far:f").segment(0, &buffer));
+    eventually("it has begun", || fuse.bytes_read() > before + MIB);
+    let _stall = fuse.freeze();
+    pending.cancel();
+    let done = assert_fails(pending.wait(), libc::ECANCELED, &["cancelled"]).bytes_done() as usize;
+    assert_same(&contents(&buffer)[..done], &bytes[..done]);
+}
+
+#[test]
+fn a_lone_reader_reads_in_place_on_a_local_drive_and_no_more_than_it_asks_on_a_slow_one() {
+    let Some((fuse, bytes)) = slow_source() else { return };
+    let daemon = fuse.serve(Engine::IoUring);
+    let (client, local) = (daemon.client(), daemon.put("f", &bytes));
+    let before = fuse.bytes_read();
+    for (offset, len) in [(5 * MIB, MIB), (5 * MIB, MIB), (9 * MIB, 4096)] {
+        assert_eq!(read_at(&client, "far:f", offset, &bytes[offset..][..len]).bytes_shared, 0);
+    }
+    assert!((2 * MIB + 4096..2 * MIB + 16_000).contains(&(fuse.bytes_read() - before)));
+    thread::sleep(Duration::from_millis(1100));
+    for client in [client, daemon.client()] {
+        let done = read_at(&client, &local, 0, &bytes[..10 * BLOCK]);
+        assert_eq!((done.bytes_bounced, done.bytes_shared, done.reason.as_str()), (0, 0, ""));
+    }
+}
+
+#[test]
+fn on_a_fast_drive_reads_are_shared_once_others_come_or_are_expected() {
+    // The limit keeps the first read running, and leaves the drive a local one.
+    let (folder, bytes) = (scratch(), random(2, 16 * BLOCK));
+    fs::write(folder.path().join("f"), &bytes).unwrap();
+    let daemon = Daemon::configured(&format!(
+        "folders.near = {{ path = {:?}, bytes_per_second = '64M' }}",
+        folder.path()
+    ));
+    thread::sleep(Duration::from_millis(1100));
+    let (clients, buffers) =
+        ([0; 4].map(|_| daemon.client()), [0; 4].map(|_| Buffer::new(Device::Host, bytes.len()).unwrap()));
+    let from_drive = || {
+        let drives = clients[0].stats().unwrap().drives;
+        drives.iter().filter(|drive| drive.name != "memory").map(|drive| drive.bytes_read as f64).sum::<f64>()
+            / bytes.len() as f64
+    };
+    let read = |index: usize, sharing| {
+        clients[index].submit(Transfer::read("near:f").sharing(sharing).segment(0, &buffers[index]))
+    };
+    for pending in [0, 1, 2, 3].map(|index| read(index, Sharing::Auto)) {
+        pending.wait().unwrap();
+    }
+    buffers.iter().for_each(|buffer| assert_same(&contents(buffer), &bytes));
+    let first = from_drive();
+    assert!(first < 1.8, "{first}");
+
+    wait_for_fills(&clients[0]);
+    assert_eq!(
+        [0, 1].map(|index| read(index, Sharing::Expected).wait().unwrap().bytes_shared),
+        [0, bytes.len() as u64]
+    );
+    assert_eq!(from_drive() - first, 1.0);
+    assert_eq!(read(2, Sharing::Never).wait().unwrap().bytes_shared, 0);
+}
+
+#[test]
+fn an_urgent_reader_does_not_wait_for_a_bulk_one() {
+    let Some((fuse, bytes)) = slow_source() else { return };
+    let (daemon, buffers) =
+        (fuse.serve(Engine::IoUring), [LEN, MIB].map(|len| Buffer::new(Device::Host, len).unwrap()));
+    let (clients, before) = ([daemon.client(), daemon.client()], fuse.bytes_read());
+    let bulk = clients[0].submit(Transfer::read("far:f").priority(Priority::Bulk).segment(0, &buffers[0]));
+    eventually("it has begun", || fuse.bytes_read() > before + MIB);
+    let urgent = Transfer::read("far:f").priority(Priority::Urgent).segment(9 * BLOCK as u64, &buffers[1]);
+    let done = clients[1].run(urgent).unwrap();
+    assert!(done.bytes_shared == 0 || done.timing.storage < Duration::from_millis(100), "{done:?}");
+    assert_same(&contents(&buffers[1]), &bytes[9 * BLOCK..][..MIB]);
+    bulk.wait().unwrap();
+}
+
+#[test]
+fn readers_finish_when_there_is_too_little_memory_to_share() {
+    let Some((fuse, bytes)) = slow_source() else { return };
+    let settings = format!("cache.memory_bytes = '8M'\nfolders.far.path = {:?}", fuse.point.path());
+    let daemon = Daemon::configured(&settings);
+    thread::scope(|scope| {
+        let readers = [0; 2].map(|_| scope.spawn(|| read_at(&daemon.client(), "far:f", 0, &bytes)));
+        let client = daemon.client();
+        while !readers.iter().all(|reader| reader.is_finished()) {
+            assert!(stats(&client).memory_bytes <= 8 << 20);
+            thread::sleep(Duration::from_millis(5));
+        }
+    });
+}
