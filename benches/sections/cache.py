@@ -60,8 +60,14 @@ def slowed(backing: Path, point: Path, rate: int) -> Iterator[Mount]:
 
 
 def settings(source: Mount, directories: list[Path]) -> list[str]:
-    folder = f"folders.far = {{ path = {json.dumps(str(source.point))}, cache = {json.dumps(bool(directories))} }}"
-    return [folder, f"cache.directories = {json.dumps(list(map(str, directories)))}", "cache.min_free_bytes = 1"]
+    folder = (
+        f"folders.far = {{ path = {json.dumps(str(source.point))}, cache = {json.dumps(bool(directories))} }}"
+    )
+    return [
+        folder,
+        f"cache.directories = {json.dumps(list(map(str, directories)))}",
+        "cache.min_free_bytes = 1",
+    ]
 
 
 def slow_model(contest: Contest, stack: ExitStack, name: str, size: int) -> tuple[Mount, dict[str, int]]:
@@ -113,7 +119,9 @@ def together(contest: Contest) -> Iterator[Row]:
         for directories in [], [contest.folder / "cache"]:
             with serving(contest, *settings(source, directories)) as daemon:
                 for loader in list(LOADERS)[: 1 if contest.is_quick else None]:
-                    yield from one_and_eight(contest, daemon.socket, source, loader, digest, bool(directories))
+                    yield from one_and_eight(
+                        contest, daemon.socket, source, loader, digest, bool(directories)
+                    )
 
 
 def one_and_eight(
@@ -123,7 +131,9 @@ def one_and_eight(
 
     def turn(count: int) -> tuple[float, float]:
         with ExitStack() as stack, ThreadPoolExecutor(count) as threads:
-            workers = [stack.enter_context(Worker(GPUFERRY="1", GPUFERRY_SOCKET=socket)) for _ in range(count)]
+            workers = [
+                stack.enter_context(Worker(GPUFERRY="1", GPUFERRY_SOCKET=socket)) for _ in range(count)
+            ]
             list(threads.map(lambda worker: worker.call(prepare), workers))
             if has_cache:
                 run([contest.program, "cache", "drop", "--all", f"--socket={socket}"])
@@ -132,11 +142,15 @@ def one_and_eight(
         return seconds, (source.bytes_read() - before) / file.stat().st_size
 
     turns = contest.race({count: partial(turn, count) for count in (RANKS, 1)})
-    eight, one = (Series(name, "ms", [it[0] for it in turns[n]]) for name, n in (("eight", RANKS), ("one", 1)))
+    eight, one = (
+        Series(name, "ms", [it[0] for it in turns[n]]) for name, n in (("eight", RANKS), ("one", 1))
+    )
     title = f"{loader}, {'with' if has_cache else 'no'} cache"
     at_rate = Series("the source's rate", "ms", [file.stat().st_size / SOURCE_RATE] * contest.rounds)
     yield Row(f"{title}: time", eight, Against(one, 1.2, "within", is_paired=True), beside=[at_rate])
-    yield Row(f"{title}: bytes from the source", Series("eight", "%", [it[1] for it in turns[RANKS]]), limit=105)
+    yield Row(
+        f"{title}: bytes from the source", Series("eight", "%", [it[1] for it in turns[RANKS]]), limit=105
+    )
 
 
 def hits(contest: Contest) -> Iterator[Row]:
@@ -147,7 +161,10 @@ def hits(contest: Contest) -> Iterator[Row]:
     with ExitStack() as stack:
         source, digest = slow_model(contest, stack, "model.safetensors", GIB)
         cache = contest.folder / "cache"
-        files = {"from the cache": source.point / "model.safetensors", "local": contest.folder / "near/model.safetensors"}
+        files = {
+            "from the cache": source.point / "model.safetensors",
+            "local": contest.folder / "near/model.safetensors",
+        }
         turn = restarting(contest, settings(source, [cache]), files["from the cache"])
         before, size = source.bytes_read(), files["local"].stat().st_size
 
@@ -163,7 +180,10 @@ def hits(contest: Contest) -> Iterator[Row]:
             rates = contest.race({name: partial(rate, work, file) for name, file in files.items()})
             ours, local = (Series(name, "GB/s", rates[name]) for name in files)
             yield Row(title, ours, Against(local, target, is_paired=True))
-        yield Row("read from the source, with its requests", Series("gpuferry", "MiB", [source.bytes_read() - before]))
+        yield Row(
+            "read from the source, with its requests",
+            Series("gpuferry", "MiB", [source.bytes_read() - before]),
+        )
 
 
 def read(file: Path) -> float:
@@ -197,12 +217,18 @@ def drives(contest: Contest) -> Iterator[Row]:
         file, points = source.point / "model.safetensors", []
         for name in "abc":
             (contest.folder / name).mkdir()
-            points.append(stack.enter_context(slowed(contest.folder / name, contest.folder / f"slow-{name}", DRIVE_RATE)).point)
+            points.append(
+                stack.enter_context(
+                    slowed(contest.folder / name, contest.folder / f"slow-{name}", DRIVE_RATE)
+                ).point
+            )
         work = partial(load, "gpuferry.safetensors", file, digest)
         turns = {
             name: partial(restarting(contest, settings(source, directories), file), work)
             for name, directories in (("two drives", points[:2]), ("one drive", points[2:]))
         }
         size = file.stat().st_size
-        two, one = (Series(name, "GB/s", [size / it for it in times]) for name, times in contest.race(turns).items())
+        two, one = (
+            Series(name, "GB/s", [size / it for it in times]) for name, times in contest.race(turns).items()
+        )
         yield Row("a load from two cache drives", two, Against(one, 1.8, is_paired=True))

@@ -24,9 +24,10 @@ impl Drop for Task {
     }
 }
 
-fn start(daemon: &Daemon, cgroups: &str, label: &str) -> Task {
+/// Each task has its own file, since readers of the same bytes would share their reads.
+fn start(daemon: &Daemon, file: usize, cgroups: &str, label: &str) -> Task {
     let mut shell = Command::new("sh");
-    shell.args(["-c", r#"read go && exec "$0" read slow:f"#]).arg(program());
+    shell.args(["-c", r#"read go && exec "$0" read "slow:$1""#]).arg(program()).arg(file.to_string());
     shell.env("GPUFERRY_SOCKET", &daemon.socket).env("GPUFERRY_JOB", label);
     let mut task = Task(shell.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap());
     let text = tempfile::NamedTempFile::new().unwrap();
@@ -42,7 +43,9 @@ fn start(daemon: &Daemon, cgroups: &str, label: &str) -> Task {
 fn a_job_of_four_tasks_gets_one_share_and_is_shown_by_its_schedulers_id() {
     require!(is_root() && daemon::can_mount(), "it needs to mount a filesystem");
     let (directory, _alone) = (scratch(), take_the_machine());
-    fs::File::create(directory.path().join("f")).unwrap().set_len(64 << 30).unwrap();
+    for file in 0..5 {
+        fs::File::create(directory.path().join(file.to_string())).unwrap().set_len(64 << 30).unwrap();
+    }
     let config = directory.path().join("toml");
     fs::write(&config, format!("[folders.slow]\npath = {:?}\nbytes_per_second = '300M'", directory.path()))
         .unwrap();
@@ -73,8 +76,8 @@ fn a_job_of_four_tasks_gets_one_share_and_is_shown_by_its_schedulers_id() {
             Daemon::on_mount(Some("true"), |serve| _ = serve.arg("--metrics=0").arg("--config").arg(&config));
         let in_task =
             |task: usize| cgroups.replace("_N", &format!("_{task}")).replace("-N", &format!("-{task}"));
-        let mut tasks = Vec::from_iter((0..4).map(|task| start(&daemon, &in_task(task), "train")));
-        tasks.push(start(&daemon, "0::/system.slice/slurmstepd.scope/job_7/step_0/user/task_0", ""));
+        let mut tasks = Vec::from_iter((0..4).map(|task| start(&daemon, task, &in_task(task), "train")));
+        tasks.push(start(&daemon, 4, "0::/system.slice/slurmstepd.scope/job_7/step_0/user/task_0", ""));
 
         // The bytes of finished transfers come from the metrics, and those of unfinished ones from the daemon's list.
         let (address, client) = (metrics::address_of(&daemon), daemon.client());

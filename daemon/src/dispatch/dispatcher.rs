@@ -58,7 +58,11 @@ impl Dispatcher {
             }
         }
         let drive = self.drives.of(file.state.filesystem, file.filesystem_kind)?;
-        Ok(FileOnDrive::new(file, drive))
+        let opened = FileOnDrive::new(file, drive);
+        if purpose.as_handle {
+            self.shared.prepare(&opened);
+        }
+        Ok(opened)
     }
 
     /// This never blocks.

@@ -35,13 +35,14 @@ impl Version {
 pub struct Sightings(HashMap<Version, Duration>);
 
 impl Sightings {
-    /// How long to wait before the version identifies the content. `now` is from a monotonic clock.
+    /// How long to wait before the version identifies the content. The caller has seen the version at
+    /// `seen`. That and `now` are from a monotonic clock.
     pub fn time_to_settle(
         &mut self,
         version: Version,
         age: Duration,
         is_remote: bool,
-        now: Duration,
+        [seen, now]: [Duration; 2],
     ) -> Duration {
         let tick = if version.changed.is_multiple_of(1_000_000_000) { COARSE_TICK } else { FINE_TICK };
         let by_age = (if is_remote { tick + MAX_SKEW } else { tick }).saturating_sub(age);
@@ -51,7 +52,9 @@ impl Sightings {
         if self.0.len() >= MAX_SIGHTINGS {
             self.0.clear();
         }
-        by_age.min(tick.saturating_sub(now - *self.0.entry(version).or_insert(now)))
+        let first = self.0.entry(version).or_insert(seen);
+        *first = seen.min(*first);
+        by_age.min(tick.saturating_sub(now.saturating_sub(*first)))
     }
 }
 
@@ -60,7 +63,7 @@ fn a_version_settles_one_tick_after_it_was_first_seen_unless_it_is_clearly_old()
     let (mut sightings, ms) = (Sightings::default(), Duration::from_millis);
     let mut wait = |changed, age, is_remote, now| {
         let version = Version { changed, ..Version::default() };
-        sightings.time_to_settle(version, ms(age), is_remote, ms(now)).as_millis()
+        sightings.time_to_settle(version, ms(age), is_remote, [ms(now); 2]).as_millis()
     };
     let (fine, coarse) = (7_000_000_001, 7_000_000_000);
     assert_eq!([wait(fine, 15, false, 0), wait(fine, 20, false, 0), wait(fine, 61_000, true, 0)], [5, 0, 0]);

@@ -10,13 +10,12 @@ const MAX_KNOWN: usize = 4096;
 
 static KNOWN: RwLock<BTreeMap<u64, Type>> = RwLock::new(BTreeMap::new());
 
-/// The kind of the filesystem with this `st_dev`, on which `file` is. The first call for it can block.
-pub fn kind(filesystem: u64, file: BorrowedFd<'_>) -> Kind {
-    // A filesystem that cannot say is treated as cautiously as one of an unknown type.
-    type_of(filesystem, file).map_or(Kind::Other, Type::kind)
+/// A filesystem that cannot say is treated as cautiously as one of an unknown type.
+pub fn kind(found: Option<Type>) -> Kind {
+    found.map_or(Kind::Other, Type::kind)
 }
 
-/// Like [`kind`], for the type.
+/// The type of the filesystem with this `st_dev`, on which `file` is. The first call for it can block.
 pub fn type_of(filesystem: u64, file: BorrowedFd<'_>) -> Option<Type> {
     let known = KNOWN.read().get(&filesystem).copied();
     known.or_else(|| examine(filesystem, file).ok())
@@ -44,6 +43,6 @@ fn a_number_that_a_local_filesystem_had_is_examined_again() {
 
     let local = rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
     let (other, number) = (std::fs::File::open("/proc").unwrap(), rustix::fs::makedev(0, 0xf_ffff));
-    let kinds = [local.as_fd(), other.as_fd(), local.as_fd()].map(|file| kind(number, file));
+    let kinds = [local.as_fd(), other.as_fd(), local.as_fd()].map(|file| kind(type_of(number, file)));
     assert_eq!(kinds, [Kind::Local, Kind::Other, Kind::Other]);
 }

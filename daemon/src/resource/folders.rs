@@ -12,7 +12,7 @@ use std::{
 use gpuferry_os::{
     disk,
     file::path_of,
-    filesystem::{Kind, Type},
+    filesystem::Kind,
     mounts::{Location, place_in_filesystem},
     text::printable,
 };
@@ -76,7 +76,7 @@ impl Folder {
         let root = root.map_err(|error| failed(error.into()))?;
         let stat = rustix::fs::fstat(&root).map_err(|error| failed(error.into()))?;
         let filesystem_type = filesystems::examine(stat.st_dev, root.as_fd()).ok();
-        let filesystem_kind = filesystem_type.map_or(Kind::Other, Type::kind);
+        let filesystem_kind = filesystems::kind(filesystem_type);
         let kind = match filesystem_kind {
             Kind::Local => proto::FilesystemKind::Local,
             Kind::Network => proto::FilesystemKind::Network,

@@ -203,6 +203,18 @@ fn on_a_fast_drive_reads_are_shared_once_others_come_or_are_expected() {
 }
 
 #[test]
+fn bytes_that_were_fetched_before_a_change_are_not_shared_after_it() {
+    let Some((fuse, old)) = slow_source() else { return };
+    let (daemon, new) = (fuse.serve(Engine::IoUring), random(9, MIB));
+    let clients = [daemon.client(), daemon.client()];
+    let handle = clients[1].open(gpuferry_client::Open::read("far:f")).unwrap();
+    read_at(&clients[0], "far:f", 0, &old[..MIB]);
+    super::versions::rewrite_secretly(&fuse.backing.path().join("f"), &new);
+    assert_eq!(read_at(&clients[1], &handle, 0, &new).bytes_shared, 0);
+    assert_eq!(read_at(&clients[1], "far:f", 0, &new).bytes_shared, 0);
+}
+
+#[test]
 fn an_urgent_reader_does_not_wait_for_a_bulk_one() {
     let Some((fuse, bytes)) = slow_source() else { return };
     let (daemon, buffers) =

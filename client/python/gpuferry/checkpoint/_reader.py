@@ -223,7 +223,9 @@ class Reader(FileSystemReader):
             fill, tensor = targets.take(item, stored)
             if fill is Fill.NOT_NEEDED:
                 continue
-            cached: Caching = "shared" if self._cached is None and item.storage_index in shared else bool(self._cached)
+            cached: Caching = (
+                "shared" if self._cached is None and item.storage_index in shared else bool(self._cached)
+            )
             if stored is None:
                 batch.temporaries.append(
                     (found, data := _ItemBytes(bytes(length) if small is None else small))

@@ -163,7 +163,9 @@ class LazyFile:
         """Columns share their pages with other ranks' columns, so their whole rows are read."""
         row = entry.nbytes // entry.shape[0]
         rows = [(entry.offset + box.starts[0] * row, box.lengths[0] * row)]
-        fetch, [storage] = (self._source.cache(rows), [None]) if self._source.suits_mapping else self._start(rows, True)
+        fetch, [storage] = (
+            (self._source.cache(rows), [None]) if self._source.suits_mapping else self._start(rows, True)
+        )
         fetch.wait()
         if storage is None:
             return None

@@ -10,6 +10,7 @@ use std::{
 };
 
 use gpuferry_os::host_time;
+use gpuferry_proto::Tuning;
 use tokio::{
     sync::{OwnedSemaphorePermit, SetOnce},
     time::{Instant, sleep},
@@ -120,6 +121,7 @@ impl Source {
         let request = Request {
             extents: vec![Extent { file: range.start, address: memory.buffer.address, len, buffer: 0 }],
             cached: self.fills_page_cache,
+            tuning: Tuning { block_size: self.block_size, ..Tuning::default() },
             ..Request::internal(vec![memory.buffer.clone()], self.lane.fetcher)
         };
         self.lane.has_credentials.store(self.opened.file.caller.differs_from_daemon(), Relaxed);

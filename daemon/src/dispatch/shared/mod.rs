@@ -67,6 +67,15 @@ impl SharedReads {
         &self.context.cache
     }
 
+    /// Does once what each shared read of a new handle would have to wait for. This blocks.
+    pub fn prepare(&self, opened: &FileOnDrive) {
+        let file = &opened.file;
+        let may_be_shared = file.in_cache.is_some() || file.version.size >= GDS_RANGE;
+        if file.may_mistake_its_version && may_be_shared && !file.writable && self.context.is_on() {
+            source::reopen(opened);
+        }
+    }
+
     /// Whether a transfer must go to `start`. The reads of a lone client on a fast drive do not, unless they are large.
     pub fn takes(
         &self,

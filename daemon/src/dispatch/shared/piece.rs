@@ -6,7 +6,7 @@ use futures::future::join_all;
 use gpuferry_proto::{Completion, Error, GDS_RANGE, Route, Stage, Tuning};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::context::Fetch;
+use super::context::{Fetch, Fetched};
 use super::fetch::{Found, Polling};
 use super::fill::{Fill, no_room};
 use super::source::Source;
@@ -208,7 +208,7 @@ impl Server<'_> {
     async fn copy_from(&self, piece: &Piece, (fetch, is_own): &Found) -> Result<Option<Completion>> {
         let (was_ready, extents) = (fetch.result.initialized(), piece.within(&fetch.range));
         self.tracker.enter(Stage::Storage);
-        let Some(fetched) = unless_cancelled(self.tracker, fetch.result.wait()).await? else {
+        let Some(fetched) = unless_cancelled(self.tracker, self.wait_for(fetch, *is_own)).await? else {
             return Ok(None);
         };
         let Ok(drive) = self.source.context.router.drives.memory() else { return Ok(None) };
@@ -229,6 +229,14 @@ impl Server<'_> {
             }) = done.bytes;
         }
         Ok(Some(done))
+    }
+
+    /// `None` if the fetch has failed, or is somebody else's and the file has changed.
+    async fn wait_for<'f>(&self, fetch: &'f Fetch, is_own: bool) -> Option<&'f Fetched> {
+        // The server is asked while the fetch runs, unless it turns out only later to be another daemon's.
+        (is_own || self.source.is_current().await).then_some(())?;
+        let fetched = fetch.result.wait().await.as_ref()?;
+        (fetched.memory.is_some() || self.source.is_current().await).then_some(fetched)
     }
 
     /// Makes sure that a piece's block is in the cache, and marks it as in use. The piece has no memory.

@@ -91,7 +91,7 @@ impl Read {
                 position = self.read_directly(position, may_share, tally).await;
                 continue;
             }
-            match unless_cancelled(&self.tracker, Source::check(&self.context, &self.request, &self.opened))
+            match unless_cancelled(&self.tracker, Source::new(&self.context, &self.request, &self.opened))
                 .await
             {
                 Ok(Ok(source)) => position = self.read_by_pieces(source, position, tally).await,

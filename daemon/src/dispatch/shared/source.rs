@@ -1,4 +1,4 @@
-//! A file whose version has been checked, so that its bytes can be shared and kept.
+//! One read's file, with the version under which its bytes are shared and kept.
 
 use std::{
     sync::Arc,
@@ -7,11 +7,18 @@ use std::{
 
 use gpuferry_os::{filesystem::Kind, host_time};
 use gpuferry_proto::Sharing;
+use tokio::{
+    sync::OnceCell,
+    time::{Instant, sleep_until},
+};
 
 use super::{context::Context, lanes::Lane};
 use crate::dispatch::file::FileOnDrive;
-use crate::policy::{Owner, Version};
-use crate::resource::cache::{BlockName, Key};
+use crate::policy::{Owner, Version, network_block};
+use crate::resource::{
+    File, OpenFile,
+    cache::{BlockName, Key},
+};
 use crate::transfer::Request;
 
 /// A read waits at most this long for a new file's version to settle, and otherwise reads the file itself.
@@ -27,6 +34,9 @@ pub struct Source {
     /// Whether fetches go through the page cache, because the reader wants the bytes there too.
     pub fills_page_cache: bool,
     pub expects_others: bool,
+    /// The bytes per I/O of a fetch, or 0 for the drive's default.
+    pub block_size: u32,
+    is_current: OnceCell<bool>,
 }
 
 pub fn age(version: Version) -> Duration {
@@ -35,44 +45,63 @@ pub fn age(version: Version) -> Duration {
 
 impl Source {
     /// Fails, with the reason, if the read must go to the file itself.
-    pub async fn check(
+    pub async fn new(
         context: &Arc<Context>,
         request: &Request,
         opened: &FileOnDrive,
     ) -> Result<Arc<Self>, &'static str> {
+        const CHANGED: &str = "it has changed since it was opened";
         let (version, is_remote) = (opened.file.version, opened.file.filesystem_kind == Kind::Network);
-        let wait = context.sightings.lock().time_to_settle(version, age(version), is_remote, host_time());
+        let times = [opened.file.version_seen, host_time()];
+        let wait = context.sightings.lock().time_to_settle(version, age(version), is_remote, times);
         if wait > MAX_WAIT && !request.warms {
             return Err("it changed too recently for its timestamps to tell one version from the next");
         }
-        let settled = tokio::time::Instant::now() + wait;
-        // A cached file was examined at its source when it was opened.
-        let (is_current, to_check) = (!request.on_handle && opened.file.in_cache.is_some(), opened.clone());
-        let checked = opened.drive.opens.run(move || confirm_version(to_check, is_current)).await;
-        let opened = checked.ok_or("it has changed since it was opened")?;
-        if !wait.is_zero() {
-            tokio::time::sleep_until(settled).await;
+        let (settled, mut opened) = (Instant::now() + wait, opened.clone());
+        if opened.file.may_mistake_its_version {
+            let reopened = match opened.file.reopened.get() {
+                Some(known) => known.clone(),
+                None => {
+                    opened
+                        .drive
+                        .opens
+                        .run({
+                            let opened = opened.clone();
+                            move || reopen(&opened)
+                        })
+                        .await
+                }
+            };
+            opened.file = reopened.ok_or(CHANGED)?;
         }
-        let (file, owner) = (&opened.file, request.owner);
-        let key = file.in_cache.as_ref().map(|it| Key::of(&it.identity)).unwrap_or_else(|| {
-            // A fetch runs under its folder's rate limit, which must not slow the readers of another folder.
-            let (Version { inode, size, modified, changed }, folder) =
-                (version, file.limit.map_or(0, |it| it.folder));
-            let numbers = [file.state.filesystem, inode, size, modified, changed, folder];
-            Key::of(numbers.map(u64::to_le_bytes).as_flattened())
-        });
-        let lane = context.lanes.of(owner, file.state.filesystem);
-        let expects_others = request.sharing == Sharing::Expected;
-        let fills_page_cache = request.cached && !expects_others && file.in_cache.is_none();
-        Ok(Arc::new(Self {
+        if !wait.is_zero() {
+            sleep_until(settled).await;
+        }
+        let (file, owner, expects_others) =
+            (&opened.file, request.owner, request.sharing == Sharing::Expected);
+        let source = Arc::new(Self {
             context: context.clone(),
-            opened,
-            key,
-            lane,
+            key: key_of(file),
+            lane: context.lanes.of(owner, file.state.filesystem),
             owner,
-            fills_page_cache,
+            fills_page_cache: request.cached && !expects_others && file.in_cache.is_none(),
             expects_others,
-        }))
+            block_size: if is_remote { network_block(request.len()) as u32 } else { 0 },
+            // A cached file was examined at its source when it was opened.
+            is_current: OnceCell::new_with((file.in_cache.is_some() && !request.on_handle).then_some(true)),
+            opened,
+        });
+        match source.is_cached() && !source.is_current().await {
+            true => Err(CHANGED),
+            false => Ok(source),
+        }
+    }
+
+    /// Whether the file has had its version at some time since the read began. Only then may the read use bytes
+    /// that it has not fetched itself. That takes a call to the server, which a lone reader is spared.
+    pub async fn is_current(&self) -> bool {
+        let FileOnDrive { file, drive } = self.opened.clone();
+        *self.is_current.get_or_init(|| drive.opens.run(move || file.is_unchanged())).await
     }
 
     pub fn size(&self) -> u64 {
@@ -88,13 +117,20 @@ impl Source {
     }
 }
 
-/// The file to fetch from, if it still has the version with which it was opened. This blocks.
-fn confirm_version(opened: FileOnDrive, is_current: bool) -> Option<FileOnDrive> {
-    let FileOnDrive { file, drive } = &opened;
-    if !file.may_mistake_its_version() {
-        return (is_current || file.is_unchanged()).then_some(opened);
+fn key_of(file: &OpenFile) -> Key {
+    if let Some(in_cache) = &file.in_cache {
+        return Key::of(&in_cache.identity);
     }
+    // A fetch runs under its folder's rate limit, which must not slow the readers of another folder.
+    let (Version { inode, size, modified, changed }, folder) =
+        (file.version, file.limit.map_or(0, |it| it.folder));
+    Key::of(
+        [file.state.filesystem, inode, size, modified, changed, folder].map(u64::to_le_bytes).as_flattened(),
+    )
+}
+
+/// A descriptor that is certain to read the file's version, or `None` if the file has changed. This blocks.
+pub fn reopen(FileOnDrive { file, drive }: &FileOnDrive) -> Option<Arc<File>> {
     let reopen = || Some(FileOnDrive::new(file.reopen_for_sharing()?, drive.clone()).file);
-    let file = file.reopened.get_or_init(reopen).clone().filter(|file| file.is_unchanged())?;
-    Some(FileOnDrive { file, drive: drive.clone() })
+    file.reopened.get_or_init(reopen).clone()
 }

@@ -16,6 +16,9 @@ pub const MIN_NETWORK_WINDOW: u64 = 128 << 20;
 /// The rate is sampled each time that the drive has been busy for this long.
 const SAMPLE: Duration = Duration::from_millis(20);
 
+/// A slow server finishes a whole window of chunks almost at once, so its rate shows only over seconds.
+const HISTORY: Duration = Duration::from_secs(4);
+
 #[derive(Default)]
 pub struct Meter {
     queue_time: Duration,
@@ -23,6 +26,8 @@ pub struct Meter {
     short: u64,
     /// In bytes a second while the drive is busy; 0 before the first sample.
     pub rate: u64,
+    /// The bytes and the busy time behind `rate`.
+    history: (u64, Duration),
     chunks: u32,
     last_event: Duration,
     busy: Duration,
@@ -56,7 +61,9 @@ impl Meter {
         if self.busy >= SAMPLE {
             let sample = (self.moved as f64 * self.queue_time.div_duration_f64(self.busy)) as u64;
             self.short = ((3 * self.short + sample.min(2 * MAX_SHORT)) / 4).clamp(MIN_SHORT, MAX_SHORT);
-            self.rate = (self.rate + (self.moved as f64 / self.busy.as_secs_f64()) as u64) / 2;
+            let (moved, busy) = (self.history.0 + self.moved, self.history.1 + self.busy);
+            self.rate = (moved as f64 / busy.as_secs_f64()) as u64;
+            self.history = if busy < HISTORY { (moved, busy) } else { (moved / 2, busy / 2) };
             (self.busy, self.moved) = (Duration::ZERO, 0);
         }
     }
@@ -95,4 +102,19 @@ fn the_window_grows_until_it_feeds_an_array() {
     assert!((50 << 20..60 << 20).contains(&settled_window(7e9, latency)));
     // At this latency, the smallest window would hold eight such drives to 11 GB/s.
     assert!(settled_window(56e9, latency) as f64 / latency.as_secs_f64() >= 56e9);
+}
+
+#[test]
+fn a_slow_drive_never_seems_fast_when_its_chunks_finish_in_bursts() {
+    let (mut meter, mut now) = (Meter::new(Duration::from_millis(20), MIN_NETWORK_WINDOW), Duration::ZERO);
+    for _ in 0..20 {
+        (0..32).for_each(|_| meter.issued(now));
+        now += Duration::from_millis(1248);
+        for _ in 0..32 {
+            now += Duration::from_millis(1);
+            meter.finished(4_000_000, now);
+            assert!(meter.rate < 170_000_000, "{}", meter.rate);
+        }
+    }
+    assert!(meter.rate > 70_000_000, "{}", meter.rate);
 }

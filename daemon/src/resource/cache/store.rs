@@ -125,7 +125,7 @@ impl Store {
     }
 
     pub fn filesystem_kind(&self) -> Kind {
-        filesystems::kind(self.filesystem(), self.root.as_fd())
+        filesystems::kind(filesystems::type_of(self.filesystem(), self.root.as_fd()))
     }
 
     /// False once somebody has deleted the directory, or mounted another over it.
@@ -144,7 +144,8 @@ impl Store {
     }
 
     fn open_with_trailer(&self, name: BlockName) -> io::Result<Option<(File, Use, Trailer)>> {
-        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        // cuFile refuses a file that was opened with O_NOFOLLOW.
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
         let Some(file) = if_present(fs::openat(&self.root, name.path(), flags, Mode::empty()))? else {
             return Ok(None);
         };

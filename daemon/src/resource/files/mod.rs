@@ -17,13 +17,14 @@ use std::{
         Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
+    time::Duration,
 };
 
 use atomic::{Replacement, sync_directory};
 use gpuferry_gpu::cufile::{self, CuFile};
 use gpuferry_os::{
     file::{identity, unix_ns},
-    filesystem::Kind,
+    filesystem::{Kind, Type},
     text::Printable,
 };
 use gpuferry_proto::{Error, FileState};
@@ -66,10 +67,15 @@ pub struct OpenFile {
     pub state: FileState,
     /// Its version when it was opened.
     pub version: Version,
+    /// When that was, by `host_time`.
+    pub version_seen: Duration,
     /// Set if it is in a folder that is read through the cache.
     pub in_cache: Option<InCache>,
     /// For a block of the cache, the CRC-32 of each page.
     pub checksums: Option<Arc<[u32]>>,
+    /// Most FUSE servers give the attributes of whatever a file's path names by now. So if the file was replaced
+    /// just after it was opened, `version` describes the new file and the descriptor reads the old.
+    pub may_mistake_its_version: bool,
     /// The result of `reopen_for_sharing`, once that has been needed.
     pub reopened: OnceLock<Option<Arc<File>>>,
     pub filesystem_kind: Kind,
@@ -118,7 +124,7 @@ impl OpenFile {
     /// A file that is open to read and has no direct I/O. The callers change what differs from that.
     fn new(main: OwnedFd, stat: &Statx, label: Arc<Label>, caller: Arc<Caller>) -> Self {
         let (filesystem, inode, birth_unix_ns) = identity(stat);
-        let version = version_of(stat);
+        let (version, filesystem_type) = (version_of(stat), filesystems::type_of(filesystem, main.as_fd()));
         let (size, modified_unix_ns, permissions) =
             (version.size, version.modified, u32::from(stat.stx_mode) & 0o7777);
         Self {
@@ -135,10 +141,12 @@ impl OpenFile {
                 ..FileState::default()
             },
             version,
+            version_seen: gpuferry_os::host_time(),
             in_cache: None,
             checksums: None,
             reopened: OnceLock::new(),
-            filesystem_kind: filesystems::kind(filesystem, main.as_fd()),
+            may_mistake_its_version: filesystem_type.is_none_or(Type::is_fuse),
+            filesystem_kind: filesystems::kind(filesystem_type),
             readable: true,
             writable: false,
             unpublished: false,

@@ -11,7 +11,7 @@ use rustix::fs::{AtFlags, Statx, Timespec, Timestamps, UTIME_NOW};
 use super::{OpenFile, examine, version_of};
 use crate::base::Result;
 use crate::policy::Version;
-use crate::resource::{filesystems, folders::Folder};
+use crate::resource::folders::Folder;
 
 /// A file in a cached folder.
 #[derive(Clone)]
@@ -39,7 +39,7 @@ impl OpenFile {
         let Some(filesystem) = folder.cached_as.as_ref().filter(|_| is_on_it) else { return };
         let Some(path) = folder.path_of(self.main.as_fd(), self.caller.peer.pid) else { return };
         let Ok(stat) = self.examine_at_source() else { return };
-        self.version = version_of(&stat);
+        (self.version, self.version_seen) = (version_of(&stat), gpuferry_os::host_time());
         let Version { inode, size, modified, changed } = self.version;
         let numbers = [inode, size, modified, changed].map(u64::to_le_bytes);
         let identity =
@@ -52,19 +52,14 @@ impl OpenFile {
         self.examine_at_source().is_ok_and(|stat| version_of(&stat) == self.version)
     }
 
-    /// Most FUSE servers give the attributes of whatever a file's path names by now. So if the file was replaced
-    /// just after it was opened, `version` describes the new file and the descriptor reads the old.
-    pub fn may_mistake_its_version(&self) -> bool {
-        filesystems::type_of(self.state.filesystem, self.main.as_fd()).is_none_or(|it| it.is_fuse())
-    }
-
-    /// Opens the file again. If `is_unchanged` holds afterwards, the new descriptor is certain to read `version`.
+    /// Opens the file again. Since it is unchanged afterwards, the new descriptor is certain to read `version`.
     pub fn reopen_for_sharing(&self) -> Option<Self> {
         let _as_caller = self.caller.assume().ok()?;
         let main = reopen(&self.main, self.alignment.is_some()).ok()?;
-        let stat = examine(&main, AtFlags::STATX_DONT_SYNC).ok()?;
+        let stat =
+            examine(&main, AtFlags::STATX_FORCE_SYNC).ok().filter(|it| version_of(it) == self.version)?;
         let mut file = Self::new(main, &stat, self.label.clone(), self.caller.clone());
-        (file.version, file.in_cache) = (self.version, self.in_cache.clone());
+        (file.version_seen, file.in_cache) = (self.version_seen, self.in_cache.clone());
         (file.limit, file.alignment) = (self.limit, self.alignment);
         Some(file)
     }
