@@ -1,13 +1,13 @@
 """Shared reads and the read-through cache, on sources and drives that bindfs slows to a fixed rate."""
 
 import json
+import multiprocessing
 import os
 import re
 import shutil
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -77,34 +77,53 @@ def slow_model(contest: Contest, stack: ExitStack, name: str, size: int) -> tupl
     return stack.enter_context(slowed(near, contest.folder / "far", SOURCE_RATE)), digest
 
 
-def load(loader: str, file: Path, digest: dict[str, int], start: float = 0) -> float:
-    """Begins at `start` on the host's monotonic clock, and returns the time from then."""
-    import gpuferry
+def function_of(loader: str) -> Callable[[str], models.Tensors]:
     import gpuferry.safetensors
     import safetensors.torch
     import torch
 
-    functions: dict[str, Callable[[str], models.Tensors]] = {
-        "gpuferry.safetensors": gpuferry.safetensors.load_file,
-        "safetensors.torch": safetensors.torch.load_file,
-        "torch.load": torch.load,
-    }
-    start = start or time.monotonic()
-    time.sleep(max(0, start - time.monotonic()))
-    tensors = functions[loader](str(file))
+    functions = gpuferry.safetensors.load_file, safetensors.torch.load_file, torch.load
+    return dict(zip(LOADERS, functions, strict=True))[loader]
+
+
+def load(loader: str, file: Path, digest: dict[str, int], wait: Callable[[], object] = lambda: None) -> float:
+    """Calls `wait` before and after the timing, so that ranks begin together and check only when all are done."""
+    function = function_of(loader)
+    wait()
+    started = time.perf_counter()
+    tensors = function(str(file))
     arrive(tensors, "cpu")
-    seconds = time.monotonic() - start
-    # Checking takes both cores, which other ranks may still need.
-    time.sleep(0.2 * seconds)
+    seconds = time.perf_counter() - started
+    wait()
     models.check(tensors, digest, f"what {loader} loaded")
     return seconds
 
 
+def load_in_ranks(count: int, loader: str, file: Path, digest: dict[str, int]) -> float:
+    """The time of the slowest. The ranks are forked, since eight imports of PyTorch would take half a minute."""
+    function_of(loader)
+    context = multiprocessing.get_context("fork")
+    barrier, times = context.Barrier(count, timeout=120), context.SimpleQueue()
+
+    def rank() -> None:
+        prepare()
+        times.put(load(loader, file, digest, barrier.wait))
+
+    ranks = [context.Process(target=rank) for _ in range(count)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    if any(process.exitcode for process in ranks):
+        raise RuntimeError("a rank failed; see its output")
+    return max(float(times.get()) for _ in ranks)
+
+
 def prepare() -> None:
     """Imports and connects, as a job has done by the time that it loads."""
-    import gpuferry.safetensors
-    import safetensors.torch  # noqa: F401
+    import gpuferry
 
+    function_of("torch.load")
     gpuferry.default_client().stats()
 
 
@@ -129,19 +148,17 @@ def one_and_eight(
 ) -> Iterator[Row]:
     file = source.point / LOADERS[loader]
 
-    def turn(count: int) -> tuple[float, float]:
-        with ExitStack() as stack, ThreadPoolExecutor(count) as threads:
-            workers = [
-                stack.enter_context(Worker(GPUFERRY="1", GPUFERRY_SOCKET=socket)) for _ in range(count)
-            ]
-            list(threads.map(lambda worker: worker.call(prepare), workers))
-            if has_cache:
-                run([contest.program, "cache", "drop", "--all", f"--socket={socket}"])
-            before, start = source.bytes_read(), time.monotonic() + 0.1
-            seconds = max(threads.map(lambda worker: worker.call(load, loader, file, digest, start), workers))
+    def turn(worker: Worker, count: int) -> tuple[float, float]:
+        if has_cache:
+            run([contest.program, "cache", "drop", "--all", f"--socket={socket}"])
+        # The daemon keeps the last turn's bytes for a moment.
+        time.sleep(3)
+        before = source.bytes_read()
+        seconds = worker.call(load_in_ranks, count, loader, file, digest)
         return seconds, (source.bytes_read() - before) / file.stat().st_size
 
-    turns = contest.race({count: partial(turn, count) for count in (RANKS, 1)})
+    with Worker(GPUFERRY="1", GPUFERRY_SOCKET=socket) as worker:
+        turns = contest.race({count: partial(turn, worker, count) for count in (RANKS, 1)})
     eight, one = (
         Series(name, "ms", [it[0] for it in turns[n]]) for name, n in (("eight", RANKS), ("one", 1))
     )

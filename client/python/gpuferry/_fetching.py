@@ -73,6 +73,9 @@ class Source:
 
     def __init__(self, path: str, status: os.stat_result) -> None:
         self.path, self.size, self.version = path, status.st_size, version_of(status)
+        self._is_remote, self._is_on_fuse = _native.describe_filesystem(path)
+        # Whether the next piece is likely to wait for a server for longer than its memory takes to fault in.
+        self._waits_for_server = self._is_remote
 
     def check_unchanged(self) -> None:
         """Only the caller's own descriptor or mapping can still read a file that has lost its path."""
@@ -109,7 +112,7 @@ class Source:
     def _shuns_page_cache(self) -> bool:
         """Most FUSE filesystems empty a file's page cache whenever a process opens the file, so ranks cannot
         share it there. That matters if the daemon can share their reads instead."""
-        return default_client()._connected().shares_reads and _native.is_on_fuse(self.path)
+        return default_client()._connected().shares_reads and self._is_on_fuse
 
     @cached_property
     def suits_mapping(self) -> bool:
@@ -126,7 +129,7 @@ class Source:
         on_gpu: list[Range] = [it for it in ranges if it[1][2]]
         for _, (address, nbytes, _, _) in on_host:
             _native.prefer_huge_pages(address, nbytes)
-        work = [partial(self._read_to_host, piece, cached) for piece in _pieces(on_host)]
+        work: list[Callable[[], object]] = [partial(self._read_to_host, piece, cached) for piece in _pieces(on_host)]
         return Fetch(self, [partial(self._transfer, on_gpu, cached, stream), *work] if on_gpu else work)
 
     def cache(self, extents: Iterable[tuple[int, int]]) -> Fetch:
@@ -135,8 +138,13 @@ class Source:
         return Fetch(self, [partial(self._read_to_cache, piece) for piece in _pieces(ranges)])
 
     def _read_to_host(self, piece: list[Range], cached: Caching) -> None:
-        _native.populate([it[1][:2] for it in piece])
-        self._transfer(piece, cached or self.is_slow(), None)
+        populate = partial(_native.populate, [it[1][:2] for it in piece])
+        # A server should not stand idle meanwhile. A fast read would end first, and its copy race with the faults.
+        if not (is_overlapped := self._waits_for_server):
+            populate()
+        done = self._transfer(piece, cached or self.is_slow(), None, populate if is_overlapped else None)
+        is_fast = done.bytes_from_cache or not done.bytes_shared and done.bytes > done.timing.storage * _SLOW_RATE
+        self._waits_for_server = self._is_remote and not is_fast
 
     def _read_to_cache(self, piece: list[Range]) -> None:
         buffer, used = _DISCARDED.borrow(), 0
@@ -148,21 +156,27 @@ class Source:
             used += nbytes
         self._transfer(ranges, True, None)
 
-    def _transfer(self, ranges: list[Range], cached: Caching, stream: Stream) -> None:
+    def _transfer(
+        self, ranges: list[Range], cached: Caching, stream: Stream, meanwhile: Callable[[], None] | None = None
+    ) -> _native.Completion:
         tuning = _CACHED_TUNING if cached and not ranges[0][1][2] else None
-        done = default_client()._submit(self.path, ranges, READ, stream, tuning, cached).result()
+        future = default_client()._submit(self.path, ranges, READ, stream, tuning, cached)
+        if meanwhile:
+            meanwhile()
+        done = future.result()
         if not cached and done.bytes >= 1 << 20 and done.timing.storage:
             nbytes, best_rate = _direct_reads.get(self.version[0], (0, 0.0))
             best_rate = max(best_rate, done.bytes / done.timing.storage)
             _direct_reads[self.version[0]] = nbytes + done.bytes, best_rate
+        return done
 
 
 class Fetch:
     """Reads that are under way. If it is dropped, those that have not started are not made."""
 
-    def __init__(self, source: Source, work: Iterable[Callable[[], None]]) -> None:
+    def __init__(self, source: Source, work: Iterable[Callable[[], object]]) -> None:
         self._source, self._process, self._is_checked = source, os.getpid(), False
-        self._futures: list[Future[None]] = []
+        self._futures: list[Future[object]] = []
         self._futures.extend(map(_threads.submit, work))
 
     def wait(self) -> None:

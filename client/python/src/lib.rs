@@ -24,7 +24,7 @@ mod wait;
 
 use std::{ffi::OsString, io, path::PathBuf};
 
-use gpuferry_os::filesystem::Type;
+use gpuferry_os::filesystem::{Kind, Type};
 use pyo3::prelude::*;
 use rustix::fs::{Mode, OFlags};
 
@@ -53,11 +53,12 @@ fn crc32(py: Python<'_>, address: usize, len: usize, earlier: u32) -> u32 {
     hasher.finalize()
 }
 
-/// Whether a program serves this path's filesystem through FUSE.
+/// Whether a path is on a network filesystem, and whether a program serves that through FUSE.
 #[pyfunction]
-fn is_on_fuse(py: Python<'_>, path: PathBuf) -> io::Result<bool> {
-    let flags = OFlags::PATH | OFlags::CLOEXEC;
-    py.detach(|| Ok(Type::of(rustix::fs::open(path, flags, Mode::empty())?)?.is_fuse()))
+fn describe_filesystem(py: Python<'_>, path: PathBuf) -> io::Result<(bool, bool)> {
+    let found =
+        py.detach(|| Type::of(rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?))?;
+    Ok((found.kind() == Kind::Network, found.is_fuse()))
 }
 
 // The registry of allocations and the handling of forks rely on the GIL.
@@ -71,13 +72,12 @@ mod _native {
         captures::count_capture,
         client::Connection,
         completion::{Completion, Timing},
-        crc32,
+        crc32, describe_filesystem,
         dlpack::describe_capsule,
         forks::{after_fork_in_child, after_fork_in_parent, before_fork},
         future::{Future, Notifier, Subscription},
         handle::Handle,
         inbox::shut_inbox,
-        is_on_fuse,
         lease::Hold,
         pages::{populate, prefer_huge_pages, reads_without_sleeping},
         run_command,

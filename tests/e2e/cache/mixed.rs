@@ -1,4 +1,5 @@
 //! A seeded mix of everything that can happen to a cache. `GPUFERRY_TEST_SEED` and `GPUFERRY_TEST_STEPS` vary it.
+//! `GPUFERRY_TEST_MOUNT=POINT:EXPORT` replaces its bindfs with a mount whose server is this host.
 
 use std::{
     collections::BTreeMap,
@@ -28,7 +29,8 @@ const LIMIT: u64 = 20 << 20;
 struct World {
     host: Host,
     daemons: [Mutex<Daemon>; 2],
-    fuse: Fuse,
+    /// Where the source's server keeps its files.
+    behind: PathBuf,
     seen: Mutex<BTreeMap<&'static str, u64>>,
 }
 
@@ -121,7 +123,7 @@ impl<'a> Worker<'a> {
     fn rewrite(&mut self, index: usize) -> &'static str {
         let (mut bytes, world) = (self.new_content(), self.world);
         let file = &mut self.files[index];
-        let (path, behind) = (world.host.source.join(&file.name), world.fuse.backing.path().join(&file.name));
+        let (path, behind) = (world.host.source.join(&file.name), world.behind.join(&file.name));
         let write = |bytes: &[u8], mode| {
             let transfer = Transfer::write(format!("far:{}", file.name))
                 .mode(mode)
@@ -215,16 +217,19 @@ impl World {
 fn no_wrong_stale_or_forbidden_byte_is_served_and_the_limit_always_holds() {
     // Acting as another user would keep other tests' children from reading this process's files under /proc.
     alone(&[], || {
-        let Some(fuse) = Fuse::with(&["--read-rate=100M"]) else { return };
-        let (seed, steps) = (setting("SEED", 1), setting("STEPS", 10_000));
-        set_mode(fuse.point.path(), 0o755);
-        let host = Host::on(fuse.point.path(), &format!("max_bytes = {LIMIT}"));
-        let world = World {
-            daemons: [host.serve(), host.serve()].map(Mutex::new),
-            host,
-            fuse,
-            seen: Mutex::default(),
+        let given = std::env::var("GPUFERRY_TEST_MOUNT").ok();
+        let fuse = if given.is_none() { Fuse::with(&["--read-rate=100M"]) } else { None };
+        let given =
+            given.as_ref().and_then(|it| it.split_once(':')).map(|(a, b)| (Path::new(a), Path::new(b)));
+        let Some((point, behind)) = given.or(fuse.as_ref().map(|it| (it.point.path(), it.backing.path())))
+        else {
+            return;
         };
+        let (seed, steps) = (setting("SEED", 1), setting("STEPS", 10_000));
+        set_mode(point, 0o755);
+        let host = Host::on(point, &format!("max_bytes = {LIMIT}"));
+        let (daemons, behind) = ([host.serve(), host.serve()].map(Mutex::new), behind.into());
+        let world = World { daemons, host, behind, seen: Mutex::default() };
         let (world, is_over) = (&world, &AtomicBool::new(false));
         let workers = Vec::from_iter((0..WORKERS).map(|number| Worker::new(world, seed, number)));
         let fullest = thread::scope(|scope| {

@@ -1,5 +1,6 @@
 //! What runs as root inside the machine that `tests/vm/run` boots.
 
+mod cache;
 mod hosts;
 mod installed;
 mod power;

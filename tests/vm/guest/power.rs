@@ -3,10 +3,10 @@
 
 use std::{collections::HashMap, env, fs, io::Read, sync::Barrier, thread};
 
-use gpuferry_client::{Buffer, Device, Open, Transfer, WriteMode, blocking::Client};
+use gpuferry_client::{Buffer, Device, Open, Options, Transfer, WriteMode, blocking::Client};
 use rand::{RngCore, SeedableRng, rngs::SmallRng};
 
-use crate::sh;
+use crate::{eventually, sh};
 
 /// On a drive that nobody flushes.
 const UNFLUSHED: &str = "/dev/disk/by-id/virtio-spare0";
@@ -101,6 +101,32 @@ impl Writer {
     }
 }
 
+/// Starts a daemon with a cache, checks the blocks that are there, and then keeps it filling and evicting.
+fn keep_filling_a_cache(was_cut: bool) {
+    let settings = "folders.far = { path = '/mnt/nvme1/far', cache = true }
+        cache = { directories = ['/mnt/nvme0/cache'], max_bytes = '12M' }";
+    fs::write("/run/cache.toml", settings).unwrap();
+    fs::create_dir_all("/mnt/nvme1/far").unwrap();
+    let files =
+        Vec::from_iter((0..8).map(|number| (format!("/mnt/nvme1/far/{number}"), content(number, 5 << 20))));
+    for (path, bytes) in files.iter().filter(|_| !was_cut) {
+        fs::write(path, bytes).unwrap();
+    }
+    sh("sync -f /mnt/nvme1; systemd-run gpuferry serve --config /run/cache.toml --socket /run/cache.sock");
+    eventually("the daemon listens", || fs::exists("/run/cache.sock").unwrap());
+    let client = Client::connect_with(Options::at("/run/cache.sock")).unwrap();
+    // The gds route checks no checksum, so a torn block must not even have a name.
+    let listed = client.list_cache(true).unwrap();
+    assert_eq!((listed.bad_blocks, listed.files.is_empty()), (0, !was_cut));
+    let read = move |(path, bytes): &(String, Vec<u8>)| {
+        let mut found = vec![0; bytes.len()];
+        client.read_into(path, 0, &mut found).unwrap();
+        assert!(found == *bytes, "{path} was read wrongly");
+    };
+    files.iter().for_each(&read);
+    thread::spawn(move || files.iter().cycle().for_each(read));
+}
+
 #[test]
 fn what_was_acknowledged_is_there_and_no_file_is_torn() {
     assert_eq!(sh("systemctl is-active gpuferry@0 gpuferry@1"), "active\nactive");
@@ -111,6 +137,8 @@ fn what_was_acknowledged_is_there_and_no_file_is_torn() {
     let last = |writer: Writer| if list.is_empty() { 0 } else { acknowledged[&*format!("{writer:?}")] };
     let found = writers.map(|writer| writer.check(last(writer)));
     let abandoned = sh("find /mnt/nvme? -maxdepth 1 -type f -name '.*'");
+
+    keep_filling_a_cache(!list.is_empty());
 
     let mut mark = [0; 9];
     fs::File::open(UNFLUSHED).unwrap().read_exact(&mut mark).unwrap();

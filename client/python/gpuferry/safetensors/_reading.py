@@ -30,6 +30,7 @@ from ._model import Shard
 
 # Small enough that allocating one group overlaps reading another, and that dropped tensors free memory.
 GROUP_BYTES = 64 << 20
+FIRST_GROUP_BYTES = 16 << 20
 MAX_GROUPS_IN_FLIGHT = 8
 # Each group in host memory is a mapping of its own, so large models get larger groups.
 MAX_GROUPS = 128
@@ -62,17 +63,18 @@ def _is_read_in_place(part: Part) -> bool:
 
 
 def _groups(parts: Sequence[Part], max_bytes: int) -> Iterator[tuple[list[Part], int]]:
+    """The first groups are smaller, since the source is idle until one has been allocated."""
     group: list[Part] = []
-    size = 0
+    size, limit = 0, min(max_bytes, FIRST_GROUP_BYTES)
     for part in parts:
         nbytes = part.box.nbytes
         if group and (
-            size + nbytes > max_bytes
+            size + nbytes > limit
             or part.shard is not group[0].shard
             or _is_read_in_place(part) != _is_read_in_place(group[0])
         ):
             yield group, size
-            group, size = [], 0
+            group, size, limit = [], 0, min(max_bytes, 2 * limit)
         group.append(part)
         size += nbytes
     if group:
