@@ -82,12 +82,13 @@ def function_of(loader: str) -> Callable[[str], models.Tensors]:
     import safetensors.torch
     import torch
 
-    functions = gpuferry.safetensors.load_file, safetensors.torch.load_file, torch.load
+    functions: list[Callable[[str], models.Tensors]]
+    functions = [gpuferry.safetensors.load_file, safetensors.torch.load_file, torch.load]
     return dict(zip(LOADERS, functions, strict=True))[loader]
 
 
 def load(loader: str, file: Path, digest: dict[str, int], wait: Callable[[], object] = lambda: None) -> float:
-    """Calls `wait` before and after the timing, so that ranks begin together and check only when all are done."""
+    """Calls `wait` before and after the timing, so that ranks begin together and check together."""
     function = function_of(loader)
     wait()
     started = time.perf_counter()
@@ -99,15 +100,24 @@ def load(loader: str, file: Path, digest: dict[str, int], wait: Callable[[], obj
     return seconds
 
 
-def load_in_ranks(count: int, loader: str, file: Path, digest: dict[str, int]) -> float:
-    """The time of the slowest. The ranks are forked, since eight imports of PyTorch would take half a minute."""
-    function_of(loader)
+def fault_in(size: int, wait: Callable[[], object]) -> float:
+    wait()
+    started, memory = time.perf_counter(), data.huge_memory(size)
+    seconds = time.perf_counter() - started
+    wait()
+    del memory
+    return seconds
+
+
+def in_ranks(count: int, work: Callable[..., float]) -> float:
+    """The time of the slowest. The ranks are forked, since eight imports of PyTorch take long."""
+    function_of("torch.load")
     context = multiprocessing.get_context("fork")
     barrier, times = context.Barrier(count, timeout=120), context.SimpleQueue()
 
     def rank() -> None:
         prepare()
-        times.put(load(loader, file, digest, barrier.wait))
+        times.put(work(wait=barrier.wait))
 
     ranks = [context.Process(target=rank) for _ in range(count)]
     for process in ranks:
@@ -147,33 +157,35 @@ def one_and_eight(
     contest: Contest, socket: str, source: Mount, loader: str, digest: dict[str, int], has_cache: bool
 ) -> Iterator[Row]:
     file = source.point / LOADERS[loader]
+    size = file.stat().st_size
 
-    def turn(worker: Worker, count: int) -> tuple[float, float]:
+    def turn(worker: Worker, count: int, work: Callable[..., float]) -> tuple[float, float]:
         if has_cache:
             run([contest.program, "cache", "drop", "--all", f"--socket={socket}"])
-        # The daemon keeps the last turn's bytes for a moment.
-        time.sleep(3)
         before = source.bytes_read()
-        seconds = worker.call(load_in_ranks, count, loader, file, digest)
-        return seconds, (source.bytes_read() - before) / file.stat().st_size
+        seconds = worker.call(in_ranks, count, work)
+        return seconds, (source.bytes_read() - before) / size
 
+    loading, floor = partial(load, loader, file, digest), partial(fault_in, size - size % data.PAGE)
+    contenders = {
+        "eight": (RANKS, loading),
+        "one": (1, loading),
+        "eight that only fault the memory in": (RANKS, floor),
+    }
     with Worker(GPUFERRY="1", GPUFERRY_SOCKET=socket) as worker:
-        turns = contest.race({count: partial(turn, worker, count) for count in (RANKS, 1)})
-    eight, one = (
-        Series(name, "ms", [it[0] for it in turns[n]]) for name, n in (("eight", RANKS), ("one", 1))
-    )
+        turns = contest.race({name: partial(turn, worker, *it) for name, it in contenders.items()})
+    eight, one, faults = (Series(name, "ms", [it[0] for it in turns[name]]) for name in contenders)
     title = f"{loader}, {'with' if has_cache else 'no'} cache"
-    at_rate = Series("the source's rate", "ms", [file.stat().st_size / SOURCE_RATE] * contest.rounds)
-    yield Row(f"{title}: time", eight, Against(one, 1.2, "within", is_paired=True), beside=[at_rate])
+    yield Row(f"{title}: time", eight, Against(one, 1.2, "within", is_paired=True), beside=[faults])
     yield Row(
-        f"{title}: bytes from the source", Series("eight", "%", [it[1] for it in turns[RANKS]]), limit=105
+        f"{title}: bytes from the source", Series("eight", "%", [it[1] for it in turns["eight"]]), limit=105
     )
 
 
 def hits(contest: Contest) -> Iterator[Row]:
-    """`gpuferry.safetensors.load_file` of a model of 1 GiB that is in the cache, against the same file on the cache's
-    own drive. Then one read of it into memory that is used again, which shows the cost of the checksums. Each turn
-    has a new daemon, and nothing in the page cache.
+    """`gpuferry.safetensors.load_file` of a model of 1 GiB that is in the cache, against the same file on the
+    cache's own drive. Then one read of it into memory that is ready, which shows the cost of the checksums.
+    Each turn has a new daemon, and nothing in the page cache.
     """
     with ExitStack() as stack:
         source, digest = slow_model(contest, stack, "model.safetensors", GIB)
@@ -226,8 +238,8 @@ def restarting(contest: Contest, lines: list[str], file: Path) -> Callable[..., 
 
 
 def drives(contest: Contest) -> Iterator[Row]:
-    """A load of a model of 512 MiB from a cache on two drives, against a cache on one. Each drive is a bindfs mount
-    that reads 200 MB/s.
+    """A load of a model of 512 MiB from a cache on two drives, against a cache on one. Each drive is a
+    bindfs mount that reads 200 MB/s.
     """
     with ExitStack() as stack:
         source, digest = slow_model(contest, stack, "model.safetensors", GIB // 2)

@@ -68,7 +68,7 @@ def pytest_collection_modifyitems(items):
 
 
 def expected_skips():
-    expected = {support.NEEDS_ROOT} if os.geteuid() else set()
+    expected = {support.NEEDS_ROOT, support.NEEDS_FUSE} if os.geteuid() else set()
     if on_double():
         expected.add(support.NEEDS_KERNELS)
     else:
@@ -76,7 +76,7 @@ def expected_skips():
     if os.environ.get("GPUFERRY_TEST_OLDER_RELEASES") or not on_double():
         expected.add(support.LACKED)
     if not os.environ.get("CI"):
-        expected |= {support.NEEDS_ROOT, support.NEEDS_TWO_GPUS, support.NEEDS_DEEPSPEED}
+        expected |= {support.NEEDS_ROOT, support.NEEDS_FUSE, support.NEEDS_TWO_GPUS, support.NEEDS_DEEPSPEED}
     return expected
 
 

@@ -27,6 +27,7 @@ MIB = 1 << 20
 # The reasons for which a test may skip. conftest.py fails the run on any other.
 NEEDS_KERNELS = "it needs kernels, which the CUDA double cannot run"
 NEEDS_ROOT = "it needs root and setpriv, to run as a second user"
+NEEDS_FUSE = "it needs root and bindfs, to mount a slow filesystem"
 NEEDS_DOUBLE = "it needs the CUDA double"
 NEEDS_GDS = "it needs GPUDirect Storage"
 NEEDS_TWO_GPUS = "it needs two GPUs"

@@ -1,7 +1,7 @@
 """Decides whether to read a file directly, through the page cache, or as a read that is shared.
 
-Direct I/O is the fastest, unless the page cache already holds the file. If other processes on this host want the
-same bytes, telling the daemon so lets it share even the first of them.
+Direct I/O is the fastest, unless the page cache already holds the file. If other processes on this host want
+the same bytes, telling the daemon so lets it share even the first of them.
 """
 
 from __future__ import annotations

@@ -37,8 +37,8 @@ Route: TypeAlias = Literal["auto", "host", "staged", "gds"]
 Copy: TypeAlias = Literal["auto", "daemon", "client"]
 Device: TypeAlias = "int | str | torch.device | None"
 
-# Whether a read goes through the page cache. "shared" says that other processes want the same bytes. The host's
-# daemon then reads them once for all, and a private daemon uses the page cache.
+# Whether a read goes through the page cache. "shared" says that other processes want the same bytes. The
+# host's daemon then reads them once for all, and a private daemon uses the page cache.
 Caching: TypeAlias = Union[bool, Literal["shared"]]
 
 # Block size, queue depth, parallelism, single submission and sequential requests.
@@ -251,7 +251,7 @@ class Client:
         """Starts a read at `offset` that fills all of `into`. It fails with ENODATA if the file is short.
 
         With `cached` it goes through the page cache, which suits a file that is there already or that will be
-        read again. The route "gds" cannot use the page cache, and a cached folder uses the daemon's cache instead.
+        read again. The route "gds" cannot use the page cache, and a cached folder uses the daemon's.
         """
         span, stream = describe(into, fills=True)
         names = "read", "in_place", priority, route

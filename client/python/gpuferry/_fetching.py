@@ -31,6 +31,7 @@ _MAX_REMEMBERED_READS = 1 << 16
 _DISCARDED = Pool(PIECE_BYTES, max_idle=4)
 # For each filesystem: the bytes read from it directly, and the best rate among those reads.
 _direct_reads: dict[int, tuple[int, float]] = {}
+_filesystems: dict[int, tuple[bool, bool]] = {}
 _read_counts: dict[tuple[object, ...], int] = {}
 
 
@@ -50,6 +51,14 @@ class FileChanged(Declined):
 
 def version_of(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _describe_filesystem(path: str, device: int) -> tuple[bool, bool]:
+    """Whether it is a network filesystem, and whether it is FUSE. Asking costs a call to its server."""
+    if device not in _filesystems:
+        with contextlib.suppress(OSError):
+            _filesystems[device] = _native.describe_filesystem(path)
+    return _filesystems.get(device, (False, False))
 
 
 def _pieces(ranges: Iterable[tuple[int, Span]]) -> Iterator[list[Range]]:
@@ -73,7 +82,7 @@ class Source:
 
     def __init__(self, path: str, status: os.stat_result) -> None:
         self.path, self.size, self.version = path, status.st_size, version_of(status)
-        self._is_remote, self._is_on_fuse = _native.describe_filesystem(path)
+        self._is_remote, self._is_on_fuse = _describe_filesystem(path, status.st_dev)
         # Whether the next piece is likely to wait for a server for longer than its memory takes to fault in.
         self._waits_for_server = self._is_remote
 
@@ -116,7 +125,7 @@ class Source:
 
     @cached_property
     def suits_mapping(self) -> bool:
-        """Whether to bring bytes into the page cache and map them. A mapping cannot use the daemon's cache."""
+        """Whether to fill the page cache and map the bytes. A mapping cannot use the daemon's cache."""
         if self._shuns_page_cache:
             return False
         with default_client().open(self.path) as handle:
@@ -129,7 +138,9 @@ class Source:
         on_gpu: list[Range] = [it for it in ranges if it[1][2]]
         for _, (address, nbytes, _, _) in on_host:
             _native.prefer_huge_pages(address, nbytes)
-        work: list[Callable[[], object]] = [partial(self._read_to_host, piece, cached) for piece in _pieces(on_host)]
+        work: list[Callable[[], object]] = [
+            partial(self._read_to_host, piece, cached) for piece in _pieces(on_host)
+        ]
         return Fetch(self, [partial(self._transfer, on_gpu, cached, stream), *work] if on_gpu else work)
 
     def cache(self, extents: Iterable[tuple[int, int]]) -> Fetch:
@@ -139,11 +150,14 @@ class Source:
 
     def _read_to_host(self, piece: list[Range], cached: Caching) -> None:
         populate = partial(_native.populate, [it[1][:2] for it in piece])
-        # A server should not stand idle meanwhile. A fast read would end first, and its copy race with the faults.
+        # A server should not stand idle while the memory is faulted in. But a fast read would end first, and
+        # its copy would then race with the faults.
         if not (is_overlapped := self._waits_for_server):
             populate()
         done = self._transfer(piece, cached or self.is_slow(), None, populate if is_overlapped else None)
-        is_fast = done.bytes_from_cache or not done.bytes_shared and done.bytes > done.timing.storage * _SLOW_RATE
+        is_fast = (
+            done.bytes_from_cache or not done.bytes_shared and done.bytes > done.timing.storage * _SLOW_RATE
+        )
         self._waits_for_server = self._is_remote and not is_fast
 
     def _read_to_cache(self, piece: list[Range]) -> None:
@@ -157,7 +171,11 @@ class Source:
         self._transfer(ranges, True, None)
 
     def _transfer(
-        self, ranges: list[Range], cached: Caching, stream: Stream, meanwhile: Callable[[], None] | None = None
+        self,
+        ranges: list[Range],
+        cached: Caching,
+        stream: Stream,
+        meanwhile: Callable[[], None] | None = None,
     ) -> _native.Completion:
         tuning = _CACHED_TUNING if cached and not ranges[0][1][2] else None
         future = default_client()._submit(self.path, ranges, READ, stream, tuning, cached)

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 from ._appender import Appender
 from ._cache import CacheAdvice
-from ._client import Caching, BEFORE_EXIT, Path, Priority, default_client
+from ._client import BEFORE_EXIT, Caching, Path, Priority, default_client
 from ._native import Buffer, Future
 from ._pool import SCRATCH
 from ._routing import Routing

@@ -9,7 +9,7 @@ use crate::base::CallPool;
 use crate::policy::{Chunk, MAX_IN_FLIGHT, pieces::PAGE};
 
 /// Each thread checks about 10 GB/s.
-const THREADS: usize = 8;
+const MAX_THREADS: usize = 8;
 /// Checking this much takes less time than waking another thread.
 const MAX_INLINE: u64 = 64 << 10;
 
@@ -44,7 +44,10 @@ pub struct Checker {
 
 impl Checker {
     pub fn new(results: ResultQueue) -> Self {
-        Self { pool: CallPool::new("ferry-check", THREADS, MAX_IN_FLIGHT, Check::run), results }
+        // With a thread on every CPU, the I/O thread would wait for one, and the drive's queue run empty.
+        let threads =
+            std::thread::available_parallelism().map_or(1, |cpus| (cpus.get() / 2).clamp(1, MAX_THREADS));
+        Self { pool: CallPool::new("ferry-check", threads, MAX_IN_FLIGHT, Check::run), results }
     }
 
     /// Checks the whole pages that a chunk has read to `address`. `checksums` has one for each page of the file.

@@ -4,7 +4,7 @@
 //! Whoever holds a fetch's `Arc` keeps it from being removed, and so the limit on memory is exact.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     hash::Hash,
     ops::Range,
     sync::Arc,
@@ -40,6 +40,8 @@ fn cost(range: &Range<u64>) -> u64 {
 pub struct Joins<K, T> {
     /// Each file's entries by their start. They never overlap.
     files: HashMap<K, BTreeMap<u64, Entry<T>>>,
+    /// The streams that have read each of those files, and are still attached.
+    readers: HashMap<K, HashSet<u64>>,
     oldest_first: BTreeMap<u64, (K, u64)>,
     serial: u64,
     bytes: u64,
@@ -48,7 +50,8 @@ pub struct Joins<K, T> {
 
 impl<K: Copy + Eq + Hash, T> Joins<K, T> {
     pub fn new(max_bytes: u64) -> Self {
-        Self { files: HashMap::new(), oldest_first: BTreeMap::new(), serial: 0, bytes: 0, max_bytes }
+        let (files, readers, oldest_first) = Default::default();
+        Self { files, readers, oldest_first, serial: 0, bytes: 0, max_bytes }
     }
 
     pub fn bytes(&self) -> u64 {
@@ -122,9 +125,26 @@ impl<K: Copy + Eq + Hash, T> Joins<K, T> {
         expired.into_iter().for_each(|(file, start)| self.remove_at(file, start));
     }
 
-    /// Removes every fetch that is not in use.
-    pub fn clear(&mut self) {
-        let unused = self.oldest_first.values().filter(|(file, start)| !self.files[file][start].is_in_use());
+    /// Notes that a stream has used fetches of a file.
+    pub fn add_reader(&mut self, file: K, stream: u64) {
+        if self.files.contains_key(&file) {
+            self.readers.entry(file).or_default().insert(stream);
+        }
+    }
+
+    /// Removes the fetches of the files whose last reader this was. Whoever comes next is not reading with them.
+    pub fn remove_reader(&mut self, stream: u64) {
+        let deserted = self.readers.extract_if(|_, streams| streams.remove(&stream) && streams.is_empty());
+        let deserted = HashSet::<K>::from_iter(deserted.map(|(file, _)| file));
+        if !deserted.is_empty() {
+            self.clear(|file| deserted.contains(file));
+        }
+    }
+
+    /// Removes the fetches of some files, unless they are in use.
+    pub fn clear(&mut self, is_cleared: impl Fn(&K) -> bool) {
+        let goes = |(file, start): &&(K, u64)| is_cleared(file) && !self.files[file][start].is_in_use();
+        let unused = self.oldest_first.values().filter(goes);
         Vec::from_iter(unused.copied()).into_iter().for_each(|(file, start)| self.remove_at(file, start));
     }
 
@@ -133,6 +153,7 @@ impl<K: Copy + Eq + Hash, T> Joins<K, T> {
         let entry = entries.remove(&start).expect("the caller has just seen the entry");
         if entries.is_empty() {
             self.files.remove(&file);
+            self.readers.remove(&file);
         }
         self.oldest_first.remove(&entry.serial);
         self.bytes -= cost(&(start..entry.end));
@@ -210,6 +231,19 @@ mod tests {
     #[test]
     fn readers_that_keep_together_fetch_each_byte_once_whoever_stops() {
         (0..20).for_each(|seed| assert_eq!(simulate(seed, 4096 * MIB, 100), (2 * SIZE, 0), "seed {seed}"));
+    }
+
+    #[test]
+    fn a_file_goes_with_its_last_reader() {
+        let mut joins = Joins::new(SIZE);
+        for (file, stream) in [(1, 10), (1, 11), (2, 11)] {
+            joins.obtain(file, &(0..MIB), Duration::ZERO, Arc::new);
+            joins.add_reader(file, stream);
+        }
+        assert_eq!(
+            [9, 11, 10].map(|stream| (joins.remove_reader(stream), joins.bytes()).1),
+            [2 * MIB, MIB, 0]
+        );
     }
 
     #[test]

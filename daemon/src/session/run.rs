@@ -60,6 +60,7 @@ pub async fn run(
     let ending = serve(&mut state, &mut side, sender, &mut messages, requests, &responses).await;
     drain(&mut state, messages).await;
     context.sessions.0.lock().remove(&number);
+    context.dispatcher.shared.forget_stream(number);
     if caller.differs_from_daemon() {
         context.dispatcher.drives.forget_stream(number);
     }

@@ -59,7 +59,9 @@ impl Source {
                 holders == 0 && is_repeat(it) && it.served.get() <= range.end - range.start
             });
         }
-        Some(fetches.find(self.key, range, host_time())?.into_iter().map(|fetch| (fetch, false)).collect())
+        let found = fetches.find(self.key, range, host_time())?;
+        fetches.add_reader(self.key, self.owner.connection);
+        Some(found.into_iter().map(|fetch| (fetch, false)).collect())
     }
 
     /// The fetches that cover a range, with new ones for the gaps. Those keep the permit until they have all ended.
@@ -71,13 +73,15 @@ impl Source {
         permit: OwnedSemaphorePermit,
     ) -> Option<Vec<Found>> {
         let (permit, mut started) = (Arc::new(permit), Vec::new());
-        let found = self.context.fetches.lock().obtain(self.key, range, host_time(), |range| {
+        let mut fetches = self.context.fetches.lock();
+        let found = fetches.obtain(self.key, range, host_time(), |range| {
             let (served, result) = (Counter::default(), SetOnce::new());
             started.push(range.start);
             let fetch = Arc::new(Fetch { range, owner: self.owner, is_ahead, served, result });
             self.context.spawn(self.clone().run(fetch.clone(), permit.clone()));
             fetch
         })?;
+        fetches.add_reader(self.key, self.owner.connection);
         self.context.has_fetches.notify_one();
         Some(found.into_iter().map(|fetch| (fetch.clone(), started.contains(&fetch.range.start))).collect())
     }

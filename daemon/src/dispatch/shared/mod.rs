@@ -135,7 +135,12 @@ impl SharedReads {
 
     /// Frees the memory of the fetches that nobody is using.
     pub fn forget_all(&self) {
-        self.context.fetches.lock().clear();
+        self.context.fetches.lock().clear(|_| true);
+    }
+
+    /// Frees the memory that was kept only for a stream that has ended.
+    pub fn forget_stream(&self, number: u64) {
+        self.context.fetches.lock().remove_reader(number);
     }
 
     /// The cached files, in batches. Dropping the receiver ends the work.

@@ -13,6 +13,7 @@ mod walk;
 use std::{
     fmt,
     os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd},
+    path::PathBuf,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering},
@@ -32,7 +33,6 @@ pub use open::{Purpose, Source, open};
 use parking_lot::Mutex;
 use rustix::fs::{AtFlags, Statx, StatxFlags};
 pub use sweep::sweep_tree;
-pub use version::InCache;
 
 use super::{filesystems, identity::Caller};
 use crate::base::{Deferred, Result, gpu_error};
@@ -93,6 +93,16 @@ pub struct OpenFile {
     written_end: AtomicU64,
     durability: Mutex<Durability>,
     is_left_for_next_daemon: AtomicBool,
+}
+
+/// A file in a cached folder.
+#[derive(Clone)]
+pub struct InCache {
+    /// The daemon's path of it, without symbolic links.
+    pub path: PathBuf,
+    /// Everything that tells this version of this file from any other, even after a reboot. That includes its path,
+    /// since some filesystems number their inodes anew on each mount.
+    pub identity: Vec<u8>,
 }
 
 #[derive(Default)]

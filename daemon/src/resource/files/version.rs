@@ -1,27 +1,14 @@
 //! Which version of a file is open, and whether the file is still at that version. All of this blocks.
 
-use std::{
-    os::{fd::AsFd, unix::ffi::OsStrExt},
-    path::PathBuf,
-};
+use std::os::{fd::AsFd, unix::ffi::OsStrExt};
 
 use gpuferry_os::file::reopen;
 use rustix::fs::{AtFlags, Statx, Timespec, Timestamps, UTIME_NOW};
 
-use super::{OpenFile, examine, version_of};
+use super::{InCache, OpenFile, examine, version_of};
 use crate::base::Result;
 use crate::policy::Version;
 use crate::resource::folders::Folder;
-
-/// A file in a cached folder.
-#[derive(Clone)]
-pub struct InCache {
-    /// The daemon's path of it, without symbolic links.
-    pub path: PathBuf,
-    /// Everything that tells this version of this file from any other, even after a reboot. That includes its path,
-    /// since some filesystems number their inodes anew on each mount.
-    pub identity: Vec<u8>,
-}
 
 impl OpenFile {
     /// Asks the filesystem's server, since this host may remember attributes for a minute.

@@ -1,0 +1,68 @@
+"""Shared reads and the read-through cache, from the drop-ins and under the switch."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import gpuferry
+import pytest
+from support import MIB, NEEDS_FUSE, PROGRAMS, Daemon, eventually, new_folder, noise, run
+
+PROGRAM = sys.executable, PROGRAMS / "shared_load.py"
+
+
+def cached(folder, cache):
+    return Daemon(folder, f"cache = true\n[cache]\ndirectories = ['{cache}']\nmin_free_bytes = 1")
+
+
+@pytest.fixture(scope="module")
+def source():
+    """A mount of 100 MB/s with the model in each format, and the id of the process that serves it."""
+    if os.geteuid() or not shutil.which("bindfs"):
+        pytest.skip(NEEDS_FUSE)
+    with new_folder() as backing, new_folder() as point:
+        run(*PROGRAM, backing, 0, 0, OMP_NUM_THREADS="1")
+        with subprocess.Popen(["bindfs", "-f", "--read-rate=100000000", backing, point]) as server:
+            try:
+                eventually("it is mounted", point.is_mount)
+                yield point, server.pid
+            finally:
+                subprocess.run(["umount", "--lazy", point])
+                server.terminate()
+
+
+def source_reads(daemon, source, ranks):
+    variables = {"GPUFERRY": "1", "GPUFERRY_SOCKET": daemon.socket, "OMP_NUM_THREADS": "1"}
+    lines = run(*PROGRAM, *source, ranks, **variables).stdout.splitlines()
+    assert len(lines) == 8
+    return {way: round(float(share), 3) for way, share in map(str.split, lines)}
+
+
+def test_eight_ranks_read_a_slow_source_once(source):
+    with Daemon(source[0]) as daemon:
+        shares = source_reads(daemon, source, 8)
+    print(shares)
+    assert all(1 <= share <= 1.05 for share in shares.values()), shares
+
+
+def test_after_one_load_and_a_restart_only_headers_come_from_the_source(source, folder):
+    with cached(source[0], folder) as daemon:
+        first = source_reads(daemon, source, 8)
+    with cached(source[0], folder) as daemon:
+        second = source_reads(daemon, source, 1)
+    print(first, second)
+    assert all(1 <= share <= 1.05 for share in first.values()), first
+    assert max(second.values()) < 0.01 and second["ours"] == second["split"] == second["stream"] == 0, second
+
+
+def test_a_completion_says_what_came_from_the_cache(folder, device):
+    import torch
+
+    data, into = noise(1, 5 * MIB), torch.empty(5 * MIB, dtype=torch.uint8, device=device)
+    (folder / "f").write_bytes(data)
+    with new_folder() as cache, cached(folder, cache) as daemon, gpuferry.connect(daemon.socket) as ferry:
+        assert ferry.read("data:f", into).result().bytes_from_cache == 0
+        with ferry.open(folder / "f") as handle:
+            assert handle.uses_cache and ferry.read(handle, into).result().bytes_from_cache == len(data)
+    assert into.cpu().numpy().tobytes() == data
