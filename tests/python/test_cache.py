@@ -1,13 +1,17 @@
 """Shared reads and the read-through cache, from the drop-ins and under the switch."""
 
+import hashlib
 import os
+import re
 import shutil
+import struct
 import subprocess
 import sys
+import zlib
 
 import gpuferry
 import pytest
-from support import MIB, NEEDS_FUSE, PROGRAMS, Daemon, eventually, new_folder, noise, run
+from support import GPUFERRY, MIB, NEEDS_FUSE, PROGRAMS, Daemon, eventually, new_folder, noise, run
 
 PROGRAM = sys.executable, PROGRAMS / "shared_load.py"
 
@@ -66,3 +70,21 @@ def test_a_completion_says_what_came_from_the_cache(folder, device):
         with ferry.open(folder / "f") as handle:
             assert handle.uses_cache and ferry.read(handle, into).result().bytes_from_cache == len(data)
     assert into.cpu().numpy().tobytes() == data
+
+
+def test_a_block_is_named_and_laid_out_as_version_1_of_the_format_says(source, folder):
+    """Users keep their caches across upgrades, so this must never change."""
+    path, data = source[0] / "format", noise(2, 4 * MIB + 5)
+    path.write_bytes(data)
+    with cached(source[0], folder) as daemon:
+        run(GPUFERRY, "cache", "warm", path, "--socket", daemon.socket)
+    with open("/proc/mounts") as mounts:
+        [(server, _, kind)] = [line.split()[:3] for line in mounts if f" {source[0]} " in line]
+    filesystem, status = "-".join(re.findall("[A-Za-z0-9]+", f"{kind} {server}")), path.stat()
+    version = struct.pack("<4Q", status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    key = hashlib.sha256(version + f"{filesystem[-200:]}\0{path}".encode()).hexdigest()[:32]
+    shard = (int(key[16:], 16) + 0x9E3779B97F4A7C15) % 2**64 >> 56
+    block = (folder / f"gpuferry-v1/{shard:02x}/{key}-1").read_bytes()
+    page, message, footer = block[:4096], block[4096:-16], block[-16:]
+    assert page == data[-5:].ljust(4096, b"\0") and message.endswith(struct.pack("<I", zlib.crc32(page)))
+    assert footer == struct.pack("<II", len(message), zlib.crc32(message)) + b"GPUFCAC1"
