@@ -23,8 +23,10 @@ struct Waiter(Mutex<Option<oneshot::Sender<Completion>>>);
 
 impl Listener for Waiter {
     fn update(&self, _: u64, update: Update) {
-        if let Update::Completion(completion) = update {
-            self.0.lock().take().map(|sender| sender.send(completion));
+        if let Update::Completion(completion) = update
+            && let Some(sender) = self.0.lock().take()
+        {
+            drop(sender.send(completion));
         }
     }
 }

@@ -117,6 +117,19 @@ fn a_stuck_drive_is_passed_over_until_it_answers() {
 }
 
 #[test]
+fn a_slow_drive_misses_blocks_and_neither_delays_readers_nor_ends_their_sharing() {
+    let Some(drive) = Fuse::with(&["--write-rate=8M"]) else { return };
+    let host = Host::new(&format!("directories = [{:?}]\nmemory_bytes = '32M'", drive.point.path()));
+    let (bytes, daemon) = (host.put("f", 8, 20 * BLOCK), host.serve());
+    let clients = [daemon.client(), daemon.client()];
+    for (index, block) in bytes.chunks(BLOCK).enumerate() {
+        read_at(&clients[0], "far:f", index * BLOCK, block);
+        assert_eq!(read_at(&clients[1], "far:f", index * BLOCK, block).bytes_from_cache, BLOCK as u64);
+    }
+    assert!(stats(&clients[0]).skipped_fills > 0);
+}
+
+#[test]
 fn a_daemon_that_is_killed_while_it_fills_leaves_no_block_and_blocks_no_other() {
     let Some(drive) = Fuse::with(&["--write-rate=8M"]) else { return };
     let host = Host::new(&format!("directories = [{:?}]", drive.point.path()));

@@ -32,7 +32,8 @@ fn a_file_that_changes_behind_the_mount_is_never_served_stale() {
     let (host, len) = (Host::on(fuse.point.path(), ""), BLOCK + 100);
     let (behind, daemon) = (fuse.backing.path().join("f"), host.serve());
     let (client, mut bytes) = (daemon.client(), host.put("f", 0, len));
-    let changes: [&dyn Fn(&[u8]); 4] = [
+    type Change<'a> = &'a dyn Fn(&[u8]);
+    let changes: [Change; 4] = [
         &|bytes| fs::write(&behind, bytes).unwrap(),
         &|bytes| rewrite_secretly(&behind, bytes),
         &|bytes| {

@@ -11,7 +11,7 @@ use gpuferry_os::{host_time, text::printable};
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
-    sync::{Notify, SetOnce},
+    sync::{Notify, Semaphore, SetOnce},
     time::{Instant, sleep},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -81,6 +81,9 @@ pub struct Context {
     pub spare: Spare,
     /// Allocates and frees the fetches' memory.
     pub allocator: Workers,
+    /// A permit for each MiB of the blocks that wait for the cache's drives. They may take only half of the memory,
+    /// so that reads are still shared while those drives are behind.
+    pub backlog: Semaphore,
     /// Each fill holds a token of this.
     pub fills: TaskTracker,
     peer_directory: Option<PathBuf>,
@@ -104,6 +107,7 @@ impl Context {
             has_fetches: Notify::new(),
             spare: Spare::default(),
             allocator: Workers::new("ferry-alloc", 8),
+            backlog: Semaphore::new(((memory / 2).max(BLOCK) >> 20) as usize),
             fills: TaskTracker::new(),
             peer_directory: config.peer_directory(),
             exchange: OnceLock::new(),

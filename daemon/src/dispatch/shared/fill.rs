@@ -34,6 +34,8 @@ pub struct Fill {
     pub claim: Arc<Claim>,
     /// Held if a small read has caused the fill.
     pub small: Option<OwnedSemaphorePermit>,
+    /// Whether a reader waits for it. Otherwise it is given up if the cache's drives are far behind.
+    pub is_awaited: bool,
     pub _token: TaskTrackerToken,
 }
 
@@ -91,6 +93,9 @@ impl Fill {
     }
 
     async fn keep(&self, fetches: &[Arc<Fetch>]) -> Result<()> {
+        let len: u64 = fetches.iter().map(|fetch| fetch.range.end - fetch.range.start).sum();
+        let permits = if self.is_awaited { 0 } else { len.div_ceil(1 << 20) as u32 };
+        let _in_backlog = self.source.context.backlog.try_acquire_many(permits).map_err(|_| no_room())?;
         let (FileOnDrive { file, drive }, directory) = (self.source.opened.clone(), &self.directory);
         let memory_of = |fetch: &Arc<Fetch>| {
             let memory = fetch.result.get().and_then(|it| it.as_ref()?.memory.clone());
@@ -119,8 +124,7 @@ impl Fill {
 
         let result = self.write(trailer, &parts).await;
         let (claim, is_written) = (self.claim.clone(), result.is_ok());
-        let (served, len) =
-            (fetches.iter().map(|it| it.served.get()).sum(), parts.iter().map(|it| it.1).sum());
+        let served = fetches.iter().map(|fetch| fetch.served.get()).sum();
         let end = directory.change(move |open| match is_written {
             true => open.store.commit(&claim, served, len),
             false => open.store.abandon(&claim),

@@ -156,9 +156,14 @@ impl Server<'_> {
     fn claim(&self, piece: &Piece, small: Option<OwnedSemaphorePermit>) -> Result<Fill, Option<Claimed>> {
         let (source, context) = (self.source.clone(), &self.source.context);
         match context.cache.claim(source.block(piece.block())) {
-            Some((directory, Claimed::Now(claim))) => {
-                Ok(Fill { source, directory, claim: claim.into(), small, _token: context.fills.token() })
-            }
+            Some((directory, Claimed::Now(claim))) => Ok(Fill {
+                source,
+                directory,
+                claim: claim.into(),
+                small,
+                is_awaited: false,
+                _token: context.fills.token(),
+            }),
             other => Err(other.map(|(_, claimed)| claimed)),
         }
     }
@@ -278,7 +283,7 @@ impl Server<'_> {
             } else {
                 match self.claim(piece, None) {
                     Ok(claimed) => {
-                        fill = Some(claimed);
+                        fill = Some(Fill { is_awaited: true, ..claimed });
                         continue;
                     }
                     Err(None) => return Err(no_directory(source)),
@@ -286,7 +291,9 @@ impl Server<'_> {
                 }
             }
             // Somebody else is filling the block, or the memory is taken. Either ends with time.
-            unless_cancelled(self.tracker, polling.pause()).await?;
+            if !unless_cancelled(self.tracker, polling.pause()).await? && !self.request.warms {
+                return Err(no_room());
+            }
         }
         Ok(was_there)
     }
