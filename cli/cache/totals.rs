@@ -39,6 +39,7 @@ pub fn totals_as_json(stats: &CacheStats) -> Value {
     json!({
         "bytes_saved": stats.bytes_saved(), "bytes_shared": stats.bytes_shared, "memory_bytes": stats.memory_bytes,
         "hits": stats.hits, "hit_bytes": stats.hit_bytes, "miss_bytes": stats.miss_bytes, "fills": stats.fills,
+        "fills_in_flight": stats.fills_in_flight,
         "fill_bytes": stats.fill_bytes, "skipped_fills": stats.skipped_fills, "evictions": stats.evictions,
         "evicted_bytes": stats.evicted_bytes, "bad_blocks": stats.bad_blocks, "directories": Vec::from_iter(directories),
     })

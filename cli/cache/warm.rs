@@ -10,7 +10,9 @@ use std::{
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, stream};
-use gpuferry_client::{Completion, Control, FileRef, Priority, Transfer, blocking::Client};
+use gpuferry_client::{
+    Completion, Control, FileRef, Priority, Transfer, blocking::Client, proto::CacheStats,
+};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 
 use super::files;
@@ -42,8 +44,10 @@ pub fn run(arguments: &Arguments, client: &Client) -> Result<()> {
             found.extend(file.inspect_err(print::error).inspect_err(|_| failures += 1));
         }
     }
+    found.sort();
+    found.dedup();
     let bytes = found.iter().map(|(_, len)| len).sum();
-    let directories = client.stats()?.cache.unwrap_or_default().directories;
+    let CacheStats { directories, evictions, .. } = client.stats()?.cache.unwrap_or_default();
     let remedy = "list directories in the [cache] table of its configuration, and restart it";
     ensure!(!directories.is_empty(), "the daemon has no cache; {remedy}");
     let limit = directories.iter().map(|it| it.max_bytes).sum::<Option<u64>>().unwrap_or(u64::MAX);
@@ -55,6 +59,20 @@ pub fn run(arguments: &Arguments, client: &Client) -> Result<()> {
     );
 
     let (total, files) = observe::run(warm_all(client, &found, bytes, arguments.priority))?;
+    // The later files may have displaced the earlier ones, which would then have to be fetched again.
+    if files == found.len() as u64 && client.stats()?.cache.unwrap_or_default().evictions > evictions {
+        for batch in found.chunks(FILES_AT_ONCE) {
+            let pending = batch.iter().map(|(path, _)| client.submit(Transfer::warm(FileRef::local(path))));
+            for pending in Vec::from_iter(pending) {
+                let done = pending.wait()?;
+                let remedy = "name fewer, raise cache.max_bytes, or free some space on the cache's drives";
+                ensure!(
+                    done.bytes_from_cache == done.bytes,
+                    "these files do not all fit in the cache; {remedy}"
+                );
+            }
+        }
+    }
     let (failures, seconds) = (failures + found.len() as u64 - files, started.elapsed().as_secs_f64());
     if arguments.json {
         let (bytes, already) = (total.bytes, total.bytes_from_cache);

@@ -11,7 +11,19 @@ import zlib
 
 import gpuferry
 import pytest
-from support import GPUFERRY, MIB, NEEDS_FUSE, PROGRAMS, Daemon, eventually, new_folder, noise, run
+from support import (
+    GPUFERRY,
+    MIB,
+    NEEDS_FUSE,
+    PROGRAMS,
+    Daemon,
+    eventually,
+    new_folder,
+    noise,
+    python,
+    run,
+    traffic,
+)
 
 PROGRAM = sys.executable, PROGRAMS / "shared_load.py"
 
@@ -58,6 +70,15 @@ def test_after_one_load_and_a_restart_only_headers_come_from_the_source(source, 
     print(first, second)
     assert all(1 <= share <= 1.05 for share in first.values()), first
     assert max(second.values()) < 0.01 and second["ours"] == second["split"] == second["stream"] == 0, second
+
+
+def test_every_load_of_an_array_uses_the_cache(source, folder, monkeypatch):
+    with cached(source[0], folder) as daemon:
+        monkeypatch.setenv("GPUFERRY_SOCKET", daemon.socket)
+        code = "import gpuferry.numpy, sys; [gpuferry.numpy.load(sys.argv[1]) for _ in range(3)]"
+        python(code, source[0] / "a.npy")
+        with gpuferry.connect() as ferry:
+            assert traffic(ferry, "read") == 3 * 48 * MIB
 
 
 def test_a_completion_says_what_came_from_the_cache(folder, device):

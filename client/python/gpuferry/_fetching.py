@@ -124,12 +124,15 @@ class Source:
         return default_client()._connected().shares_reads and self._is_on_fuse
 
     @cached_property
+    def uses_cache(self) -> bool:
+        """Whether the daemon reads it through its cache."""
+        with default_client().open(self.path) as handle:
+            return handle.uses_cache
+
+    @property
     def suits_mapping(self) -> bool:
         """Whether to fill the page cache and map the bytes. A mapping cannot use the daemon's cache."""
-        if self._shuns_page_cache:
-            return False
-        with default_client().open(self.path) as handle:
-            return not handle.uses_cache
+        return not (self._shuns_page_cache or self.uses_cache)
 
     def read(self, ranges: Iterable[tuple[int, Span]], cached: Caching, stream: Stream = None) -> Fetch:
         """Starts to fill memory that nothing else uses yet. Any GPU memory is on one GPU."""

@@ -105,7 +105,7 @@ def _source(path: str, status: os.stat_result, cached: bool | None) -> Source | 
     except Declined:
         return None
     source = Source(path, status)
-    return None if source.is_resident() or source.count_read() == 1 else source
+    return None if source.is_resident() or (source.count_read() == 1 and not source.uses_cache) else source
 
 
 def load(

@@ -41,10 +41,10 @@ pub struct CacheCounters {
 }
 
 impl CacheCounters {
-    pub fn stats(&self, memory_bytes: u64, directories: Vec<CacheDirectory>) -> CacheStats {
+    /// Leaves the fields that are not totals for the caller to fill in.
+    pub fn stats(&self) -> CacheStats {
         CacheStats {
             bytes_shared: self.bytes_shared.get(),
-            memory_bytes,
             hits: self.hits.get(),
             hit_bytes: self.hit_bytes.get(),
             miss_bytes: self.miss_bytes.get(),
@@ -54,7 +54,7 @@ impl CacheCounters {
             evictions: self.evictions.get(),
             evicted_bytes: self.evicted_bytes.get(),
             bad_blocks: self.bad_blocks.get(),
-            directories,
+            ..CacheStats::default()
         }
     }
 }

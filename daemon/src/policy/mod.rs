@@ -19,4 +19,4 @@ pub use plan::{Alignment, Chunk, Extent, LARGEST_OFFSET, Rules, SLOT, network_bl
 pub use readers::{Readers, Running};
 pub use route::Notes;
 pub use scheduler::{Demand, LIFETIME, MAX_CHUNKS, MAX_IN_FLIGHT, Next, Owner, RateLimit, Scheduler};
-pub use version::{Sightings, Version};
+pub use version::{Sightings, Version, time_to_write};

@@ -30,11 +30,22 @@ impl Version {
     }
 }
 
+/// How long one write call may take to reach an offset. The kernel sets a file's times when the call begins, so
+/// the bytes go on changing under one version. This assumes 500 MB/s. A call writes at most 2 GiB.
+pub fn time_to_write(offset: u64) -> Duration {
+    Duration::from_nanos(2 * offset.min(2 << 30))
+}
+
 /// When each recent version was first seen. Unlike its age, that does not depend on a server's clock.
 #[derive(Default)]
 pub struct Sightings(HashMap<Version, Duration>);
 
 impl Sightings {
+    /// The version is at least this old, even if its server's clock is ahead.
+    pub fn known_for(&self, version: Version, now: Duration) -> Duration {
+        self.0.get(&version).map_or(Duration::ZERO, |&first| now.saturating_sub(first))
+    }
+
     /// How long to wait before the version identifies the content. The caller has seen the version at
     /// `seen`. That and `now` are from a monotonic clock.
     pub fn time_to_settle(

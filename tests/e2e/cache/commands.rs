@@ -40,7 +40,7 @@ fn warm_list_and_drop_follow_the_links_of_a_downloaded_model() {
     );
     assert_eq!(load(&daemon.client(), "far:snapshot/weights", &weights), weights.len());
     let again = daemon.command("cache warm --json").arg(&host.source).json();
-    assert_eq!((&again["files"], &again["bytes_from_cache"]), (&json!(4), &json!(2 * weights.len())));
+    assert_eq!((&again["files"], &again["bytes_from_cache"]), (&json!(3), &json!(weights.len())));
     host.put("other\x1b[2J", 2, 9);
     assert_eq!(listed(&host, &daemon), json!([["blobs/1", weights.len(), false], ["other\x1b[2J", 7, true]]));
     let table = output(&daemon, "cache list");
@@ -69,6 +69,9 @@ fn warm_says_what_it_cannot_do_and_does_the_rest() {
         .command("cache warm far:large")
         .fails(1, &["20.00 MiB and the cache holds 16.00 MiB", "raise cache.max_bytes"]);
     daemon.command("cache warm far:awkward").fails(1, &["cannot cache far:awkward", "no room"]);
+    fs::create_dir(host.source.join("many")).unwrap();
+    (0..1500).for_each(|index| drop(host.put(&format!("many/{index}"), 1, 1000)));
+    daemon.command("cache warm far:many").fails(1, &["do not all fit"]);
     daemon.put("near", b"x");
     daemon
         .command("cache warm near")
@@ -106,6 +109,22 @@ fn verify_finds_and_removes_a_block_that_has_gone_bad() {
     let verified = daemon.command("cache list --verify").output().unwrap();
     assert_mentions(&String::from_utf8_lossy(&verified.stderr), &["removed 1 bad block"]);
     assert_eq!((verified.status.code(), listed(&host, &daemon)), (Some(1), json!([["f", 2 * BLOCK, false]])));
+}
+
+#[test]
+fn a_damaged_block_or_a_stray_directory_hides_no_file_from_drop() {
+    let host = Host::new("");
+    let (bytes, daemon) = (host.put("f", 1, 3 * BLOCK), host.serve());
+    load(&daemon.client(), "far:f", &bytes);
+    let last = host.blocks().into_iter().find(|path| path.to_str().unwrap().ends_with("-2")).unwrap();
+    fs::File::create(&last).unwrap();
+    let stray = last.with_file_name(format!("{:032}-0", 0));
+    fs::create_dir(&stray).unwrap();
+    assert_eq!(output(&daemon, "cache drop far:f"), "dropped 1 file, 8.00 MiB\n");
+    assert_eq!(
+        (output(&daemon, "cache drop /"), host.blocks()),
+        ("dropped 0 files, 0 B\n".into(), vec![stray])
+    );
 }
 
 #[test]

@@ -101,6 +101,18 @@ fn a_full_drive_keeps_its_free_space() {
 }
 
 #[test]
+fn a_full_drive_leaves_its_blocks_to_the_others() {
+    require!(is_root() && crate::support::daemon::can_mount(), "it needs to mount");
+    let host = Host::new("");
+    fs::create_dir(host.directory("a")).unwrap();
+    let mount = format!("mount -t tmpfs -o size=1M none {:?}", host.directory("a"));
+    let (bytes, daemon) =
+        (host.put("f", 5, 4 * BLOCK), Daemon::on_mount(Some(&mount), |serve| host.add_to(serve)));
+    daemon.client().run(Transfer::warm("far:f")).unwrap();
+    assert_eq!((load(&daemon.client(), "far:f", &bytes), host.blocks_in("b").len()), (bytes.len(), 4));
+}
+
+#[test]
 fn a_stuck_drive_is_passed_over_until_it_answers() {
     let Some(drive) = Fuse::with(&["-o", "attr_timeout=0,entry_timeout=0"]) else { return };
     let host = Host::new(&format!("directories = [{:?}]", drive.point.path()));

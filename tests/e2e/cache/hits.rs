@@ -114,6 +114,34 @@ fn handles_small_reads_and_descriptors_use_the_cache_unless_told_not_to() {
 }
 
 #[test]
+fn scattered_reads_get_only_their_own_bytes_until_the_reader_pauses() {
+    let Some(fuse) = Fuse::with(&["--read-rate=100M"]) else { return };
+    let host = Host::on(fuse.point.path(), "");
+    let (bytes, daemon) = (host.put("f", 9, 10 * BLOCK), host.serve());
+    let (client, buffer) = (daemon.client(), Buffer::new(Device::Host, 40 * 4096).unwrap());
+    let pages = (0..40).map(|index| ((index * MIB) as u64, buffer.slice(index * 4096, 4096)));
+    let before = fuse.bytes_read();
+    let done = client.run(Transfer::read("far:f").segments(pages)).unwrap();
+    assert!(done.bytes_bounced == 0 && fuse.bytes_read() - before < bytes.len() / 2, "{done:?}");
+    wait_for_fills(&client);
+    assert_eq!(load(&client, "far:f", &bytes), bytes.len());
+}
+
+#[test]
+fn a_sequential_reader_in_small_steps_reads_the_source_about_once() {
+    let Some(fuse) = Fuse::mount() else { return };
+    let host = Host::on(fuse.point.path(), "");
+    let (bytes, daemon) = (host.put("f", 10, 3 * BLOCK), host.serve());
+    let (client, before) = (daemon.client(), fuse.bytes_read());
+    let handle = client.open(Open::read("far:f")).unwrap();
+    (0..)
+        .zip(bytes.chunks(32 << 10))
+        .for_each(|(index, part)| drop(read_at(&client, &handle, index << 15, part)));
+    wait_for_fills(&client);
+    assert!(fuse.bytes_read() - before < bytes.len() / 20 * 21 && host.blocks().len() == 3);
+}
+
+#[test]
 fn a_container_that_mounts_a_part_of_the_folder_uses_the_cache() {
     require!(is_root() && can_mount(), "it needs to mount");
     let (host, inside) = (Host::new(""), scratch());

@@ -111,7 +111,10 @@ fn load(client: &Client, file: impl Into<FileRef>, expected: &[u8]) -> usize {
 }
 
 fn wait_for_fills(client: &Client) {
-    eventually("the fills have ended", || stats(client).memory_bytes == 0);
+    eventually("the fills have ended", || {
+        let stats = stats(client);
+        stats.memory_bytes + stats.fills_in_flight == 0
+    });
 }
 
 fn stats(client: &Client) -> proto::CacheStats {

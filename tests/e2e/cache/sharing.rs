@@ -230,6 +230,40 @@ fn an_urgent_reader_does_not_wait_for_a_bulk_one() {
 }
 
 #[test]
+fn a_reader_under_a_rate_limit_holds_up_no_reader_of_the_same_cached_file() {
+    let host = Host::new("");
+    let limited = format!("[folders.slow]\npath = {:?}\ncache = true\nbytes_per_second = '64K'", host.source);
+    let host = host.configure(&limited);
+    let (bytes, mut daemon) = (host.put("f", 3, 2 * BLOCK), host.serve());
+    let (client, buffer) = (daemon.client(), Buffer::new(Device::Host, bytes.len()).unwrap());
+    let slow = client.submit(Transfer::read("slow:f").segment(0, &buffer));
+    eventually("it is being fetched", || stats(&client).memory_bytes == bytes.len() as u64);
+    assert_eq!(read_at(&daemon.client(), "far:f", 0, &bytes).bytes_shared, 0);
+    assert!(!slow.is_done());
+    slow.cancel();
+    assert_fails(slow.wait(), libc::ECANCELED, &[]);
+    // The fills would take two minutes.
+    daemon.stop(Signal::KILL);
+}
+
+#[test]
+fn a_stopped_daemon_holds_up_no_urgent_reader_of_another() {
+    let Some((fuse, bytes)) = slow_source() else { return };
+    let host = Host::on(fuse.point.path(), "");
+    let (mut first, second, buffer) = (host.serve(), host.serve(), Buffer::new(Device::Host, LEN).unwrap());
+    let client = first.impatient_client();
+    let stopped = client.submit(Transfer::read("far:f").segment(0, &buffer));
+    eventually("it has claimed the last blocks", || stats(&client).memory_bytes > 9 * BLOCK as u64);
+    first.signal(Signal::STOP);
+    let buffer = Buffer::new(Device::Host, LEN).unwrap();
+    let done = second.client().run(Transfer::read("far:f").priority(Priority::Urgent).segment(0, &buffer));
+    first.stop(Signal::KILL);
+    drop(stopped.wait());
+    assert!(done.unwrap().timing.total < Duration::from_secs(10), "it waited for the stopped daemon");
+    assert_same(&contents(&buffer), &bytes);
+}
+
+#[test]
 fn readers_finish_when_there_is_too_little_memory_to_share() {
     let Some((fuse, bytes)) = slow_source() else { return };
     let settings = format!("cache.memory_bytes = '8M'\nfolders.far.path = {:?}", fuse.point.path());

@@ -102,6 +102,24 @@ fn a_file_that_changes_while_it_is_read_is_not_kept() {
     assert_eq!(load(&client, "far:f", &new), 0);
 }
 
+/// The kernel sets the times when the call begins.
+#[test]
+fn a_block_that_a_running_write_call_has_yet_to_reach_is_not_kept() {
+    let Some(fuse) = Fuse::with(&["--ctime-from-mtime"]) else { return };
+    let (host, behind, len) =
+        (Host::on(fuse.point.path(), ""), fuse.backing.path().join("f"), 400 * BLOCK as u64);
+    let (file, daemon) = (fs::File::create(&behind).unwrap(), host.serve());
+    let (client, last, began) = (daemon.client(), len - BLOCK as u64, std::time::SystemTime::now());
+    file.set_len(len).and(file.set_modified(began)).unwrap();
+    assert_eq!(read_at(&client, "far:f", last as usize, &vec![0; BLOCK]).bytes_from_cache, 0);
+    // With this mount's option, the call can be imitated: it reaches the last block, and the times stay the same.
+    let new = random(1, BLOCK);
+    file.write_all_at(&new, last).and(file.set_modified(began)).unwrap();
+    if began.elapsed().unwrap() < Duration::from_secs(2) {
+        read_at(&client, "far:f", last as usize, &new);
+    }
+}
+
 /// With this option, a file's ctime is whatever its mtime has been set to.
 #[test]
 fn timestamps_in_whole_seconds_are_trusted_only_once_their_second_is_over() {

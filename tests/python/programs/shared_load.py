@@ -31,7 +31,7 @@ def bytes_read():
 
 def columns(rank):
     with safetensors.safe_open(folder / "columns", "pt") as file:
-        part = slice(128 * rank, 128 * (rank + 1))
+        part = slice(32 * rank, 32 * (rank + 1))
         return all(file.get_slice(name)[:, part].equal(MODEL[name][:, part]) for name in MODEL)
 
 

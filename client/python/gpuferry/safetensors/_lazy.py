@@ -150,7 +150,9 @@ class LazyFile:
 
     def _read_part(self, entry: Entry, box: Box, rest: Any) -> torch.Tensor | None:
         """Reads a rank's part of a tensor. Nothing is read ahead, since its next part is not known."""
-        if box.nbytes < MIN_GDS_BYTES:
+        # To map even a few columns, the library reads all their rows from the source.
+        rows = entry.nbytes // entry.shape[0] * box.lengths[0]
+        if (box.nbytes if box.is_contiguous or self._source.suits_mapping else rows) < MIN_GDS_BYTES:
             raise Declined(f"the slice is smaller than {MIN_GDS_BYTES >> 10} KiB")
         if not box.is_contiguous:
             return self._read_columns(entry, box, rest)

@@ -125,8 +125,8 @@ class Reader:
         )
 
     def _caching(self, file: Opened, group: Sequence[Part]) -> Caching:
-        if self._cached is not None or file.handle.uses_cache:
-            return bool(self._cached)
+        if self._cached is not None:
+            return self._cached
         # Columns share their pages with the columns that other ranks want.
         has_columns = not all(part.box.is_contiguous for part in group)
         return file.cache.caching(has_columns or self._has_other_ranks or has_sibling_ranks())

@@ -26,6 +26,8 @@ use crate::resource::cache::{BlockName, Claimed, Store};
 /// A pool that has finished no call for this long is stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(5);
+/// A directory that could not take a block gets none for this long, if another can take it.
+const RETRY_TIME: Duration = Duration::from_secs(10);
 /// A problem is shown for this long, and logged at most once in that time.
 const PROBLEM_TIME: Duration = Duration::from_secs(60);
 
@@ -43,6 +45,7 @@ impl Cache {
             filesystem: OnceLock::new(),
             lookups: Pool::new("ferry-cache", 32),
             changes: Pool::new("ferry-fill", 4),
+            failed_to_fill: Mutex::default(),
             problem: Mutex::default(),
         };
         Self(config.directories.iter().map(directory).map(Arc::new).collect())
@@ -96,10 +99,14 @@ impl Cache {
         false
     }
 
-    /// Claims a block in the first directory that works.
+    /// Claims a block in the first directory that works, or else in one that has failed lately.
     pub fn claim(&self, name: BlockName) -> Option<(Arc<Directory>, Claimed)> {
-        let mut working = self.places_of(name).filter(|it| !it.lookups.is_stuck() && !it.changes.is_stuck());
-        working.find_map(|directory| Some((directory.clone(), directory.current()?.store.claim(name))))
+        let answering = self.places_of(name).filter(|it| !it.lookups.is_stuck() && !it.changes.is_stuck());
+        let open = answering.filter_map(|directory| Some((directory, directory.current()?)));
+        let has_failed =
+            |it: &Directory| it.failed_to_fill.lock().is_some_and(|when| when.elapsed() < RETRY_TIME);
+        let (directory, open) = open.min_by_key(|(directory, _)| has_failed(directory))?;
+        Some((directory.clone(), open.store.claim(name)))
     }
 
     pub fn describe(&self) -> Vec<CacheDirectory> {
@@ -175,6 +182,7 @@ pub struct Directory {
     lookups: Arc<Pool>,
     /// These calls wait for a lock that another daemon may hold, so they have their own threads.
     changes: Arc<Pool>,
+    failed_to_fill: Mutex<Option<Instant>>,
     /// The latest problem, when it last happened, and when one was last logged.
     problem: Mutex<Option<(String, Instant, Instant)>>,
 }
@@ -238,7 +246,13 @@ impl Directory {
         self: &Arc<Self>,
         job: impl FnOnce(&Open) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.run(&self.changes, job).await
+        self.run(&self.changes, job).await.map_err(|error| self.cannot_fill(error))
+    }
+
+    /// Sends new blocks to the other directories for a while.
+    pub fn cannot_fill(&self, error: Error) -> Error {
+        *self.failed_to_fill.lock() = Some(Instant::now());
+        error
     }
 
     /// Turns the result of reading a block into `None` if the block is damaged or unreadable, and removes the block.

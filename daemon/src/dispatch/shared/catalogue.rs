@@ -18,10 +18,12 @@ use crate::policy::{
     eviction::Block,
     pieces::{BLOCK, block_range},
 };
-use crate::resource::cache::{BlockName, Key};
+use crate::resource::cache::{BlockName, Key, Trailer};
 
 /// With the longest paths, this many fit gRPC's usual limit on a message.
 const FILES_PER_MESSAGE: usize = 512;
+/// How far below a bad block to look for a good one.
+const MAX_TRIES: u64 = 4096;
 
 /// The blocks of one version of one file. There may be millions of these, so the path is read only when needed.
 struct Entry {
@@ -88,18 +90,36 @@ impl<'a> Survey<'a> {
         entries
     }
 
-    /// `None` if its highest block has gone meanwhile, or is bad.
-    fn describe(&mut self, entry: &Entry) -> Option<CachedFile> {
-        let (name, directory) = (
-            BlockName { key: entry.key, index: entry.last.0 },
-            &self.cache.directories()[entry.last.1 as usize],
-        );
-        let read = directory.with_store(|open| directory.unless_bad(open, name, open.store.trailer(name)));
-        let found = self.note(read)?;
-        self.bad_blocks += u64::from(found.is_none());
-        let trailer = found.flatten()?;
-        let last = block_range(name.index, trailer.size);
-        let cached_bytes = (u64::from(entry.blocks - 1) * BLOCK + (last.end - last.start)).min(trailer.size);
+    /// The trailer of its highest block. If that has gone meanwhile, or is bad, a lower one will do.
+    fn trailer(&mut self, entry: &mut Entry) -> Option<Trailer> {
+        let directories = self.cache.directories();
+        let lower = (0..entry.last.0.min(MAX_TRIES))
+            .flat_map(|step| (0..directories.len()).map(move |place| (step + 1, place)));
+        let highest = entry.last.0;
+        for (step, place) in [(0, entry.last.1 as usize)].into_iter().chain(lower) {
+            let (name, directory) =
+                (BlockName { key: entry.key, index: highest - step }, &directories[place]);
+            let read =
+                directory.with_store(|open| directory.unless_bad(open, name, open.store.trailer(name)));
+            match self.note(read) {
+                Some(Some(Some(trailer))) => {
+                    entry.last.0 = name.index;
+                    return Some(trailer);
+                }
+                Some(None) => {
+                    (self.bad_blocks, entry.blocks) = (self.bad_blocks + 1, entry.blocks.saturating_sub(1))
+                }
+                _ => {}
+            }
+        }
+        None
+    }
+
+    fn describe(&mut self, entry: &mut Entry) -> Option<CachedFile> {
+        let trailer = self.trailer(entry)?;
+        let last = block_range(entry.last.0, trailer.size);
+        let cached_bytes =
+            (u64::from(entry.blocks.saturating_sub(1)) * BLOCK + (last.end - last.start)).min(trailer.size);
         Some(CachedFile {
             path: trailer.path,
             size: trailer.size,
@@ -114,9 +134,9 @@ impl<'a> Survey<'a> {
 /// Sends the files in batches, and last the error of a directory that has failed.
 pub fn list(cache: &Cache, verify: bool, batches: &Sender<Result<ListCacheResponse>>) {
     let mut survey = Survey::new(cache);
-    let entries = survey.entries(|| verify && !batches.is_closed());
-    for entries in entries.chunks(FILES_PER_MESSAGE).chain([&[][..]]) {
-        let files = entries.iter().filter_map(|entry| survey.describe(entry)).collect();
+    let mut entries = survey.entries(|| verify && !batches.is_closed());
+    for entries in entries.chunks_mut(FILES_PER_MESSAGE).chain([&mut [][..]]) {
+        let files = entries.iter_mut().filter_map(|entry| survey.describe(entry)).collect();
         let batch = ListCacheResponse { files, bad_blocks: std::mem::take(&mut survey.bad_blocks) };
         if batches.blocking_send(Ok(batch)).is_err() {
             return;
@@ -128,7 +148,7 @@ pub fn list(cache: &Cache, verify: bool, batches: &Sender<Result<ListCacheRespon
 pub fn drop_files(cache: &Cache, paths: &HashSet<PathBuf>) -> Result<DropCacheResponse> {
     let (mut survey, mut dropped) = (Survey::new(cache), DropCacheResponse::default());
     let mut entries = survey.entries(|| false);
-    entries.retain(|entry| {
+    entries.retain_mut(|entry| {
         // A file whose path is not known goes only when everything does.
         let Some(file) = survey.describe(entry) else { return paths.contains(Path::new("/")) };
         let is_named = Path::new(OsStr::from_bytes(&file.path)).ancestors().any(|path| paths.contains(path));

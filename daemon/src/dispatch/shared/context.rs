@@ -86,6 +86,8 @@ pub struct Context {
     pub backlog: Semaphore,
     /// Each fill holds a token of this.
     pub fills: TaskTracker,
+    /// When a wait for another daemon last ran out, if that was recently.
+    pub peer_timed_out: Mutex<Option<std::time::Instant>>,
     peer_directory: Option<PathBuf>,
     exchange: OnceLock<Exchange>,
     tasks: OnceLock<Tasks>,
@@ -109,6 +111,7 @@ impl Context {
             allocator: Workers::new("ferry-alloc", 8),
             backlog: Semaphore::new(((memory / 2).max(BLOCK) >> 20) as usize),
             fills: TaskTracker::new(),
+            peer_timed_out: Mutex::default(),
             peer_directory: config.peer_directory(),
             exchange: OnceLock::new(),
             tasks: OnceLock::new(),

@@ -10,14 +10,14 @@ use std::{
 };
 
 use gpuferry_os::host_time;
-use gpuferry_proto::Tuning;
+use gpuferry_proto::{Priority, Tuning};
 use tokio::{
     sync::{OwnedSemaphorePermit, SetOnce},
-    time::{Instant, sleep},
+    time::sleep,
 };
 
 use super::context::{Fetch, Fetched};
-use super::source::Source;
+use super::{polling::Polling, source::Source};
 use crate::base::Counter;
 use crate::policy::{Extent, pieces::BLOCK};
 use crate::resource::{Offer, SharedMemory};
@@ -25,25 +25,6 @@ use crate::transfer::{Request, Tracker};
 
 /// How often a fetch looks whether anybody still waits for it.
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
-/// A daemon that has been fetching a block for this long may have been stopped, so others no longer wait for it.
-const PEER_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// Waits for another daemon, which cannot notify this one.
-pub struct Polling(Instant);
-
-impl Polling {
-    pub fn start() -> Self {
-        Self(Instant::now())
-    }
-
-    /// Sleeps until it is time to look again, or returns false if it is time to give up. The longer the wait has
-    /// been, the less a little more matters.
-    pub async fn pause(&self) -> bool {
-        let waited = self.0.elapsed();
-        sleep((waited / 8).min(Duration::from_millis(20))).await;
-        waited < PEER_TIMEOUT
-    }
-}
 
 /// A fetch, and whether the caller has started it.
 pub type Found = (Arc<Fetch>, bool);
@@ -111,7 +92,8 @@ impl Source {
     }
 
     async fn fetch(self: &Arc<Self>, range: &Range<u64>, tracker: &Arc<Tracker>) -> Option<Fetched> {
-        let (len, polling) = (range.end - range.start, Polling::start());
+        let (len, polling) =
+            (range.end - range.start, Polling::start(&self.context, self.owner.priority == Priority::Urgent));
         let mut may_join = true;
         let fetched = loop {
             let (source, range) = (self.clone(), range.clone());

@@ -10,10 +10,14 @@ mod context;
 mod fetch;
 mod fill;
 mod lanes;
+mod locate;
 mod piece;
+mod polling;
 mod read;
+mod server;
 mod source;
 mod tally;
+mod warm;
 
 use std::{
     ffi::OsString,
@@ -93,8 +97,12 @@ impl SharedReads {
         }
         // The drive explains a read past the end, and finds out whether the file has grown.
         let range = pieces::hull(&request.extents);
-        if range.end > file.version.size || file.in_cache.is_some() {
-            return range.end <= file.version.size;
+        if range.end > file.version.size {
+            return false;
+        }
+        if file.in_cache.is_some() {
+            is_expected.then(|| tracker.contest());
+            return true;
         }
         let is_large = match is_expected {
             true => pieces::pieces(&request.extents, 0).nth((len / MIN_EXPECTED_PIECE) as usize).is_none(),
@@ -130,7 +138,14 @@ impl SharedReads {
     }
 
     pub fn stats(&self) -> CacheStats {
-        self.context.counters.stats(self.context.fetches.lock().bytes(), self.cache().describe())
+        let (memory_bytes, fills_in_flight) =
+            (self.context.fetches.lock().bytes(), self.context.fills.len() as u64);
+        CacheStats {
+            memory_bytes,
+            fills_in_flight,
+            directories: self.cache().describe(),
+            ..self.context.counters.stats()
+        }
     }
 
     /// Frees the memory of the fetches that nobody is using.

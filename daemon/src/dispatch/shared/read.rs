@@ -12,12 +12,13 @@ use gpuferry_proto::{Error, GDS_RANGE, Progress};
 
 use super::context::Context;
 use super::fill::no_room;
-use super::piece::{Server, unless_cancelled, whole_file};
+use super::server::{Server, unless_cancelled};
 use super::source::Source;
 use super::tally::Tally;
 use crate::dispatch::file::FileOnDrive;
 use crate::drive::Drive;
 use crate::policy::{
+    Extent,
     pieces::{self, BLOCK, Piece},
     route,
 };
@@ -48,7 +49,9 @@ pub struct Read {
 impl Read {
     pub async fn run(mut self, ticket: Ticket) {
         if self.request.warms {
-            whole_file(self.opened.file.version.size).push_onto(&mut self.request.extents);
+            // This extent has no memory.
+            Extent { file: 0, address: 0, len: self.opened.file.version.size, buffer: 0 }
+                .push_onto(&mut self.request.extents);
         }
         let mut tally = Tally::default();
         {
@@ -142,7 +145,9 @@ impl Read {
     async fn read_by_pieces(&self, source: Arc<Source>, mut position: u64, tally: &mut Tally) -> u64 {
         let (request, started) = (&self.request, Instant::now());
         let has_small_ranges = route::average_range(&request.extents) < GDS_RANGE;
-        let server = &Server { source, request, tracker: &self.tracker, has_small_ranges };
+        let lane = source.lane.clone();
+        let (_busy, is_sequential) = lane.begin_read(source.key, pieces::hull(&request.extents));
+        let server = &Server { source, request, tracker: &self.tracker, has_small_ranges, is_sequential };
         let serve = |piece: Piece| async move {
             (
                 piece.position,

@@ -14,7 +14,7 @@ use tokio::{
 
 use super::{context::Context, lanes::Lane};
 use crate::dispatch::file::FileOnDrive;
-use crate::policy::{Owner, Version, network_block};
+use crate::policy::{Owner, Version, network_block, pieces::block_range, time_to_write};
 use crate::resource::{
     File, OpenFile,
     cache::{BlockName, Key},
@@ -36,6 +36,8 @@ pub struct Source {
     pub expects_others: bool,
     /// The bytes per I/O of a fetch, or 0 for the drive's default.
     pub block_size: u32,
+    /// The version's age, and when it had that.
+    age: (Duration, Instant),
     is_current: OnceCell<bool>,
 }
 
@@ -83,7 +85,8 @@ impl Source {
             context: context.clone(),
             key: key_of(file),
             lane: context.lanes.of(owner, file.state.filesystem),
-            owner,
+            owner: Owner { limit: file.limit, ..owner },
+            age: (age(version).max(context.sightings.lock().known_for(version, host_time())), Instant::now()),
             fills_page_cache: request.cached && !expects_others && file.in_cache.is_none(),
             expects_others,
             block_size: if is_remote { network_block(request.len()) as u32 } else { 0 },
@@ -102,6 +105,18 @@ impl Source {
     pub async fn is_current(&self) -> bool {
         let FileOnDrive { file, drive } = self.opened.clone();
         *self.is_current.get_or_init(|| drive.opens.run(move || file.is_unchanged())).await
+    }
+
+    /// How long a write that is still running could take to pass a block, which must not be kept before then.
+    pub fn time_until_written(&self, index: u64) -> Duration {
+        time_to_write(block_range(index, self.size()).end).saturating_sub(self.age.0 + self.age.1.elapsed())
+    }
+
+    pub async fn until_written(&self, index: u64) {
+        let wait = self.time_until_written(index);
+        if !wait.is_zero() {
+            tokio::time::sleep(wait).await;
+        }
     }
 
     pub fn size(&self) -> u64 {

@@ -206,6 +206,9 @@ impl Store {
             let Some(stat) = if_present(fs::statat(&directory, &name, AtFlags::SYMLINK_NOFOLLOW))? else {
                 continue;
             };
+            if !fs::FileType::from_raw_mode(stat.st_mode).is_file() {
+                continue;
+            }
             let block = as_block(block, &stat);
             listing.bytes = listing.bytes.saturating_add(block.bytes);
             if text.ends_with(PARTIAL) { &mut listing.partial } else { &mut listing.blocks }.push(block);
