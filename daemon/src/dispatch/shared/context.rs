@@ -16,7 +16,7 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{cache::Cache, lanes::Lanes};
+use super::{cache::Cache, lanes::Lanes, polling::Waits};
 use crate::base::{CacheCounters, Config, Counter, Workers, descriptor_limit};
 use crate::dispatch::router::Router;
 use crate::policy::{Joins, Owner, Sightings, pieces::BLOCK};
@@ -86,8 +86,7 @@ pub struct Context {
     pub backlog: Semaphore,
     /// Each fill holds a token of this.
     pub fills: TaskTracker,
-    /// When a wait for another daemon last ran out, if that was recently.
-    pub peer_timed_out: Mutex<Option<std::time::Instant>>,
+    pub waits: Mutex<Waits>,
     peer_directory: Option<PathBuf>,
     exchange: OnceLock<Exchange>,
     tasks: OnceLock<Tasks>,
@@ -111,7 +110,7 @@ impl Context {
             allocator: Workers::new("ferry-alloc", 8),
             backlog: Semaphore::new(((memory / 2).max(BLOCK) >> 20) as usize),
             fills: TaskTracker::new(),
-            peer_timed_out: Mutex::default(),
+            waits: Mutex::default(),
             peer_directory: config.peer_directory(),
             exchange: OnceLock::new(),
             tasks: OnceLock::new(),

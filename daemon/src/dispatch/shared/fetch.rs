@@ -92,8 +92,10 @@ impl Source {
     }
 
     async fn fetch(self: &Arc<Self>, range: &Range<u64>, tracker: &Arc<Tracker>) -> Option<Fetched> {
-        let (len, polling) =
-            (range.end - range.start, Polling::start(&self.context, self.owner.priority == Priority::Urgent));
+        let (len, mut polling) = (
+            range.end - range.start,
+            Polling::new(&self.context.waits, self.owner.priority == Priority::Urgent),
+        );
         let mut may_join = true;
         let fetched = loop {
             let (source, range) = (self.clone(), range.clone());
