@@ -27,6 +27,24 @@ pub fn is_held_elsewhere(file: BorrowedFd<'_>, byte: u64) -> bool {
         .is_ok_and(|held| i32::from(held.l_type) != libc::F_UNLCK)
 }
 
+/// Heartbeats use the bytes from here on.
+const HEARTBEATS: u64 = 3 << 61;
+
+/// Shows that this process is running, by moving a lock to the byte for the current second. Unlike other locks, that
+/// tells a process that has been stopped from one that has not, and it needs no I/O.
+pub fn beat(file: BorrowedFd<'_>) -> io::Result<()> {
+    let second = crate::host_time().as_secs() + 1;
+    share(file, HEARTBEATS + second)?;
+    lock(file, libc::F_OFD_SETLK, libc::F_UNLCK, HEARTBEATS, second as i64).map(drop)
+}
+
+/// Whether another open file description has had a [`beat`] in about this many of the last seconds.
+pub fn has_beaten_elsewhere(file: BorrowedFd<'_>, seconds: u64) -> bool {
+    let first = HEARTBEATS + (crate::host_time().as_secs() + 1).saturating_sub(seconds);
+    lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, first, 0)
+        .is_ok_and(|held| i32::from(held.l_type) != libc::F_UNLCK)
+}
+
 pub(crate) fn lock(
     file: BorrowedFd<'_>,
     command: i32,
@@ -41,4 +59,17 @@ pub(crate) fn lock(
         0 => Ok(lock),
         _ => Err(io::Error::last_os_error()),
     }
+}
+
+#[test]
+fn a_heartbeat_is_seen_only_by_others_and_only_for_a_while() {
+    use std::os::fd::AsFd;
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let (own, other) = (file.as_fd(), file.reopen().unwrap());
+    assert!(!has_beaten_elsewhere(other.as_fd(), 60));
+    beat(own).unwrap();
+    assert_eq!([own, other.as_fd()].map(|file| has_beaten_elsewhere(file, 60)), [false, true]);
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    assert!(!has_beaten_elsewhere(other.as_fd(), 0));
 }

@@ -58,6 +58,10 @@ impl<K: Copy + Eq + Hash, T> Joins<K, T> {
         self.bytes
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.files.values().flat_map(BTreeMap::values).map(|entry| &*entry.fetch)
+    }
+
     /// The fetches that cover a range, if there is no gap between them.
     pub fn find(&mut self, file: K, range: &Range<u64>, now: Duration) -> Option<Vec<Arc<T>>> {
         let (found, gaps) = self.survey(file, range, now);

@@ -247,20 +247,40 @@ fn a_reader_under_a_rate_limit_holds_up_no_reader_of_the_same_cached_file() {
 }
 
 #[test]
-fn a_stopped_daemon_holds_up_no_urgent_reader_of_another() {
+fn a_daemon_waits_for_one_that_is_slow_and_not_for_one_that_is_stopped() {
     let Some((fuse, bytes)) = slow_source() else { return };
     let host = Host::on(fuse.point.path(), "");
-    let (mut first, second, buffer) = (host.serve(), host.serve(), Buffer::new(Device::Host, LEN).unwrap());
-    let client = first.impatient_client();
-    let stopped = client.submit(Transfer::read("far:f").segment(0, &buffer));
-    eventually("it has claimed the last blocks", || stats(&client).memory_bytes > 9 * BLOCK as u64);
+    let (mut first, second) = (host.serve(), host.serve());
+    let (clients, buffers) = (
+        [first.impatient_client(), second.client()],
+        [0; 2].map(|_| Buffer::new(Device::Host, LEN).unwrap()),
+    );
+    let begin = || {
+        let handles =
+            clients.each_ref().map(|client| client.open(gpuferry_client::Open::read("far:f")).unwrap());
+        let read =
+            |index: usize| clients[index].submit(Transfer::read(&handles[index]).segment(0, &buffers[index]));
+        let leader = read(0);
+        eventually("it has claimed the blocks", || stats(&clients[0]).memory_bytes > 9 * BLOCK as u64);
+        let follower = read(1);
+        eventually("the other waits", || clients[1].in_flight().unwrap().oldest.len() == 1);
+        thread::sleep(Duration::from_millis(100));
+        (leader, follower)
+    };
+    let (before, (leader, follower), stall) = (fuse.bytes_read(), begin(), fuse.freeze());
+    thread::sleep(Duration::from_secs(7));
+    drop(stall);
+    leader.wait().and(follower.wait()).unwrap();
+    assert!(fuse.bytes_read() - before < LEN + MIB);
+
+    clients[0].drop_from_cache(&["/".into()]).unwrap();
+    let (leader, follower) = begin();
     first.signal(Signal::STOP);
-    let buffer = Buffer::new(Device::Host, LEN).unwrap();
-    let done = second.client().run(Transfer::read("far:f").priority(Priority::Urgent).segment(0, &buffer));
+    let done = follower.wait();
     first.stop(Signal::KILL);
-    drop(stopped.wait());
-    assert!(done.unwrap().timing.total < Duration::from_secs(10), "it waited for the stopped daemon");
-    assert_same(&contents(&buffer), &bytes);
+    drop(leader.wait());
+    assert!(done.unwrap().timing.total < Duration::from_secs(50), "it waited for the stopped daemon");
+    assert_same(&contents(&buffers[1]), &bytes);
 }
 
 #[test]

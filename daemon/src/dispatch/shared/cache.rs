@@ -188,7 +188,7 @@ pub struct Directory {
 }
 
 impl Directory {
-    fn current(&self) -> Option<Arc<Open>> {
+    pub fn current(&self) -> Option<Arc<Open>> {
         self.current.lock().clone()
     }
 

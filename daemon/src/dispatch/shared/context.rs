@@ -2,12 +2,17 @@
 
 use std::{
     ops::Range,
+    os::fd::{AsFd, BorrowedFd},
     path::PathBuf,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
-use gpuferry_os::{host_time, text::printable};
+use gpuferry_os::{byte_lock, host_time, text::printable};
+use gpuferry_proto::Priority;
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
@@ -16,7 +21,7 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{cache::Cache, lanes::Lanes, polling::Waits};
+use super::{cache::Cache, lanes::Lanes};
 use crate::base::{CacheCounters, Config, Counter, Workers, descriptor_limit};
 use crate::dispatch::router::Router;
 use crate::policy::{Joins, Owner, Sightings, pieces::BLOCK};
@@ -39,6 +44,8 @@ pub struct Fetch {
     pub owner: Owner,
     /// Whether it was started to complete a block for the cache, and not because a reader wanted it.
     pub is_ahead: bool,
+    /// Whether its transfer from the source is under way.
+    pub is_reading: AtomicBool,
     /// How many bytes readers have asked of it.
     pub served: Counter,
     /// `None` if it has failed.
@@ -86,7 +93,8 @@ pub struct Context {
     pub backlog: Semaphore,
     /// Each fill holds a token of this.
     pub fills: TaskTracker,
-    pub waits: Mutex<Waits>,
+    /// When a wait for another daemon last ran out.
+    pub peer_timed_out: Mutex<Option<std::time::Instant>>,
     peer_directory: Option<PathBuf>,
     exchange: OnceLock<Exchange>,
     tasks: OnceLock<Tasks>,
@@ -110,7 +118,7 @@ impl Context {
             allocator: Workers::new("ferry-alloc", 8),
             backlog: Semaphore::new(((memory / 2).max(BLOCK) >> 20) as usize),
             fills: TaskTracker::new(),
-            waits: Mutex::default(),
+            peer_timed_out: Mutex::default(),
             peer_directory: config.peer_directory(),
             exchange: OnceLock::new(),
             tasks: OnceLock::new(),
@@ -155,6 +163,25 @@ impl Context {
         self.exchange.get().filter(|exchange| exchange.has_peers())
     }
 
+    /// Calls `each` with every file that the host's daemons lock.
+    fn for_each_shared_file(&self, mut each: impl FnMut(BorrowedFd<'_>)) {
+        self.exchange.get().into_iter().for_each(|exchange| each(exchange.as_fd()));
+        self.cache
+            .directories()
+            .iter()
+            .filter_map(|it| it.current())
+            .for_each(|open| each(open.store.as_fd()));
+    }
+
+    /// Whether another daemon has lately had a fetch under way that is worth waiting for.
+    pub fn is_peer_fetching(&self, within: Duration) -> bool {
+        let mut is_fetching = false;
+        self.for_each_shared_file(|file| {
+            is_fetching |= byte_lock::has_beaten_elsewhere(file, within.as_secs())
+        });
+        is_fetching
+    }
+
     /// Lets an operator's command see the blocks of a read that has just ended.
     pub async fn wait_for_fills(&self) {
         let deadline = Instant::now() + FILL_WAIT;
@@ -163,7 +190,8 @@ impl Context {
         }
     }
 
-    /// Frees the memory that readers no longer want. It sleeps while there is none.
+    /// Frees the memory that readers no longer want, and shows the other daemons that this one is fetching. It
+    /// sleeps while there is no fetch.
     async fn expire(self: Arc<Self>) {
         loop {
             self.has_fetches.notified().await;
@@ -173,6 +201,11 @@ impl Context {
                 let mut fetches = self.fetches.lock();
                 is_empty = fetches.bytes() == 0;
                 fetches.expire(host_time());
+                // A fetch at bulk priority or under a rate limit must not hold up other daemons' readers for long.
+                let is_prompt = |owner: Owner| owner.priority != Priority::Bulk && owner.limit.is_none();
+                if fetches.iter().any(|it| it.is_reading.load(Relaxed) && is_prompt(it.owner)) {
+                    self.for_each_shared_file(|file| drop(byte_lock::beat(file)));
+                }
             }
             self.spare.lock().clear();
             let context = self.clone();

@@ -58,7 +58,14 @@ impl Source {
         let found = fetches.obtain(self.key, range, host_time(), |range| {
             let (served, result) = (Counter::default(), SetOnce::new());
             started.push(range.start);
-            let fetch = Arc::new(Fetch { range, owner: self.owner, is_ahead, served, result });
+            let fetch = Arc::new(Fetch {
+                range,
+                owner: self.owner,
+                is_ahead,
+                is_reading: false.into(),
+                served,
+                result,
+            });
             self.context.spawn(self.clone().run(fetch.clone(), permit.clone()));
             fetch
         })?;
@@ -74,7 +81,7 @@ impl Source {
             let is_this = |it: &Fetch, holders| ptr::eq(it, &*fetch) && holders <= max_holders;
             self.context.fetches.lock().remove(self.key, &fetch.range, is_this)
         };
-        let mut work = pin!(self.fetch(&fetch.range, &tracker));
+        let mut work = pin!(self.fetch(&fetch, &tracker));
         let fetched = loop {
             tokio::select! {
                 biased;
@@ -91,11 +98,10 @@ impl Source {
         drop(fetch.result.set(fetched));
     }
 
-    async fn fetch(self: &Arc<Self>, range: &Range<u64>, tracker: &Arc<Tracker>) -> Option<Fetched> {
-        let (len, mut polling) = (
-            range.end - range.start,
-            Polling::new(&self.context.waits, self.owner.priority == Priority::Urgent),
-        );
+    async fn fetch(self: &Arc<Self>, fetch: &Fetch, tracker: &Arc<Tracker>) -> Option<Fetched> {
+        let range = &fetch.range;
+        let (len, mut polling) =
+            (range.end - range.start, Polling::new(&self.context, self.owner.priority == Priority::Urgent));
         let mut may_join = true;
         let fetched = loop {
             let (source, range) = (self.clone(), range.clone());
@@ -113,7 +119,9 @@ impl Source {
             ..Request::internal(vec![memory.buffer.clone()], self.lane.fetcher)
         };
         self.lane.has_credentials.store(self.opened.file.caller.differs_from_daemon(), Relaxed);
+        fetch.is_reading.store(true, Relaxed);
         let done = self.context.router.run(request, self.opened.clone(), tracker.clone()).await;
+        fetch.is_reading.store(false, Relaxed);
         done.error.is_none().then(|| memory.publish())?;
         Some(fetched)
     }

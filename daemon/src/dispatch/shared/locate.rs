@@ -50,8 +50,7 @@ impl Server<'_> {
             };
             return Ok(Located::Missed(found.unwrap_or_default(), None));
         }
-        let mut polling =
-            Polling::new(&source.context.waits, self.request.owner.priority == Priority::Urgent);
+        let mut polling = Polling::new(&source.context, self.request.owner.priority == Priority::Urgent);
         let (wanted, mut permit, mut fill, mut _asking) = (piece.range(source.size()), None, None, None);
         // Each wait in this loop gives somebody else the time to fetch the block or to cache it.
         loop {

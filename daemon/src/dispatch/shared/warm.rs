@@ -34,7 +34,7 @@ impl Server<'_> {
     /// Returns whether the block was there already.
     pub async fn bring_into_cache(&self, piece: &Piece) -> Result<bool> {
         let (source, name) = (&self.source, self.source.block(piece.block()));
-        let (cache, mut polling) = (&source.context.cache, Polling::new(&source.context.waits, false));
+        let (cache, mut polling) = (&source.context.cache, Polling::new(&source.context, false));
         let served =
             if self.request.warms { piece.len() * u64::from(Use::REUSED.div_ceil(Use::ONCE)) } else { 0 };
         // The permit also bounds the blocks that wait for the cache's drive.

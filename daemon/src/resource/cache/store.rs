@@ -5,7 +5,7 @@ use std::{
     fs::{DirBuilder, File},
     io,
     os::{
-        fd::{AsFd, OwnedFd},
+        fd::{AsFd, BorrowedFd, OwnedFd},
         unix::fs::{DirBuilderExt, FileExt},
     },
     path::{Path, PathBuf},
@@ -101,6 +101,13 @@ pub(super) fn if_present<T>(result: rustix::io::Result<T>) -> io::Result<Option<
     match result {
         Err(Errno::NOENT) => Ok(None),
         result => Ok(Some(result?)),
+    }
+}
+
+/// The file that the daemons lock.
+impl AsFd for Store {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.usage.as_fd()
     }
 }
 
