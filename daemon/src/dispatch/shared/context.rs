@@ -44,8 +44,8 @@ pub struct Fetch {
     pub owner: Owner,
     /// Whether it was started to complete a block for the cache, and not because a reader wanted it.
     pub is_ahead: bool,
-    /// Whether its transfer from the source is under way.
-    pub is_reading: AtomicBool,
+    /// Whether it waits for the source: for its bytes, or for the check of the version before they are kept.
+    pub awaits_source: AtomicBool,
     /// How many bytes readers have asked of it.
     pub served: Counter,
     /// `None` if it has failed.
@@ -203,7 +203,7 @@ impl Context {
                 fetches.expire(host_time());
                 // A fetch at bulk priority or under a rate limit must not hold up other daemons' readers for long.
                 let is_prompt = |owner: Owner| owner.priority != Priority::Bulk && owner.limit.is_none();
-                if fetches.iter().any(|it| it.is_reading.load(Relaxed) && is_prompt(it.owner)) {
+                if fetches.iter().any(|it| it.awaits_source.load(Relaxed) && is_prompt(it.owner)) {
                     self.for_each_shared_file(|file| drop(byte_lock::beat(file)));
                 }
             }

@@ -62,7 +62,7 @@ impl Source {
                 range,
                 owner: self.owner,
                 is_ahead,
-                is_reading: false.into(),
+                awaits_source: false.into(),
                 served,
                 result,
             });
@@ -119,9 +119,9 @@ impl Source {
             ..Request::internal(vec![memory.buffer.clone()], self.lane.fetcher)
         };
         self.lane.has_credentials.store(self.opened.file.caller.differs_from_daemon(), Relaxed);
-        fetch.is_reading.store(true, Relaxed);
+        fetch.awaits_source.store(true, Relaxed);
         let done = self.context.router.run(request, self.opened.clone(), tracker.clone()).await;
-        fetch.is_reading.store(false, Relaxed);
+        fetch.awaits_source.store(false, Relaxed);
         done.error.is_none().then(|| memory.publish())?;
         Some(fetched)
     }

@@ -1,6 +1,11 @@
 //! Writes a fetched block to the cache. No reader waits for this, unless it has asked for the block to be there.
 
-use std::{ops::Range, os::unix::ffi::OsStrExt, sync::Arc, time::Duration};
+use std::{
+    ops::Range,
+    os::unix::ffi::OsStrExt,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use gpuferry_proto::{Error, Priority, WriteMode};
 use tokio::{
@@ -78,8 +83,10 @@ impl Fill {
             let permits = if is_awaited { 0 } else { len.div_ceil(1 << 20) as u32 };
             let _in_backlog = context.backlog.try_acquire_many(permits).map_err(|_| no_room())?;
             let parts: Parts = fetches.iter().map(|fetch| memory_of(fetch)).collect();
-            let trailer = describe(source, name, parts.clone()).await?;
-            let written = writer.write(trailer, &parts).await;
+            fetches[0].awaits_source.store(true, Relaxed);
+            let trailer = describe(source, name, parts.clone()).await;
+            fetches[0].awaits_source.store(false, Relaxed);
+            let written = writer.write(trailer?, &parts).await;
             let (claim, is_written) = (writer.claim.clone(), written.is_ok());
             let served = fetches.iter().map(|fetch| fetch.served.get()).sum();
             let end = writer.directory.change(move |open| match is_written {

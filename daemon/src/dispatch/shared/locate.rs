@@ -52,6 +52,7 @@ impl Server<'_> {
         }
         let mut polling = Polling::new(&source.context, self.request.owner.priority == Priority::Urgent);
         let (wanted, mut permit, mut fill, mut _asking) = (piece.range(source.size()), None, None, None);
+        let mut is_claimed_here = false;
         // Each wait in this loop gives somebody else the time to fetch the block or to cache it.
         loop {
             if let Some(found) = source.find(&wanted) {
@@ -60,7 +61,8 @@ impl Server<'_> {
             if let Some(done) = self.read_cached(piece).await? {
                 return Ok(Located::Served(done));
             }
-            if fill.is_some() {
+            // Another daemon may have finished the block just before this one claimed it, so it was looked up again.
+            if is_claimed_here {
                 break;
             }
             let wait = source.time_until_written(piece.block());
@@ -81,7 +83,8 @@ impl Server<'_> {
                 break;
             }
             match self.claim(piece) {
-                Ok(claimed) => fill = Some(Fill { deferred: place, ..claimed }),
+                Ok(claimed) => (fill, is_claimed_here) = (Some(Fill { deferred: place, ..claimed }), true),
+                Err(Some(Claimed::InThisDaemon(_))) => is_claimed_here = true,
                 Err(Some(Claimed::InAnotherDaemon(claims))) if to_fetch.is_some() => {
                     _asking = Some(claims.ask());
                     if !unless_cancelled(self.tracker, polling.pause()).await? {
