@@ -92,9 +92,8 @@ fn a_eight_clients_read_nfs_once_and_the_next_load_not_at_all() {
     limit("8M");
     let (two, from_server) = load(1, model, &bytes);
     assert_eq!(from_server, 0);
-    let contained = format!(
-        "mount --bind {MOUNT}/llama /mnt/spacer && gpuferry cp --json /mnt/spacer/model /mnt/nvme0/copy"
-    );
+    let contained =
+        format!("mount --bind {MOUNT}/llama /mnt/spacer && gpuferry cp --json /mnt/spacer/model /tmp/copy");
     assert_mentions(
         &sh(&format!("unshare -m sh -c '{contained}'")),
         &[&format!("\"bytes_from_cache\":{LEN}")],
@@ -122,7 +121,7 @@ fn a_eight_clients_read_nfs_once_and_the_next_load_not_at_all() {
 
     fs::write(CONFIG, original).unwrap();
     sh(&format!(
-        "systemctl restart gpuferry; umount {MOUNT}; rm -r {EXPORT}/llama /mnt/nvme0/{{local,copy}} /mnt/nvme?/cache"
+        "systemctl restart gpuferry; umount {MOUNT}; rm -r {EXPORT}/llama /mnt/nvme0/local /tmp/copy /mnt/nvme?/cache"
     ));
 }
 
