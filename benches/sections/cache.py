@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import data
@@ -24,6 +25,8 @@ from sections.loading import arrive, create
 
 SOURCE_RATE, DRIVE_RATE = 100_000_000, 200_000_000
 RANKS = 8
+# A virtual machine may give idle memory back to its host, which makes the next touch of it slow.
+IDLE_SECONDS = 3
 # How each job loads, and the format that it needs. The switch is on, so the last two are unedited calls.
 LOADERS = {
     "gpuferry.safetensors": "model.safetensors",
@@ -140,21 +143,29 @@ def prepare() -> None:
 def together(contest: Contest) -> Iterator[Row]:
     """Eight new processes load one model of 256 MiB into host tensors from a source of 100 MB/s, against one
     process. Nothing tells them of each other. The time is until the last has touched every page. The cache is
-    emptied before each turn, and the source's bytes are those that bindfs has read.
+    emptied before each turn, and the source's bytes are those that bindfs has read. The turns run one after
+    the other, and then each after 3 idle seconds.
     """
     with ExitStack() as stack:
         source, digest = slow_model(contest, stack, "model.safetensors", GIB // 4)
         create(contest, "near/model.pt", GIB // 4)
         for directories in [], [contest.folder / "cache"]:
             with serving(contest, *settings(source, directories)) as daemon:
-                for loader in list(LOADERS)[: 1 if contest.is_quick else None]:
+                cases = list(product(LOADERS, (0, IDLE_SECONDS)))
+                for loader, idle in cases[: 1 if contest.is_quick else None]:
                     yield from one_and_eight(
-                        contest, daemon.socket, source, loader, digest, bool(directories)
+                        contest, daemon.socket, source, loader, digest, bool(directories), idle
                     )
 
 
 def one_and_eight(
-    contest: Contest, socket: str, source: Mount, loader: str, digest: dict[str, int], has_cache: bool
+    contest: Contest,
+    socket: str,
+    source: Mount,
+    loader: str,
+    digest: dict[str, int],
+    has_cache: bool,
+    idle: int,
 ) -> Iterator[Row]:
     file = source.point / LOADERS[loader]
     size = file.stat().st_size
@@ -162,6 +173,7 @@ def one_and_eight(
     def turn(worker: Worker, count: int, work: Callable[..., float]) -> tuple[float, float]:
         if has_cache:
             run([contest.program, "cache", "drop", "--all", f"--socket={socket}"])
+        time.sleep(idle)
         before = source.bytes_read()
         seconds = worker.call(in_ranks, count, work)
         return seconds, (source.bytes_read() - before) / size
@@ -175,7 +187,7 @@ def one_and_eight(
     with Worker(GPUFERRY="1", GPUFERRY_SOCKET=socket) as worker:
         turns = contest.race({name: partial(turn, worker, *it) for name, it in contenders.items()})
     eight, one, faults = (Series(name, "ms", [it[0] for it in turns[name]]) for name in contenders)
-    title = f"{loader}, {'with' if has_cache else 'no'} cache"
+    title = f"{loader}, {'with' if has_cache else 'no'} cache{', after idling' if idle else ''}"
     yield Row(f"{title}: time", eight, Against(one, 1.2, "within", is_paired=True), beside=[faults])
     yield Row(
         f"{title}: bytes from the source", Series("eight", "%", [it[1] for it in turns["eight"]]), limit=105
