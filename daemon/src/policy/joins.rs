@@ -118,15 +118,27 @@ impl<K: Copy + Eq + Hash, T> Joins<K, T> {
     }
 
     /// Removes the fetches that no reader is likely to want any more. Call it several times in `IDLE_TIME`.
-    pub fn expire(&mut self, now: Duration) {
+    /// `is_read_elsewhere` tells whether another daemon's client is reading a file.
+    pub fn expire(&mut self, now: Duration, is_read_elsewhere: impl Fn(K) -> bool) {
+        let entries = self.files.values_mut().flat_map(BTreeMap::values_mut);
+        entries.filter(|entry| entry.is_in_use()).for_each(|entry| entry.used = now);
         let mut expired = Vec::new();
-        for (&file, entries) in &mut self.files {
-            entries.values_mut().filter(|entry| entry.is_in_use()).for_each(|entry| entry.used = now);
-            let is_idle = entries.values().all(|entry| now - entry.used >= IDLE_TIME);
-            let old = entries.iter().filter(|(_, entry)| is_idle || now - entry.used >= MAX_LAG);
-            expired.extend(old.map(|(&start, _)| (file, start)));
+        for (&file, entries) in &self.files {
+            let is_read = self.is_read(file, now) || is_read_elsewhere(file);
+            let goes = |it: &Entry<T>| !it.is_in_use() && (!is_read || now - it.used >= MAX_LAG);
+            expired.extend(entries.iter().filter(|(_, entry)| goes(entry)).map(|(&start, _)| (file, start)));
         }
         expired.into_iter().for_each(|(file, start)| self.remove_at(file, start));
+    }
+
+    /// The files that an attached stream has used lately.
+    pub fn files_being_read(&self, now: Duration) -> impl Iterator<Item = K> {
+        self.files.keys().copied().filter(move |&file| self.is_read(file, now))
+    }
+
+    fn is_read(&self, file: K, now: Duration) -> bool {
+        self.readers.contains_key(&file)
+            && self.files[&file].values().any(|entry| entry.is_in_use() || now - entry.used < IDLE_TIME)
     }
 
     /// Notes that a stream has used fetches of a file.
@@ -136,10 +148,12 @@ impl<K: Copy + Eq + Hash, T> Joins<K, T> {
         }
     }
 
-    /// Removes the fetches of the files whose last reader this was. Whoever comes next is not reading with them.
-    pub fn remove_reader(&mut self, stream: u64) {
+    /// Removes the fetches of the files whose last reader on the host this was. Whoever comes next is not reading
+    /// with them.
+    pub fn remove_reader(&mut self, stream: u64, is_read_elsewhere: impl Fn(K) -> bool) {
         let deserted = self.readers.extract_if(|_, streams| streams.remove(&stream) && streams.is_empty());
-        let deserted = HashSet::<K>::from_iter(deserted.map(|(file, _)| file));
+        let deserted =
+            HashSet::<K>::from_iter(deserted.map(|(file, _)| file).filter(|&it| !is_read_elsewhere(it)));
         if !deserted.is_empty() {
             self.clear(|file| deserted.contains(file));
         }
@@ -197,7 +211,7 @@ mod tests {
         while let Some(index) = (0..readers.len()).min_by_key(|&index| readers[index].wakes) {
             let reader = &mut readers[index];
             now = reader.wakes;
-            joins.expire(now);
+            joins.expire(now, |_| false);
             let range = reader.position..SIZE.min(reader.position + random.random_range(1..=1024) * 4096);
             let (file, was_covered) = (reader.file, joins.find(reader.file, &range, now).is_some());
             let found = joins.obtain(file, &range, now, |range| {
@@ -205,6 +219,7 @@ mod tests {
                 fetched += range.end - range.start;
                 Arc::new(Fetch { file, range })
             });
+            joins.add_reader(file, 0);
             refused += if found.is_none() { range.end - range.start } else { 0 };
             reader.held = found.unwrap_or_default();
             reader.held.sort_by_key(|fetch| fetch.range.start);
@@ -227,7 +242,7 @@ mod tests {
             assert!(joins.bytes() <= max_bytes && in_use.into_iter().all(is_counted), "seed {seed}");
         }
         drop(dead);
-        joins.expire(now + IDLE_TIME);
+        joins.expire(now + IDLE_TIME, |_| false);
         assert_eq!((joins.bytes(), joins.files.len(), joins.oldest_first.len()), (0, 0, 0), "seed {seed}");
         (fetched, refused)
     }
@@ -245,8 +260,29 @@ mod tests {
             joins.add_reader(file, stream);
         }
         assert_eq!(
-            [9, 11, 10].map(|stream| (joins.remove_reader(stream), joins.bytes()).1),
+            [9, 11, 10].map(|stream| (joins.remove_reader(stream, |_| false), joins.bytes()).1),
             [2 * MIB, MIB, 0]
+        );
+    }
+
+    #[test]
+    fn a_file_stays_for_another_daemons_reader_as_long_as_for_one_of_this_daemon() {
+        let mut joins = Joins::new(SIZE);
+        for file in [1, 2, 3] {
+            joins.obtain(file, &(0..MIB), Duration::ZERO, Arc::new);
+            joins.add_reader(file, 10);
+        }
+        assert_eq!([Duration::ZERO, IDLE_TIME].map(|now| joins.files_being_read(now).count()), [3, 0]);
+        joins.remove_reader(10, |file| file != 1);
+        // Otherwise two daemons would keep the file for each other.
+        assert_eq!((joins.bytes(), joins.files_being_read(Duration::ZERO).count()), (2 * MIB, 0));
+        assert_eq!(
+            [Duration::ZERO, IDLE_TIME, MAX_LAG].map(|now| (
+                joins.expire(now, |file| file == 3),
+                joins.bytes()
+            )
+                .1),
+            [MIB, MIB, 0]
         );
     }
 

@@ -3,6 +3,7 @@
 
 mod buffers;
 pub mod cache;
+mod exchange;
 pub mod files;
 pub mod filesystems;
 mod folders;
@@ -13,9 +14,10 @@ mod release;
 mod shared_memory;
 
 pub use buffers::{Buffer, parse_uuid};
+pub use exchange::{Exchange, Offer};
 pub use files::{File, Label, OpenFile, Purpose, Source};
 pub use folders::Folder;
 pub use gpus::{GdsUse, Gpu, Gpus, OpenGpu};
 pub use identity::{Caller, peer_of};
 pub use limits::{Charge, Ledger, Resource};
-pub use shared_memory::{Exchange, Offer, SharedMemory};
+pub use shared_memory::SharedMemory;

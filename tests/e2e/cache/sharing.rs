@@ -20,6 +20,13 @@ fn slow_source() -> Option<(Fuse, Vec<u8>)> {
     Some((fuse, bytes))
 }
 
+/// Two daemons with no cache, and their peer directory.
+fn two_daemons(fuse: &Fuse) -> (TempDir, [Daemon; 2]) {
+    let peers = scratch();
+    let settings = format!("peer_directory = {:?}\nfolders.far.path = {:?}", peers.path(), fuse.point.path());
+    (peers, [0; 2].map(|_| Daemon::configured(&settings)))
+}
+
 /// Eight clients read the file in steps, each a little after the one before. Returns the source's bytes per byte.
 fn read_together(fuse: &Fuse, daemons: &[Daemon], bytes: &[u8], steps: [usize; 2]) -> f64 {
     let before = fuse.bytes_read();
@@ -52,23 +59,41 @@ fn eight_clients_read_the_source_once_whatever_their_steps() {
 #[test]
 fn two_daemons_read_the_source_once_with_a_cache_and_without() {
     let Some((fuse, bytes)) = slow_source() else { return };
-    let (host, peers) = (Host::on(fuse.point.path(), ""), scratch());
+    let host = Host::on(fuse.point.path(), "");
     let share = read_together(&fuse, &[host.serve(), host.serve()], &bytes, [LEN, 3 * MIB + 11]);
     assert!((1.0..1.05).contains(&share), "{share}");
 
-    let settings = format!("peer_directory = {:?}\nfolders.far.path = {:?}", peers.path(), fuse.point.path());
-    let daemons = [Daemon::configured(&settings), Daemon::configured(&settings)];
+    let (peers, daemons) = two_daemons(&fuse);
     let share = read_together(&fuse, &daemons, &bytes, [LEN, 2 * BLOCK]);
     assert!((1.0..1.05).contains(&share), "{share}");
     eventually("the shared files have gone", || names_in(&peers.path().join("v1.reads")).is_empty());
 }
 
 #[test]
+fn a_daemon_keeps_its_bytes_for_another_daemons_reader_after_its_own_has_gone() {
+    let Some((fuse, bytes)) = slow_source() else { return };
+    let (peers, daemons) = two_daemons(&fuse);
+    let ([ahead, behind], before) = (daemons.each_ref().map(Daemon::client), fuse.bytes_read());
+    thread::scope(|scope| {
+        let leader = scope.spawn(|| (read_at(&ahead, "far:f", 0, &bytes), drop(ahead)));
+        // It goes on for longer than a file is kept that nobody reads.
+        let mut steps_after = 0;
+        while steps_after < 25 {
+            read_at(&behind, "far:f", 0, &bytes[..BLOCK]);
+            read_at(&behind, "far:f", BLOCK, &bytes[BLOCK..][..MIB]);
+            steps_after += usize::from(leader.is_finished());
+            thread::sleep(Duration::from_millis(100));
+        }
+    });
+    assert!(read_at(&behind, "far:f", 0, &bytes).bytes_shared as usize >= LEN - 2 * BLOCK);
+    assert!(fuse.bytes_read() - before < LEN + 3 * BLOCK);
+    eventually("the shared files have gone", || names_in(&peers.path().join("v1.reads")).is_empty());
+}
+
+#[test]
 fn a_daemon_that_is_killed_while_it_fetches_fails_no_reader_of_another() {
     let Some((fuse, bytes)) = slow_source() else { return };
-    let peers = scratch();
-    let settings = format!("peer_directory = {:?}\nfolders.far.path = {:?}", peers.path(), fuse.point.path());
-    let (mut first, second) = (Daemon::configured(&settings), Daemon::configured(&settings));
+    let (peers, [mut first, second]) = two_daemons(&fuse);
     let doomed = first
         .impatient_client()
         .submit(Transfer::read("far:f").segment(0, &Buffer::new(Device::Host, LEN).unwrap()));

@@ -163,6 +163,25 @@ impl Context {
         self.exchange.get().filter(|exchange| exchange.has_peers())
     }
 
+    /// Whether another daemon's client is reading a source.
+    fn is_read_elsewhere(&self, key: Key) -> bool {
+        self.exchange.get().is_some_and(|exchange| exchange.is_read_elsewhere(key))
+    }
+
+    /// Lets the other daemons free their fetches of the sources that are no longer read here.
+    fn withdraw_finished(&self, fetches: &Joins<Key, Fetch>) {
+        if let Some(exchange) = self.exchange.get() {
+            exchange.withdraw_all_but(fetches.files_being_read(host_time()));
+        }
+    }
+
+    /// Frees the memory that was kept only for a stream that has ended.
+    pub fn forget_stream(&self, number: u64) {
+        let mut fetches = self.fetches.lock();
+        fetches.remove_reader(number, |key| self.is_read_elsewhere(key));
+        self.withdraw_finished(&fetches);
+    }
+
     /// Calls `each` with every file that the host's daemons lock.
     fn for_each_shared_file(&self, mut each: impl FnMut(BorrowedFd<'_>)) {
         self.exchange.get().into_iter().for_each(|exchange| each(exchange.as_fd()));
@@ -200,7 +219,8 @@ impl Context {
                 sleep(EXPIRY_INTERVAL).await;
                 let mut fetches = self.fetches.lock();
                 is_empty = fetches.bytes() == 0;
-                fetches.expire(host_time());
+                fetches.expire(host_time(), |key| self.is_read_elsewhere(key));
+                self.withdraw_finished(&fetches);
                 // A fetch at bulk priority or under a rate limit must not hold up other daemons' readers for long.
                 let is_prompt = |owner: Owner| owner.priority != Priority::Bulk && owner.limit.is_none();
                 if fetches.iter().any(|it| it.awaits_source.load(Relaxed) && is_prompt(it.owner)) {

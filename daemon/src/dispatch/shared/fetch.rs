@@ -19,8 +19,8 @@ use tokio::{
 use super::context::{Fetch, Fetched};
 use super::{polling::Polling, source::Source};
 use crate::base::Counter;
-use crate::policy::{Extent, pieces::BLOCK};
-use crate::resource::{Offer, SharedMemory};
+use crate::policy::{Extent, Joins, pieces::BLOCK};
+use crate::resource::{Exchange, Offer, SharedMemory, cache::Key};
 use crate::transfer::{Request, Tracker};
 
 /// How often a fetch looks whether anybody still waits for it.
@@ -41,7 +41,7 @@ impl Source {
             });
         }
         let found = fetches.find(self.key, range, host_time())?;
-        fetches.add_reader(self.key, self.owner.connection);
+        self.add_reader(&mut fetches);
         Some(found.into_iter().map(|fetch| (fetch, false)).collect())
     }
 
@@ -69,9 +69,20 @@ impl Source {
             self.context.spawn(self.clone().run(fetch.clone(), permit.clone()));
             fetch
         })?;
-        fetches.add_reader(self.key, self.owner.connection);
+        self.add_reader(&mut fetches);
         self.context.has_fetches.notify_one();
         Some(found.into_iter().map(|fetch| (fetch.clone(), started.contains(&fetch.range.start))).collect())
+    }
+
+    /// Has the file's fetches kept for this reader, by this daemon and by the others.
+    fn add_reader(&self, fetches: &mut Joins<Key, Fetch>) {
+        fetches.add_reader(self.key, self.owner.connection);
+        self.exchange().into_iter().for_each(|exchange| exchange.announce(self.key));
+    }
+
+    /// The daemons share a cached file's blocks through the cache instead.
+    fn exchange(&self) -> Option<&Exchange> {
+        if self.is_cached() { None } else { self.context.exchange() }
     }
 
     /// A fetch that fails is forgotten. Each of its readers then reads the source itself, and gets its own error.
@@ -131,8 +142,7 @@ impl Source {
         let (context, len) = (&self.context, range.end - range.start);
         let own =
             |memory: SharedMemory, spare| Fetched { file: memory.file.clone(), memory: Some(memory), spare };
-        // The daemons share a cached file's blocks through the cache.
-        let exchange = context.exchange().filter(|_| may_join && !self.is_cached());
+        let exchange = self.exchange().filter(|_| may_join);
         let name = || format!("{}-{}-{len}", self.key, range.start);
         Ok(Some(match exchange.and_then(|exchange| exchange.take(name(), len, &context.allocator).ok()) {
             Some(Offer::Coming) => return Ok(None),

@@ -155,7 +155,7 @@ impl SharedReads {
 
     /// Frees the memory that was kept only for a stream that has ended.
     pub fn forget_stream(&self, number: u64) {
-        self.context.fetches.lock().remove_reader(number);
+        self.context.forget_stream(number);
     }
 
     /// The cached files, in batches. Dropping the receiver ends the work.
