@@ -18,13 +18,15 @@ const SAMPLE: Duration = Duration::from_millis(20);
 
 /// A slow server finishes a whole window of chunks almost at once, so its rate shows only over seconds.
 const HISTORY: Duration = Duration::from_secs(4);
+/// A server that limits its clients lets a burst through at first, so fewer bytes than this show no rate.
+const MIN_MEASURED: u64 = 128 << 20;
 
 #[derive(Default)]
 pub struct Meter {
     queue_time: Duration,
     min_window: u64,
     short: u64,
-    /// In bytes a second while the drive is busy; 0 before the first sample.
+    /// In bytes a second while the drive is busy; 0 while it has moved too little to tell.
     pub rate: u64,
     /// The bytes and the busy time behind `rate`.
     history: (u64, Duration),
@@ -62,7 +64,7 @@ impl Meter {
             let sample = (self.moved as f64 * self.queue_time.div_duration_f64(self.busy)) as u64;
             self.short = ((3 * self.short + sample.min(2 * MAX_SHORT)) / 4).clamp(MIN_SHORT, MAX_SHORT);
             let (moved, busy) = (self.history.0 + self.moved, self.history.1 + self.busy);
-            self.rate = (moved as f64 / busy.as_secs_f64()) as u64;
+            self.rate = if moved < MIN_MEASURED { 0 } else { (moved as f64 / busy.as_secs_f64()) as u64 };
             self.history = if busy < HISTORY { (moved, busy) } else { (moved / 2, busy / 2) };
             (self.busy, self.moved) = (Duration::ZERO, 0);
         }
@@ -117,4 +119,16 @@ fn a_slow_drive_never_seems_fast_when_its_chunks_finish_in_bursts() {
         }
     }
     assert!(meter.rate > 70_000_000, "{}", meter.rate);
+}
+
+#[test]
+fn a_first_burst_shows_no_rate_and_a_lasting_one_does() {
+    let (mut meter, mut now) = (Meter::new(Duration::from_millis(20), MIN_NETWORK_WINDOW), Duration::ZERO);
+    let rates = [32 << 20; 4].map(|bytes| {
+        meter.issued(now);
+        now += Duration::from_secs(1) / 32;
+        meter.finished(bytes, now);
+        meter.rate
+    });
+    assert_eq!(rates, [0, 0, 0, 1 << 30]);
 }
