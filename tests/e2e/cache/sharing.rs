@@ -74,19 +74,19 @@ fn a_daemon_keeps_its_bytes_for_another_daemons_reader_after_its_own_has_gone() 
     let Some((fuse, bytes)) = slow_source() else { return };
     let (peers, daemons) = two_daemons(&fuse);
     let ([ahead, behind], before) = (daemons.each_ref().map(Daemon::client), fuse.bytes_read());
+    read_at(&behind, "far:f", 0, &bytes[..BLOCK]);
     thread::scope(|scope| {
         let leader = scope.spawn(|| (read_at(&ahead, "far:f", 0, &bytes), drop(ahead)));
-        // It goes on for longer than a file is kept that nobody reads.
+        // The other reader stays at the start for longer than the bytes of an unread file are kept.
         let mut steps_after = 0;
         while steps_after < 25 {
-            read_at(&behind, "far:f", 0, &bytes[..BLOCK]);
-            read_at(&behind, "far:f", BLOCK, &bytes[BLOCK..][..MIB]);
+            read_at(&behind, "far:f", 0, &bytes[..MIB]);
             steps_after += usize::from(leader.is_finished());
             thread::sleep(Duration::from_millis(100));
         }
     });
-    assert!(read_at(&behind, "far:f", 0, &bytes).bytes_shared as usize >= LEN - 2 * BLOCK);
-    assert!(fuse.bytes_read() - before < LEN + 3 * BLOCK);
+    assert_eq!(read_at(&behind, "far:f", BLOCK, &bytes[BLOCK..]).bytes_shared as usize, LEN - BLOCK);
+    assert!(fuse.bytes_read() - before < LEN + BLOCK + MIB);
     eventually("the shared files have gone", || names_in(&peers.path().join("v1.reads")).is_empty());
 }
 
