@@ -15,6 +15,7 @@ pub mod pages;
 pub mod size;
 pub mod socket;
 pub mod text;
+pub mod time_slice;
 pub mod topology;
 
 /// User and system CPU time that this process has used.

@@ -82,8 +82,8 @@ fn join_peers(config: &Config) -> Option<Membership> {
 
 /// Runs the daemon until SIGTERM or SIGINT.
 ///
-/// It takes over the process: it sets the umask, signal handlers and the NUMA binding, and takes the
-/// sockets that systemd has passed. So call it once, before starting any thread.
+/// It takes over the process: it sets the umask, signal handlers, the time slice and the NUMA binding, and
+/// takes the sockets that systemd has passed. So call it once, before starting any thread.
 pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     static HAS_RUN: AtomicBool = AtomicBool::new(false);
     let is_private = launch.parent.is_some();
@@ -91,6 +91,8 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     // SAFETY: `HAS_RUN` lets this run only once, and nothing has closed a descriptor yet.
     let passed = if takes_sockets { unsafe { systemd::passed_sockets() } } else { Vec::new() };
     config.numa_node.map(numa::bind).transpose()?;
+    // Otherwise a drive stands idle while its next I/O waits for a CPU behind the jobs. A refusal costs only that.
+    let _ = gpuferry_os::time_slice::shorten();
     if let Some(command) = launch.gpu_probe {
         let launcher = Launcher::new("ferry-probe", command).map_err(host)?;
         gpuferry_gpu::probe_readiness_with(move || launcher.run());
