@@ -23,7 +23,12 @@ pub fn release(file: BorrowedFd<'_>, byte: u64) -> io::Result<()> {
 
 /// Whether another open file description has a lock of either kind on the byte.
 pub fn is_held_elsewhere(file: BorrowedFd<'_>, byte: u64) -> bool {
-    lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte, 1)
+    is_any_held_elsewhere(file, byte, 1)
+}
+
+/// A `len` of 0 means every byte from `start` on.
+fn is_any_held_elsewhere(file: BorrowedFd<'_>, start: u64, len: i64) -> bool {
+    lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, start, len)
         .is_ok_and(|held| i32::from(held.l_type) != libc::F_UNLCK)
 }
 
@@ -41,8 +46,7 @@ pub fn beat(file: BorrowedFd<'_>) -> io::Result<()> {
 /// Whether another open file description has had a [`beat`] in about this many of the last seconds.
 pub fn has_beaten_elsewhere(file: BorrowedFd<'_>, seconds: u64) -> bool {
     let first = HEARTBEATS + (crate::host_time().as_secs() + 1).saturating_sub(seconds);
-    lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, first, 0)
-        .is_ok_and(|held| i32::from(held.l_type) != libc::F_UNLCK)
+    is_any_held_elsewhere(file, first, 0)
 }
 
 pub(crate) fn lock(
