@@ -272,6 +272,24 @@ fn a_reader_under_a_rate_limit_holds_up_no_reader_of_the_same_cached_file() {
 }
 
 #[test]
+fn a_stopped_daemon_holds_up_no_urgent_reader_of_another() {
+    let Some((fuse, bytes)) = slow_source() else { return };
+    let host = Host::on(fuse.point.path(), "");
+    let (mut first, second, buffer) = (host.serve(), host.serve(), Buffer::new(Device::Host, LEN).unwrap());
+    let client = first.impatient_client();
+    let stopped = client.submit(Transfer::read("far:f").segment(0, &buffer));
+    eventually("it has claimed the last blocks", || stats(&client).memory_bytes > 9 * BLOCK as u64);
+    first.signal(Signal::STOP);
+    let buffer = Buffer::new(Device::Host, LEN).unwrap();
+    let done = second.client().run(Transfer::read("far:f").priority(Priority::Urgent).segment(0, &buffer));
+    first.stop(Signal::KILL);
+    drop(stopped.wait());
+    // A reader that is not urgent gives up only after this long.
+    assert!(done.unwrap().timing.total < Duration::from_secs(5), "it waited for the stopped daemon");
+    assert_same(&contents(&buffer), &bytes);
+}
+
+#[test]
 fn a_daemon_waits_for_one_that_is_slow_and_not_for_one_that_is_stopped() {
     let Some((fuse, bytes)) = slow_source() else { return };
     let host = Host::on(fuse.point.path(), "");
