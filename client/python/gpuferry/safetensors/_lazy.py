@@ -10,6 +10,7 @@ reads, the tensor gets memory of its own instead.
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,8 @@ from ._indexing import bounds, without_clamping
 def _entries(path: str, version: tuple[int, ...], size: int) -> dict[str, Entry]:
     """The tensors that the library does not unpack. Some jobs open a file again for each tensor."""
     with open(path, "rb") as file:
+        # Every rank reads the header from the source, so the kernel should not read on into the tensors.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         entries = parse(path, file.read(header_length(path, file.read(8), size)), size).entries
     is_packed = re.compile("F4|F6|F8_E8M0").match
     return {
