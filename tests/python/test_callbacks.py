@@ -7,6 +7,7 @@ import threading
 
 import pytest
 import torch
+from gpuferry import _native
 from gpuferry._cache import is_resident
 from support import MIB, eventually, evict, noise, python
 
@@ -76,6 +77,26 @@ def test_a_file_is_seen_as_cached_where_reads_cannot_be_non_blocking(folder, mon
         raise OSError(errno.EOPNOTSUPP, "as on overlay")
 
     monkeypatch.setattr(os, "preadv", refuse)
+    (folder / "f").write_bytes(noise(1, 8 * MIB))
+    with open(folder / "f", "rb") as file:
+        assert is_resident(file.fileno())
+        evict(folder / "f")
+        assert not is_resident(file.fileno())
+
+
+@pytest.mark.parametrize("has_non_blocking_reads", [True, False])
+def test_a_file_is_not_seen_as_cached_on_a_drive_that_answers_at_once(
+    folder, monkeypatch, has_non_blocking_reads
+):
+    """A read that misses the page cache can end before its thread has had to wait. Here each one seems to."""
+
+    def preadv(descriptor, buffers, offset, _):
+        if not has_non_blocking_reads:
+            raise OSError(errno.EOPNOTSUPP, "as on overlay")
+        return len(os.pread(descriptor, len(buffers[0]), offset))
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    monkeypatch.setattr(_native, "reads_without_sleeping", lambda file, at: len(os.pread(file, 1, at)) == 1)
     (folder / "f").write_bytes(noise(1, 8 * MIB))
     with open(folder / "f", "rb") as file:
         assert is_resident(file.fileno())

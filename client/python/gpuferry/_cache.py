@@ -11,6 +11,7 @@ import errno
 import fcntl
 import os
 import random
+import resource
 import struct
 import sys
 
@@ -72,7 +73,18 @@ class CacheAdvice:
     __del__ = close
 
 
+def _blocks_read() -> int:
+    """What this thread has asked drives and servers for."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+
+
 def _is_hit(descriptor: int, offset: int) -> bool:
+    """Even a non-blocking read starts the I/O when it misses, and succeeds if the drive ends that at once."""
+    before = _blocks_read()
+    return _reads_without_waiting(descriptor, offset) and _blocks_read() == before
+
+
+def _reads_without_waiting(descriptor: int, offset: int) -> bool:
     try:
         if hasattr(os, "preadv"):
             return os.preadv(descriptor, [bytearray(1)], offset, _NOWAIT) == 1
