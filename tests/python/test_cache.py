@@ -72,6 +72,31 @@ def test_after_one_load_and_a_restart_only_headers_come_from_the_source(source, 
     assert max(second.values()) < 0.01 and second["ours"] == second["split"] == second["stream"] == 0, second
 
 
+def test_a_file_on_fuse_is_opened_once_for_its_tensors_and_closed_with_the_librarys_handle(source):
+    """Each open would empty the page cache, and the job would read again what it had mapped."""
+    code = """if True:
+        import contextlib, glob, os, sys, time, safetensors
+        from gpuferry._cache import is_resident
+
+        def is_open_in_daemon():
+            for link in glob.glob(f"/proc/{sys.argv[2]}/fd/*"):
+                with contextlib.suppress(FileNotFoundError):
+                    if os.readlink(link) == sys.argv[1]:
+                        return True
+            return False
+
+        with safetensors.safe_open(sys.argv[1], "pt") as file, open(sys.argv[1], "rb") as other:
+            file.get_tensor("layer.0")
+            other.read(8 << 20)
+            file.get_tensor("layer.5")
+            print(is_resident(other.fileno(), 0, 8 << 20), is_open_in_daemon())
+        while is_open_in_daemon():
+            time.sleep(0.01)"""
+    with Daemon(source[0]) as daemon:
+        variables = {"GPUFERRY": "1", "GPUFERRY_SOCKET": daemon.socket}
+        assert python(code, source[0] / "unedited", daemon.process.pid, **variables).stdout == "True True\n"
+
+
 def test_every_load_of_an_array_uses_the_cache(source, folder, monkeypatch):
     with cached(source[0], folder) as daemon:
         monkeypatch.setenv("GPUFERRY_SOCKET", daemon.socket)

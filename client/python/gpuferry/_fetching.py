@@ -14,7 +14,7 @@ from functools import cached_property, partial
 
 from . import _native
 from ._cache import is_resident
-from ._client import READ, Caching, default_client
+from ._client import READ, Caching, Client, default_client
 from ._fallback import Declined
 from ._memory import Range, Span, Stream
 from ._pool import Pool
@@ -78,13 +78,27 @@ def _pieces(ranges: Iterable[tuple[int, Span]]) -> Iterator[list[Range]]:
 
 
 class Source:
-    """One version of a file, which the caller keeps open or mapped. It holds no descriptor of its own."""
+    """One version of a file, which the caller keeps open or mapped.
+
+    Most FUSE filesystems empty a file's page cache whenever a process opens the file. So there the daemon
+    keeps it open until `close`, and elsewhere opens it for each transfer.
+    """
 
     def __init__(self, path: str, status: os.stat_result) -> None:
         self.path, self.size, self.version = path, status.st_size, version_of(status)
         self._is_remote, self._is_on_fuse = _describe_filesystem(path, status.st_dev)
         # Whether the next piece is likely to wait for a server for longer than its memory takes to fault in.
         self._waits_for_server = self._is_remote
+        self._handles: dict[Client, _native.Handle] | None = {} if self._is_on_fuse else None
+
+    def close(self) -> None:
+        """The daemon closes the file once the reads that are under way have ended."""
+        self._handles = None
+
+    def _file(self, ferry: Client) -> str | _native.Handle:
+        if (handles := self._handles) is None:
+            return self.path
+        return handles.get(ferry) or handles.setdefault(ferry, ferry.open(self.path))
 
     def check_unchanged(self) -> None:
         """Only the caller's own descriptor or mapping can still read a file that has lost its path."""
@@ -119,8 +133,8 @@ class Source:
 
     @cached_property
     def _shuns_page_cache(self) -> bool:
-        """Most FUSE filesystems empty a file's page cache whenever a process opens the file, so ranks cannot
-        share it there. That matters if the daemon can share their reads instead."""
+        """On FUSE, each rank's open empties the page cache for the others. That matters if the daemon can
+        share their reads instead."""
         return default_client()._connected().shares_reads and self._is_on_fuse
 
     @cached_property
@@ -181,7 +195,8 @@ class Source:
         meanwhile: Callable[[], None] | None = None,
     ) -> _native.Completion:
         tuning = _CACHED_TUNING if cached and not ranges[0][1][2] else None
-        future = default_client()._submit(self.path, ranges, READ, stream, tuning, cached)
+        ferry = default_client()
+        future = ferry._submit(self._file(ferry), ranges, READ, stream, tuning, cached)
         if meanwhile:
             meanwhile()
         done = future.result()

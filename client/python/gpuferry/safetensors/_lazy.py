@@ -85,6 +85,7 @@ class LazyFile:
     def __exit__(self, *error: object) -> Any:
         self._is_closed = True
         self._ahead.forget()
+        self._source.close()
         return self._stock.__exit__(*error)
 
     def get_tensor(self, name: str) -> Any:

@@ -104,6 +104,7 @@ class _Reader:
 
     def close(self) -> None:
         self._ahead.forget()
+        self._source.close()
         self._cache.close()
         if not (self._has_served or self._call.reason):
             self._call.reason, self._call.nbytes = "no storage was wanted", 0
