@@ -75,7 +75,7 @@ def test_after_one_load_and_a_restart_only_headers_come_from_the_source(source, 
 def test_a_file_on_fuse_is_opened_once_for_its_tensors_and_closed_with_the_librarys_handle(source):
     """Each open would empty the page cache, and the job would read again what it had mapped."""
     code = """if True:
-        import contextlib, glob, os, sys, time, safetensors
+        import contextlib, glob, os, sys, safetensors
         from gpuferry._cache import is_resident
 
         def is_open_in_daemon():
@@ -88,13 +88,14 @@ def test_a_file_on_fuse_is_opened_once_for_its_tensors_and_closed_with_the_libra
         with safetensors.safe_open(sys.argv[1], "pt") as file, open(sys.argv[1], "rb") as other:
             file.get_tensor("layer.0")
             other.read(8 << 20)
-            file.get_tensor("layer.5")
+            for _ in range(3):
+                file.get_tensor("layer.5")
             print(is_resident(other.fileno(), 0, 8 << 20), is_open_in_daemon())
-        while is_open_in_daemon():
-            time.sleep(0.01)"""
+        print(is_open_in_daemon())"""
     with Daemon(source[0]) as daemon:
         variables = {"GPUFERRY": "1", "GPUFERRY_SOCKET": daemon.socket}
-        assert python(code, source[0] / "unedited", daemon.process.pid, **variables).stdout == "True True\n"
+        output = python(code, source[0] / "unedited", daemon.process.pid, **variables).stdout
+    assert output == "True True\nFalse\n"
 
 
 def test_every_load_of_an_array_uses_the_cache(source, folder, monkeypatch):

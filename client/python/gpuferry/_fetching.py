@@ -92,13 +92,23 @@ class Source:
         self._handles: dict[Client, _native.Handle] | None = {} if self._is_on_fuse else None
 
     def close(self) -> None:
-        """The daemon closes the file once the reads that are under way have ended."""
-        self._handles = None
+        """Waits until the daemon has closed the file. Until then FUSE cannot remove the file's directory."""
+        handles, self._handles = self._handles or {}, None
+        for handle in list(handles.values()):
+            with contextlib.suppress(OSError):
+                handle.close()
 
-    def _file(self, ferry: Client) -> str | _native.Handle:
+    def _keep_open(self) -> _native.Handle | None:
+        """The caller's thread does this, since the pool's threads would each open the file."""
         if (handles := self._handles) is None:
-            return self.path
-        return handles.get(ferry) or handles.setdefault(ferry, ferry.open(self.path))
+            return None
+        if (ferry := default_client()) not in handles:
+            try:
+                handles.setdefault(ferry, ferry.open(self.path))
+            except OSError:
+                self.check_unchanged()
+                raise
+        return handles[ferry]
 
     def check_unchanged(self) -> None:
         """Only the caller's own descriptor or mapping can still read a file that has lost its path."""
@@ -108,6 +118,9 @@ class Source:
         raise FileChanged("the file was changed, replaced or deleted after it was opened")
 
     def is_resident(self, offset: int = 0, nbytes: int | None = None) -> bool:
+        """A file that is being kept open counts as cold, since opening it to look would make it so."""
+        if self._handles:
+            return False
         with open(self.path, "rb", buffering=0) as file:
             return is_resident(file.fileno(), offset, nbytes)
 
@@ -140,6 +153,8 @@ class Source:
     @cached_property
     def uses_cache(self) -> bool:
         """Whether the daemon reads it through its cache."""
+        if kept := self._keep_open():
+            return kept.uses_cache
         with default_client().open(self.path) as handle:
             return handle.uses_cache
 
@@ -150,6 +165,7 @@ class Source:
 
     def read(self, ranges: Iterable[tuple[int, Span]], cached: Caching, stream: Stream = None) -> Fetch:
         """Starts to fill memory that nothing else uses yet. Any GPU memory is on one GPU."""
+        self._keep_open()
         ranges = sorted(ranges, key=lambda it: it[0])
         on_host = [it for it in ranges if not it[1][2]]
         on_gpu: list[Range] = [it for it in ranges if it[1][2]]
@@ -162,6 +178,7 @@ class Source:
 
     def cache(self, extents: Iterable[tuple[int, int]]) -> Fetch:
         """Starts to bring these offsets and lengths into the page cache."""
+        self._keep_open()
         ranges = ((offset, (0, nbytes, False, None)) for offset, nbytes in sorted(extents))
         return Fetch(self, [partial(self._read_to_cache, piece) for piece in _pieces(ranges)])
 
@@ -196,7 +213,8 @@ class Source:
     ) -> _native.Completion:
         tuning = _CACHED_TUNING if cached and not ranges[0][1][2] else None
         ferry = default_client()
-        future = ferry._submit(self._file(ferry), ranges, READ, stream, tuning, cached)
+        file = (self._handles or {}).get(ferry, self.path)
+        future = ferry._submit(file, ranges, READ, stream, tuning, cached)
         if meanwhile:
             meanwhile()
         done = future.result()

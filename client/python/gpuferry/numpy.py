@@ -6,6 +6,7 @@ worker are read in this process, which is faster. Everything else is left to Num
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import math
@@ -85,7 +86,8 @@ def _load_plain(path: str, cached: bool | None) -> Any:
         array = numpy.empty(shape, dtype, "F" if is_fortran else "C")
         data = _bytes_of(array)
         if (source := _source(path, status, cached)) is not None:
-            source.read([(offset, describe(data, fills=True)[0])], False).wait()
+            with contextlib.closing(source):
+                source.read([(offset, describe(data, fills=True)[0])], False).wait()
             return array
         done = 0
         file.seek(offset)
@@ -105,7 +107,10 @@ def _source(path: str, status: os.stat_result, cached: bool | None) -> Source | 
     except Declined:
         return None
     source = Source(path, status)
-    return None if source.is_resident() or (source.count_read() == 1 and not source.uses_cache) else source
+    if source.is_resident() or (source.count_read() == 1 and not source.uses_cache):
+        source.close()
+        return None
+    return source
 
 
 def load(

@@ -52,7 +52,8 @@ impl FileOnDrive {
                 None if commit.is_some() => file.check_no_sync_failed(),
                 None => Ok(()),
             };
-            file.drop_here();
+            let reopened = file.reopened.get().cloned().flatten();
+            [file].into_iter().chain(reopened).for_each(File::drop_here);
             done(result);
         });
     }
