@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import gpuferry
@@ -150,20 +151,33 @@ def test_any_index_gives_the_result_or_the_error_of_the_library(folder, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("why", [None, "other ranks", "a slow drive", "a second read"])
 def test_a_gpu_is_filled_through_the_page_cache_only_where_that_serves_the_job_better(
-    ferry, model, monkeypatch, why
+    model, monkeypatch, why
 ):
     path, tensors = model
     if why == "other ranks":
+        # The host's daemon would share the reads instead.
+        monkeypatch.delenv("GPUFERRY_SOCKET")
         monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     elif why == "a slow drive":
         monkeypatch.setattr(_fetching, "_SLOW_RATE", 1e15)
         monkeypatch.setattr(_fetching, "_direct_reads", {path.stat().st_dev: (1 << 30, 1e8)})
     elif why:
         list(map(safe_open(path, "pt", "cuda:0").get_tensor, LAYERS))
-    before = bytes_read(ferry)
+    before = bytes_read(ferry := gpuferry.default_client())
     loaded = list(map(safe_open(path, "pt", "cuda:0").get_tensor, LAYERS))
     assert bytes_read(ferry) - before == 64 * MIB and all(it.is_cuda for it in loaded)
     assert (type(safe_open(path, "pt")) is safetensors.safe_open) == bool(why)
+    assert raw(loaded[-1]) == raw(tensors[LAYERS[-1]])
+
+
+@pytest.mark.gpu
+def test_the_hosts_daemon_shares_a_ranks_reads_without_the_page_cache(model, monkeypatch):
+    path, tensors = model
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    # A local file is shared only once it is a second old.
+    time.sleep(1.1)
+    loaded = list(map(safe_open(path, "pt", "cuda:0").get_tensor, LAYERS))
+    assert type(safe_open(path, "pt")) is _lazy.LazyFile
     assert raw(loaded[-1]) == raw(tensors[LAYERS[-1]])
 
 

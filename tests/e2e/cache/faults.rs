@@ -146,14 +146,17 @@ fn a_daemon_that_is_killed_while_it_fills_leaves_no_block_and_blocks_no_other() 
     let Some(drive) = Fuse::with(&["--write-rate=8M"]) else { return };
     let host = Host::new(&format!("directories = [{:?}]", drive.point.path()));
     let (bytes, mut first, second) = (host.put("f", 7, 2 * BLOCK), host.serve(), host.serve());
-    let partial = || {
-        let entries = walkdir::WalkDir::new(drive.backing.path()).into_iter().flatten();
-        entries.filter(|entry| entry.path().extension().is_some_and(|it| it == "part")).count()
+    let count = |extension: Option<&str>| {
+        let entries = walkdir::WalkDir::new(drive.backing.path()).min_depth(3).into_iter().flatten();
+        entries.filter(|entry| entry.path().extension() == extension.map(AsRef::as_ref)).count()
     };
+    let (partial, complete) = (|| count(Some("part")), || count(None));
     // The read ends although its fills have a second to go.
     read_at(&first.client(), "far:f", 0, &bytes);
-    eventually("the fills have begun", || partial() == 2);
+    eventually("the fills have begun", || partial() + complete() == 2);
     first.stop(Signal::KILL);
-    assert_eq!([0; 2].map(|_| load(&second.client(), "far:f", &bytes)), [0, bytes.len()]);
+    // This is 0, unless a busy machine has delayed the kill.
+    let kept = complete() * BLOCK;
+    assert_eq!([0; 2].map(|_| load(&second.client(), "far:f", &bytes)), [kept, bytes.len()]);
     assert_eq!((partial(), stats(&second.client()).bad_blocks), (0, 0));
 }

@@ -115,7 +115,7 @@ fn handles_small_reads_and_descriptors_use_the_cache_unless_told_not_to() {
 
 #[test]
 fn scattered_reads_get_only_their_own_bytes_until_the_reader_pauses() {
-    let Some(fuse) = Fuse::with(&["--read-rate=100M"]) else { return };
+    let Some(fuse) = Fuse::with(&["--read-rate=10M"]) else { return };
     let host = Host::on(fuse.point.path(), "");
     let (bytes, daemon) = (host.put("f", 9, 10 * BLOCK), host.serve());
     let (client, buffer) = (daemon.client(), Buffer::new(Device::Host, 40 * 4096).unwrap());

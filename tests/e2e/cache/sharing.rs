@@ -14,10 +14,25 @@ use crate::support::{
 
 const LEN: usize = 10 * BLOCK + 321;
 
-fn slow_source() -> Option<(Fuse, Vec<u8>)> {
-    let (fuse, bytes) = (Fuse::with(&["--read-rate=100M"])?, random(1, LEN));
+fn source_at(rate: &str) -> Option<(Fuse, Vec<u8>)> {
+    let (fuse, bytes) = (Fuse::with(&[&format!("--read-rate={rate}")])?, random(1, LEN));
     fs::write(fuse.backing.path().join("f"), &bytes).unwrap();
     Some((fuse, bytes))
+}
+
+fn slow_source() -> Option<(Fuse, Vec<u8>)> {
+    source_at("100M")
+}
+
+/// Its file takes four seconds to read, so even on a busy machine a test can act before the read has ended.
+fn very_slow_source() -> Option<(Fuse, Vec<u8>)> {
+    source_at("10M")
+}
+
+/// The bytes of the blocks that a daemon has claimed so far, including those that it has cached since.
+fn bytes_claimed(client: &Client) -> usize {
+    let stats = stats(client);
+    (stats.memory_bytes + stats.fill_bytes) as usize
 }
 
 /// Two daemons with no cache, and their peer directory.
@@ -29,14 +44,15 @@ fn two_daemons(fuse: &Fuse) -> (TempDir, [Daemon; 2]) {
 
 /// Eight clients read the file in steps, each a little after the one before. Returns the source's bytes per byte.
 fn read_together(fuse: &Fuse, daemons: &[Daemon], bytes: &[u8], steps: [usize; 2]) -> f64 {
+    // They all stay connected, since a file's bytes are freed when its last reader disconnects.
+    let clients = Vec::from_iter(daemons.iter().cycle().take(8).map(Daemon::client));
     let before = fuse.bytes_read();
     thread::scope(|scope| {
-        for index in 0..8 {
-            let (client, step) = (daemons[index % daemons.len()].client(), steps[index % 2]);
+        for (client, &step) in clients.iter().zip(steps.iter().cycle()) {
             scope.spawn(move || {
                 (0..)
                     .zip(bytes.chunks(step))
-                    .for_each(|(at, part)| drop(read_at(&client, "far:f", at * step, part)))
+                    .for_each(|(at, part)| drop(read_at(client, "far:f", at * step, part)))
             });
             thread::sleep(Duration::from_millis(20));
         }
@@ -92,7 +108,7 @@ fn a_daemon_keeps_its_bytes_for_another_daemons_reader_after_its_own_has_gone() 
 
 #[test]
 fn a_daemon_that_is_killed_while_it_fetches_fails_no_reader_of_another() {
-    let Some((fuse, bytes)) = slow_source() else { return };
+    let Some((fuse, bytes)) = very_slow_source() else { return };
     let (peers, [mut first, second]) = two_daemons(&fuse);
     let doomed = first
         .impatient_client()
@@ -134,7 +150,7 @@ fn a_reader_that_is_stopped_killed_or_cancelled_holds_up_no_other() {
         say_ready();
         return drop(pending.wait());
     }
-    let Some((fuse, bytes)) = slow_source() else { return };
+    let Some((fuse, bytes)) = very_slow_source() else { return };
     for signal in [Some(Signal::STOP), Some(Signal::KILL), None] {
         let (daemon, buffers) =
             (fuse.serve(Engine::IoUring), [0; 2].map(|_| Buffer::new(Device::Host, LEN).unwrap()));
@@ -163,7 +179,7 @@ fn a_reader_that_is_stopped_killed_or_cancelled_holds_up_no_other() {
 
 #[test]
 fn a_cancel_ends_a_reader_at_once_even_while_its_fetch_is_stuck() {
-    let Some((fuse, bytes)) = slow_source() else { return };
+    let Some((fuse, bytes)) = very_slow_source() else { return };
     let (daemon, buffer) = (fuse.serve(Engine::IoUring), Buffer::new(Device::Host, LEN).unwrap());
     let (client, before) = (daemon.client(), fuse.bytes_read());
     let pending = client.submit(Transfer::read("far:f").segment(0, &buffer));
@@ -197,7 +213,7 @@ fn on_a_fast_drive_reads_are_shared_once_others_come_or_are_expected() {
     let (folder, bytes) = (scratch(), random(2, 16 * BLOCK));
     fs::write(folder.path().join("f"), &bytes).unwrap();
     let daemon = Daemon::configured(&format!(
-        "folders.near = {{ path = {:?}, bytes_per_second = '64M' }}",
+        "folders.near = {{ path = {:?}, bytes_per_second = '24M' }}",
         folder.path()
     ));
     thread::sleep(Duration::from_millis(1100));
@@ -278,7 +294,7 @@ fn a_stopped_daemon_holds_up_no_urgent_reader_of_another() {
     let (mut first, second, buffer) = (host.serve(), host.serve(), Buffer::new(Device::Host, LEN).unwrap());
     let client = first.impatient_client();
     let stopped = client.submit(Transfer::read("far:f").segment(0, &buffer));
-    eventually("it has claimed the last blocks", || stats(&client).memory_bytes > 9 * BLOCK as u64);
+    eventually("it has claimed the last blocks", || bytes_claimed(&client) > 9 * BLOCK);
     first.signal(Signal::STOP);
     let buffer = Buffer::new(Device::Host, LEN).unwrap();
     let done = second.client().run(Transfer::read("far:f").priority(Priority::Urgent).segment(0, &buffer));
@@ -291,7 +307,7 @@ fn a_stopped_daemon_holds_up_no_urgent_reader_of_another() {
 
 #[test]
 fn a_daemon_waits_for_one_that_is_slow_and_not_for_one_that_is_stopped() {
-    let Some((fuse, bytes)) = slow_source() else { return };
+    let Some((fuse, bytes)) = very_slow_source() else { return };
     let host = Host::on(fuse.point.path(), "");
     let (mut first, second) = (host.serve(), host.serve());
     let (clients, buffers) = (
@@ -303,10 +319,12 @@ fn a_daemon_waits_for_one_that_is_slow_and_not_for_one_that_is_stopped() {
             clients.each_ref().map(|client| client.open(gpuferry_client::Open::read("far:f")).unwrap());
         let read =
             |index: usize| clients[index].submit(Transfer::read(&handles[index]).segment(0, &buffers[index]));
-        let leader = read(0);
-        eventually("it has claimed the blocks", || stats(&clients[0]).memory_bytes > 9 * BLOCK as u64);
+        let (earlier, leader) = (bytes_claimed(&clients[0]), read(0));
+        eventually("it has claimed the blocks", || bytes_claimed(&clients[0]) > earlier + 9 * BLOCK);
         let follower = read(1);
-        eventually("the other waits", || clients[1].in_flight().unwrap().oldest.len() == 1);
+        eventually("the other waits", || {
+            follower.is_done() || clients[1].in_flight().unwrap().oldest.len() == 1
+        });
         thread::sleep(Duration::from_millis(100));
         (leader, follower)
     };

@@ -87,7 +87,7 @@ fn a_handle_sees_changes_to_its_file_and_never_passes_it_off_as_its_replacement(
 
 #[test]
 fn a_file_that_changes_while_it_is_read_is_not_kept() {
-    let Some(fuse) = Fuse::with(&["--read-rate=10M"]) else { return };
+    let Some(fuse) = Fuse::with(&["--read-rate=1M"]) else { return };
     let host = Host::on(fuse.point.path(), "");
     let (daemon, buffer) = (host.serve(), Buffer::new(Device::Host, BLOCK).unwrap());
     let (client, before) = (daemon.client(), (host.put("f", 1, BLOCK), fuse.bytes_read()).1);

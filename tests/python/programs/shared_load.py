@@ -80,7 +80,11 @@ def rank(barrier, number, way):
     gpuferry.default_client()
     barrier.wait()
     time.sleep(0.02 * number)
-    assert way(number)
+    try:
+        assert way(number)
+    finally:
+        # A job goes on after its load. A file's shared bytes are freed when its last reader disconnects.
+        barrier.wait()
 
 
 if not count:
