@@ -1,6 +1,9 @@
 //! Clients that want the same bytes read the source once, and never depend on each other.
 
-use std::{fs, thread, time::Duration};
+use std::{
+    fs, thread,
+    time::{Duration, Instant},
+};
 
 use gpuferry_client::{Buffer, Device, Engine, Priority, Sharing, Transfer};
 use rustix::process::Signal;
@@ -94,10 +97,12 @@ fn a_daemon_keeps_its_bytes_for_another_daemons_reader_after_its_own_has_gone() 
     thread::scope(|scope| {
         let leader = scope.spawn(|| (read_at(&ahead, "far:f", 0, &bytes), drop(ahead)));
         // The other reader stays at the start for longer than the bytes of an unread file are kept.
-        let mut steps_after = 0;
-        while steps_after < 25 {
+        let mut last_seen_reading = Instant::now();
+        while last_seen_reading.elapsed() < Duration::from_millis(2600) {
             read_at(&behind, "far:f", 0, &bytes[..MIB]);
-            steps_after += usize::from(leader.is_finished());
+            if !leader.is_finished() {
+                last_seen_reading = Instant::now();
+            }
             thread::sleep(Duration::from_millis(100));
         }
     });
