@@ -143,20 +143,17 @@ fn a_slow_drive_misses_blocks_and_neither_delays_readers_nor_ends_their_sharing(
 
 #[test]
 fn a_daemon_that_is_killed_while_it_fills_leaves_no_block_and_blocks_no_other() {
-    let Some(drive) = Fuse::with(&["--write-rate=8M"]) else { return };
+    let Some(drive) = Fuse::with(&["--write-rate=2M"]) else { return };
     let host = Host::new(&format!("directories = [{:?}]", drive.point.path()));
     let (bytes, mut first, second) = (host.put("f", 7, 2 * BLOCK), host.serve(), host.serve());
-    let count = |extension: Option<&str>| {
-        let entries = walkdir::WalkDir::new(drive.backing.path()).min_depth(3).into_iter().flatten();
-        entries.filter(|entry| entry.path().extension() == extension.map(AsRef::as_ref)).count()
+    let partial = || {
+        let entries = walkdir::WalkDir::new(drive.backing.path()).into_iter().flatten();
+        entries.filter(|entry| entry.path().extension().is_some_and(|it| it == "part")).count()
     };
-    let (partial, complete) = (|| count(Some("part")), || count(None));
-    // The read ends although its fills have a second to go.
+    // The read ends although its fills have four seconds to go, which leaves a busy machine time for the kill.
     read_at(&first.client(), "far:f", 0, &bytes);
-    eventually("the fills have begun", || partial() + complete() == 2);
+    eventually("the fills have begun", || partial() == 2);
     first.stop(Signal::KILL);
-    // This is 0, unless a busy machine has delayed the kill.
-    let kept = complete() * BLOCK;
-    assert_eq!([0; 2].map(|_| load(&second.client(), "far:f", &bytes)), [kept, bytes.len()]);
+    assert_eq!([0; 2].map(|_| load(&second.client(), "far:f", &bytes)), [0, bytes.len()]);
     assert_eq!((partial(), stats(&second.client()).bad_blocks), (0, 0));
 }
