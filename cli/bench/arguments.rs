@@ -28,7 +28,7 @@ pub struct Arguments {
     /// Bytes that each process moves in each loop, such as 400M or 1G. Required
     #[arg(long, value_name = "SIZE")]
     io_size: Option<String>,
-    /// Measure reads [default: writes]
+    /// Measure reads [default: writes]. In a read-only or full folder, a file that is there is read
     #[arg(long)]
     read: bool,
     /// Bytes in each I/O [default: 1M]
@@ -235,7 +235,7 @@ impl Arguments {
                 let gpu = id.parse().ok().filter(|&it| it != Device::Host);
                 gpu.ok_or("expected a GPU's number or UUID".into())
             });
-            Mapping { folder, device: device.unwrap_or(Device::Host) }
+            Mapping { folder, file: None, device: device.unwrap_or(Device::Host) }
         };
         pairs.into_iter().map(mapping).collect()
     }

@@ -1,7 +1,7 @@
 //! Reproducible random data for validation. Zeros would not do: some drives and filesystems are faster on
 //! them.
 
-use std::ops::Range;
+use std::{fs::File, ops::Range, os::unix::fs::FileExt};
 
 use anyhow::{Result, bail};
 use gpuferry_client::Buffer;
@@ -37,18 +37,37 @@ impl Data {
 
     /// Fails unless the whole buffer holds this data. `place` is where its bytes came from.
     pub fn check(self, buffer: &Buffer, place: &str) -> Result<()> {
-        let (mut expected, mut actual) = (Vec::new(), Vec::new());
-        for piece in pieces::cut(0..buffer.len() as u64) {
-            self.generate(piece, &mut expected);
-            actual.resize(piece.len, 0);
-            buffer.copy_to(piece.offset as usize, &mut actual)?;
-            if actual != expected {
-                let at = piece.offset + pieces::common_prefix(&actual, &expected);
-                bail!(
-                    "validation failed: {place} has a wrong byte at offset {at}; do not trust this drive or route"
-                );
-            }
-        }
-        Ok(())
+        check(buffer, place, |piece, bytes| {
+            self.generate(piece, bytes);
+            Ok(())
+        })
     }
+}
+
+/// Fails unless the whole buffer holds what plain reads find at the start of the file.
+pub fn check_against(file: &File, buffer: &Buffer) -> Result<()> {
+    check(buffer, "the data read", |piece, bytes| {
+        bytes.resize(piece.len, 0);
+        Ok(file.read_exact_at(bytes, piece.offset)?)
+    })
+}
+
+fn check(
+    buffer: &Buffer,
+    place: &str,
+    expect: impl Fn(pieces::Piece, &mut Vec<u8>) -> Result<()>,
+) -> Result<()> {
+    let (mut expected, mut actual) = (Vec::new(), Vec::new());
+    for piece in pieces::cut(0..buffer.len() as u64) {
+        expect(piece, &mut expected)?;
+        actual.resize(piece.len, 0);
+        buffer.copy_to(piece.offset as usize, &mut actual)?;
+        if actual != expected {
+            let at = piece.offset + pieces::common_prefix(&actual, &expected);
+            bail!(
+                "validation failed: {place} has a wrong byte at offset {at}; do not trust this drive or route"
+            );
+        }
+    }
+    Ok(())
 }

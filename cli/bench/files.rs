@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    ffi::OsStr,
     fs,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
@@ -17,21 +18,26 @@ pub enum File {
     Unpublished(Handle),
     /// A file with a path, for the engines and modes that need one. It may not exist yet.
     Named(FileRef, PathBuf),
+    /// Somebody's file, which is only read: by its handle if it has one, and else by its name.
+    Existing(Option<Handle>, FileRef, PathBuf),
 }
 
 impl File {
     pub fn reference(&self) -> FileRef {
         match self {
-            Self::Unpublished(handle) => handle.into(),
-            Self::Named(file, _) => file.clone(),
+            Self::Unpublished(handle) | Self::Existing(Some(handle), ..) => handle.into(),
+            Self::Named(file, _) | Self::Existing(None, file, _) => file.clone(),
         }
     }
 
     /// Opens it in this process.
     pub fn open(&self, direct: bool) -> Result<fs::File> {
-        let Self::Named(_, path) = self else { unreachable!("the baselines use named files") };
-        let flags = if direct { libc::O_DIRECT } else { 0 };
-        let opened = fs::File::options().read(true).write(true).create(true).custom_flags(flags).open(path);
+        let (Self::Named(_, path) | Self::Existing(.., path)) = self else {
+            unreachable!("the baselines use named files")
+        };
+        let (flags, is_ours) = (if direct { libc::O_DIRECT } else { 0 }, matches!(self, Self::Named(..)));
+        let opened =
+            fs::File::options().read(true).write(is_ours).create(is_ours).custom_flags(flags).open(path);
         opened.with_context(|| {
             format!("cannot open {}{}", printable(path), if direct { " with O_DIRECT" } else { "" })
         })
@@ -47,6 +53,9 @@ impl File {
                 rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?;
             }
             Self::Named(..) => {}
+            Self::Existing(..) => {
+                rustix::fs::fadvise(self.open(false)?, 0, None, rustix::fs::Advice::DontNeed)?
+            }
         }
         Ok(())
     }
@@ -55,6 +64,7 @@ impl File {
         match self {
             Self::Unpublished(handle) => drop(client.close(handle)),
             Self::Named(_, path) => drop(fs::remove_file(path)),
+            Self::Existing(..) => {}
         }
     }
 }
@@ -65,6 +75,8 @@ pub struct Files {
     folder: FileRef,
     prefix: String,
     made: HashMap<u32, (File, bool)>,
+    /// If set, it stands for every number.
+    existing: Option<(File, bool)>,
     pub filesystem: u64,
 }
 
@@ -75,11 +87,22 @@ impl Files {
         let probe = probe.context("it cannot hold the test file")?;
         let filesystem = probe.state().filesystem;
         client.close(probe)?;
-        Ok(Self { client: client.clone(), folder, prefix, made: HashMap::new(), filesystem })
+        Ok(Self { client: client.clone(), folder, prefix, made: HashMap::new(), existing: None, filesystem })
+    }
+
+    pub fn existing(client: &Client, folder: FileRef, path: &OsStr, keeps_open: bool) -> Result<Self> {
+        let name = folder.join(path)?;
+        let (handle, path) = (client.open(Open::read(&name))?, client.as_async().local_path(&name)?);
+        let (filesystem, (prefix, made)) = (handle.state().filesystem, Default::default());
+        let existing = Some((File::Existing(keeps_open.then_some(handle), name, path), true));
+        Ok(Self { client: client.clone(), folder, prefix, made, existing, filesystem })
     }
 
     /// The file with this number, which is created if necessary with `space` bytes preallocated.
     pub fn get(&mut self, number: u32, named: bool, space: u64) -> Result<&mut (File, bool)> {
+        if let Some(existing) = &mut self.existing {
+            return Ok(existing);
+        }
         if !self.made.contains_key(&number) {
             let name = self.folder.join(format!("{}-{number}", self.prefix))?;
             let file = match named {

@@ -3,6 +3,7 @@
 mod arguments;
 mod data;
 mod engines;
+mod existing;
 mod files;
 mod locality;
 mod measure;
@@ -23,10 +24,11 @@ pub use workers::Workers;
 use crate::{connect::Daemon, print, usage::Problems};
 
 pub fn run(arguments: &Arguments, mut problems: Problems, daemon: &Daemon) -> Result<()> {
-    let plan = arguments.plan(&mut problems);
+    let mut plan = arguments.plan(&mut problems);
     problems.finish()?;
-    plan.notes.iter().for_each(|note| tracing::warn!("{note}"));
     let client = daemon.connect()?;
+    existing::choose_files(&mut plan, &client)?;
+    plan.notes.iter().for_each(|note| tracing::warn!("{note}"));
     let measured = Measured::run(&mut Workers::start(&plan, daemon, &client)?, &plan)?;
     measured.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
     match arguments.json {

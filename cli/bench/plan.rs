@@ -30,6 +30,8 @@ impl Plan {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Mapping {
     pub folder: OsString,
+    /// A file beneath the folder that is read in place of a test file.
+    pub file: Option<OsString>,
     #[serde(with = "by_name")]
     pub device: Device,
 }

@@ -14,9 +14,9 @@ use rand::seq::SliceRandom;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
 
-use super::data::Data;
+use super::data::{self, Data};
 use super::engines::{Job, STOP_REQUESTED, Step};
-use super::files::Files;
+use super::files::{File, Files};
 use super::locality::Locality;
 use super::plan::{Engine, Mapping, Pass, Setup};
 use super::stats::{Counters, Stats};
@@ -93,7 +93,11 @@ impl Worker {
             options.socket = Some(placement.socket.clone());
             client = Client::connect_with(options)?;
         }
-        let files = Files::new(&client, (&*mapping.folder).into(), prefix, setup.io_size)?;
+        let folder = (&*mapping.folder).into();
+        let files = match &mapping.file {
+            Some(path) => Files::existing(&client, folder, path, setup.engine == Engine::Handle)?,
+            None => Files::new(&client, folder, prefix, setup.io_size)?,
+        };
         data.fill(&buffer, 0..setup.io_size)?;
         client.register(&buffer)?;
         let host_sizes = match setup.engine {
@@ -176,9 +180,12 @@ impl Worker {
 
     fn validate(&mut self) -> Result<()> {
         let (pass, _) = self.prepared.take().context("no loop has run")?;
+        let (file, _) = self.files.get(self.loops % self.setup.files, self.is_named(pass), 0)?;
+        if let File::Existing(..) = file {
+            return data::check_against(&file.open(false)?, &self.buffer);
+        }
         self.data.check(&self.buffer, "the data read")?;
         if pass.writes() {
-            let (file, _) = self.files.get(self.loops % self.setup.files, self.is_named(pass), 0)?;
             file.flush(&self.client)?;
             Data::new().fill(&self.buffer, 0..self.setup.io_size)?;
             self.client

@@ -245,3 +245,33 @@ fn it_warns_only_when_others_used_the_drive() {
         &["other jobs moved"],
     );
 }
+
+#[test]
+fn a_read_only_folder_is_measured_with_a_file_that_is_there() {
+    let models = scratch();
+    std::fs::create_dir(models.path().join("sub")).unwrap();
+    std::fs::File::create(models.path().join("holes")).unwrap().set_len(1 << 30).unwrap();
+    let (shard, bytes) = (models.path().join("sub/shard"), random(1, 6 * MIB + 5));
+    std::fs::write(&shard, &bytes).and_then(|()| std::fs::write(models.path().join("small"), "{}")).unwrap();
+    let daemon =
+        Daemon::configured(&format!("[folders.models]\npath = {:?}\nread_only = true", models.path()));
+    let modified = || shard.metadata().unwrap().modified().unwrap();
+    let before = modified();
+    for (flags, size) in [
+        ("--io_size 4M", 4 * MIB),
+        ("--io_size 1G --engine aio_basic --flush_page_cache", 6 * MIB),
+        ("--io_size 4M --random --multi_process 2", 8 * MIB),
+        ("--io_size 4M --engine buffered --different_file_each_iteration", 4 * MIB),
+    ] {
+        let output = daemon
+            .command(&format!("bench --folder models: --read --validate --loops 1 --json {flags}"))
+            .succeeds();
+        assert_mentions(&String::from_utf8(output.stderr).unwrap(), &["its file sub/shard is read"]);
+        assert_eq!(serde_json::from_slice::<serde_json::Value>(&output.stdout).unwrap()["bytes"], size);
+    }
+    daemon.command("bench --folder models: --io_size 4M").fails(1, &["read-only", "add --read"]);
+    assert_eq!((names_in(models.path()).len(), modified()), (3, before));
+    assert_same(&std::fs::read(&shard).unwrap(), &bytes);
+    ["holes", "sub/shard"].iter().for_each(|name| std::fs::remove_file(models.path().join(name)).unwrap());
+    daemon.command("bench --folder models: --io_size 4M --read").fails(1, &["has no file to read"]);
+}
