@@ -6,6 +6,7 @@ mod connect;
 mod copy_costs;
 mod cp;
 mod doctor;
+mod job;
 mod json;
 mod logging;
 mod manuals;
@@ -17,6 +18,7 @@ mod run;
 mod serve;
 mod signals;
 mod status;
+mod steering;
 mod top;
 mod trace;
 mod tune;
@@ -48,7 +50,7 @@ enum Command {
     Run(run::Arguments),
     /// Run the daemon
     Serve(serve::Arguments),
-    /// Copy a file or a tree, atomically and durably, through host or GPU memory
+    /// Copy files or trees, atomically and durably, through host or GPU memory
     Cp(cp::Arguments),
     /// Write a file's bytes to standard output, through host or GPU memory
     Read(read::Arguments),
@@ -67,13 +69,16 @@ enum Command {
     /// Warm, list or empty the read-through cache
     #[command(subcommand)]
     Cache(cache::Command),
+    /// List the jobs that use the drives, and limit, demote or cancel one
+    #[command(subcommand)]
+    Job(job::Command),
     /// Show the daemon's folders, GPUs, routes and counters
     Status(status::Arguments),
     /// Check this host, its daemons and its folders, and say how to fix what is wrong
     Doctor(doctor::Arguments),
     /// Print each transfer as it ends, with the time of each stage
     Watch(watch::Arguments),
-    /// Show live rates, queues and latency by job, drive and GPU
+    /// Show live rates, queues and latency by job, drive and GPU, and steer jobs by keys
     Top(top::Arguments),
     /// Record or merge timelines for Perfetto
     #[command(subcommand)]
@@ -130,6 +135,7 @@ pub unsafe fn run(arguments: impl IntoIterator<Item = OsString>, own_command: Ve
         Command::Top(arguments) => top::run(&arguments, &daemon),
         Command::Trace(command) => trace::run(&command, &daemon),
         Command::Cache(command) => cache::run(&command, &daemon),
+        Command::Job(command) => job::run(&command, &daemon),
         Command::BenchWorker => bench::work(&daemon),
         Command::Status(arguments) => status::run(&arguments, daemon),
     };

@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, path::PathBuf, rc::Rc, time::Duration};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use futures::{FutureExt, Stream, StreamExt, stream};
 use gpuferry_client::{Client, Options, Watch, proto};
 use gpuferry_os::{
@@ -72,12 +72,22 @@ impl Source {
         &self,
         request: impl AsyncFnOnce(Client) -> gpuferry_client::Result<T>,
     ) -> Option<T> {
+        self.ask(Duration::ZERO, request).await.ok()
+    }
+
+    /// Makes a request that takes the daemon this long.
+    pub async fn ask<T>(
+        &self,
+        takes: Duration,
+        request: impl AsyncFnOnce(Client) -> gpuferry_client::Result<T>,
+    ) -> Result<T> {
         let answer = async {
-            let answer = request(self.client().await.ok()?).await.ok();
-            self.client.borrow_mut().take_if(|_| answer.is_none());
-            answer
+            let answer = request(self.client().await?).await;
+            self.client.borrow_mut().take_if(|_| answer.is_err());
+            Ok(answer?)
         };
-        tokio::time::timeout(REPLY_TIMEOUT, answer).await.ok()?
+        let late = || anyhow!("the daemon {} does not answer; see its log", self.name);
+        tokio::time::timeout(takes + REPLY_TIMEOUT, answer).await.map_err(|_| late())?
     }
 
     /// An endless stream of batches of completions, starting now.
@@ -130,6 +140,17 @@ pub fn short_time(nanoseconds: u64) -> String {
         time => (time / 1e9, "s"),
     };
     if value < 9.95 && value > 0.0 { format!("{value:.1}{unit}") } else { format!("{value:.0}{unit}") }
+}
+
+/// Formats a number in at most five characters, with units that are `step` apart. Zero is a dash.
+pub fn amount(value: f64, step: f64) -> String {
+    let power = (1..5).take_while(|&power| value >= 999.5 * step.powi(power - 1)).count();
+    let (scaled, unit) = (value / step.powi(power as i32), ["", "K", "M", "G", "T"][power]);
+    if value == 0.0 {
+        "-".into()
+    } else {
+        format!("{scaled:.*}{unit}", usize::from(scaled < 99.95 && power > 0))
+    }
 }
 
 /// The name and nanoseconds of each stage of a transfer.

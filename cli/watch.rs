@@ -121,7 +121,7 @@ fn as_json(daemon: &str, event: &proto::WatchResponse) -> String {
     let done = event.completion.clone().unwrap_or_default();
     let (time, seconds) = (done.timing.unwrap_or_default(), |nanoseconds: u64| nanoseconds as f64 / 1e9);
     crate::json::line(&json!({
-        "start_unix_ns": time.start_unix_ns, "daemon": daemon, "job": event.job,
+        "start_unix_ns": time.start_unix_ns, "daemon": daemon, "job": event.job, "job_id": event.job_id,
         "scheduled_job": observe::scheduled_job_as_json(event.scheduled_job.as_ref()),
         "rank": event.labels.as_ref().map(|it| &it.rank), "uid": event.uid, "pid": event.pid,
         "direction": event.direction().name(), "priority": event.priority().name(), "folder": event.folder,

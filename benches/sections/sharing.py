@@ -65,7 +65,7 @@ def result_of(client: subprocess.Popen[bytes]) -> Load:
     return Load(**json.loads(output))
 
 
-def ferry_pair(contest: Contest, loads: tuple[str, str], *settings: str) -> list[Load]:
+def ferry_pair(contest: Contest, loads: tuple[str, ...], *settings: str) -> list[Load]:
     """Runs the loads together."""
     with serving(contest, *settings) as daemon, ExitStack() as stack:
         running = [
@@ -189,13 +189,22 @@ def queues(contest: Contest) -> Iterator[Row]:
 
 
 def shares(contest: Contest) -> Iterator[Row]:
-    """Two users read for 2 seconds, and the second keeps 16 times as many transfers in flight."""
+    """Two users read for 2 seconds, and the second keeps 64 transfers of 2 MiB in flight. Their sum is compared
+    with what the second reads alone.
+    """
     prepare(contest)
-    pairs = {
-        f"{depth} × {size}": (f"a read normal {size} {depth}", f"b read normal {size} {16 * depth}")
-        for size, depth in [("2M", 4), ("2M", 1), ("256K", 8)]
+    deep = "b read normal 2M 64"
+    loads: dict[str, tuple[str, ...]] = {
+        f"{depth} × {size}": (f"a read normal {size} {depth}", deep)
+        for size, depth in [("2M", 1), ("2M", 4), ("256K", 8)]
     }
-    for queue, runs in contest.race({it: partial(ferry_pair, contest, pairs[it]) for it in pairs}).items():
-        first = Series("gpuferry", "GB/s", [load.bytes_per_second for load, _ in runs])
-        second = Series("the deeper job", "GB/s", [load.bytes_per_second for _, load in runs])
-        yield Row(f"a job with {queue} in flight", first, Against(second))
+    loads["alone"] = (deep,)
+    results = contest.race({name: partial(ferry_pair, contest, loads[name]) for name in loads})
+    alone = together("the deep job alone", results.pop("alone"))
+    for queue, runs in results.items():
+        each = [
+            Series(name, "GB/s", [pair[index].bytes_per_second for pair in runs])
+            for index, name in enumerate(["the shallow job", "the deep job"])
+        ]
+        work = f"a deep job beside one with {queue} in flight, together"
+        yield Row(work, together("gpuferry", runs), Against(alone, 0.9), beside=each)

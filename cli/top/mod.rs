@@ -1,5 +1,7 @@
 //! `gpuferry top`.
 
+mod jobs;
+mod keys;
 mod model;
 mod view;
 
@@ -13,16 +15,17 @@ use std::{
 use anyhow::{Result, ensure};
 use futures::StreamExt;
 use gpuferry_client::proto;
+use keys::{Keys, Request};
 use model::{Model, Poll};
 use ratatui::{
     DefaultTerminal,
-    crossterm::event::{self, Event, KeyCode, KeyModifiers},
+    crossterm::event::{self, Event},
 };
 use tokio::sync::mpsc;
 
 use crate::connect::Daemon;
 use crate::observe::{self, Source};
-use crate::usage::duration;
+use crate::{steering, usage::duration};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -54,29 +57,42 @@ async fn show(terminal: &mut DefaultTerminal, sources: &[Source], interval: Dura
     let mut model = Model::new(gpuferry_gpu::nvml::uuids().unwrap_or_default());
     let mut ticks = tokio::time::interval(interval);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    let mut screen = model::Screen::default();
+    let (mut screen, mut keys) = (model::Screen::default(), Keys::default());
     loop {
         tokio::select! {
             biased;
             () = &mut interrupted => return Ok(()),
             event = input.recv() => match event {
-                Some(Event::Key(key)) if matches!(key.code, KeyCode::Char('q') | KeyCode::Esc) => return Ok(()),
-                Some(Event::Key(key)) if (key.code, key.modifiers) == (KeyCode::Char('c'), KeyModifiers::CONTROL) => return Ok(()),
+                Some(Event::Key(key)) => match keys.press(key, &screen) {
+                    Some(Request::Quit) => return Ok(()),
+                    Some(Request::Steer { id, job, action }) => {
+                        let outcome = steering::steer(sources, &id, action).await;
+                        keys.message = Some(outcome.map_or_else(|error| error.to_string(), |it| format!("The job {it}: {job}")));
+                    }
+                    None => {}
+                },
                 Some(_) => {}
                 None => return Ok(()),
             },
             _ = ticks.tick() => {
-                let polls = sources.iter().map(async |source| Poll {
-                    daemon: source.name.to_string(),
-                    answers: source.query(async |client| Ok((client.stats().await?, client.in_flight().await?))).await,
-                });
-                screen = model.advance(futures::future::join_all(polls).await, Instant::now());
+                screen = model.advance(futures::future::join_all(sources.iter().map(poll)).await, Instant::now());
             }
             Some((_, batch)) = batches.next() => {
                 batch.iter().for_each(|event| model.count(event));
                 continue;
             }
         }
-        terminal.draw(|frame| view::draw(frame, &screen))?;
+        keys.sort(&mut screen);
+        terminal.draw(|frame| view::draw(frame, &screen, &keys))?;
     }
+}
+
+async fn poll(source: &Source) -> Poll {
+    let mut jobs = Vec::new();
+    let answers = source.query(async |client| {
+        // The jobs of a daemon that is too old to list them are shown from their transfers alone.
+        jobs = client.jobs(Duration::ZERO).await.unwrap_or_default();
+        Ok((client.stats().await?, client.in_flight().await?))
+    });
+    Poll { daemon: source.name.to_string(), answers: answers.await, jobs }
 }

@@ -9,6 +9,7 @@ use gpuferry_client::{Route, Uuid, proto};
 use gpuferry_os::text::printable;
 use hdrhistogram::Histogram;
 
+use super::jobs::JobTotals;
 use crate::observe::{job_title, stages};
 
 /// A row stays on screen for this many updates after its last activity.
@@ -25,6 +26,7 @@ pub struct Poll {
     pub daemon: String,
     /// `None` if the daemon did not answer.
     pub answers: Option<(proto::StatsResponse, proto::InFlightResponse)>,
+    pub jobs: Vec<proto::Job>,
 }
 
 #[derive(Default, Clone)]
@@ -43,6 +45,18 @@ pub struct Row {
     pub fallbacks: BTreeMap<String, u64>,
     /// For a drive, the bounce memory in use and allocated.
     pub pool: Option<[u64; 2]>,
+    /// For a drive with a block device, the bytes per second that did not come from a daemon.
+    pub outside: Option<f64>,
+    /// For a job, what the daemons have last said of it.
+    pub job: Option<proto::Job>,
+    pub user: String,
+}
+
+impl Row {
+    /// The fractions of a job's time that went to its share, the drive and the copy.
+    pub fn time_split(&self) -> Option<[f64; 3]> {
+        self.job.as_ref()?.recent_times?.fractions()
+    }
 }
 
 #[derive(Default)]
@@ -77,6 +91,8 @@ struct Group {
     in_flight: [i64; 2],
     /// For a drive, the daemon's own counters, which include every user's bytes.
     exact: Option<[i64; 2]>,
+    /// For a drive, the bytes that the kernel has counted.
+    by_kernel: Option<u64>,
     transfers: u64,
     latencies: Option<Histogram<u64>>,
     stages: [(&'static str, u64); 4],
@@ -85,9 +101,12 @@ struct Group {
 
 pub struct Model {
     gpus: Vec<Option<Uuid>>,
+    /// By name, or for a job by its id if its daemon gives one.
     groups: BTreeMap<(Kind, String), Group>,
-    /// Each daemon's and drive's bytes at the last update.
-    drives: BTreeMap<(String, String), [u64; 2]>,
+    /// For each daemon and drive, the bytes read, written and counted by the kernel at the last update.
+    drives: BTreeMap<(String, String), [u64; 3]>,
+    jobs: JobTotals,
+    users: BTreeMap<u32, String>,
     /// Each daemon's totals behind `Cache::rates` at the last update.
     caches: BTreeMap<String, [u64; 4]>,
     updated: Option<Instant>,
@@ -101,18 +120,23 @@ impl Model {
             gpus,
             groups: BTreeMap::new(),
             drives: BTreeMap::new(),
+            jobs: JobTotals::default(),
+            users: BTreeMap::new(),
             caches: BTreeMap::new(),
             updated: None,
             missed: 0,
         }
     }
 
-    fn each_group(&mut self, [job, drive, device]: [&str; 3], mut change: impl FnMut(&mut Group)) {
+    fn each_group(&mut self, [id, job, drive, device]: [&str; 4], mut change: impl FnMut(&mut Group)) {
         let index = device.parse().ok().and_then(|uuid| self.gpus.iter().position(|it| *it == Some(uuid)));
         let memory = index.map_or_else(|| device.into(), |index| format!("GPU {index}"));
         for (kind, name) in [(Kind::Job, job.into()), (Kind::Drive, drive.into()), (Kind::Memory, memory)] {
             if !String::is_empty(&name) {
-                change(self.groups.entry((kind, name)).or_default());
+                let key = if kind == Kind::Job && !id.is_empty() { id.into() } else { name.clone() };
+                let group = self.groups.entry((kind, key)).or_default();
+                group.row.name = name;
+                change(group);
             }
         }
     }
@@ -122,7 +146,7 @@ impl Model {
         let time = done.timing.unwrap_or_default();
         self.missed += event.missed;
         let job = job_title(&event.job, event.scheduled_job.as_ref());
-        self.each_group([&job, &event.drive, &event.device], |group| {
+        self.each_group([&event.job_id, &job, &event.drive, &event.device], |group| {
             group.bytes[event.direction() as usize] += done.bytes as i64;
             group.transfers += 1;
             let new = || Histogram::new(2).expect("two digits are allowed");
@@ -157,16 +181,29 @@ impl Model {
         }
     }
 
+    /// A client that has never used a file, such as `watch`, gets no row.
+    fn add_job(&mut self, job: proto::Job) {
+        if job.bytes() + job.unfinished > 0 || job.controls.is_some() {
+            let row = &mut self.groups.entry((Kind::Job, job.id.clone())).or_default().row;
+            row.name = job_title(&job.label, job.scheduled_job.as_ref());
+            let name = || printable(&gpuferry_os::process::user_name(job.uid)).to_string();
+            (row.user, row.job) = (self.users.entry(job.uid).or_insert_with(name).clone(), Some(job));
+        }
+    }
+
     pub fn advance(&mut self, polls: Vec<Poll>, now: Instant) -> Screen {
         let mut screen = Screen { missed: std::mem::take(&mut self.missed), ..Screen::default() };
         // The first update has nothing to compare with.
         let seconds = self.updated.replace(now).map_or(f64::INFINITY, |then| (now - then).as_secs_f64());
-        for Poll { daemon, answers } in polls {
+        let mut all_jobs = Vec::new();
+        for Poll { daemon, answers, mut jobs } in polls {
             screen.daemons.push((daemon.clone(), answers.is_some()));
             let Some((stats, in_flight)) = answers else { continue };
+            self.jobs.measure(&daemon, &mut jobs, now);
+            all_jobs.extend(jobs);
             for it in &in_flight.oldest {
                 let job = job_title(&it.job, it.scheduled_job.as_ref());
-                self.each_group([&job, &it.drive, &it.device], |group| {
+                self.each_group([&it.job_id, &job, &it.drive, &it.device], |group| {
                     group.row.unfinished += 1;
                     group.row.routes.insert(it.route());
                     group.in_flight[it.direction() as usize] += it.bytes as i64;
@@ -174,10 +211,14 @@ impl Model {
             }
             stats.cache.into_iter().for_each(|cache| self.add_cache(&daemon, cache, seconds, &mut screen));
             for drive in stats.drives {
-                let totals = [drive.bytes_read, drive.bytes_written];
+                let by_kernel = drive.kernel_bytes_read.zip(drive.kernel_bytes_written).map(|it| it.0 + it.1);
+                let totals = [drive.bytes_read, drive.bytes_written, by_kernel.unwrap_or(0)];
                 let before =
                     self.drives.insert((daemon.clone(), drive.name.clone()), totals).unwrap_or(totals);
-                let group = self.groups.entry((Kind::Drive, drive.name)).or_default();
+                let group = self.groups.entry((Kind::Drive, drive.name.clone())).or_default();
+                group.row.name = drive.name;
+                // Every daemon reads the same counters of the kernel's.
+                group.by_kernel = group.by_kernel.or(by_kernel.map(|total| total.saturating_sub(before[2])));
                 let (exact, pool) =
                     (group.exact.get_or_insert_default(), group.row.pool.get_or_insert_default());
                 (0..2).for_each(|side| exact[side] += totals[side].saturating_sub(before[side]) as i64);
@@ -187,15 +228,12 @@ impl Model {
             screen.unfinished_count += in_flight.count;
         }
         screen.unfinished.sort_by_key(|it| std::cmp::Reverse(it.age_ns));
+        crate::steering::merge(all_jobs).into_iter().for_each(|job| self.add_job(job));
 
-        self.groups.retain(|(kind, name), group| {
-            let row = group.close(seconds);
-            screen.tables.entry(*kind).or_default().push(Row { name: printable(name).to_string(), ..row });
+        self.groups.retain(|(kind, _), group| {
+            screen.tables.entry(*kind).or_default().push(group.close(seconds));
             group.idle_updates < LINGER
         });
-        for rows in screen.tables.values_mut() {
-            rows.sort_by(|a, b| (b.rates[0] + b.rates[1]).total_cmp(&(a.rates[0] + a.rates[1])));
-        }
         screen
     }
 }
@@ -203,18 +241,29 @@ impl Model {
 impl Group {
     /// Returns the row for the interval that has just ended, and resets the group for the next.
     fn close(&mut self, seconds: f64) -> Row {
-        let Self { row, bytes, in_flight, exact, transfers, latencies, stages, idle_updates } =
+        let Self { row, bytes, in_flight, exact, by_kernel, transfers, latencies, stages, idle_updates } =
             std::mem::take(self);
+        self.row.name.clone_from(&row.name);
         let moved = [0, 1].map(|side| bytes[side] + in_flight[side]);
-        let is_active = transfers > 0 || row.unfinished > 0 || exact.is_some();
+        let is_active = transfers > 0 || row.unfinished > 0 || exact.is_some() || row.job.is_some();
         self.idle_updates = if is_active { 0 } else { idle_updates + 1 };
         // Bytes that were shown while in flight are deducted from their completion, which can be an update late.
         if transfers > 0 || row.unfinished > 0 || idle_updates == 0 {
             self.bytes = [0, 1].map(|side| moved[side].min(0) - in_flight[side]);
         }
         let (slowest, time) = stages.into_iter().max_by_key(|it| it.1).unwrap_or_default();
+        let rates = exact.unwrap_or(moved).map(|bytes| bytes.max(0) as f64 / seconds);
+        let of_job =
+            |job: &proto::Job| [job.read_bytes_per_second, job.write_bytes_per_second].map(|it| it as f64);
+        let own = rates[0] + rates[1];
+        // The two counters are not read at the same instant, which a busy drive turns into a small difference.
+        let beyond_own =
+            |bytes| Some(bytes as f64 / seconds - own).filter(|&rate| rate > own / 50.0).unwrap_or(0.0);
         Row {
-            rates: exact.unwrap_or(moved).map(|bytes| bytes.max(0) as f64 / seconds),
+            name: printable(&row.name).to_string(),
+            rates: row.job.as_ref().map_or(rates, of_job),
+            unfinished: row.job.as_ref().map_or(row.unfinished, |job| job.unfinished),
+            outside: by_kernel.map(beyond_own),
             transfers_per_second: transfers as f64 / seconds,
             latency: latencies.map(|it| [it.value_at_quantile(0.5), it.value_at_quantile(0.99)]),
             slowest: (time > 0)
@@ -231,6 +280,36 @@ mod tests {
     use super::*;
 
     #[test]
+    fn two_daemons_add_up_and_the_kernels_counters_count_once() {
+        let (mut model, start) = (Model::new(Vec::new()), Instant::now());
+        let mut screen_at = |second: u64| {
+            let poll = |daemon: &str| {
+                let drives = vec![proto::DriveStats {
+                    name: "nvme0n1".into(),
+                    bytes_read: 100 * second,
+                    kernel_bytes_read: Some(5000 + 200 * second),
+                    kernel_bytes_written: Some(70 * second),
+                    ..Default::default()
+                }];
+                let times = Some(proto::JobTimes { share_ns: 3 * second, drive_ns: 90 + second, copy_ns: 0 });
+                let jobs = vec![proto::Job {
+                    id: "1".into(),
+                    bytes_read: 100 * second,
+                    times,
+                    ..Default::default()
+                }];
+                let stats = proto::StatsResponse { drives, ..Default::default() };
+                Poll { daemon: daemon.into(), answers: Some((stats, Default::default())), jobs }
+            };
+            model.advance(vec![poll("node0"), poll("node1")], start + Duration::from_secs(second))
+        };
+        let [_, screen] = [1, 3].map(&mut screen_at);
+        let (job, drive) = (&screen.tables[&Kind::Job][0], &screen.tables[&Kind::Drive][0]);
+        assert_eq!((drive.rates, drive.outside), ([200.0, 0.0], Some(70.0)));
+        assert_eq!((job.rates, job.time_split()), ([200.0, 0.0], Some([0.75, 0.25, 0.0])));
+    }
+
+    #[test]
     fn a_long_transfer_shows_at_its_rate_while_it_runs_and_is_counted_once() {
         let (mut model, start) = (Model::new(Vec::new()), Instant::now());
         let mut rate_at = |second, in_flight: Option<u64>, completed: Option<u64>| {
@@ -242,8 +321,10 @@ mod tests {
                 ..Default::default()
             }));
             let answers = Some((Default::default(), proto::InFlightResponse { oldest, count: 1 }));
-            let screen = model
-                .advance(vec![Poll { daemon: "d".into(), answers }], start + Duration::from_secs(second));
+            let screen = model.advance(
+                vec![Poll { daemon: "d".into(), answers, jobs: Vec::new() }],
+                start + Duration::from_secs(second),
+            );
             screen.tables[&Kind::Job][0].rates[0]
         };
         let rates = [rate_at(0, Some(500), None), rate_at(1, Some(600), None), rate_at(3, Some(800), None)];

@@ -6,12 +6,14 @@ use ratatui::{
     layout::{Constraint, Layout, Rect},
     style::{Style, Stylize},
     text::{Line, Span, Text},
-    widgets::{Row as TableRow, Table},
+    widgets::{Row as TableRow, Table, TableState},
 };
 
+use super::keys::Keys;
 use super::model::{Cache, Kind, Row, Screen};
-use crate::observe::{UNFINISHED, short_time, unfinished_row};
+use crate::observe::{UNFINISHED, amount, short_time, unfinished_row};
 use crate::print::comma_list;
+use crate::steering::{describe_controls, short_pids};
 
 /// A transfer that has made no progress for this long is highlighted.
 const STALLED_NS: u64 = 5_000_000_000;
@@ -19,56 +21,80 @@ const STALLED_NS: u64 = 5_000_000_000;
 /// The width of names in a narrow terminal, which holds a whole Slurm job id.
 const NARROW_NAME: u16 = 14;
 
-/// A column's title, its width, the narrowest terminal that shows it, and the function that gives its text.
-struct Column(&'static str, u16, u16, fn(&Row) -> String);
+/// A column's title, its width, whether it holds numbers and is aligned right, and the function that gives its text.
+struct Column(&'static str, u16, bool, fn(&Row) -> String);
 
-/// The first columns hold numbers, and are aligned right.
-const NUMBERS: usize = 6;
-const COLUMNS: [Column; 10] =
-    [
-        Column("READ/s", 6, 0, |row| amount(row.rates[0], 1024.0)),
-        Column("WRITE/s", 7, 0, |row| amount(row.rates[1], 1024.0)),
-        Column("OPS/s", 6, 100, |row| amount(row.transfers_per_second, 1000.0)),
-        Column("QUEUE", 5, 0, |row| amount(row.unfinished as f64, 1000.0)),
-        Column("P50", 6, 100, |row| row.latency.map_or("-".into(), |it| short_time(it[0]))),
-        Column("P99", 6, 0, |row| row.latency.map_or("-".into(), |it| short_time(it[1]))),
-        Column("MOST TIME", 12, 0, |row| {
-            row.slowest.map_or("-".into(), |(stage, share)| format!("{stage} {:.0}%", share * 100.0))
-        }),
-        Column("ROUTE", 6, 0, |row| {
-            match Vec::from_iter(row.routes.iter().filter(|&&it| it != Route::Auto))[..] {
-                [] => "-".into(),
-                [only] => only.to_string(),
-                _ => "mixed".into(),
-            }
-        }),
-        Column("POOL", 7, 0, |row| {
-            row.pool.map_or(String::new(), |[used, all]| format!("{}/{}M", used >> 20, all >> 20))
-        }),
-        Column("TROUBLE", 0, 0, |row| {
-            let failed = (row.errors > 0).then(|| format!("{} failed", row.errors));
-            let fallbacks = row.fallbacks.iter().map(|(kind, count)| format!("{kind} {count}"));
-            comma_list(failed.into_iter().chain(fallbacks))
-        }),
-    ];
+fn percent(row: &Row, index: usize) -> String {
+    row.time_split().map_or("-".into(), |split| format!("{:.0}%", split[index] * 100.0))
+}
 
-fn amount(value: f64, step: f64) -> String {
-    let power = (1..5).take_while(|&power| value >= 999.5 * step.powi(power - 1)).count();
-    let (scaled, unit) = (value / step.powi(power as i32), ["", "K", "M", "G", "T"][power]);
-    if value == 0.0 {
-        "-".into()
-    } else {
-        format!("{scaled:.*}{unit}", usize::from(scaled < 99.95 && power > 0))
+const ID: Column =
+    Column("ID", 8, false, |row| row.job.as_ref().map_or("-".into(), |job| format!("{:.8}", job.id)));
+const USER: Column = Column("USER", 8, false, |row| row.user.clone());
+const PID: Column =
+    Column("PID", 10, false, |row| row.job.as_ref().map_or("-".into(), |job| short_pids(job, 1)));
+const READ: Column = Column("READ/s", 6, true, |row| amount(row.rates[0], 1024.0));
+const WRITE: Column = Column("WRITE/s", 7, true, |row| amount(row.rates[1], 1024.0));
+const OUTSIDE: Column =
+    Column("OUTSIDE", 7, true, |row| row.outside.map_or(String::new(), |it| amount(it, 1024.0)));
+const OPS: Column = Column("OPS/s", 6, true, |row| amount(row.transfers_per_second, 1000.0));
+const QUEUE: Column = Column("QUEUE", 5, true, |row| amount(row.unfinished as f64, 1000.0));
+const P50: Column = Column("P50", 6, true, |row| row.latency.map_or("-".into(), |it| short_time(it[0])));
+const P99: Column = Column("P99", 6, true, |row| row.latency.map_or("-".into(), |it| short_time(it[1])));
+const SHARE: Column = Column("SHARE", 5, true, |row| percent(row, 0));
+const DRIVE: Column = Column("DRIVE", 5, true, |row| percent(row, 1));
+const COPY: Column = Column("COPY", 4, true, |row| percent(row, 2));
+const MOST_TIME: Column = Column("MOST TIME", 12, false, |row| {
+    row.slowest.map_or("-".into(), |(stage, share)| format!("{stage} {:.0}%", share * 100.0))
+});
+const ROUTE: Column = Column("ROUTE", 6, false, |row| {
+    match Vec::from_iter(row.routes.iter().filter(|&&it| it != Route::Auto))[..] {
+        [] => "-".into(),
+        [only] => only.to_string(),
+        _ => "mixed".into(),
+    }
+});
+const POOL: Column = Column("POOL", 7, false, |row| {
+    row.pool.map_or(String::new(), |[used, all]| format!("{}/{}M", used >> 20, all >> 20))
+});
+const NOTES: Column = Column("NOTES", 0, false, |row| {
+    let controls = row.job.as_ref().and_then(|job| job.controls).map(describe_controls);
+    let failed = (row.errors > 0).then(|| format!("{} failed", row.errors));
+    let fallbacks = row.fallbacks.iter().map(|(kind, count)| format!("{kind} {count}"));
+    comma_list(controls.filter(|it| !it.is_empty()).into_iter().chain(failed).chain(fallbacks))
+});
+
+/// A table's title, and its columns in a terminal of this width.
+fn columns_of(kind: Kind, width: u16) -> (&'static str, &'static [Column]) {
+    match (kind, width) {
+        (Kind::Job, ..100) => ("JOB", &[PID, READ, WRITE, QUEUE, SHARE, DRIVE, COPY, NOTES]),
+        (Kind::Job, ..150) => {
+            ("JOB", &[USER, PID, READ, WRITE, QUEUE, P99, SHARE, DRIVE, COPY, ROUTE, NOTES])
+        }
+        (Kind::Job, _) => (
+            "JOB",
+            &[ID, USER, PID, READ, WRITE, OPS, QUEUE, P50, P99, SHARE, DRIVE, COPY, MOST_TIME, ROUTE, NOTES],
+        ),
+        (Kind::Drive, ..100) => ("DRIVE", &[READ, WRITE, OUTSIDE, QUEUE, P99, MOST_TIME, ROUTE, POOL, NOTES]),
+        (Kind::Drive, _) => {
+            ("DRIVE", &[READ, WRITE, OUTSIDE, OPS, QUEUE, P50, P99, MOST_TIME, ROUTE, POOL, NOTES])
+        }
+        (Kind::Memory, ..100) => ("MEMORY", &[READ, WRITE, QUEUE, P99, MOST_TIME, ROUTE, NOTES]),
+        (Kind::Memory, _) => ("MEMORY", &[READ, WRITE, OPS, QUEUE, P50, P99, MOST_TIME, ROUTE, NOTES]),
     }
 }
 
-pub fn draw(frame: &mut Frame, screen: &Screen) {
-    let kinds = [(Kind::Job, "JOB"), (Kind::Drive, "DRIVE"), (Kind::Memory, "MEMORY")];
+pub fn draw(frame: &mut Frame, screen: &Screen, keys: &Keys) {
+    let kinds = [Kind::Job, Kind::Drive, Kind::Memory];
+    let [area, last_line] =
+        Layout::vertical([Constraint::Fill(1), Constraint::Length(1)]).areas(frame.area());
+    let (text, is_question) = keys.line();
+    frame.render_widget(if is_question { text.bold() } else { Span::raw(text) }, last_line);
     let rows = |kind| screen.tables.get(&kind).map_or(&[][..], Vec::as_slice);
     // Each table may take a quarter of the height, and the unfinished work has the rest.
-    let max_height = frame.area().height.saturating_sub(5) / 4;
+    let max_height = frame.area().height.saturating_sub(4) / 4;
     let height = |kind| Constraint::Length((rows(kind).len() as u16).saturating_add(1).min(max_height));
-    let [job, drive, memory] = kinds.map(|(kind, _)| height(kind));
+    let [job, drive, memory] = kinds.map(height);
     let [title, jobs, drives, memories, rest] = Layout::vertical([
         Constraint::Length(1 + u16::from(screen.cache.is_some())),
         job,
@@ -77,7 +103,7 @@ pub fn draw(frame: &mut Frame, screen: &Screen) {
         Constraint::Fill(1),
     ])
     .spacing(1)
-    .areas(frame.area());
+    .areas(area);
 
     let mut heading = vec!["gpuferry top ".bold()];
     heading.extend(screen.daemons.iter().map(|(name, is_up)| {
@@ -85,11 +111,10 @@ pub fn draw(frame: &mut Frame, screen: &Screen) {
     }));
     heading.push(Span::raw(format!("   {} unfinished", screen.unfinished_count)));
     heading.extend((screen.missed > 0).then(|| format!("   {} completions missed", screen.missed).yellow()));
-    heading.push("   q quits".dim());
     let lines = [Line::from(heading)].into_iter().chain(screen.cache.as_ref().map(cache_line));
     frame.render_widget(Text::from_iter(lines), title);
-    for ((kind, name), area) in kinds.into_iter().zip([jobs, drives, memories]) {
-        draw_groups(frame, area, name, rows(kind));
+    for (kind, area) in kinds.into_iter().zip([jobs, drives, memories]) {
+        draw_groups(frame, area, kind, rows(kind), (kind == Kind::Job).then(|| keys.row(screen)));
     }
     draw_unfinished(frame, rest, screen);
 }
@@ -106,16 +131,17 @@ fn cache_line(cache: &Cache) -> Line<'_> {
     spans.into()
 }
 
-fn draw_groups(frame: &mut Frame, area: Rect, title: &str, rows: &[Row]) {
-    let columns = || COLUMNS.iter().enumerate().filter(|(_, column)| area.width >= column.2);
+fn draw_groups(frame: &mut Frame, area: Rect, kind: Kind, rows: &[Row], chosen: Option<usize>) {
+    let (title, columns) = columns_of(kind, area.width);
     let cells = |name: String, text: &dyn Fn(&Column) -> String| {
-        let cell = |(index, column)| {
-            if index < NUMBERS { Line::from(text(column)).right_aligned() } else { text(column).into() }
+        let cell = |column: &Column| {
+            if column.2 { Line::from(text(column)).right_aligned() } else { text(column).into() }
         };
-        TableRow::new([Line::from(name)].into_iter().chain(columns().map(cell)))
+        TableRow::new([Line::from(name)].into_iter().chain(columns.iter().map(cell)))
     };
     let hidden = rows.len().saturating_sub(area.height.saturating_sub(1).into());
     let title = if hidden > 0 { format!("{title} (+{hidden})") } else { title.into() };
+    let longest = rows.iter().map(|row| &row.name).chain([&title]).map(|name| name.chars().count()).max();
     let header = cells(title, &|column| column.0.into());
     let body = rows.iter().map(|row| {
         let style = match row.errors {
@@ -125,10 +151,13 @@ fn draw_groups(frame: &mut Frame, area: Rect, title: &str, rows: &[Row]) {
         };
         cells(row.name.clone(), &|column| column.3(row)).style(style)
     });
-    let name = Constraint::Length(if area.width < 100 { NARROW_NAME } else { (area.width / 6).min(42) });
-    let widths = columns()
-        .map(|(_, column)| if column.1 == 0 { Constraint::Fill(1) } else { Constraint::Length(column.1) });
-    frame.render_widget(Table::new(body, [name].into_iter().chain(widths)).header(header.reversed()), area);
+    let widest = if area.width < 100 { NARROW_NAME } else { (area.width / 7).min(42) };
+    let name = Constraint::Length(longest.unwrap_or(0).min(widest.into()) as u16);
+    let widths =
+        columns.iter().map(|it| if it.1 == 0 { Constraint::Fill(1) } else { Constraint::Length(it.1) });
+    let table = Table::new(body, [name].into_iter().chain(widths)).header(header.reversed());
+    let table = table.row_highlight_style(Style::new().bold()).highlight_symbol(">");
+    frame.render_stateful_widget(table, area, &mut TableState::new().with_selected(chosen));
 }
 
 fn draw_unfinished(frame: &mut Frame, area: Rect, screen: &Screen) {
@@ -165,8 +194,16 @@ mod tests {
             routes: [Route::Staged].into(),
             fallbacks: [("no_gds".into(), 3)].into(),
             pool: Some([16 << 20, 64 << 20]),
+            outside: Some(3e8),
             ..Row::default()
         };
+        let job = proto::Job {
+            processes: [4194303, 4194304].map(|pid| proto::Process { pid, ..Default::default() }).into(),
+            recent_times: Some(proto::JobTimes { share_ns: 61, drive_ns: 27, copy_ns: 12 }),
+            controls: Some(proto::JobControls { bytes_per_second: 100 << 20, ..Default::default() }),
+            ..Default::default()
+        };
+        let job = Row { name: "a long name of a job".into(), job: Some(job), ..Row::default() };
         let stuck = proto::Unfinished {
             path: b"/a/long/way/down/to/the/files/of/step\x1b[2J".into(),
             age_ns: 41e9 as u64,
@@ -175,7 +212,7 @@ mod tests {
         let failing =
             proto::CacheDirectory { used_bytes: 1 << 40, problem: "full".into(), ..Default::default() };
         let screen = Screen {
-            tables: [(Kind::Drive, vec![row])].into(),
+            tables: [(Kind::Job, vec![job]), (Kind::Drive, vec![row])].into(),
             unfinished: vec![stuck],
             cache: Some(Cache {
                 rates: [9e9; 4],
@@ -186,7 +223,7 @@ mod tests {
         };
         let text = |width, height| {
             let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
-            terminal.draw(|frame| draw(frame, &screen)).unwrap();
+            terminal.draw(|frame| draw(frame, &screen, &Keys::default())).unwrap();
             terminal.backend().to_string()
         };
         for part in [
@@ -198,6 +235,10 @@ mod tests {
             "16/64M",
             "no_gds 3",
             "41s",
+            "286M",
+            "4194303+1",
+            "61%   27%  12% 100M/s",
+            "l limit",
             "cache 1 failing hit/s 8.4G",
             "saved 3.0T",
             r"step\u{1b}[2J",

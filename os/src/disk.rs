@@ -1,6 +1,9 @@
 //! Looks up the drive behind a filesystem in sysfs and procfs. A filesystem is given by its `st_dev`.
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use procfs_core::process::MountInfo;
 use rustix::fs::{AtFlags, CWD, StatxFlags};
@@ -69,7 +72,12 @@ fn describe_mount(mountinfo: &[u8], device: &str) -> Option<String> {
 
 /// The bytes that all processes have read from and written to the whole disk since boot.
 pub fn traffic(filesystem: u64) -> Option<(u64, u64)> {
-    let text = fs::read_to_string(directory(filesystem)?.join("stat")).ok()?;
+    traffic_at(&directory(filesystem)?)
+}
+
+/// [`traffic`], for a disk whose [`directory`] is known. This never waits for a filesystem.
+pub fn traffic_at(directory: &Path) -> Option<(u64, u64)> {
+    let text = fs::read_to_string(directory.join("stat")).ok()?;
     let sectors = |index| text.split_whitespace().nth(index)?.parse::<u64>().ok();
     Some((sectors(2)? * 512, sectors(6)? * 512))
 }

@@ -12,6 +12,7 @@ pub mod memory;
 pub mod mounts;
 pub mod own_table;
 pub mod pages;
+pub mod process;
 pub mod size;
 pub mod socket;
 pub mod text;

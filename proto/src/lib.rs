@@ -6,9 +6,11 @@ use std::{fmt, io};
 mod generated {
     tonic::include_proto!("gpuferry.v1");
 }
+mod job;
 mod request;
 pub mod ring;
 pub use generated::*;
+pub use job::format_job_id;
 pub use request::{AttachRequest, MOST_COMMANDS};
 
 /// The encoded `FileDescriptorSet`, for gRPC reflection.
@@ -243,6 +245,7 @@ names!(Sharing { Auto => "auto", Expected => "expected", Never => "never" });
 names!(Direction { Read => "read", Write => "write" });
 names!(WriteMode { InPlace => "in_place", Sync => "sync", Atomic => "atomic" });
 names!(Priority { Urgent => "urgent", Normal => "normal", Bulk => "bulk" });
+names!(PriorityCap { Normal => "normal", Bulk => "bulk", None => "none" });
 names!(Stage { Opening => "opening", Queued => "queued", Storage => "storage", Copy => "copy", Sync => "sync" });
 names!(Availability { Untried => "untried", Usable => "usable", Unusable => "unusable" });
 

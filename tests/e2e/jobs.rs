@@ -16,7 +16,7 @@ use crate::{
 const POD: &str = "0f5d1c3e-8a47-4b6e-9c21-7d3e5a9b1f04";
 
 /// A client that reads for minutes, and is killed when this is dropped.
-struct Task(std::process::Child);
+pub struct Task(std::process::Child);
 
 impl Drop for Task {
     fn drop(&mut self) {
@@ -25,7 +25,7 @@ impl Drop for Task {
 }
 
 /// Each task has its own file, since readers of the same bytes would share their reads.
-fn start(daemon: &Daemon, file: usize, cgroups: &str, label: &str) -> Task {
+pub fn start(daemon: &Daemon, file: usize, cgroups: &str, label: &str) -> Task {
     let mut shell = Command::new("sh");
     shell.args(["-c", r#"read go && exec "$0" read "slow:$1""#]).arg(program()).arg(file.to_string());
     shell.env("GPUFERRY_SOCKET", &daemon.socket).env("GPUFERRY_JOB", label);

@@ -163,6 +163,7 @@ fn any_command() -> impl Strategy<Value = Option<Kind>> {
         .prop_map(
             |(file, [direction, route, mode, priority, copy], segments, tuning, (strict, permissions))| {
                 Kind::Transfer(proto::Transfer {
+                    client_copy_ns: 0,
                     cached: permissions.is_some(),
                     allow_misaligned: permissions.is_none(),
                     sharing: copy,

@@ -9,6 +9,7 @@ use std::{
 };
 
 use gpuferry_client::{Buffer, Device, Transfer};
+use serde_json::Value;
 
 use crate::support::{daemon::Daemon, *};
 
@@ -32,7 +33,10 @@ pub fn address_of(daemon: &Daemon) -> String {
 
 /// A daemon that has seen a write, a misaligned read and a failure, and its metrics' address.
 fn used_daemon() -> (Daemon, String) {
-    let daemon = Daemon::with(|serve| _ = serve.args(["--metrics", "0"]));
+    used(Daemon::with(|serve| _ = serve.args(["--metrics", "0"])))
+}
+
+fn used(daemon: Daemon) -> (Daemon, String) {
     let address = address_of(&daemon);
     let (client, buffer) = (daemon.client(), Buffer::new(Device::Host, 2 * MIB).unwrap());
     client.run(Transfer::write("data:secret").segment(0, &buffer)).unwrap();
@@ -89,22 +93,59 @@ fn promtool_accepts_the_metrics_and_the_alerts_fire() {
 }
 
 #[test]
-fn prometheus_scrapes_the_daemon() {
+fn prometheus_scrapes_the_daemon_and_has_data_for_each_of_the_dashboards_queries() {
     let Some(prometheus) = tool("prometheus") else { return skip(NO_PROMETHEUS) };
-    let (daemon, address) = used_daemon();
+    require!(is_root() && daemon::can_mount(), "it needs to mount a loop device");
+    // Some series exist only with a block device, a cache, a scheduler's job, and work that has not ended.
+    let (cache, config) = (scratch(), tempfile::NamedTempFile::new().unwrap());
+    let slow = format!("[folders.slow]\npath = {:?}\nbytes_per_second = '1M'", cache.path());
+    fs::write(
+        &config,
+        format!("cache = {{ directories = [{:?}], max_bytes = '1G' }}\n{slow}", cache.path().join("c")),
+    )
+    .unwrap();
+    fs::create_dir(cache.path().join("c")).unwrap();
+    fs::File::create(cache.path().join("0")).unwrap().set_len(1 << 30).unwrap();
+    let mount = r#"truncate -s 64M "$0/image" && mkfs.ext4 -q "$0/image" && mount -o loop "$0/image" "$0""#;
+    let (daemon, address) = used(Daemon::on_mount(Some(mount), |serve| {
+        _ = serve.args(["--metrics=0", "--config"]).arg(config.path())
+    }));
+    let _job = crate::jobs::start(&daemon, 0, "0::/system.slice/slurmstepd.scope/job_7/step_0", "");
     let config = format!(
         "scrape_configs: [{{job_name: gpuferry, scrape_interval: 1s, static_configs: [{{targets: ['{address}']}}]}}]"
     );
-    daemon.put("prometheus.yml", config.as_bytes());
+    fs::write(cache.path().join("prometheus.yml"), config).unwrap();
     let own = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let mut server = Command::new(prometheus);
     server.args(["--config.file=prometheus.yml", "--storage.tsdb.path=store", "--web.listen-address", &own]);
-    let mut server = server.current_dir(&daemon.directory).stderr(Stdio::null()).spawn().unwrap();
+    let mut server = server.current_dir(&cache).stderr(Stdio::null()).spawn().unwrap();
     let scraped = std::panic::catch_unwind(|| {
-        let query = "/api/v1/query?query=sum(gpuferry_transferred_bytes_total)";
-        eventually("Prometheus has the bytes", || {
-            get(&own, query).is_some_and(|it| it.contains(&format!("\"{}\"", 3 * MIB)))
-        });
+        let answer = |query: &str| {
+            let encoded = String::from_iter(query.bytes().map(|byte| format!("%{byte:02x}")));
+            get(&own, &format!("/api/v1/query?query={encoded}")).unwrap_or_default()
+        };
+        let written = r#"sum(gpuferry_transferred_bytes_total{direction="write"})"#;
+        eventually("Prometheus has the bytes", || answer(written).contains(&format!("\"{}\"", 2 * MIB)));
+
+        let dashboard: Value =
+            serde_json::from_str(include_str!("../../deploy/grafana/dashboard.json")).unwrap();
+        let targets =
+            dashboard["panels"].as_array().unwrap().iter().flat_map(|it| it["targets"].as_array().unwrap());
+        assert!(targets.clone().count() > 15);
+        for target in targets {
+            let query = target["expr"].as_str().unwrap().replace("$__rate_interval", "1m");
+            let query = query.replace("$instance", ".*").replace("$drive", ".*");
+            eventually(&format!("{query} has data"), || answer(&query).contains(r#""value":"#));
+            let legend = target["legendFormat"].as_str().unwrap();
+            for label in legend.split("{{").skip(1).map(|rest| rest.split_once("}}").unwrap().0) {
+                assert_mentions(&answer(&query), &[&format!("\"{label}\":")]);
+            }
+        }
+        for variable in &dashboard["templating"]["list"].as_array().unwrap()[1..] {
+            let arguments = variable["query"].as_str().unwrap().strip_prefix("label_values(").unwrap();
+            let (series, label) = arguments.trim_end_matches(')').rsplit_once(", ").unwrap();
+            assert_mentions(&answer(&series.replace("$instance", ".*")), &[&format!("\"{label}\":")]);
+        }
     });
     server.kill().unwrap();
     server.wait().unwrap();

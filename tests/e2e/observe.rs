@@ -10,7 +10,7 @@ use gpuferry_client::{Buffer, Device, Open, Transfer, WriteMode};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::support::{daemon::Daemon, *};
+use crate::support::{daemon::Daemon, terminal::Terminal, *};
 
 /// Starts a command, and waits for the line that says that it is looking.
 pub fn looking(command: &mut Command) -> Child {
@@ -102,15 +102,10 @@ fn a_stopped_watcher_is_told_what_it_missed_and_follows_a_restart() {
 
 /// Runs `top` in a terminal of 80 columns until it has drawn these texts.
 pub fn assert_top_shows(daemon: &Daemon, texts: &[&str]) {
-    let screen = tempfile::NamedTempFile::new().unwrap();
-    let mut script = Command::new("script");
-    script.args(["-qefc", r#"stty cols 80 rows 24 && exec "$GPUFERRY" top"#]).arg(screen.path());
-    let script =
-        script.env("GPUFERRY", program()).env("GPUFERRY_SOCKET", &daemon.socket).env("SHELL", "/bin/sh");
-    let mut top = script.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
-    eventually("top shows it", || texts.iter().all(|it| fs::read_to_string(&screen).unwrap().contains(it)));
-    std::io::Write::write_all(top.stdin.as_mut().unwrap(), b"q").unwrap();
-    assert!(top.wait().unwrap().success());
+    let mut top = Terminal::run(&daemon.command("top"), 80);
+    texts.iter().for_each(|text| drop(top.line_with(&[text])));
+    top.press("q");
+    top.finish();
 }
 
 /// Thaws the daemon's own mount when dropped, however the test ends.

@@ -15,9 +15,9 @@ use crate::support::{
     *,
 };
 
-const ALICE: u32 = 41001;
+pub const ALICE: u32 = 41001;
 pub const BOB: u32 = 41002;
-const TEAM: u32 = 42000;
+pub const TEAM: u32 = 42000;
 pub const NOT_ROOT: &str = "it needs a second user";
 
 pub fn set_mode(path: impl AsRef<Path>, mode: u32) {
@@ -58,6 +58,11 @@ pub fn shell(daemon: &Daemon, uid: u32, script: &str) -> Command {
         uid,
         shell.args(["-c", script]).arg(publish(daemon, &program())).env("GPUFERRY_SOCKET", &daemon.socket),
     )
+}
+
+/// The running test again, as a user's child with this task.
+pub fn child_as(daemon: &Daemon, uid: u32, task: &str) -> Command {
+    as_user(uid, &child_command(daemon, &publish(daemon, &this_program()), task))
 }
 
 fn open_to_all(daemon: Daemon) -> Daemon {
@@ -217,10 +222,7 @@ fn a_user_watches_only_their_own_and_operators_watch_all() {
     require!(is_root(), NOT_ROOT);
     let daemon = open_to_all(Daemon::configured(&format!("operator_group = {TEAM}")));
     let watch = |uid, first_seen: u32| {
-        let mut watcher = Helper::of(&mut as_user(
-            uid,
-            &child_command(&daemon, &publish(&daemon, &this_program()), &first_seen.to_string()),
-        ));
+        let mut watcher = Helper::of(&mut child_as(&daemon, uid, &first_seen.to_string()));
         watcher.wait_until_ready();
         watcher
     };

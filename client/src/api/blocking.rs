@@ -63,6 +63,10 @@ impl Client {
         fn list_cache(verify: bool) -> Result<proto::ListCacheResponse>;
         /// Removes files from the read-through cache.
         fn drop_from_cache(paths: &[std::path::PathBuf]) -> Result<proto::DropCacheResponse>;
+        /// The daemon's jobs, with their rates over `measure`.
+        fn jobs(measure: std::time::Duration) -> Result<Vec<proto::Job>>;
+        /// Limits, demotes or cancels a job.
+        fn steer_job(id: &str, action: proto::steer_job_request::Action) -> Result<proto::JobControls>;
         /// The oldest unfinished work.
         fn in_flight() -> Result<proto::InFlightResponse>;
     }

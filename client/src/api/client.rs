@@ -4,6 +4,7 @@ use std::{
     ffi::OsString,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use futures::{StreamExt, stream::SelectAll};
@@ -13,7 +14,7 @@ use tonic::{Streaming, transport::Channel};
 use super::{Control, Handle, Open, Pending, pending::Runner, thread::ClientThread};
 use crate::daemons::{Daemons, Destination, Options, Target, retry};
 use crate::model::{Buffer, Completion, Device, Error, FileRef, Name, Result, Status, Transfer};
-use crate::proto::{self, ferry_client::FerryClient};
+use crate::proto::{self, ferry_client::FerryClient, steer_job_request::Action as JobAction};
 use crate::request::{
     Placement,
     buffers::{self, Access},
@@ -276,6 +277,25 @@ impl Client {
         task.await
     }
 
+    /// The jobs of this user in the daemon; for root and operators, everyone's. Their rates are measured over
+    /// `measure`, unless that is zero.
+    pub async fn jobs(&self, measure: Duration) -> Result<Vec<proto::Job>> {
+        let request =
+            proto::ListJobsRequest { measure_ms: measure.as_millis().try_into().unwrap_or(u32::MAX) };
+        Ok(self.query(move |mut calls| async move { calls.list_jobs(request).await }).await?.jobs)
+    }
+
+    /// Limits, demotes or cancels a job that [`jobs`](Self::jobs) lists, and returns what is set on it then.
+    pub async fn steer_job(&self, id: &str, action: JobAction) -> Result<proto::JobControls> {
+        let request = proto::SteerJobRequest { id: id.into(), action: Some(action) };
+        let steer = move |mut calls: FerryClient<Channel>| {
+            let request = request.clone();
+            async move { calls.steer_job(request).await }
+        };
+        let proto::SteerJobResponse { error, controls } = self.query(steer).await?;
+        error.map_or(Ok(controls.unwrap_or_default()), |error| Err(error.into()))
+    }
+
     /// Every completion of this user from now on; for root and operators, everyone's. It ends with the daemons.
     pub async fn watch(&self) -> Result<Watch> {
         self.watch_some(proto::WatchRequest::default()).await
@@ -305,12 +325,18 @@ impl Client {
     }
 
     /// Makes a gRPC call to the first daemon.
-    async fn query<T: Send + 'static, F>(&self, call: fn(FerryClient<Channel>) -> F) -> Result<T>
+    async fn query<T, F, C>(&self, call: C) -> Result<T>
     where
+        T: Send + 'static,
         F: Future<Output = tonic::Result<tonic::Response<T>>> + Send + 'static,
+        C: Fn(FerryClient<Channel>) -> F + Send + Sync + 'static,
     {
-        let call = move |to: Target| async move { Ok(call(to.connection.calls()?).await?.into_inner()) };
-        self.0.run(|shared| async move { retry(&shared.daemons, Destination::Daemon(0), call).await }).await
+        let task = self.0.run(|shared| async move {
+            let call = &call;
+            let call = move |to: Target| async move { Ok(call(to.connection.calls()?).await?.into_inner()) };
+            retry(&shared.daemons, Destination::Daemon(0), call).await
+        });
+        task.await
     }
 
     fn daemons(&self) -> &Daemons {

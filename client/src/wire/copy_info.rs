@@ -32,6 +32,8 @@ pub(crate) struct CopyInfo {
     refusals: Mutex<HashMap<(Uuid, Sharing), Refusal>>,
     /// For each GPU, the seconds that a CUDA context in the daemon would have saved so far.
     pub missed_savings: Mutex<HashMap<Uuid, f64>>,
+    /// The time in the client's own copies that the daemon has not been told of, and when the last one ended.
+    unreported: Mutex<(Duration, Option<Instant>)>,
 }
 
 impl CopyInfo {
@@ -60,6 +62,16 @@ impl CopyInfo {
     pub fn note_refusal(&self, gpu: Uuid, sharing: Sharing, errno: i32, why: Arc<str>) {
         let until = matches!(errno, libc::ENODEV | libc::ENOMEM).then(|| Instant::now() + TEMPORARY_REFUSAL);
         self.refusals.lock().insert((gpu, sharing), (until, why));
+    }
+
+    /// Counts a copy that has just ended. Time during which several ran counts once.
+    pub fn note_copy(&self, started: Instant) {
+        let ((time, last_end), now) = (&mut *self.unreported.lock(), Instant::now());
+        *time += now - last_end.replace(now).map_or(started, |end| end.max(started));
+    }
+
+    pub fn take_copy_time(&self) -> Duration {
+        std::mem::take(&mut self.unreported.lock().0)
     }
 
     pub fn note_import(&self, gpu: Uuid, sharing: Sharing) {

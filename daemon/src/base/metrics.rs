@@ -155,6 +155,23 @@ impl Metrics {
         let mut current = Registry::with_prefix("gpuferry");
         self.register_jobs(&mut current);
         stats.cache.iter().for_each(|cache| super::cache_counters::register(cache, &mut current));
+        let moved =
+            counter(&mut current, "drive_bytes", "Bytes that this daemon's chunks have moved on a drive");
+        let by_all = counter(
+            &mut current,
+            "disk_bytes",
+            "Bytes that all processes have moved on a drive, by the kernel's count",
+        );
+        for drive in &stats.drives {
+            for (direction, own, all) in [
+                ("read", drive.bytes_read, drive.kernel_bytes_read),
+                ("write", drive.bytes_written, drive.kernel_bytes_written),
+            ] {
+                let labels = self.labels(&drive.name, &[("direction", direction)]);
+                moved.get_or_create(&labels).inc_by(own);
+                all.map(|all| by_all.get_or_create(&labels).inc_by(all));
+            }
+        }
         let mut gauge = |name, help| {
             let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
             current.register(name, help, family.clone());

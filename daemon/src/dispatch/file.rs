@@ -32,6 +32,15 @@ impl FileOnDrive {
         });
     }
 
+    /// Discards an atomic write on one of the drive's threads. The handle stays open.
+    pub fn discard(&self, why: Error) {
+        let file = self.file.clone();
+        self.drive.opens.spawn(move || {
+            file.discard(why);
+            file.drop_here();
+        });
+    }
+
     /// Closes the file on one of its drive's threads, which then calls `done`. With `commit`, it first
     /// finishes that write mode, unless a write has `failed`.
     pub fn close(

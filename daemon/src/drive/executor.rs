@@ -15,6 +15,7 @@ use super::ring::Ring;
 use crate::base::{CallPool, Result, Workers};
 use crate::engine::{ARENA, Arena, Checker, CopyOrder, CufileCall, Engine, Io, Memory, ResultQueue};
 use crate::policy::{MAX_IN_FLIGHT, Parts};
+use crate::resource::Jobs;
 use crate::transfer::{DataPath, Outcome, Tracker, Transfer};
 
 /// cuFile's calls block, so a large window needs a thread for each chunk. The threads start on demand.
@@ -58,6 +59,7 @@ pub struct Executor {
     pub engine: Box<dyn Engine>,
     pub results: ResultQueue,
     pub mailbox: Mailbox,
+    pub jobs: Arc<Jobs>,
     pub rings: Slab<Ring>,
     pub registry: Registry,
     /// The engine's id for each stream's credentials.
@@ -73,13 +75,14 @@ pub struct Executor {
 }
 
 impl Executor {
-    pub fn new(engine: Box<dyn Engine>, results: ResultQueue, mailbox: Mailbox) -> Self {
+    pub fn new(engine: Box<dyn Engine>, results: ResultQueue, mailbox: Mailbox, jobs: Arc<Jobs>) -> Self {
         let (rings, registry, personalities, pools, host_copies, spare_lists) = Default::default();
         let allocator = Workers::new("ferry-alloc", 1);
         Self {
             engine,
             results,
             mailbox,
+            jobs,
             rings,
             registry,
             personalities,
@@ -245,6 +248,10 @@ impl Backend for Executor {
             let memory = Memory::new(gpu.as_deref(), matches!(key, PoolKey::Device(_)));
             mailbox.send(Command::AddArena(key, memory.map(|memory| workers.defer(memory))));
         });
+    }
+
+    fn spend(&mut self, slot: u32, bytes: u64, bytes_per_second: u64, now: Duration) -> Duration {
+        self.jobs.spend(slot, bytes, bytes_per_second, now)
     }
 
     fn finish(&mut self, Admitted { transfer, origin, .. }: Admitted, outcome: Outcome, now: Duration) {

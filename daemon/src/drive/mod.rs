@@ -15,7 +15,7 @@ mod thread;
 use std::{
     collections::HashMap,
     os::fd::{AsFd, OwnedFd},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, atomic::Ordering, mpsc},
     thread::JoinHandle,
     time::Duration,
@@ -37,6 +37,7 @@ use thread::IoThread;
 use crate::base::{Config, DriveProfile, EngineChoice, Profiles, QueueTimes, Result, Workers};
 use crate::engine::{self, ResultQueue, Selection};
 use crate::policy::Scheduler;
+use crate::resource::Jobs;
 use crate::transfer::Transfer;
 
 /// Once this many drives are running, all further ones share one I/O thread.
@@ -55,6 +56,8 @@ pub struct Drive {
     /// The `st_dev` of one filesystem on it. The kernel can reuse that number for another disk or mount, so
     /// the name of the drive's profile is looked up each time and never cached.
     filesystem: u64,
+    /// Its directory in sysfs.
+    disk: Option<PathBuf>,
     pub profile: Mutex<DriveProfile>,
     counters: Arc<Counters>,
     mailbox: Mailbox,
@@ -83,12 +86,15 @@ impl Drive {
     }
 
     pub fn stats(&self) -> DriveStats {
-        self.counters.stats(&self.name)
+        let (kernel_bytes_read, kernel_bytes_written) =
+            self.disk.as_deref().and_then(disk::traffic_at).unzip();
+        DriveStats { kernel_bytes_read, kernel_bytes_written, ..self.counters.stats(&self.name) }
     }
 }
 
 /// The drives in use. Each starts on first use.
 pub struct Drives {
+    pub jobs: Arc<Jobs>,
     choice: EngineChoice,
     queue_times: QueueTimes,
     /// The write end of the pipe that tells clients when a dead daemon's I/O has stopped.
@@ -117,8 +123,9 @@ impl Started {
 }
 
 impl Drives {
-    pub fn new(config: &Config, lifeline: OwnedFd, membership: Option<Membership>) -> Self {
+    pub fn new(config: &Config, lifeline: OwnedFd, membership: Option<Membership>, jobs: Arc<Jobs>) -> Self {
         Self {
+            jobs,
             choice: config.engine,
             queue_times: config.scheduler,
             membership,
@@ -192,7 +199,7 @@ impl Drives {
         let (choice, lifeline, own_mailbox) = (self.choice, self.lifeline.clone(), mailbox.clone());
         let (report, started) = mpsc::channel();
         let counters = Arc::<Counters>::default();
-        let own_counters = counters.clone();
+        let (own_counters, jobs) = (counters.clone(), self.jobs.clone());
         let peers = self.membership.as_ref().filter(|_| name != MEMORY).and_then(|membership| {
             let warn =
                 |error: &_| tracing::warn!(drive = %name, "cannot coordinate with other daemons, so the drive is shared fairly only within this one: {error}; make peer_directory writable for every daemon, and restart this one");
@@ -202,7 +209,7 @@ impl Drives {
         let run = move || match engine::start(choice, is_network, &results, lifeline.as_fd()) {
             Ok((engine, selection)) => {
                 let _ = report.send(Ok((selection, Heartbeat::of_this_thread())));
-                let executor = Executor::new(engine, results, own_mailbox);
+                let executor = Executor::new(engine, results, own_mailbox, jobs);
                 IoThread::run(executor, inbox, own_counters, scheduler, peers);
             }
             Err(why) => drop(report.send(Err(why))),
@@ -212,8 +219,12 @@ impl Drives {
         let (engine, heartbeat) = engine.map_err(|why| Error::new(libc::EOPNOTSUPP, why))?;
         tracing::debug!(drive = %name, engine = %engine.engine, "started an I/O thread");
         let (opens, syncs) = (Workers::new("ferry-open", 8), Workers::new("ferry-sync", 16));
+        let disk = Some(Path::new("/sys/class/block").join(name)).filter(|directory| directory.exists());
         let (name, profile) = (name.into(), profile.into());
-        Ok((Drive { name, filesystem, profile, counters, mailbox, heartbeat, engine, opens, syncs }, thread))
+        Ok((
+            Drive { name, filesystem, disk, profile, counters, mailbox, heartbeat, engine, opens, syncs },
+            thread,
+        ))
     }
 
     /// The drives in use, sorted by name.

@@ -20,6 +20,7 @@ use super::pipeline::{Counters, Pipeline, PoolKey};
 use super::ring::{Ring, State};
 use crate::engine::{ChunkResult, NO_WAIT};
 use crate::policy::Scheduler;
+use crate::resource::{Jobs, jobs::RECHECK_INTERVAL};
 use crate::transfer::{Failure, Outcome, Transfer};
 
 /// The host pool is freed after this long without work.
@@ -43,6 +44,9 @@ pub struct IoThread {
     pipeline: Pipeline<Executor>,
     inbox: Receiver<Command>,
     peers: Option<Peers>,
+    jobs: Arc<Jobs>,
+    /// The version of the steered jobs that the pipeline has.
+    jobs_version: u64,
     /// Whether a transfer or an arena has arrived since the clock was read.
     has_new_work: bool,
     has_cancels: bool,
@@ -61,12 +65,22 @@ impl IoThread {
     ) {
         // Preemption between the two clock reads makes a sample too early, so the latest is the most exact.
         let epoch = || Instant::now() - host_time();
+        let jobs = executor.jobs.clone();
         let mut pipeline = Pipeline::new(executor, scheduler, counters, epoch().max(epoch()));
         let now = host_time();
         pipeline.now = now;
-        let (has_new_work, has_cancels, is_stopping) = Default::default();
-        let mut thread =
-            Self { pipeline, inbox, peers, has_new_work, has_cancels, is_stopping, last_busy: now };
+        let (jobs_version, has_new_work, has_cancels, is_stopping) = Default::default();
+        let mut thread = Self {
+            pipeline,
+            inbox,
+            peers,
+            jobs,
+            jobs_version,
+            has_new_work,
+            has_cancels,
+            is_stopping,
+            last_busy: now,
+        };
         let (mut results, mut last_yield) = (VecDeque::new(), Duration::ZERO);
         while !(thread.is_stopping && thread.pipeline.is_idle()) {
             let deadline = thread.start_work();
@@ -90,6 +104,10 @@ impl IoThread {
         if std::mem::take(&mut self.has_new_work) {
             self.pipeline.now = host_time();
         }
+        let version = self.jobs.version();
+        if std::mem::replace(&mut self.jobs_version, version) != version {
+            self.pipeline.steer(&self.jobs.steered());
+        }
         let deadline = self.pipeline.issue_chunks();
         self.peers.iter().for_each(|peers| peers.publish(&mut self.pipeline.scheduler));
         deadline
@@ -104,7 +122,7 @@ impl IoThread {
         let timeout = if is_idle && executor.pools.contains_key(&PoolKey::Host) {
             Some((self.last_busy + POOL_IDLE).saturating_sub(self.pipeline.now))
         } else {
-            deadline.map(|deadline| deadline.saturating_sub(self.pipeline.now))
+            deadline.map(|deadline| deadline.saturating_sub(self.pipeline.now).min(RECHECK_INTERVAL))
         };
         executor.results.wakeup.set_sleeping(true);
         if !executor.results.is_empty() || self.receive() { NO_WAIT } else { timeout }
@@ -131,6 +149,7 @@ impl IoThread {
 
         let now = host_time();
         self.pipeline.now = now;
+        self.pipeline.sample_times(|id, times| self.jobs.accounts.add_times(id, times));
         self.peers.iter_mut().for_each(|peers| peers.read(&mut self.pipeline.scheduler, now));
         if only_polls && now - *last_yield >= YIELD_INTERVAL {
             *last_yield = now;

@@ -61,6 +61,12 @@ fn hash(value: impl Hash) -> u64 {
 }
 
 impl Job {
+    /// The id by which operators list and steer it. Without a scheduler, a label divides the processes that have one
+    /// share, so that cancelling a copy spares the training run that was started from the same shell.
+    pub fn id(&self, label: &str) -> u64 {
+        hash((self.key, if self.scheduled.is_some() { "" } else { label }))
+    }
+
     pub fn of(uid: u32, cgroups: &[u8]) -> Self {
         let container = (u64::from(uid) << 32) | (hash(cgroups) >> 32);
         let text = String::from_utf8_lossy(cgroups);

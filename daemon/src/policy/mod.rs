@@ -1,5 +1,5 @@
 //! Pure decisions, which do no I/O: a client's job, a transfer's route, its chunks, which chunk goes next,
-//! which reads are shared, and what the cache evicts.
+//! who may steer a job, which reads are shared, and what the cache evicts.
 
 pub mod eviction;
 mod job;
@@ -10,6 +10,7 @@ mod plan;
 mod readers;
 pub mod route;
 mod scheduler;
+mod steering;
 mod version;
 
 pub use job::Job;
@@ -18,5 +19,8 @@ pub use parts::{Parts, Window};
 pub use plan::{Alignment, Chunk, Extent, LARGEST_OFFSET, Rules, SLOT, network_block, put_file_end_last};
 pub use readers::{Readers, Running};
 pub use route::Notes;
-pub use scheduler::{Demand, LIFETIME, MAX_CHUNKS, MAX_IN_FLIGHT, Next, Owner, RateLimit, Scheduler};
+pub use scheduler::{
+    Demand, LIFETIME, MAX_CHUNKS, MAX_IN_FLIGHT, Next, Owner, RateLimit, Scheduler, max_chunk_at, spend,
+};
+pub use steering::{Actor, MAX_STEERED, SteeredJob, steer};
 pub use version::{Sightings, Version, time_to_write};

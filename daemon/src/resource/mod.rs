@@ -1,4 +1,4 @@
-//! What transfers use and hold: files, folders, buffers, GPUs, the caller's identity, limits, the cache's files,
+//! What transfers use and hold: files, folders, buffers, GPUs, the caller's identity and job, limits, the cache's files,
 //! and the memory of shared reads.
 
 mod buffers;
@@ -9,6 +9,7 @@ pub mod filesystems;
 mod folders;
 pub mod gpus;
 pub mod identity;
+pub mod jobs;
 mod limits;
 mod release;
 mod shared_memory;
@@ -19,5 +20,6 @@ pub use files::{File, Label, OpenFile, Purpose, Source};
 pub use folders::Folder;
 pub use gpus::{GdsUse, Gpu, Gpus, OpenGpu};
 pub use identity::{Caller, peer_of};
+pub use jobs::{Account, Jobs};
 pub use limits::{Charge, Ledger, Resource};
 pub use shared_memory::SharedMemory;

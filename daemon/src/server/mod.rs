@@ -3,6 +3,7 @@
 mod accept;
 mod describe;
 mod http;
+mod jobs;
 mod late;
 mod listen;
 mod listeners;

@@ -9,6 +9,7 @@ use tokio_util::task::TaskTracker;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::accept::{Admission, charge};
+use super::jobs::{self, Asker};
 use super::{describe, late};
 use crate::base::DriveProfile;
 use crate::resource::{Caller, Resource};
@@ -44,6 +45,10 @@ impl Service {
     /// The one user whose work a caller may see, or `None` for all.
     fn visible_to(&self, caller: &Caller) -> Option<u32> {
         (!self.is_operator(caller)).then_some(caller.peer.uid)
+    }
+
+    fn asker<T>(&self, request: &Request<T>) -> Result<Asker, Status> {
+        authorise(request).map(|caller| Asker { is_operator: self.is_operator(&caller), caller })
     }
 
     async fn blocking<T: Send + 'static>(
@@ -123,6 +128,16 @@ impl Ferry for Service {
     async fn stats(&self, request: Request<proto::StatsRequest>) -> Reply<proto::StatsResponse> {
         authorise(&request)?;
         Ok(Response::new(self.context.stats()))
+    }
+
+    async fn list_jobs(&self, request: Request<proto::ListJobsRequest>) -> Reply<proto::ListJobsResponse> {
+        let jobs = jobs::list(&self.context, &self.asker(&request)?, request.get_ref().measure_ms).await;
+        Ok(Response::new(proto::ListJobsResponse { jobs }))
+    }
+
+    async fn steer_job(&self, request: Request<proto::SteerJobRequest>) -> Reply<proto::SteerJobResponse> {
+        let result = jobs::steer(&self.context, &self.asker(&request)?, request.into_inner()).await;
+        Ok(Response::new(proto::SteerJobResponse { controls: result.clone().ok(), error: result.err() }))
     }
 
     async fn list_cache(&self, request: Request<proto::ListCacheRequest>) -> Reply<Self::ListCacheStream> {

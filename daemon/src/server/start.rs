@@ -33,7 +33,7 @@ use crate::base::{Config, Events, FATAL_GPU_ERROR, Metrics, StartError, workers}
 use crate::dispatch::{Dispatcher, Folders};
 use crate::drive::{Drives, Membership};
 use crate::engine::{Copiers, memlock_limit};
-use crate::resource::{Gpus, Ledger, identity};
+use crate::resource::{Gpus, Jobs, Ledger, identity};
 use crate::session::{SessionContext, SideSockets};
 
 /// Once work in flight has been cancelled, each step of cleaning up gets this long: a drive may be stuck.
@@ -65,7 +65,7 @@ fn host(error: impl Into<io::Error>) -> StartError {
 /// Checks that this process could serve the configuration, without serving it.
 pub fn check(config: &Config) -> Result<(), StartError> {
     Access::of(config)?;
-    let drives = Arc::new(Drives::new(config, io::pipe().map_err(host)?.1.into(), None));
+    let drives = Arc::new(Drives::new(config, io::pipe().map_err(host)?.1.into(), None, Arc::default()));
     Folders::open(&config.folders, &drives).map(|_| drives.stop())
 }
 
@@ -105,7 +105,9 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
     let (lifeline_read, lifeline_write) = io::pipe().map_err(host)?;
     let membership = join_peers(config);
     let has_peer_directory = membership.is_some();
-    let drives = Arc::new(Drives::new(config, lifeline_write.into(), membership));
+    let jobs =
+        Arc::new(Jobs::new(config.jobs_path(has_peer_directory).filter(|_| !is_private), has_peer_directory));
+    let drives = Arc::new(Drives::new(config, lifeline_write.into(), membership, jobs.clone()));
     let engine = drives.probe().map_err(StartError::Host)?;
     // A private daemon's client reports the fallback itself.
     if let Some(why) = engine.fallback.as_ref().filter(|_| !is_private) {
@@ -138,6 +140,7 @@ pub fn serve(config: &Config, launch: Launch) -> Result<(), StartError> {
         gpus: Gpus::new(config.gpu_context, move |gpu| copiers.start(gpu)),
         events: Events::new(scrapes.as_ref().map(|_| Metrics::new())),
         ledger: Arc::new(Ledger::new(&config.limits)),
+        jobs,
         sessions: Default::default(),
         side_sockets: SideSockets::new(lifeline_read.into()),
         draining: CancellationToken::new(),

@@ -23,7 +23,7 @@ pub fn request(
     opening: Opening,
     operation: &mut Operation,
 ) -> Result<Request> {
-    state.client.context.check_running()?;
+    state.client.check_may_work()?;
     let write = known::<Direction>(transfer.direction, "direction")? == Direction::Write;
     let priority: proto::Priority = known(transfer.priority, "priority")?;
     let tuning = transfer.tuning.unwrap_or_default();

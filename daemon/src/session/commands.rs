@@ -3,8 +3,8 @@
 use std::sync::{Arc, OnceLock};
 
 use gpuferry_proto::{
-    self as proto, Command, Completion, Conditions, Direction, Error, Labels, MOST_COMMANDS, Opening, Stage,
-    WriteMode, command, event, file, register_buffer::Memory,
+    self as proto, Command, Completion, Conditions, Direction, Error, JobTimes, Labels, MOST_COMMANDS,
+    Opening, Stage, WriteMode, command, event, file, register_buffer::Memory,
 };
 use tokio::sync::Semaphore;
 use tonic::Status;
@@ -23,6 +23,9 @@ use crate::transfer::Ticket;
 /// The I/O thread polls every ring on each pass, so their number is capped.
 const MAX_RINGS: usize = 64;
 
+/// No copy takes a minute, and a total must not overflow.
+const MAX_CLIENT_COPY_NS: u64 = 60_000_000_000;
+
 /// Fails if the request breaks the protocol, which ends the stream.
 pub fn start(
     state: &mut State,
@@ -34,6 +37,7 @@ pub fn start(
         let message = format!("a request may have at most {MOST_COMMANDS} commands; split it");
         return Err(Status::invalid_argument(message));
     }
+    state.follow_job();
     let mut batch = Batch { state, side, sender, opens: Opens::default(), has_cancels: false };
     let result = commands.into_iter().try_for_each(|command| batch.start(command));
     let client = &batch.state.client;
@@ -75,7 +79,9 @@ impl Batch<'_> {
         let started = match kind {
             Some(command::Kind::Labels(Labels { job, rank })) => {
                 let cut = |label: String| label.chars().take(128).collect();
-                self.state.client.labels = Labels { job: cut(job), rank: cut(rank) };
+                let client = &mut self.state.client;
+                client.labels = Labels { job: cut(job), rank: cut(rank) };
+                client.job.set_label(&client.caller, &client.labels.job);
                 return Ok(());
             }
             Some(command::Kind::Cancel(cancel)) => {
@@ -112,6 +118,10 @@ impl Batch<'_> {
 
     /// A transfer that is refused completes through its ticket too, so that it is counted like any other.
     fn transfer(&mut self, id: u64, mut transfer: proto::Transfer) -> Operation {
+        if transfer.client_copy_ns > 0 {
+            let copy_ns = transfer.client_copy_ns.min(MAX_CLIENT_COPY_NS);
+            self.state.client.job.account.add_times(JobTimes { copy_ns, ..JobTimes::default() });
+        }
         let (direction, priority) = (transfer.direction(), transfer.priority());
         let mut operation = Operation { direction, priority, ..Operation::default() };
         let ticket = Ticket::new(id, self.sender.clone(), operation.tracker.clone());
@@ -171,6 +181,7 @@ impl Batch<'_> {
 
     /// Resolves a file that is not a handle to its source and the thread pool that will open it.
     fn locate(&mut self, source: Option<file::Source>) -> Result<(Location, Conditions)> {
+        self.state.begin_work();
         let (source, conditions) = match source {
             Some(file::Source::Conditional(it)) => {
                 (it.source.map(Into::into), it.conditions.unwrap_or_default())
@@ -203,7 +214,7 @@ impl Batch<'_> {
 
     fn ring(&mut self, id: u64, ring: proto::Ring) -> Result<Operation> {
         let State { client, tables, .. } = &*self.state;
-        client.context.check_running()?;
+        client.check_may_work()?;
         if tables.rings() >= MAX_RINGS {
             let message = format!("a stream may have {MAX_RINGS} rings; send transfers instead");
             return Err(Error::new(libc::EMFILE, message));
@@ -215,7 +226,8 @@ impl Batch<'_> {
         let handle = tables.handle(ring.handle)?;
         let FileOnDrive { file, drive } = handle.opened.clone();
         // A rate limit can delay a read for a long time, and a single read in a ring cannot be cancelled.
-        if buffer.gpu.is_some() || !file.readable || file.limit.is_some() || file.in_cache.is_some() {
+        let is_limited = file.limit.is_some() || client.job.is_limited;
+        if buffer.gpu.is_some() || !file.readable || is_limited || file.in_cache.is_some() {
             return Err(invalid(
                 "a ring only reads, into host memory, with no rate limit and no cache; send transfers instead",
             ));
@@ -268,7 +280,7 @@ impl Batch<'_> {
         let (Location { source, label, workers }, conditions) =
             self.locate(open.file.and_then(|file| file.source))?;
         let client = &self.state.client;
-        client.context.check_running()?;
+        client.check_may_work()?;
         let mode = known(open.mode, "write mode")?;
         let write = (known::<Direction>(open.direction, "direction")? == Direction::Write).then_some(mode);
         let descriptors = descriptors_of_file(write.is_some());
@@ -298,10 +310,11 @@ impl Batch<'_> {
 
     fn close(&mut self, id: u64, close: proto::Close) -> Result<Operation> {
         let Handle { opened, mode, failed, .. } = self.state.tables.take_handle(close.handle)?;
+        let cancelled = self.state.client.job.cancelled.clone().filter(|_| mode == WriteMode::Atomic);
         let (operation, sender) =
             (syncing(Kind::OpenOrClose, &opened, opened.file.writable), self.sender.clone());
         let done = move |result| sender.send(Message::Done(id, result));
-        opened.close(close.commit.then_some(mode), failed.into_inner(), done);
+        opened.close(close.commit.then_some(mode), failed.into_inner().or(cancelled), done);
         Ok(operation)
     }
 }

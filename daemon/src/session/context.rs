@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use super::{registry::SessionRegistry, side::SideSockets};
 use crate::base::{Events, Result};
 use crate::dispatch::Dispatcher;
-use crate::resource::{Gpus, Ledger};
+use crate::resource::{Gpus, Jobs, Ledger};
 
 pub struct SessionContext {
     /// What clients are told about the daemon, except for its folders, which a reload can change.
@@ -17,6 +17,7 @@ pub struct SessionContext {
     pub gpus: Gpus,
     pub events: Events,
     pub ledger: Arc<Ledger>,
+    pub jobs: Arc<Jobs>,
     pub sessions: SessionRegistry,
     pub side_sockets: SideSockets,
     /// Cancelled when shutdown begins. Sessions then refuse new work.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpuferry_proto::Unfinished;
+use gpuferry_proto::{Process, Unfinished};
 use tokio::sync::{mpsc, oneshot};
 
 use super::tables::Handle;
@@ -22,6 +22,8 @@ pub enum Message {
     Done(u64, Result<()>),
     /// The server asks for the session's unfinished work.
     Report(Query, oneshot::Sender<Report>),
+    /// The server asks what the client adds to its job.
+    DescribeClient(oneshot::Sender<ClientReport>),
     FoldersChanged,
 }
 
@@ -57,4 +59,15 @@ pub struct Report {
     pub oldest: Vec<Unfinished>,
     /// A summary of all the operations that matched, listed or not.
     pub backlog: Backlog,
+}
+
+pub struct ClientReport {
+    /// The id of its job.
+    pub job: u64,
+    pub uid: u32,
+    pub label: String,
+    pub process: Process,
+    pub has_worked: bool,
+    pub unfinished: u64,
+    pub unfinished_bytes: u64,
 }

@@ -8,6 +8,7 @@ mod check;
 mod client;
 mod commands;
 mod context;
+mod job;
 mod messages;
 mod outbox;
 mod registry;

@@ -20,9 +20,8 @@ use super::context::SessionContext;
 use super::messages::{Message, Sender};
 use super::side::Side;
 use super::state::State;
-use super::tables::{BufferState, Operation};
-use crate::drive::RingHandle;
-use crate::resource::{Caller, gpus};
+use super::tables::BufferState;
+use crate::resource::{Caller, gpus, jobs::RECHECK_INTERVAL};
 
 /// The session stops reading requests while it has this many unsent events and unanswered commands.
 const MAX_BACKLOG: usize = 1 << 15;
@@ -45,8 +44,8 @@ pub async fn run(
 ) {
     static NEXT_NUMBER: AtomicU64 = AtomicU64::new(0);
     let number = NEXT_NUMBER.fetch_add(1, Ordering::Relaxed);
-    let mut state = State::new(Client::new(context.clone(), caller.clone(), number));
     let mut side = context.side_sockets.register(caller.peer);
+    let mut state = State::new(Client::new(context.clone(), caller.clone(), number, &side.workers));
     let (sender, mut messages) = mpsc::unbounded_channel();
     let sender = Arc::new(Sender(sender));
     tracing::debug!(pid = caller.peer.pid, "a client attached");
@@ -95,14 +94,18 @@ async fn serve(
     tokio::pin!(draining, stopped, gone);
     // A ring never ends by itself, so leaving the first phase closes them all.
     let enter = |phase, state: &State| {
-        state.tables.operations().values().filter_map(Operation::ring).for_each(RingHandle::close);
+        state.close_rings();
         phase
     };
     let (mut phase, mut requests, mut ready) = (Phase::Serving, requests.fuse(), Vec::new());
+    let mut recheck = tokio::time::interval(RECHECK_INTERVAL);
+    recheck.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     while phase == Phase::Serving || !state.tables.operations().is_empty() || state.outbox.queued() > 0 {
         let has_room = state.outbox.queued() + state.tables.replies_owed() < MAX_BACKLOG;
         tokio::select! {
             biased;
+            // Another daemon may have been asked to cancel the job.
+            _ = recheck.tick(), if !state.tables.operations().is_empty() => state.follow_job(),
             permit = responses.reserve(), if state.outbox.queued() > 0 => match permit {
                 Ok(permit) => permit.send(Ok(state.outbox.next_response())),
                 Err(_) => return Ok(()),
@@ -123,9 +126,7 @@ async fn serve(
 
 /// Cancels every operation, drops every buffer and handle, and waits until the last `Sender` is gone.
 async fn drain(state: &mut State, mut messages: mpsc::UnboundedReceiver<Message>) {
-    if state.tables.operations().values().fold(false, |any, operation| operation.cancel() | any) {
-        state.client.context.dispatcher.drives.notify_cancelled();
-    }
+    state.cancel_all();
     // A release that is under way keeps its entry, so that it is still answered.
     state.tables.buffers.retain(|_, buffer| matches!(buffer, BufferState::Releasing(_)));
     if state.client.context.draining.is_cancelled() {

@@ -2,11 +2,11 @@
 
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
-use gpuferry_proto::{Completion, Direction, FileState, Stage, Unfinished, event};
+use gpuferry_proto::{Completion, Direction, FileState, Process, Stage, Unfinished, event};
 
 use super::client::Client;
 use super::context::stopping;
-use super::messages::{Message, Query, Report};
+use super::messages::{ClientReport, Message, Query, Report};
 use super::outbox::Outbox;
 use super::tables::{BufferState, Kind, Operation, Tables};
 use crate::{base::Result, drive::RingHandle, resource::Gpu, transfer::Update};
@@ -44,6 +44,37 @@ impl State {
         Some(operation)
     }
 
+    /// Settles which job the client belongs to, now that it names a file.
+    pub fn begin_work(&mut self) {
+        if !std::mem::replace(&mut self.client.job.has_worked, true) {
+            self.follow_job();
+        }
+    }
+
+    /// Carries out a new limit or cancel of the client's job. The drives apply limits and priorities by themselves.
+    pub fn follow_job(&mut self) {
+        if !self.client.job.refresh() {
+            return;
+        }
+        if let Some(why) = &self.client.job.cancelled {
+            self.cancel_all();
+            let atomic = self.tables.handles.values().filter(|handle| handle.opened.file.unpublished);
+            atomic.for_each(|handle| handle.opened.discard(why.clone()));
+        } else if self.client.job.is_limited {
+            self.close_rings();
+        }
+    }
+
+    pub fn cancel_all(&self) {
+        if self.tables.operations().values().fold(false, |any, operation| operation.cancel() | any) {
+            self.client.context.dispatcher.drives.notify_cancelled();
+        }
+    }
+
+    pub fn close_rings(&self) {
+        self.tables.operations().values().filter_map(Operation::ring).for_each(RingHandle::close);
+    }
+
     pub fn handle_message(&mut self, message: Message) {
         match message {
             Message::Update(id, Update::Completion(completion)) => self.complete(id, completion),
@@ -69,6 +100,9 @@ impl State {
                 }
             }
             Message::Opened(id, handle) => {
+                if let Some(why) = self.client.job.cancelled.clone() {
+                    return self.reply(id, Err(why));
+                }
                 self.reply(id, Ok(Some(handle.opened.file.state)));
                 self.tables.handles.insert(id, handle.into());
             }
@@ -77,6 +111,7 @@ impl State {
                 self.outbox.push(0, event::Kind::Changed(self.client.context.describe()))
             }
             Message::Report(query, reply_to) => drop(reply_to.send(self.report(query))),
+            Message::DescribeClient(reply_to) => drop(reply_to.send(self.describe_client())),
         }
     }
 
@@ -92,6 +127,8 @@ impl State {
             // The shutdown cancelled it, not the client, which may therefore send it to the next daemon.
             if error.errno == libc::ECANCELED && self.client.context.stopped.is_cancelled() {
                 *error = stopping();
+            } else if let (libc::ECANCELED, Some(why)) = (error.errno, &self.client.job.cancelled) {
+                *error = why.clone();
             }
             if let (Some(handle), Direction::Write) = (&operation.handle, operation.direction) {
                 handle.failed.get_or_init(|| error.clone());
@@ -105,6 +142,30 @@ impl State {
             self.client.record(&operation, &completion);
         }
         self.outbox.push(id, event::Kind::Completion(completion));
+    }
+
+    /// This also brings the job's account up to date with the transfers that are still running.
+    fn describe_client(&mut self) -> ClientReport {
+        self.follow_job();
+        let (client, mut unfinished, mut unfinished_bytes) = (&mut self.client, 0, 0);
+        for transfer in self.tables.transfers_mut() {
+            let new = transfer.tracker.bytes().saturating_sub(transfer.counted);
+            client.count_bytes(transfer.direction, new);
+            transfer.counted += new;
+            unfinished += 1;
+            unfinished_bytes += transfer.len.saturating_sub(transfer.counted);
+        }
+        let rings = self.tables.operations().values().filter_map(Operation::ring);
+        let (peer, command) = (client.caller.peer, client.job.command.get().cloned().unwrap_or_default());
+        ClientReport {
+            job: client.job.account.id,
+            uid: peer.uid,
+            label: client.labels.job.clone(),
+            process: Process { pid: peer.pid, command, bytes: client.bytes },
+            has_worked: client.job.has_worked,
+            unfinished: unfinished + rings.filter(|ring| ring.has_unfinished_reads()).count() as u64,
+            unfinished_bytes,
+        }
     }
 
     /// Lists the unfinished operations on files. A ring counts as one operation while it has unfinished reads.
@@ -134,6 +195,7 @@ impl State {
             if report.oldest.len() < query.limit {
                 report.oldest.push(Unfinished {
                     job: self.client.job_name().into(),
+                    job_id: self.client.job_id(),
                     scheduled_job: self.client.caller.job.scheduled.clone(),
                     uid: self.client.caller.peer.uid,
                     pid: self.client.caller.peer.pid,

@@ -52,6 +52,8 @@ pub struct Operation {
     pub label: Option<Arc<Label>>,
     pub device: Device,
     pub len: u64,
+    /// The bytes of an unfinished transfer that its job's account has already.
+    pub counted: u64,
     /// The credits that a transfer holds, and the charge for a file that is opened for it alone.
     pub credits: u32,
     pub descriptors: Option<Charge>,
@@ -130,6 +132,10 @@ impl Tables {
 
     pub fn operations(&self) -> &HashMap<u64, Operation> {
         &self.operations
+    }
+
+    pub fn transfers_mut(&mut self) -> impl Iterator<Item = &mut Operation> {
+        self.operations.values_mut().filter(|operation| matches!(operation.kind, Kind::Transfer))
     }
 
     pub fn rings(&self) -> usize {

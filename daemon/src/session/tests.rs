@@ -56,7 +56,7 @@ impl Host {
         fs::write(directory.path().join("config.toml"), settings).unwrap();
         let config = Config::load(&directory.path().join("config.toml")).unwrap();
         let (lifeline, write_end) = std::io::pipe().unwrap();
-        let drives = Arc::new(Drives::new(&config, write_end.into(), None));
+        let drives = Arc::new(Drives::new(&config, write_end.into(), None, Arc::default()));
         let folders = Folders::open(&config.folders, &drives).unwrap();
         let dispatcher = Arc::new(Dispatcher::new(&config, drives, folders, Arc::default()));
         Self { config, dispatcher, lifeline: lifeline.into(), _directory: directory }
@@ -72,6 +72,7 @@ impl Host {
             gpus: Gpus::new(proto::GpuContext::Never, |_| Ok(())),
             events: Events::new(None),
             ledger: Arc::new(Ledger::new(&self.config.limits)),
+            jobs: self.dispatcher.drives.jobs.clone(),
             sessions: Default::default(),
             side_sockets: SideSockets::new(self.lifeline.try_clone().unwrap()),
             draining: Default::default(),

@@ -7,6 +7,7 @@ pub mod raw;
 pub mod rig;
 pub mod seccomp;
 mod skip;
+pub mod terminal;
 
 use std::{
     env, fs,

@@ -269,6 +269,7 @@ impl Pipeline<'_> {
             };
             let result = tokio::task::spawn_blocking(copy).await?;
             self.copies.lock().push((started, Instant::now()));
+            gpu.inspect(|_| self.request.target.connection.copy_info.note_copy(started));
             result
         };
 

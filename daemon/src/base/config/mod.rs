@@ -13,7 +13,10 @@ use std::{
 };
 
 pub use cache::CacheConfig;
-use gpuferry_os::text::{nearest, printable};
+use gpuferry_os::{
+    socket::abstract_name,
+    text::{nearest, printable},
+};
 use gpuferry_proto::GpuContext;
 pub use limits::{Limits, descriptor_limit};
 use serde::Deserialize;
@@ -147,7 +150,7 @@ impl Config {
             }
             folder.path = base.join(&folder.path);
         }
-        let socket = config.socket.as_mut().filter(|it| gpuferry_os::socket::abstract_name(it).is_none());
+        let socket = config.socket.as_mut().filter(|it| abstract_name(it).is_none());
         for path in socket.into_iter().chain(&mut config.profile_directory).chain(&mut config.peer_directory)
         {
             *path = base.join(&path);
@@ -160,6 +163,15 @@ impl Config {
         let usual = Path::new(gpuferry_os::socket::RUN_DIRECTORY);
         let is_usual = self.socket_path().parent() == Some(usual);
         self.peer_directory.clone().or_else(|| is_usual.then(|| usual.join("peers")))
+    }
+
+    /// The file that holds jobs' limits: with the other daemons', or else beside the socket if that is a file.
+    pub(crate) fn jobs_path(&self, has_peers: bool) -> Option<PathBuf> {
+        let socket = self.socket_path();
+        match self.peer_directory().filter(|_| has_peers) {
+            Some(directory) => Some(directory.join("v1.jobs")),
+            None => abstract_name(&socket).is_none().then(|| socket.with_added_extension("jobs")),
+        }
     }
 
     pub(crate) fn metrics_address(&self) -> Option<String> {

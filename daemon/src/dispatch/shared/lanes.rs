@@ -124,7 +124,11 @@ impl Lanes {
         all.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
             all.retain(|_, lane| lane.strong_count() > 0);
             let lane = Arc::new(Lane {
-                fetcher: Owner { connection: self.next_number.fetch_sub(1, Relaxed), ..owner },
+                fetcher: Owner {
+                    connection: self.next_number.fetch_sub(1, Relaxed),
+                    is_for_sharing: true,
+                    ..owner
+                },
                 hits: Semaphore::new(self.hit_depth),
                 fetches: Semaphore::new(DEPTH).into(),
                 deferred: Semaphore::new(MAX_DEFERRED).into(),

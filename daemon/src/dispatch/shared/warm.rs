@@ -21,6 +21,12 @@ impl Server<'_> {
         match self.bring_into_cache(piece).await {
             Ok(was_there) => {
                 self.tracker.new_part().advance(piece.len(), Instant::now());
+                // Nothing is delivered, which is where a job's limit applies to other shared reads.
+                let jobs = &self.source.context.router.drives.jobs;
+                if !was_there {
+                    let _ = unless_cancelled(self.tracker, jobs.pace(self.request.owner.job_id, piece.len()))
+                        .await;
+                }
                 Completion {
                     bytes: piece.len(),
                     bytes_from_cache: piece.len() * u64::from(was_there),

@@ -49,6 +49,10 @@ impl Stopwatch {
 pub struct Active<T> {
     pub transfer: T,
     pub plan: Plan,
+    /// The plan's owner, with the priority that its job is allowed.
+    pub owner: Owner,
+    /// Whether it waits for its job's allowance.
+    pub is_held: bool,
     /// Its place in the order in which the drive's transfers arrived.
     pub arrival: u64,
     pub storage: Stopwatch,
@@ -61,10 +65,22 @@ pub struct Active<T> {
 }
 
 impl<T: Report> Active<T> {
-    pub fn new(transfer: T, plan: Plan, arrival: u64) -> Self {
-        let (storage, copy, using_source, moved, last_report) = Default::default();
+    pub fn new(transfer: T, plan: Plan, owner: Owner, arrival: u64) -> Self {
+        let (is_held, storage, copy, using_source, moved, last_report) = Default::default();
         let outcome = Outcome { bytes: plan.len, ..Outcome::default() };
-        Self { transfer, plan, arrival, storage, copy, using_source, moved, last_report, outcome }
+        Self {
+            transfer,
+            plan,
+            owner,
+            is_held,
+            arrival,
+            storage,
+            copy,
+            using_source,
+            moved,
+            last_report,
+            outcome,
+        }
     }
 
     /// Whether any chunk remains to be issued. After a failure, only the chunks before it count.

@@ -31,6 +31,9 @@ pub trait Backend {
     /// Starts allocating an arena that a transfer needs. The answer goes to `Pipeline::add_arena`.
     fn grow_pool(&mut self, pool: PoolKey, transfer: &Self::Transfer);
 
+    /// Takes bytes from the allowance of the job with this slot, and returns when they will have been earned.
+    fn spend(&mut self, slot: u32, bytes: u64, bytes_per_second: u64, now: Duration) -> Duration;
+
     /// Takes back a transfer that has ended and has no chunk in flight.
     fn finish(&mut self, transfer: Self::Transfer, outcome: Outcome, now: Duration);
 }

@@ -1,5 +1,7 @@
 //! A chunk in flight, and its stages.
 
+use gpuferry_proto::Priority;
+
 use super::pool::Slot;
 use crate::policy::{Chunk, Extent};
 use crate::transfer::Failure;
@@ -20,6 +22,8 @@ pub struct InFlightChunk {
     /// The key of its transfer in the pipeline.
     pub transfer: usize,
     pub chunk: Chunk,
+    /// The priority at which it was issued. Its transfer's may have changed since.
+    pub priority: Priority,
     /// `None` if the file I/O uses the client's memory directly.
     pub slot: Option<Slot>,
     pub stage: Stage,

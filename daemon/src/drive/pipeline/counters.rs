@@ -76,6 +76,7 @@ impl Counters {
             chunks_in_flight: self.chunks_in_flight.load(Relaxed),
             bytes_in_flight: self.bytes_in_flight.load(Relaxed),
             pools: MEMORY.into_iter().zip(&self.pools).map(pool).collect(),
+            ..DriveStats::default()
         }
     }
 }

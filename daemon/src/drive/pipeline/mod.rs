@@ -10,6 +10,8 @@ mod counters;
 mod pool;
 #[cfg(test)]
 mod simulation;
+mod steering;
+mod times;
 
 use std::{
     collections::HashMap,
@@ -27,9 +29,11 @@ use gpuferry_proto::Error;
 use pool::Pool;
 pub use pool::{PoolKey, Slot};
 use slab::Slab;
+use steering::Steered;
+use times::Sampler;
 
 use crate::base::Result;
-use crate::policy::{Next, Scheduler};
+use crate::policy::{Next, Owner, Scheduler};
 use crate::transfer::{Failure, cancelled};
 
 /// `issue_chunks` returns after this many transfers have found their pool full, so that its cost does not
@@ -49,12 +53,26 @@ pub struct Pipeline<B: Backend> {
     /// A chunk's key here is the tag of its operations.
     in_flight: Slab<InFlightChunk>,
     pools: HashMap<PoolKey, Pool>,
+    steered: Vec<Steered>,
+    sampler: Sampler,
 }
 
 impl<B: Backend> Pipeline<B> {
     pub fn new(backend: B, scheduler: Scheduler, counters: Arc<Counters>, epoch: Instant) -> Self {
-        let (now, transfers, arrivals, in_flight, pools) = Default::default();
-        Self { backend, scheduler, counters, now, epoch, transfers, arrivals, in_flight, pools }
+        let (now, transfers, arrivals, in_flight, pools, steered, sampler) = Default::default();
+        Self {
+            backend,
+            scheduler,
+            counters,
+            now,
+            epoch,
+            transfers,
+            arrivals,
+            in_flight,
+            pools,
+            steered,
+            sampler,
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -63,7 +81,8 @@ impl<B: Backend> Pipeline<B> {
 
     pub fn admit(&mut self, transfer: B::Transfer, plan: Plan) {
         self.arrivals += 1;
-        let key = self.transfers.insert(Active::new(transfer, plan, self.arrivals));
+        let owner = self.with_cap(plan.owner);
+        let key = self.transfers.insert(Active::new(transfer, plan, owner, self.arrivals));
         self.schedule_or_finish(key);
     }
 
@@ -107,10 +126,13 @@ impl<B: Backend> Pipeline<B> {
     /// Starts every chunk that may start now. Returns when to call this again if no event comes first.
     pub fn issue_chunks(&mut self) -> Option<Duration> {
         let mut misses = 0;
+        // This goes first, so that a job's new transfers cannot keep taking the allowance of those that wait.
+        self.release_held();
         let deadline = loop {
             match self.scheduler.next(self.now) {
                 Next::Chunk { key, max_bytes } => misses += u32::from(!self.issue(key, max_bytes)),
-                Next::Wait(deadline) => break deadline,
+                Next::Wait(_) if self.release_held() => {}
+                Next::Wait(deadline) => break deadline.into_iter().chain(self.next_release()).min(),
             }
             if misses == MAX_POOL_MISSES {
                 // Transfers that need other pools may be next, and the full pools may never free a slot.
@@ -124,9 +146,10 @@ impl<B: Backend> Pipeline<B> {
 
     /// Starts a transfer's next chunk, or withdraws the transfer. Returns false if it found its pool full.
     fn issue(&mut self, key: usize, max_bytes: u64) -> bool {
+        let Some(allowed) = self.allowance_for(key) else { return true };
         let (active, window) = (&mut self.transfers[key], self.scheduler.window());
-        let Some(chunk) = active.next_chunk(max_bytes, window) else {
-            self.scheduler.withdraw(&active.plan.owner, active.arrival, self.now);
+        let Some(chunk) = active.next_chunk(max_bytes.min(allowed), window) else {
+            self.scheduler.withdraw(&active.owner, active.arrival, self.now);
             return true;
         };
         let mut slot = None;
@@ -139,18 +162,21 @@ impl<B: Backend> Pipeline<B> {
                     self.backend.grow_pool(kind, &active.transfer);
                 }
                 pool.waiters.push(key);
-                self.scheduler.withdraw(&active.plan.owner, active.arrival, self.now);
+                self.scheduler.withdraw(&active.owner, active.arrival, self.now);
                 return false;
             }
         }
         active.issued(&chunk, self.epoch, self.now);
         self.counters.issued(chunk.len);
-        self.scheduler.issued(&active.plan.owner, chunk.len, self.now);
+        self.scheduler.issued(&active.owner, chunk.len, self.now);
         if !active.has_more() {
-            self.scheduler.withdraw(&active.plan.owner, active.arrival, self.now);
+            self.scheduler.withdraw(&active.owner, active.arrival, self.now);
         }
         let stage = if active.plan.rules.write && slot.is_some() { Stage::CopyToSlot } else { Stage::FileIo };
-        let tag = self.in_flight.insert(InFlightChunk { transfer: key, chunk, slot, stage, moved: 0 });
+        let priority = active.owner.priority;
+        let tag =
+            self.in_flight.insert(InFlightChunk { transfer: key, chunk, priority, slot, stage, moved: 0 });
+        self.spend_allowance(key, chunk.len);
         self.start_stage(tag);
         true
     }
@@ -248,7 +274,7 @@ impl<B: Backend> Pipeline<B> {
     }
 
     fn finish_chunk(&mut self, tag: usize, failure: Option<Failure>) {
-        let InFlightChunk { transfer: key, chunk, slot, moved, .. } = self.in_flight.remove(tag);
+        let InFlightChunk { transfer: key, chunk, priority, slot, moved, .. } = self.in_flight.remove(tag);
         let active = &mut self.transfers[key];
         let done = match failure {
             None => chunk.payload,
@@ -259,7 +285,7 @@ impl<B: Backend> Pipeline<B> {
         if active.plan.rules.write && slot.is_none() {
             active.source_released();
         }
-        self.scheduler.finished(&active.plan.owner, chunk.len, self.now);
+        self.scheduler.finished(&Owner { priority, ..active.owner }, chunk.len, self.now);
         if let Some((slot, pool)) = slot.and_then(|slot| Some((slot, self.pools.get_mut(&slot.pool)?))) {
             pool.give_back(slot);
             self.wake_waiters(slot.pool);
@@ -269,8 +295,10 @@ impl<B: Backend> Pipeline<B> {
 
     fn wake_waiters(&mut self, pool: PoolKey) {
         for key in self.pools.get_mut(&pool).into_iter().flat_map(|pool| pool.waiters.drain(..)) {
-            if let Some(active) = self.transfers.get(key).filter(|active| active.has_more()) {
-                self.scheduler.ready(&active.plan.owner, active.arrival, key, self.now);
+            if let Some(active) =
+                self.transfers.get(key).filter(|active| active.has_more() && !active.is_held)
+            {
+                self.scheduler.ready(&active.owner, active.arrival, key, self.now);
             }
         }
     }
@@ -279,9 +307,12 @@ impl<B: Backend> Pipeline<B> {
     fn schedule_or_finish(&mut self, key: usize) {
         let active = &self.transfers[key];
         if active.has_more() {
-            return self.scheduler.ready(&active.plan.owner, active.arrival, key, self.now);
+            if !active.is_held {
+                self.scheduler.ready(&active.owner, active.arrival, key, self.now);
+            }
+            return;
         }
-        self.scheduler.withdraw(&active.plan.owner, active.arrival, self.now);
+        self.scheduler.withdraw(&active.owner, active.arrival, self.now);
         if !active.has_chunks_in_flight() {
             let (transfer, outcome) = self.transfers.remove(key).into_outcome();
             self.backend.finish(transfer, outcome, self.now);

@@ -12,13 +12,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gpuferry_proto::{Error, Priority, Progress};
+use gpuferry_proto::{Error, Priority, Progress, steer_job_request::Action};
 use rand::{prelude::*, rngs::StdRng};
 
 use super::{Backend, InFlightChunk, Pipeline, Plan, PoolKey, Report};
 use crate::engine::ARENA;
 use crate::policy::{
-    Alignment, Chunk, Extent, Owner, Parts, Rules, SLOT, Scheduler, Window, put_file_end_last,
+    Actor, Alignment, Chunk, Extent, Owner, Parts, Rules, SLOT, Scheduler, SteeredJob, Window,
+    put_file_end_last,
 };
 use crate::transfer::{Failure, Outcome, Tracker};
 
@@ -129,6 +130,10 @@ impl Backend for Model {
         }
         let work = Work::Io { chunk, moved, address, is_cufile };
         self.start(Operation { tag, client: client.clone(), slot, work });
+    }
+
+    fn spend(&mut self, _: u32, bytes: u64, bytes_per_second: u64, now: Duration) -> Duration {
+        crate::policy::spend(now, bytes, bytes_per_second, now)
     }
 
     fn start_check(&mut self, tag: usize, client: &Rc<Client>, flight: &InFlightChunk) {
@@ -303,7 +308,8 @@ impl Simulation<'_> {
         let window = Window { chunks, scale: None, in_waves: self.random.random_bool(0.2) };
         let parts = Parts::new(&mut extents, self.pick(&[0, 1, 3]), window);
         let priority = self.pick(&[Priority::Urgent, Priority::Normal, Priority::Bulk]);
-        let owner = Owner { priority, job: stream % 2, connection: stream, limit: None };
+        let owner =
+            Owner { priority, job: stream % 2, connection: stream, job_id: stream % 2, ..Owner::default() };
         let ends_with_sync = self.random.random_bool(0.5);
         let (len, has_checksums) = (parts.unissued, !write && !is_gds && self.random.random_bool(0.2));
         self.pipeline.admit(
@@ -400,6 +406,20 @@ impl Simulation<'_> {
         self.pipeline.stop_cancelled();
     }
 
+    /// Gives each job a limit and a priority, or lifts them.
+    fn steer(&mut self) {
+        let operator = Actor { uid: 0, name: String::new(), is_operator: true };
+        let jobs = [0, 1].map(|id| {
+            let mut job = SteeredJob { id, ..SteeredJob::default() };
+            let (rate, cap) = (self.pick(&[0, 1 << 20]), self.pick(&[0, 1, 2]));
+            for action in [Action::BytesPerSecond(rate), Action::Priority(cap)] {
+                job.apply(action, &operator, 0).unwrap();
+            }
+            job
+        });
+        self.pipeline.steer(&jobs);
+    }
+
     /// Removes the pools of a disconnected stream's GPU once nothing uses them. Returns whether it has.
     fn forget(&mut self, stream: u64) -> bool {
         let pools = [PoolKey::Pinned(stream), PoolKey::Device(stream)];
@@ -418,11 +438,18 @@ impl Simulation<'_> {
     fn run(&mut self) {
         let mut to_admit = if self.crowded_pool.is_some() { 40 } else { self.pick(&[1, 4, 10, 24]) };
         let (admit_rate, cancel_rate) = (self.pick(&[0.05, 1.0]), self.pick(&[0.0, 0.0, 0.02]));
-        let mut disconnected = Vec::new();
+        let (mut disconnected, steer_rate) = (Vec::new(), self.pick(&[0.0, 0.1]));
         for _ in 0..1_000_000 {
             let elapsed = self.pick(&[0, 5, 50, 2000]);
             self.pipeline.now += Duration::from_micros(elapsed);
+            self.pipeline.sample_times(|_, times| assert!(times.fractions().is_some()));
+            if self.random.random_bool(steer_rate) {
+                self.steer();
+            }
             let deadline = self.pipeline.issue_chunks();
+            if self.pipeline.next_release().is_some() {
+                self.pipeline.backend.see("held");
+            }
             disconnected.retain(|&stream| !self.forget(stream));
             let Model { operations, growing, .. } = &self.pipeline.backend;
             let (has_operations, is_growing) = (!operations.is_empty(), !growing.is_empty());
@@ -482,7 +509,8 @@ fn transfers_end_once_and_match_the_model_under_any_schedule() {
         seen.append(&mut simulation.pipeline.backend.seen);
     }
 
-    let others = ["unaligned continuation", "interrupted", "reusable", "exhausted pool", "forgotten stream"];
+    let others =
+        ["unaligned continuation", "interrupted", "reusable", "exhausted pool", "forgotten stream", "held"];
     let mut expected = Vec::from(others.map(String::from));
     for route in ["host", "staged", "gds"] {
         expected.push(format!("{route} read end of file"));

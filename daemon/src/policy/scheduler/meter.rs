@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::floor::Floor;
 use super::shares::{Scale, footprint};
 
 /// The bounds of the short queue, however slow or fast the drive seems.
@@ -26,6 +27,7 @@ pub struct Meter {
     queue_time: Duration,
     min_window: u64,
     short: u64,
+    pub floor: Floor,
     /// In bytes a second while the drive is busy; 0 while it has moved too little to tell.
     pub rate: u64,
     /// The bytes and the busy time behind `rate`.
@@ -42,7 +44,8 @@ impl Meter {
     }
 
     pub fn scale(&self) -> Scale {
-        Scale { short: self.short, queue_time: self.queue_time, min_window: self.min_window }
+        let floor = (self.short as f64 * self.floor.level()) as u64;
+        Scale { short: self.short, queue_time: self.queue_time, min_window: self.min_window, floor }
     }
 
     /// The bytes that the drive moves in eight queue times, which covers a chunk's I/O and its copy.
@@ -62,6 +65,7 @@ impl Meter {
         self.moved += footprint(bytes);
         if self.busy >= SAMPLE {
             let sample = (self.moved as f64 * self.queue_time.div_duration_f64(self.busy)) as u64;
+            self.floor.add_sample(sample as f64);
             self.short = ((3 * self.short + sample.min(2 * MAX_SHORT)) / 4).clamp(MIN_SHORT, MAX_SHORT);
             let (moved, busy) = (self.history.0 + self.moved, self.history.1 + self.busy);
             self.rate = if moved < MIN_MEASURED { 0 } else { (moved as f64 / busy.as_secs_f64()) as u64 };

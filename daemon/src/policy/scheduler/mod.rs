@@ -5,6 +5,7 @@
 //! its share of the drive and the delay that it causes others. Every rule here is therefore a cap on those
 //! bytes. The unit is the *short queue*: the bytes that the drive moves in its configured queue time.
 
+mod floor;
 mod meter;
 mod rates;
 mod shares;
@@ -15,8 +16,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use gpuferry_proto::Priority;
 use meter::{MIN_NETWORK_WINDOW, MIN_WINDOW, Meter};
-pub use rates::RateLimit;
-use rates::{MAX_WAIT, Queue, Rates};
+use rates::{MAX_WAIT, Queue, Rates, burst_bytes};
+pub use rates::{RateLimit, spend};
 pub use shares::Demand;
 use shares::{IDLE_TIMEOUT, Load, Scale, Shares};
 
@@ -39,12 +40,26 @@ const CROWDED: usize = 6;
 pub const LIFETIME: Duration = Duration::from_secs(1);
 
 /// The priority, job and connection that a transfer is charged to, and its folder's rate limit.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Owner {
     pub priority: Priority,
+    /// As in `Job::key`.
     pub job: u64,
     pub connection: u64,
     pub limit: Option<RateLimit>,
+    /// As in `Job::id`. The scheduler does not look at this or the next.
+    pub job_id: u64,
+    /// Whether it moves bytes to or from shared memory. The job's limit applies when they are delivered instead.
+    pub is_for_sharing: bool,
+}
+
+fn round_chunk(bytes: u64) -> u64 {
+    bytes.max(MIN_CHUNK) / (MIN_CHUNK / 2) * (MIN_CHUNK / 2)
+}
+
+/// The largest chunk under a rate limit.
+pub fn max_chunk_at(bytes_per_second: u64) -> u64 {
+    round_chunk(burst_bytes(bytes_per_second))
 }
 
 /// What the drive should do now.
@@ -116,6 +131,13 @@ impl Scheduler {
         self.meter.rate
     }
 
+    /// An estimate of the bytes that jobs other than this one have in flight through other daemons.
+    pub fn queued_by_peers(&self, job: u64) -> u64 {
+        let jobs = self.classes.iter().flat_map(|class| &class.jobs.members);
+        jobs.filter(|it| it.id != job && it.load.remote.is_in_flight).count() as u64
+            * self.meter.scale().short
+    }
+
     /// Marks a transfer as having a chunk to issue. A connection's transfers are served in order of arrival.
     pub fn ready(&mut self, owner: &Owner, arrival: u64, key: usize, now: Duration) {
         self.update(owner, 0, now, |ready| ready.insert(arrival, key).is_none(), |load| load.ready += 1);
@@ -152,6 +174,10 @@ impl Scheduler {
         let class = &mut self.classes[owner.rank()];
         let job = class.jobs.member(owner.job, scale, now);
         job.load.unpublished.get_or_insert(0);
+        // The drive's full speed depends on the work, so it is measured anew when a client comes.
+        if job.inner.members.iter().all(|connection| connection.id != owner.connection) {
+            self.meter.floor = Default::default();
+        }
         let connection = job.inner.member(owner.connection, scale, now);
         let queues = &mut connection.inner;
         let index = queues.iter().position(|queue| queue.limit == owner.limit).unwrap_or_else(|| {
@@ -232,7 +258,7 @@ impl Scheduler {
                     // With two chunks in the cap, one keeps the drive busy while the other is replaced.
                     _ => cap / 2,
                 };
-                Some((key, by_cap.min(by_rate).max(MIN_CHUNK) / (MIN_CHUNK / 2) * (MIN_CHUNK / 2)))
+                Some((key, round_chunk(by_cap.min(by_rate))))
             })
         })
     }

@@ -11,8 +11,18 @@ use std::{
 /// After waiting this long, a priority goes ahead of higher ones, and a rate-limited queue is overdue.
 pub const MAX_WAIT: Duration = Duration::from_millis(250);
 
-/// A folder saves up at most this much unused allowance, and one chunk spends at most this much.
+/// A folder or a job saves up at most this much unused allowance, and one chunk spends at most this much.
 const BURST: Duration = Duration::from_millis(50);
+
+/// Given the time up to which an allowance is spent, returns that time after spending more bytes.
+pub fn spend(spent_until: Duration, bytes: u64, bytes_per_second: u64, now: Duration) -> Duration {
+    spent_until.max(now.saturating_sub(BURST))
+        + Duration::from_secs_f64(bytes as f64 / bytes_per_second as f64)
+}
+
+pub fn burst_bytes(bytes_per_second: u64) -> u64 {
+    (bytes_per_second as f64 * BURST.as_secs_f64()) as u64
+}
 
 /// A folder's rate limit.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -39,7 +49,7 @@ impl Queue {
     }
 
     pub fn max_bytes(&self) -> u64 {
-        self.limit.map_or(u64::MAX, |limit| (limit.bytes_per_second as f64 * BURST.as_secs_f64()) as u64)
+        self.limit.map_or(u64::MAX, |limit| burst_bytes(limit.bytes_per_second))
     }
 }
 
@@ -71,8 +81,7 @@ impl Rates {
         let allowance = self.folders.entry(limit.folder).or_default();
         if issued > 0 {
             allowance.chunks += 1;
-            let cost = Duration::from_secs_f64(issued as f64 / limit.bytes_per_second as f64);
-            allowance.next_issue = allowance.next_issue.max(now.saturating_sub(BURST)) + cost;
+            allowance.next_issue = spend(allowance.next_issue, issued, limit.bytes_per_second, now);
         }
         if let Some(place) = queue.place.take_if(|_| issued > 0 || queue.ready.is_empty()) {
             allowance.waiting.remove(&place);

@@ -2,7 +2,8 @@
 //!
 //! The member that has been served least goes first. That alone is not enough, since a member with a
 //! shallow queue often has nothing waiting at the moment of choice. So a member that is ahead also has
-//! its cap on queued bytes lowered, the more the further ahead it is.
+//! its cap on queued bytes lowered, the more the further ahead it is. For the sake of a member that has nothing
+//! waiting, it is lowered only to the `Floor`, so that a share which that member cannot fill is not wasted.
 
 use std::time::Duration;
 
@@ -25,6 +26,8 @@ pub struct Scale {
     pub queue_time: Duration,
     /// The least that one transfer may keep in flight. It is at most 128 MiB.
     pub min_window: u64,
+    /// What the members that have work waiting need in flight together, to keep the drive at its full speed.
+    pub floor: u64,
 }
 
 impl Scale {
@@ -83,7 +86,7 @@ pub struct Remote {
     /// A bit for each daemon in which it competes for bandwidth.
     daemons: u64,
     pub is_waiting: bool,
-    is_in_flight: bool,
+    pub is_in_flight: bool,
     last_chunk: Option<Duration>,
 }
 
@@ -153,6 +156,10 @@ impl Load {
         self.served += demand.issued;
     }
 
+    fn is_waiting(&self) -> bool {
+        self.ready > 0 || self.remote.is_waiting
+    }
+
     /// Whether it wants bandwidth now. A short pause between two transfers does not end that.
     fn is_competing(&self, scale: Scale, now: Duration) -> bool {
         let span = if self.chunks > 0 { STUCK } else { scale.queue_time };
@@ -205,14 +212,22 @@ impl<T: Default> Shares<T> {
             0 | 1 => scale.deep(),
             count => (2 * scale.short / count).max(scale.short / 4),
         };
-        let competing = self.members.iter().filter(|member| member.load.is_competing(scale, now));
-        let least_served = competing.map(|member| member.load.served).min().unwrap_or(u64::MAX);
+        let loads = || self.members.iter().map(|member| &member.load);
+        let competing = || loads().filter(|load| load.is_competing(scale, now));
+        let least_served = competing().map(|load| load.served).min();
+        let least_of_waiting = competing().filter(|load| load.is_waiting()).map(|load| load.served).min();
+        let floor = scale.floor / loads().filter(|load| load.is_waiting()).count().max(1) as u64;
 
         let mut best: Option<(u64, R)> = None;
         for Member { load, inner, .. } in self.members.iter().filter(|member| member.load.ready > 0) {
-            let lead = load.served.saturating_sub(least_served) as f64 / scale.full_lead() as f64;
-            let own = load.part_of(even).min(cap) as f64 * (1.0 - lead);
-            let own = (own as u64).max(scale.min_cap().min(cap));
+            let lowered = |bytes: u64, least: Option<u64>| {
+                let lead =
+                    load.served.saturating_sub(least.unwrap_or(u64::MAX)) as f64 / scale.full_lead() as f64;
+                (load.part_of(bytes).min(cap) as f64 * (1.0 - lead)) as u64
+            };
+            let own = lowered(even, least_served)
+                .max(lowered(floor, least_of_waiting))
+                .max(scale.min_cap().min(cap));
             // A job that gets its whole share through other daemons must still make progress in this one.
             let is_overdue =
                 load.remote.last_chunk.is_some() && !is_within(load.last_chunk, IDLE_TIMEOUT, now);

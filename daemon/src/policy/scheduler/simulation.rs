@@ -26,7 +26,7 @@ struct Client {
 
 fn client(priority: Priority, job: u64, connection: u64, size: u64, depth: usize) -> Client {
     Client {
-        owner: Owner { priority, job, connection, limit: None },
+        owner: Owner { priority, job, connection, ..Owner::default() },
         size,
         depth,
         pause: Duration::from_micros(80),
@@ -195,9 +195,30 @@ fn a_deeper_queue_buys_nothing() {
     for (size, depth) in [(2 * MIB, 1), (MIB, 2), (8 * MIB, 4)] {
         for other_job in [1, 2] {
             let clients = [client(Normal, 1, 1, size, depth), client(Normal, other_job, 2, size, 16 * depth)];
-            on_every_drive(&clients, |served, _| {
-                are_close(served[0].share, served[1].share) && total(served) > 0.85
+            on_every_drive(&clients, |served, speed| {
+                // With its pauses, one read at a time cannot fill half of the fastest drive even when it is alone.
+                let is_fair = match (depth, speed > 1e10) {
+                    (1, true) => served[0].share > 0.4,
+                    _ => are_close(served[0].share, served[1].share),
+                };
+                is_fair && total(served) > 0.95
             });
+        }
+    }
+}
+
+#[test]
+fn a_deep_job_takes_the_share_that_a_shallow_one_cannot_fill() {
+    for (size, depth) in [(2 * MIB, 1), (MIB / 4, 4)] {
+        let shallow = Client { pause: Duration::from_micros(600), ..client(Normal, 1, 1, size, depth) };
+        for (job, daemon) in [(1, 0), (2, 0), (2, 1)] {
+            on_every_drive(
+                &[shallow, through(daemon, client(Normal, job, 2, 2 * MIB, 64))],
+                |served, speed| {
+                    let two_short_queues = 2.0 * (speed / 1000.0).max(2.1e6);
+                    total(served) > 0.93 && served[0].slowest.as_secs_f64() < (two_short_queues + 7e6) / speed
+                },
+            );
         }
     }
 }

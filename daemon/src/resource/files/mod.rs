@@ -248,6 +248,14 @@ impl OpenFile {
         self.durability.lock().failed.clone().map_or(Ok(()), Err)
     }
 
+    /// Removes an atomic write's temporary, and makes its commit fail with this error.
+    pub fn discard(&self, why: Error) {
+        let mut durability = self.durability.lock();
+        if durability.replacement.take().is_some() {
+            durability.failed = Some(why);
+        }
+    }
+
     /// Syncs, and drops the file from the page cache.
     pub fn flush(&self) -> Result<()> {
         self.sync()?;
