@@ -1,6 +1,9 @@
 """`gpuferry cp` against `cp` and `sync`."""
 
 import os
+import random
+import shutil
+import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -50,3 +53,44 @@ def cold(contest: Contest) -> Iterator[Row]:
         Against(Series("cp + sync", "GB/s", rates["cp"], flag), 1.2),
         disk=Against(Series("fio", "GB/s", rates["fio"], queue), 0.9),
     )
+
+
+def small_files(contest: Contest) -> Iterator[Row]:
+    """A tree of 20,000 files of 128 KiB in 100 directories, to a new tree on the same drive: `gpuferry cp -r`
+    through a running daemon, against `cp -r` and then `sync`. The files are evicted first, or all cached.
+    """
+    count, size = 200 if contest.is_quick else 20_000, 128 << 10
+    source, target = contest.folder / "tree", contest.folder / "copy"
+    sums = dict[Path, int]()
+    for index in range(count):
+        name = Path(str(index * 100 // count), str(index))
+        (source / name.parent).mkdir(parents=True, exist_ok=True)
+        (source / name).write_bytes(content := os.urandom(size))
+        sums[name] = zlib.crc32(content)
+    os.sync()
+
+    def rate(is_cold: bool, *commands: list[str | Path]) -> float:
+        for name in sums:
+            data.evict(source / name) if is_cold else (source / name).read_bytes()
+        contest.settle()
+        seconds = timed(lambda: [run(command) for command in commands])
+        assert sum(len(files) for _, _, files in os.walk(target)) == count, "files are missing"
+        for name in random.sample(list(sums), count // 10):
+            if zlib.crc32((target / name).read_bytes()) != sums[name]:
+                raise data.WrongBytes(f"the copy of {name} by {commands[0][0]} differs")
+        shutil.rmtree(target)
+        os.sync()
+        return count / seconds
+
+    for state, is_cold in ("cold", True), ("cached", False):
+        rates = contest.race(
+            {
+                "ours": partial(rate, is_cold, [contest.program, "cp", "-r", source, target]),
+                "cp": partial(rate, is_cold, ["cp", "-r", source, target], ["sync"]),
+            }
+        )
+        yield Row(
+            f"gpuferry cp -r, {count:,} files of 128 KiB, {state}, durable",
+            Series("gpuferry", "thousand/s", rates["ours"]),
+            Against(Series("cp -r + sync", "thousand/s", rates["cp"]), 2),
+        )

@@ -4,14 +4,20 @@ use std::cell::RefCell;
 
 use anyhow::Result;
 use gpuferry_client::{Buffer, Device};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
-/// Buffers of one size, allocated on first use.
+/// Buffers of one size, allocated on first use and lent in the order in which they are asked for.
 pub struct Buffers {
     device: Device,
-    pub size: usize,
+    size: usize,
     permits: Semaphore,
     idle: RefCell<Vec<Buffer>>,
+}
+
+pub struct Loan<'a> {
+    pub buffer: Buffer,
+    pool: &'a Buffers,
+    _permit: SemaphorePermit<'a>,
 }
 
 impl Buffers {
@@ -19,14 +25,20 @@ impl Buffers {
         Self { device, size, permits: Semaphore::new(count), idle: RefCell::default() }
     }
 
-    /// Lends a buffer to `work`. It is reused only after success, since work that failed or was cancelled may
-    /// have left a transfer in flight on it.
-    pub async fn with<T>(&self, work: impl AsyncFnOnce(&Buffer) -> Result<T>) -> Result<T> {
+    pub async fn borrow(&self) -> Result<Loan<'_>> {
         let _permit = self.permits.acquire().await?;
         let idle = self.idle.borrow_mut().pop();
-        let buffer = idle.map_or_else(|| Buffer::new(self.device, self.size), Ok)?;
-        let value = work(&buffer).await?;
-        self.idle.borrow_mut().push(buffer);
-        Ok(value)
+        Ok(Loan {
+            buffer: idle.map_or_else(|| Buffer::new(self.device, self.size), Ok)?,
+            pool: self,
+            _permit,
+        })
+    }
+}
+
+impl Loan<'_> {
+    /// A loan that is only dropped is not reused, since work that failed may have left a transfer in flight on it.
+    pub fn give_back(self) {
+        self.pool.idle.borrow_mut().push(self.buffer);
     }
 }

@@ -1,22 +1,26 @@
-//! Copies one file: each piece is read into a buffer and then written to an atomic handle.
+//! Copies regular files: each piece is read into a buffer, and then written to a file that replaces the target.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 
 use anyhow::{Context, Result, bail, ensure};
-use futures::{StreamExt, TryStreamExt};
+use futures::{StreamExt, TryStreamExt, stream};
 use gpuferry_client::{
     Buffer, Client, Completion, Device, Direction, FileRef, Handle, Open, Priority, Transfer, WriteMode,
 };
-use indicatif::ProgressBar;
+use gpuferry_os::file::umask;
+use tokio::sync::Mutex;
 
-use super::buffers::Buffers;
+use super::buffers::{Buffers, Loan};
+use super::pace::Pace;
+use super::place::{Entry, Place};
+use super::progress::Progress;
 use crate::connect::Via;
 use crate::pieces::{self, PIECE, Piece};
 
 const PIECES_AT_ONCE: usize = 6;
 /// Small files get small buffers, so that many can be in flight.
 const SMALL_PIECE: usize = 256 << 10;
-pub const FILES_AT_ONCE: usize = 16;
+pub const FILES_AT_ONCE: usize = 128;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -28,6 +32,19 @@ pub struct Options {
     /// urgent, normal or bulk
     #[arg(long, value_name = "P", default_value = "normal")]
     priority: Priority,
+    /// Copy at most this many bytes a second, such as 100M
+    #[arg(long, value_name = "RATE", value_parser = crate::steering::parse_rate)]
+    #[arg(aliases = ["bwlimit", "limit-rate", "rate-limit"])]
+    limit: Option<u64>,
+}
+
+pub struct FileCopy {
+    pub source: Place,
+    /// The source, when it was found.
+    pub entry: Entry,
+    pub target: Place,
+    /// Whether the target's directory is among those that are synced at the end.
+    pub is_directory_synced: bool,
 }
 
 pub struct Copier<'a> {
@@ -40,138 +57,151 @@ pub struct Copier<'a> {
     comparing: [Buffers; 2],
     /// Receives the byte with which `check_end` probes the source.
     scratch: Buffer,
-    pub bar: ProgressBar,
-    total: RefCell<Completion>,
-    files: Cell<u64>,
+    /// A file of several pieces holds this until its last piece has a buffer. So such files finish one by one, and an
+    /// interrupted copy keeps all but the last few.
+    turn: Mutex<()>,
+    pace: Pace,
+    umask: u32,
+    progress: &'a Progress,
+    /// The sum of all completions.
+    pub total: RefCell<Completion>,
 }
 
 impl<'a> Copier<'a> {
-    pub fn new(client: &'a Client, options: &'a Options, device: Device, bar: ProgressBar) -> Result<Self> {
+    pub fn new(
+        client: &'a Client,
+        options: &'a Options,
+        device: Device,
+        progress: &'a Progress,
+    ) -> Result<Self> {
         let sizes = |device, sides| {
             [
-                Buffers::new(device, sides * SMALL_PIECE, FILES_AT_ONCE),
+                Buffers::new(device, sides * SMALL_PIECE, FILES_AT_ONCE / sides),
                 Buffers::new(device, sides * PIECE, PIECES_AT_ONCE / sides),
             ]
         };
         let (copying, comparing, scratch) =
             (sizes(device, 1), sizes(Device::Host, 2), Buffer::new(Device::Host, 1)?);
-        Ok(Self {
-            client,
-            options,
-            device,
-            copying,
-            comparing,
-            scratch,
-            bar,
-            total: RefCell::default(),
-            files: Cell::new(0),
-        })
+        let (pace, umask, (turn, total)) = (Pace::new(options.limit), umask(), Default::default());
+        Ok(Self { client, options, device, copying, comparing, scratch, turn, pace, umask, progress, total })
     }
 
-    /// The sum of all completions, and the number of files copied.
-    pub fn finish(self) -> (Completion, u64) {
-        self.bar.finish_and_clear();
-        (self.total.into_inner(), self.files.get())
-    }
-
-    pub async fn open(&self, source: &FileRef) -> gpuferry_client::Result<Handle> {
-        self.client.open(Open::read(source).device(self.device)).await
-    }
-
-    /// With `into_directory`, a destination that is a directory gets the copy under the source's name.
-    pub async fn copy(
-        &self,
-        from: Handle,
-        source: &FileRef,
-        destination: &FileRef,
-        into_directory: bool,
-    ) -> Result<()> {
-        let state = from.state();
-        let open = |name: &FileRef| {
-            let atomic = Open::write(name, WriteMode::Atomic).expected_size(state.size);
-            self.client.open(atomic.device(self.device).permissions(state.permissions & 0o777))
-        };
-        let mut destination = destination.clone();
-        let to = match open(&destination).await {
-            Err(error) if into_directory && error.errno() == libc::EISDIR => {
-                destination = destination.join(self.client.file_name(source).context(error)?)?;
-                open(&destination).await?
-            }
-            result => result?,
-        };
-        let is_itself = (to.state().filesystem, to.state().inode) == (state.filesystem, state.inode);
-        ensure!(!is_itself, "{source} and {destination} are the same file; choose another destination");
-
-        self.bar.inc_length(state.size * if self.options.verify { 2 } else { 1 });
-        self.bar.set_message("copying");
-        // An empty file has one empty piece, so that its device and route are tried like any other's.
-        let empty = (state.size == 0).then_some(Piece { offset: 0, len: 0 });
-        let pieces = || futures::stream::iter(pieces::cut(0..state.size).chain(empty)).map(Ok);
-        let class = usize::from(state.size > SMALL_PIECE as u64);
-        pieces()
-            .try_for_each_concurrent(PIECES_AT_ONCE, |piece| {
-                self.copy_piece(&self.copying[class], &from, &to, piece)
-            })
-            .await?;
-        pieces::check_end(self.client, &from, source, &self.scratch).await?;
-        if self.options.verify {
-            self.bar.set_message("verifying");
-            to.flush().await?;
-            let compared = pieces().try_for_each_concurrent(PIECES_AT_ONCE, |piece| {
-                self.compare_piece(&self.comparing[class], &from, &to, piece)
-            });
-            compared.await.with_context(|| {
-                format!("{destination} is left as it was, since the copy of {source} did not verify")
-            })?;
+    pub async fn copy(&self, file: &FileCopy) -> Result<()> {
+        let is_one_piece = (1..=self.pace.piece_bytes(SMALL_PIECE) as u64).contains(&file.entry.size);
+        if !(is_one_piece && !self.options.verify && self.copy_whole(file).await?) {
+            self.copy_by_handles(file).await?;
         }
-        self.bar.set_message("syncing");
-        to.commit().await?;
-        self.files.set(self.files.get() + 1);
+        self.progress.finish_file();
         Ok(())
     }
 
-    async fn copy_piece(&self, buffers: &Buffers, from: &Handle, to: &Handle, piece: Piece) -> Result<()> {
-        buffers
-            .with(async |buffer| {
-                let run = |direction, file| {
-                    let transfer = self.transfer(direction, file).segment(piece.offset, piece.of(buffer));
-                    self.client.run(self.options.via.apply(transfer))
-                };
-                let mut read = run(Direction::Read, from).await?;
-                let written = run(Direction::Write, to).await?;
-                // Count the bytes once, but keep the reasons of both the read and the write.
-                read.bytes = 0;
-                self.total.borrow_mut().absorb(&written);
-                self.total.borrow_mut().absorb(&read);
-                self.bar.inc(piece.len as u64);
-                Ok(())
-            })
-            .await
+    /// Copies a small file with two transfers. Returns false, having written nothing, if the source may have changed
+    /// since it was found.
+    async fn copy_whole(&self, file: &FileCopy) -> Result<bool> {
+        let FileCopy { source, entry, target, is_directory_synced } = file;
+        let Ok(path) = source.path() else { return Ok(false) };
+        let loan = self.copying[0].borrow().await?;
+        let slice = || loan.buffer.slice(0, entry.size as usize);
+        self.pace.spend(entry.size as usize).await;
+        let read = match self.run(self.transfer(Direction::Read, &source.file).segment(0, slice())).await {
+            Err(error) if error.errno() == libc::ENODATA => return Ok(false),
+            read => read?,
+        };
+        if Entry::at(path, true).ok() != Some(*entry) {
+            return Ok(false);
+        }
+        let write = self.transfer(Direction::Write, &target.file).segment(0, slice());
+        let write = write.umask(self.umask).skip_directory_sync(*is_directory_synced);
+        let written = self.run(write.mode(WriteMode::Atomic).permissions(entry.permissions & 0o777)).await?;
+        self.count(read, &written);
+        loan.give_back();
+        Ok(true)
+    }
+
+    async fn copy_by_handles(&self, FileCopy { source, entry, target, .. }: &FileCopy) -> Result<()> {
+        let piece_bytes = self.pace.piece_bytes(PIECE);
+        let mut turn = if entry.size > piece_bytes as u64 { Some(self.turn.lock().await) } else { None };
+        let from = self.client.open(Open::read(&source.file).device(self.device)).await?;
+        let state = from.state();
+        let atomic = Open::write(&target.file, WriteMode::Atomic).expected_size(state.size);
+        let to = self.client.open(atomic.device(self.device).permissions(state.permissions & 0o777)).await?;
+        let is_itself = (to.state().filesystem, to.state().inode) == (state.filesystem, state.inode);
+        ensure!(!is_itself, "{source} and {target} are the same file; choose another destination");
+
+        // An empty file has one empty piece, so that its device and route are tried like any other's.
+        let starts = || stream::iter((0..state.size.max(1)).step_by(piece_bytes));
+        let piece_at = |offset| Piece { offset, len: (state.size - offset).min(piece_bytes as u64) as usize };
+        let class = usize::from(state.size > SMALL_PIECE as u64);
+        let earn = async |offset| {
+            self.pace.spend(piece_at(offset).len).await;
+            piece_at(offset)
+        };
+        let lent =
+            starts().then(async |offset| Ok((earn(offset).await, self.copying[class].borrow().await?)));
+        let end_turn = stream::poll_fn(|_| {
+            turn.take();
+            std::task::Poll::Ready(None)
+        });
+        let copy = |(piece, loan)| self.copy_piece(loan, &from, &to, piece);
+        lent.chain(end_turn).try_for_each_concurrent(None, copy).await?;
+        pieces::check_end(self.client, &from, &source.file, &self.scratch).await?;
+        if self.options.verify {
+            to.flush().await?;
+            let lent =
+                starts().then(async |offset| Ok((earn(offset).await, self.comparing[class].borrow().await?)));
+            let compared = lent
+                .try_for_each_concurrent(None, |(piece, loan)| self.compare_piece(loan, &from, &to, piece));
+            compared.await.with_context(|| {
+                format!("{target} is left as it was, since the copy of {source} did not verify")
+            })?;
+        }
+        Ok(to.commit().await?)
+    }
+
+    async fn copy_piece(&self, loan: Loan<'_>, from: &Handle, to: &Handle, piece: Piece) -> Result<()> {
+        let run = |direction, file| {
+            self.run(self.transfer(direction, file).segment(piece.offset, piece.of(&loan.buffer)))
+        };
+        let read = run(Direction::Read, from).await?;
+        self.count(read, &run(Direction::Write, to).await?);
+        loan.give_back();
+        Ok(())
     }
 
     /// Reads both files by the host route, so that a fault on the GPU path cannot cancel itself out.
-    async fn compare_piece(&self, buffers: &Buffers, from: &Handle, to: &Handle, piece: Piece) -> Result<()> {
-        buffers
-            .with(async |buffer| {
-                let half = buffers.size / 2;
-                let read = |file, at| {
-                    let slice = buffer.slice(at, piece.len);
-                    self.client.submit(self.transfer(Direction::Read, file).segment(piece.offset, slice))
-                };
-                futures::future::try_join(read(from, 0), read(to, half)).await?;
-                let bytes = buffer.bytes()?;
-                let (original, copy) = (&bytes[..piece.len], &bytes[half..][..piece.len]);
-                if original != copy {
-                    let at = piece.offset + pieces::common_prefix(original, copy);
-                    bail!("they differ at offset {at}; the source has changed, or a drive or GPU is faulty");
-                }
-                self.bar.inc(piece.len as u64);
-                Ok(())
-            })
-            .await
+    async fn compare_piece(&self, loan: Loan<'_>, from: &Handle, to: &Handle, piece: Piece) -> Result<()> {
+        let half = loan.buffer.len() / 2;
+        let read = |file, at| {
+            let slice = loan.buffer.slice(at, piece.len);
+            self.client.submit(self.transfer(Direction::Read, file).segment(piece.offset, slice))
+        };
+        futures::future::try_join(read(from, 0), read(to, half)).await?;
+        {
+            let bytes = loan.buffer.bytes()?;
+            let (original, copy) = (&bytes[..piece.len], &bytes[half..][..piece.len]);
+            if original != copy {
+                let at = piece.offset + pieces::common_prefix(original, copy);
+                bail!("they differ at offset {at}; the source has changed, or a drive or GPU is faulty");
+            }
+        }
+        self.progress.advance(piece.len as u64);
+        loan.give_back();
+        Ok(())
     }
 
-    fn transfer(&self, direction: Direction, file: &Handle) -> Transfer {
+    /// Counts the bytes once, but keeps the reasons of both the read and the write.
+    fn count(&self, mut read: Completion, written: &Completion) {
+        read.bytes = 0;
+        self.total.borrow_mut().absorb(written);
+        self.total.borrow_mut().absorb(&read);
+        self.progress.advance(written.bytes);
+    }
+
+    async fn run(&self, transfer: Transfer) -> gpuferry_client::Result<Completion> {
+        self.client.run(self.options.via.apply(transfer)).await
+    }
+
+    fn transfer(&self, direction: Direction, file: impl Into<FileRef>) -> Transfer {
         Transfer::new(direction, file).priority(self.options.priority)
     }
 }

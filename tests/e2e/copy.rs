@@ -11,6 +11,7 @@ use gpuferry_client::Engine;
 use crate::support::{
     daemon::Daemon,
     rig::{Memory, Rig},
+    terminal::Terminal,
     *,
 };
 
@@ -117,10 +118,89 @@ fn a_tree_copies_with_links_and_reports_what_it_cannot() {
     daemon.command("cp -r t/. u").succeeds();
     assert_equal("u");
 
-    rustix::fs::mkfifoat(rustix::fs::CWD, daemon.path("t/fifo"), rustix::fs::Mode::RWXU).unwrap();
-    daemon.command("cp -r t u").fails(1, &["fifo", "not a regular file", "1 entries were not copied"]);
-    fs::remove_file(daemon.path("t/fifo")).unwrap();
+    fs::create_dir_all(daemon.path("u/t/sub/3")).unwrap();
+    daemon.command("cp -r t u").fails(1, &["onto the directory u/t/sub/3", "1 entry was not copied"]);
+    fs::remove_dir(daemon.path("u/t/sub/3")).unwrap();
+    assert_eq!(daemon.command("cp -ru t u --json").json()["files"], 1);
     assert_equal("u/t");
+}
+
+#[test]
+fn a_hugging_face_snapshot_warns_of_its_links_and_is_staged_with_dereference() {
+    let (daemon, bytes) = (Daemon::start(), random(1, 9 * MIB));
+    ["hub/blobs", "hub/snapshots/main"].iter().for_each(|it| fs::create_dir_all(daemon.path(it)).unwrap());
+    daemon.put("hub/blobs/1f", &bytes);
+    symlink("../../blobs/1f", daemon.path("hub/snapshots/main/model")).unwrap();
+    let warnings = |arguments| String::from_utf8(daemon.command(arguments).succeeds().stderr).unwrap();
+    assert_mentions(&warnings("cp -r hub/snapshots/main links"), &["1 dangling link", "links/model", "-L"]);
+    assert_eq!(warnings("cp -r hub whole") + &warnings("cp -rL data:hub/snapshots/main data:staged"), "");
+    assert!(!daemon.path("staged/model").is_symlink());
+    assert_same(&daemon.get("staged/model"), &bytes);
+}
+
+#[test]
+fn twenty_shards_that_were_killed_halfway_are_resumed_by_update() {
+    let daemon = Daemon::start();
+    fs::create_dir(daemon.path("model")).unwrap();
+    let shard = |index: u64| random(index, 20 * MIB + index as usize);
+    (0..20).for_each(|index| _ = daemon.put(&format!("model/{index}"), &shard(index)));
+    let finished = || match daemon.path("copy").exists() {
+        true => Vec::from_iter(names_in(&daemon.path("copy")).into_iter().filter(|it| !it.starts_with('.'))),
+        false => Vec::new(),
+    };
+    let (client, mut first) =
+        (daemon.client(), daemon.command("cp -rT model copy --limit 100M").spawn().unwrap());
+    eventually("half of the shards are there", || finished().len() >= 10);
+    first.kill().and_then(|()| first.wait()).unwrap();
+    eventually("the daemon has cleaned up", || {
+        client.stats().unwrap().clients == 1 && names_in(&daemon.path("copy")) == finished()
+    });
+
+    let kept = finished();
+    let written = || client.stats().unwrap().drives[0].bytes_written;
+    assert!(
+        kept.len() < 20 && written() < (kept.len() as u64 + 5) * 20 * MIB as u64,
+        "{} bytes for {kept:?}",
+        written()
+    );
+    let inodes =
+        || Vec::from_iter(kept.iter().map(|it| fs::metadata(daemon.path("copy").join(it)).unwrap().ino()));
+    let (inodes_before, written_before) = (inodes(), written());
+    let second = daemon.command("cp -rT --update model copy --json").json();
+    let missing: u64 =
+        (0..20).filter(|it| !kept.contains(&it.to_string())).map(|it| 20 * MIB as u64 + it).sum();
+    assert_eq!((&second["files"], &second["skipped"]), (&(20 - kept.len()).into(), &kept.len().into()));
+    assert_eq!((written() - written_before, inodes()), (missing, inodes_before));
+    (0..20).for_each(|index| assert_same(&daemon.get(&format!("copy/{index}")), &shard(index)));
+}
+
+#[test]
+fn a_limited_copy_has_one_bar_for_the_whole_tree() {
+    let daemon = Daemon::start();
+    fs::create_dir(daemon.path("t")).unwrap();
+    (0..30).for_each(|index| {
+        _ = daemon.put(&format!("t/{index}"), &random(index, if index == 0 { 3 * MIB } else { 100 << 10 }))
+    });
+    let (started, terminal) =
+        (std::time::Instant::now(), Terminal::run(&daemon.command("cp -r t u --limit 2M"), 80));
+    terminal.line_with(&["/30 files", "/5.83 MiB", "s left"]);
+    terminal.line_with(&["copied 30 files"]);
+    assert!(started.elapsed().as_secs_f64() > 2.8 && !terminal.screen().contains("left"));
+    terminal.finish();
+}
+
+#[test]
+fn a_small_file_that_has_changed_since_it_was_found_is_copied_as_it_is_now() {
+    let daemon = Daemon::start();
+    ["t", "u"].iter().for_each(|name| fs::create_dir(daemon.path(name)).unwrap());
+    (0..4).for_each(|index| _ = daemon.put(&format!("t/{index}"), &[1; 64 << 10]));
+    let mut copy = daemon.command("cp t/0 t/1 t/2 t/3 u --limit 64K").stdout(Stdio::null()).spawn().unwrap();
+    // Each file is read a second after the one before it.
+    eventually("the first file is there", || daemon.path("u/0").exists());
+    let changed = [(2, vec![2; 100]), (3, vec![3; 65 << 10])];
+    changed.iter().for_each(|(index, bytes)| _ = daemon.put(&format!("t/{index}"), bytes));
+    assert!(copy.wait().unwrap().success());
+    changed.iter().for_each(|(index, bytes)| assert_same(&daemon.get(&format!("u/{index}")), bytes));
 }
 
 /// Starts a copy that is slow enough to interfere with, and returns once its first piece is written.

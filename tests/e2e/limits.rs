@@ -164,6 +164,7 @@ fn any_command() -> impl Strategy<Value = Option<Kind>> {
             |(file, [direction, route, mode, priority, copy], segments, tuning, (strict, permissions))| {
                 Kind::Transfer(proto::Transfer {
                     client_copy_ns: 0,
+                    skip_directory_sync: false,
                     cached: permissions.is_some(),
                     allow_misaligned: permissions.is_none(),
                     sharing: copy,

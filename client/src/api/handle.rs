@@ -65,6 +65,7 @@ impl Open {
             write: self.write,
             as_handle: true,
             permissions: self.permissions,
+            umask: None,
             cached: true,
             replaces_name,
         }

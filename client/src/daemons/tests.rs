@@ -34,7 +34,7 @@ const STEPS: usize = 300;
 /// The error that the daemons inject.
 const FAULT: i32 = libc::ENOSPC;
 const READ: Purpose =
-    Purpose { write: None, as_handle: true, permissions: 0, cached: true, replaces_name: false };
+    Purpose { write: None, as_handle: true, permissions: 0, umask: None, cached: true, replaces_name: false };
 
 /// The ids of the descriptors that were passed, until a command claims them.
 #[derive(Default)]

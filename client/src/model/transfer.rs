@@ -26,6 +26,8 @@ pub(crate) struct Settings {
     pub priority: Priority,
     pub tuning: proto::Tuning,
     pub permissions: u32,
+    pub umask: Option<u32>,
+    pub skips_directory_sync: bool,
     pub cached: bool,
     pub sharing: Sharing,
     pub warms: bool,
@@ -43,6 +45,7 @@ impl Settings {
             write: self.writes().then_some(self.mode),
             as_handle,
             permissions: self.permissions,
+            umask: self.umask,
             cached: self.cached,
             replaces_name: self.replaces_name && self.writes() && self.mode == WriteMode::Atomic,
         }
@@ -78,6 +81,8 @@ impl Transfer {
             priority: Priority::Normal,
             tuning: proto::Tuning::default(),
             permissions: 0o666,
+            umask: None,
+            skips_directory_sync: false,
             cached: false,
             sharing: Sharing::Auto,
             warms: false,
@@ -187,6 +192,19 @@ impl Transfer {
     /// Sets a new file's permission bits, before the umask. The default is `0o666`.
     pub fn permissions(mut self, bits: u32) -> Self {
         self.settings.permissions = bits;
+        self
+    }
+
+    /// Gives the process's umask, which saves a write by path from looking it up.
+    pub fn umask(mut self, bits: u32) -> Self {
+        self.settings.umask = Some(bits);
+        self
+    }
+
+    /// Leaves the fsync of an atomic write's directory to the caller, who can do it once for many files. Until
+    /// then a crash can bring back the old file, but never leaves a partial one.
+    pub fn skip_directory_sync(mut self, skip: bool) -> Self {
+        self.settings.skips_directory_sync = skip;
         self
     }
 

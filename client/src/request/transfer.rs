@@ -168,6 +168,7 @@ impl<'a> Request<'a> {
             cached: settings.cached,
             sharing: settings.sharing.into(),
             warm: settings.warms,
+            skip_directory_sync: settings.skips_directory_sync,
             copy: copied_to.map_or(Copier::Auto, |_| Copier::Client).into(),
             copy_device: copied_to.map(|gpu| gpu.to_string()).unwrap_or_default(),
             client_copy_ns: copied_to.map_or(0, |_| connection.copy_info.take_copy_time().as_nanos() as u64),

@@ -57,7 +57,7 @@ impl FileOnDrive {
                     errno,
                     format!("{} is not committed, since a write failed: {message}", file.label),
                 )),
-                None if syncs => file.commit(),
+                None if syncs => file.commit(true),
                 None if commit.is_some() => file.check_no_sync_failed(),
                 None => Ok(()),
             };

@@ -48,7 +48,7 @@ fn complete(transfer: Box<Transfer>, mut outcome: Outcome, close: fn(Arc<File>))
                 WriteMode::InPlace if needs_writeback(&transfer, &outcome) => transfer.file.write_back(),
                 WriteMode::InPlace => Ok(()),
                 WriteMode::Sync => transfer.file.sync(),
-                WriteMode::Atomic => transfer.file.commit(),
+                WriteMode::Atomic => transfer.file.commit(!transfer.request.skips_directory_sync),
             };
             if transfer.ends_with_sync() {
                 outcome.sync = started.elapsed();

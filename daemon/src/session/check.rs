@@ -45,6 +45,7 @@ pub fn request(
         gpu: None,
         write: write.then(|| known(transfer.mode, "write mode")).transpose()?,
         on_handle: operation.handle.is_some(),
+        skips_directory_sync: transfer.skip_directory_sync,
         route: known(transfer.route, "route")?,
         is_copied_by_client: known::<Copier>(transfer.copy, "copier")? == Copier::Client,
         tuning,

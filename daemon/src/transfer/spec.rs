@@ -21,6 +21,7 @@ pub struct Request {
     /// `None` to read.
     pub write: Option<WriteMode>,
     pub on_handle: bool,
+    pub skips_directory_sync: bool,
     pub route: Route,
     /// Whether the client itself copies between these host buffers and a GPU.
     pub is_copied_by_client: bool,
@@ -48,6 +49,7 @@ impl Request {
             gpu: None,
             write: None,
             on_handle: true,
+            skips_directory_sync: false,
             route: Route::Host,
             is_copied_by_client: false,
             tuning: Tuning::default(),

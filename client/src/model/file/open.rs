@@ -25,6 +25,8 @@ pub(crate) struct Purpose {
     pub as_handle: bool,
     /// For a new file, before the umask.
     pub permissions: u32,
+    /// `None` to look it up.
+    pub umask: Option<u32>,
     /// Whether reads may go through the page cache.
     pub cached: bool,
     /// Whether an atomic write replaces the name, as a rename does, instead of the file that it leads to.
@@ -43,7 +45,7 @@ impl Purpose {
 
     /// The permissions for the daemon to give a new file.
     pub fn masked_permissions(&self) -> Option<u32> {
-        self.write.map(|_| self.permissions & !gpuferry_os::file::umask())
+        self.write.map(|_| self.permissions & !self.umask.unwrap_or_else(gpuferry_os::file::umask))
     }
 }
 

@@ -96,12 +96,15 @@ impl Replacement {
         }
     }
 
-    pub fn publish(mut self) -> io::Result<()> {
+    pub fn publish(mut self, syncs_directory: bool) -> io::Result<()> {
         if let Some(temporary) = self.temporary {
             fs::renameat(&self.directory, name_of(temporary), &self.directory, &self.name)?;
         }
         self.temporary = None;
-        Ok(sync_directory(self.directory.as_fd(), self.file.as_fd())?)
+        if syncs_directory {
+            sync_directory(self.directory.as_fd(), self.file.as_fd())?;
+        }
+        Ok(())
     }
 
     /// Leaves the temporary for the next daemon if its client has claimed it. Any thread may call this.

@@ -264,7 +264,7 @@ impl OpenFile {
     }
 
     /// Syncs, and puts an atomic write's file in place of the old one.
-    pub fn commit(&self) -> Result<()> {
+    pub fn commit(&self, syncs_directory: bool) -> Result<()> {
         let _as_caller = self.caller.assume()?;
         let mut durability = self.durability.lock();
         let Some(replacement) = durability.replacement.take() else {
@@ -273,7 +273,7 @@ impl OpenFile {
         let failed = |error| self.error("replace", error);
         replacement.finish(self.written_end.load(Ordering::Relaxed)).map_err(failed)?;
         self.sync_locked(&mut durability)?;
-        replacement.publish().map_err(failed)
+        replacement.publish(syncs_directory).map_err(failed)
     }
 
     fn error(&self, verb: &str, cause: impl Into<std::io::Error>) -> Error {
