@@ -25,7 +25,7 @@ USUAL = {
     "ceiling": ("ceiling.per_chunk", "the I/O thread's cost for each chunk"),
     "overlap": ("overlap.stages", "whether drive and copy overlap, on the CUDA double"),
     "gpu": ("gpu.transfers", "reads and writes of GPU memory, against a pinned copy"),
-    "gpu-load": ("gpu.loads", "a model loaded to a GPU, against safetensors and torch.load"),
+    "gpu-load": ("gpu.loads", "a model loaded to a GPU, against safetensors, fastsafetensors and torch.load"),
     "gpu-compute": ("gpu.slowdowns", "how much reads slow a matrix-multiply loop"),
 }
 ON_REQUEST = {
@@ -68,7 +68,7 @@ def parse() -> argparse.Namespace:
     add(
         "--short",
         action="store_true",
-        help="GPU sections fit their sizes to the drive, and skip fio and peers",
+        help="GPU sections fit their sizes to the drive, and skip fio and DeepSpeed",
     )
     add("--out", type=Path, metavar="FOLDER", help="results to add to: target/benches, or benches-quick")
     add("--no-install", action="store_true", help="leave the peers and the installed wheel as they are")

@@ -1,8 +1,8 @@
 """`gpuferry cp` against `cp` and `sync`."""
 
+import itertools
 import os
 import random
-import shutil
 import zlib
 from collections.abc import Iterator
 from functools import partial
@@ -61,7 +61,7 @@ def small_files(contest: Contest) -> Iterator[Row]:
     """
     count, size = 200 if contest.is_quick else 20_000, 128 << 10
     source, target = contest.folder / "tree", contest.folder / "copy"
-    sums = dict[Path, int]()
+    sums, turns = dict[Path, int](), itertools.count()
     for index in range(count):
         name = Path(str(index * 100 // count), str(index))
         (source / name.parent).mkdir(parents=True, exist_ok=True)
@@ -78,7 +78,10 @@ def small_files(contest: Contest) -> Iterator[Row]:
         for name in random.sample(list(sums), count // 10):
             if zlib.crc32((target / name).read_bytes()) != sums[name]:
                 raise data.WrongBytes(f"the copy of {name} by {commands[0][0]} differs")
-        shutil.rmtree(target)
+        # ext4 creates files slowly for a while after many were removed, so a copy is only emptied.
+        for name in sums:
+            os.truncate(target / name, 0)
+        target.rename(contest.folder / f"emptied{next(turns)}")
         os.sync()
         return count / seconds
 

@@ -18,6 +18,8 @@ from . import gpu_loaders, gpu_movers
 from .aio import EXTENSIONS
 from .gpu_movers import PATHS, PEERS, PINNED
 
+OPTIONAL = [*PEERS, "fastsafetensors"]
+
 
 class Conditions:
     """What the host allows: the size to move, and whether a read can be made to come from the drive."""
@@ -54,7 +56,7 @@ def works(contest: Contest, name: str, trial: Callable[[], object]) -> bool:
         trial()
     except (OSError, RuntimeError, ImportError, data.WrongBytes) as error:
         has_no_gds = name == "gds" and isinstance(error, OSError) and error.errno == errno.EOPNOTSUPP
-        is_excused = has_no_gds or (name in PEERS and not isinstance(error, data.WrongBytes))
+        is_excused = has_no_gds or (name in OPTIONAL and not isinstance(error, data.WrongBytes))
         (contest.left_out if is_excused else contest.failed)[name] = f"{type(error).__name__}: {error}"
         return False
     return True
@@ -63,10 +65,11 @@ def works(contest: Contest, name: str, trial: Callable[[], object]) -> bool:
 def peers(contest: Contest, stack: ExitStack) -> dict[str, Worker]:
     """A process for each that is installed, since each sets cuFile up in its own way."""
     workers = {}
-    for name, peer in () if contest.is_short else PEERS.items():
-        if find_spec(peer.package):
+    for name, peer in PEERS.items():
+        # DeepSpeed takes minutes to compile its extension.
+        if find_spec(peer.package) and not (contest.is_short and peer.package == "deepspeed"):
             workers[name] = stack.enter_context(Worker(TORCH_EXTENSIONS_DIR=EXTENSIONS))
-        else:
+        elif not contest.is_short:
             contest.left_out[name] = f"{peer.package} is not installed"
     return workers
 
@@ -117,12 +120,15 @@ def transfers(contest: Contest) -> Iterator[Row]:
 
 
 def loads(contest: Contest) -> Iterator[Row]:
-    """An evicted model into new tensors on GPU 0, all in one process. The ratio is to the faster peer."""
+    """An evicted model into new tensors on GPU 0, all in one process. The ratio is to the fastest peer."""
     with Worker() as worker:
         host, contenders, picks = Conditions(contest, worker), {}, dict[str, str]()
         files = {suffix: contest.folder / f"model{suffix}" for suffix in (".safetensors", ".pt")}
         digests = {suffix: worker.call(models.create, file, host.size) for suffix, file in files.items()}
         for name, settings in gpu_loaders.SETTINGS.items():
+            # It loads the real CUDA runtime itself, which does not work on the double.
+            if name == "fastsafetensors" and (host.on_double or not find_spec(name)):
+                continue
             suffix = ".pt" if name == "torch.load" else ".safetensors"
             rate = partial(worker.call, gpu_loaders.rate, name, files[suffix], digests[suffix], host.is_cold)
             if works(contest, name, partial(rate, settings[0])):

@@ -13,7 +13,11 @@ from . import loading
 from .gpu_movers import PATHS
 
 DEVICE = "cuda:0"
-PEERS = {"safetensors": loading.SETTINGS["safetensors"], "torch.load": ["read", "mmap"]}
+PEERS = {
+    "safetensors": loading.SETTINGS["safetensors"],
+    "fastsafetensors": loading.SETTINGS["fastsafetensors"],
+    "torch.load": ["read", "mmap"],
+}
 SETTINGS = {name: [""] for name in ("auto", *PATHS)} | PEERS
 
 

@@ -1,6 +1,7 @@
 """The tests run the installed wheel against daemons of their own, under `with-gpus 2` or on a GPU host."""
 
 import os
+from pathlib import Path
 
 import gpuferry
 import pytest
@@ -47,6 +48,26 @@ def slow(folder):
     """A client for whom `data:` moves 4 MiB in a second."""
     with Daemon(folder, "bytes_per_second = '4M'") as daemon, gpuferry.connect(daemon.socket) as ferry:
         yield ferry
+
+
+@pytest.fixture(scope="module")
+def model():
+    """Its file, and its tensors as the safetensors library loads them. A GPU host may have no network."""
+    import safetensors.torch
+    import torch
+
+    with support.new_folder() as folder:
+        if given := os.environ.get("GPUFERRY_TEST_MODEL"):
+            path = Path(given, "model.safetensors") if Path(given).is_dir() else Path(given)
+        elif (support.ROOT / "Cargo.toml").exists():
+            from huggingface_hub import hf_hub_download
+
+            path = hf_hub_download("google-t5/t5-small", "model.safetensors")
+        else:
+            shapes = [(8000, 576), *[(576,), (192, 576), (576, 576), (1536, 576)] * 20]
+            layers = {f"layer{index}": torch.randn(shape).bfloat16() for index, shape in enumerate(shapes)}
+            safetensors.torch.save_file(layers, path := folder / "model.safetensors")
+        yield path, safetensors.torch.load_file(path)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

@@ -11,7 +11,6 @@ from pathlib import Path
 import gpuferry
 import gpuferry.safetensors
 import pytest
-import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from gpuferry.checkpoint import Writer
@@ -19,11 +18,9 @@ from service import CAN_SWITCH_USER, ServiceDaemon
 from support import (
     NEEDS_GDS,
     NEEDS_ROOT,
-    ROOT,
     WAYS,
     Daemon,
     has_gds,
-    new_folder,
     on_double,
     routes,
     stored_items,
@@ -39,23 +36,6 @@ REFUSED = [
     (SERVICE, {}),
     (SERVICE, {"CUDA_DOUBLE_IMPORTS": "none"} if on_double() else {"CUDA_VISIBLE_DEVICES": ""}),
 ]
-
-
-@pytest.fixture(scope="module")
-def model():
-    """Its file, and its tensors as the safetensors library loads them."""
-    with new_folder() as folder:
-        if given := os.environ.get("GPUFERRY_TEST_MODEL"):
-            path = Path(given, "model.safetensors") if Path(given).is_dir() else Path(given)
-        elif (ROOT / "Cargo.toml").exists():
-            from huggingface_hub import hf_hub_download
-
-            path = hf_hub_download("google-t5/t5-small", "model.safetensors")
-        else:
-            shapes = [(8000, 576), *[(576,), (192, 576), (576, 576), (1536, 576)] * 20]
-            layers = {f"layer{index}": torch.randn(shape).bfloat16() for index, shape in enumerate(shapes)}
-            safetensors.torch.save_file(layers, path := folder / "model.safetensors")
-        yield path, safetensors.torch.load_file(path)
 
 
 def can_import(daemon):

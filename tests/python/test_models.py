@@ -46,15 +46,14 @@ def test_a_real_model_loads_bit_identical_and_gives_the_same_logits(daemon, name
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_real_model_is_loaded_and_saved_in_both_formats(daemon, folder, device):
+def test_a_real_model_is_loaded_and_saved_in_both_formats(daemon, folder, device, model):
     def summary(tensors):
         return {name: (it.dtype, it.shape, zlib.crc32(raw(it))) for name, it in tensors.items()}
 
     def zeros(device):
         return {name: torch.zeros(it.shape, dtype=it.dtype).to(device) for name, it in model.items()}
 
-    path = hf_hub_download("google-t5/t5-small", "model.safetensors")
-    model, expected = gpuferry.safetensors.load_file(path, device), summary(safetensors.torch.load_file(path))
+    model, expected = gpuferry.safetensors.load_file(model[0], device), summary(model[1])
     gpuferry.safetensors.save_file(model, folder / "model.safetensors")
     assert summary(safetensors.torch.load_file(folder / "model.safetensors")) == expected
 

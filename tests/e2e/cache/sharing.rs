@@ -138,6 +138,8 @@ fn each_reader_gets_its_own_copy_on_the_host_or_on_its_gpu() {
     let buffers =
         [Device::Gpu(0), Device::Host, Device::Gpu(0)].map(|device| Buffer::new(device, LEN).unwrap());
     let (clients, before) = ([0; 3].map(|_| rig.daemon.client()), fuse.bytes_read());
+    // The daemon may need longer to create its context than the first reader needs for the whole file.
+    clients.iter().zip(&buffers).for_each(|(client, buffer)| assert!(client.register(buffer).unwrap()));
     let read = |(client, buffer): (&Client, &Buffer)| {
         client.submit(Transfer::read("far:f").copy(gpuferry_client::Copier::Daemon).segment(0, buffer))
     };
