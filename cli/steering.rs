@@ -114,7 +114,9 @@ pub fn short_pids(job: &Job, most: usize) -> String {
 pub fn describe(job: &Job) -> String {
     let (pids, user) = (short_pids(job, 4), user_name(job.uid));
     let pids = only_if(!pids.is_empty(), format_args!(", PID {pids}"));
-    format!("{:.8} ({}, user {}{pids})", job.id, printable(&job.label), printable(&user))
+    let label =
+        only_if(job.label != format!("user {}", job.uid), format_args!("{}, ", printable(&job.label)));
+    format!("{:.8} ({label}user {}{pids})", job.id, printable(&user))
 }
 
 /// Such as "100M/s, bulk".

@@ -2,6 +2,7 @@
 
 use std::{
     cmp::Reverse,
+    fs::File,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
@@ -9,6 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use gpuferry_client::{FileRef, Open, WriteMode, blocking::Client};
 use gpuferry_os::{size, text::printable};
+use rustix::fs::{SeekFrom, seek};
 use walkdir::WalkDir;
 
 use super::plan::Plan;
@@ -17,27 +19,26 @@ use super::plan::Plan;
 const MAX_ENTRIES: usize = 20_000;
 const PAGE: u64 = 4096;
 
-/// The usable bytes and relative paths of a folder's files, best first. Holes are read faster than any drive, so a
-/// file counts only with the space that it takes.
+/// The usable bytes and relative paths of a folder's files, best first. Holes and space that is only reserved are
+/// read faster than any drive, so a file counts only up to the first of them.
 fn candidates(root: &Path, wanted: u64, enough: usize) -> Vec<(u64, PathBuf)> {
     let (mut found, mut large) = (Vec::new(), 0);
     let filesystem = root.metadata().map(|it| it.dev()).ok();
     for entry in WalkDir::new(root).same_file_system(true).into_iter().take(MAX_ENTRIES).flatten() {
-        let Some(file) =
-            entry.path().metadata().ok().filter(|it| it.is_file() && Some(it.dev()) == filesystem)
-        else {
+        if !entry.path().metadata().is_ok_and(|it| it.is_file() && Some(it.dev()) == filesystem) {
             continue;
-        };
-        let (len, is_dense) = (file.len().min(wanted), file.blocks() * 512 >= file.len() / 2);
-        found.push((is_dense, len, entry.path().strip_prefix(root).unwrap_or(entry.path()).to_owned()));
-        large += usize::from(is_dense && len == wanted);
+        }
+        let Ok(file) = File::open(entry.path()) else { continue };
+        let len = seek(&file, SeekFrom::Hole(0)).unwrap_or(0).min(wanted);
+        found.push((len, entry.path().strip_prefix(root).unwrap_or(entry.path()).to_owned()));
+        large += usize::from(len == wanted);
         // Some may turn out to be unreadable.
         if large >= 4 * enough {
             break;
         }
     }
-    found.sort_by_key(|&(is_dense, len, _)| Reverse((is_dense && len >= PAGE, len)));
-    found.into_iter().map(|(_, len, path)| (len, path)).collect()
+    found.sort_by_key(|&(len, _)| Reverse(len));
+    found
 }
 
 /// Gives each mapping whose folder is read-only or full a file to read, and lowers the size to what those hold.
@@ -75,16 +76,18 @@ pub fn choose_files(plan: &mut Plan, client: &Client) -> Result<()> {
         );
         let best = readable
             .first()
-            .with_context(|| format!("{why}, and has no file to read; name a folder that has"))?
+            .with_context(|| {
+                format!("{why}, and has no file to read, other than holes; name a folder that has")
+            })?
             .0;
         // Processes that read the same file would be served by the drive's own cache.
         let as_good = Vec::from_iter(readable.into_iter().filter(|it| it.0 == best));
         let (_, path) = &as_good[sharers.iter().filter(|it| it.file.is_some()).count() % as_good.len()];
-        plan.notes.push(format!(
-            "{} cannot hold a test file, so its file {} is read",
-            printable(&name),
-            printable(path)
-        ));
+        let note =
+            format!("{} cannot hold a test file, so its file {} is read", printable(&name), printable(path));
+        if !plan.notes.contains(&note) {
+            plan.notes.push(note);
+        }
         plan.mappings[index].file = Some(path.into());
         if best < plan.setup.io_size {
             plan.setup.io_size = best / PAGE * PAGE;

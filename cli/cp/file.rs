@@ -8,19 +8,30 @@ use gpuferry_client::{
     Buffer, Client, Completion, Device, Direction, FileRef, Handle, Open, Priority, Transfer, WriteMode,
 };
 use gpuferry_os::file::umask;
-use tokio::sync::Mutex;
+use rustix::process::{Resource, getrlimit};
+use tokio::sync::{Mutex, Semaphore};
 
 use super::buffers::{Buffers, Loan};
 use super::pace::Pace;
 use super::place::{Entry, Place};
 use super::progress::Progress;
+use super::underway::Token;
 use crate::connect::Via;
 use crate::pieces::{self, PIECE, Piece};
 
 const PIECES_AT_ONCE: usize = 6;
 /// Small files get small buffers, so that many can be in flight.
 const SMALL_PIECE: usize = 256 << 10;
-pub const FILES_AT_ONCE: usize = 128;
+const FILES_AT_ONCE: usize = 128;
+/// The files that are copied through handles, each of which takes several of the daemon's descriptors.
+const OPEN_AT_ONCE: usize = 32;
+
+/// Fewer files are copied at once where descriptors are scarce. A private daemon has this process's hard limit.
+pub fn files_at_once() -> usize {
+    getrlimit(Resource::Nofile)
+        .maximum
+        .map_or(FILES_AT_ONCE, |limit| (limit as usize / 32).clamp(1, FILES_AT_ONCE))
+}
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -45,6 +56,7 @@ pub struct FileCopy {
     pub target: Place,
     /// Whether the target's directory is among those that are synced at the end.
     pub is_directory_synced: bool,
+    pub _underway: Token,
 }
 
 pub struct Copier<'a> {
@@ -60,6 +72,7 @@ pub struct Copier<'a> {
     /// A file of several pieces holds this until its last piece has a buffer. So such files finish one by one, and an
     /// interrupted copy keeps all but the last few.
     turn: Mutex<()>,
+    may_open: Semaphore,
     pace: Pace,
     umask: u32,
     progress: &'a Progress,
@@ -83,7 +96,21 @@ impl<'a> Copier<'a> {
         let (copying, comparing, scratch) =
             (sizes(device, 1), sizes(Device::Host, 2), Buffer::new(Device::Host, 1)?);
         let (pace, umask, (turn, total)) = (Pace::new(options.limit), umask(), Default::default());
-        Ok(Self { client, options, device, copying, comparing, scratch, turn, pace, umask, progress, total })
+        let may_open = Semaphore::new(OPEN_AT_ONCE);
+        Ok(Self {
+            client,
+            options,
+            device,
+            copying,
+            comparing,
+            scratch,
+            turn,
+            may_open,
+            pace,
+            umask,
+            progress,
+            total,
+        })
     }
 
     pub async fn copy(&self, file: &FileCopy) -> Result<()> {
@@ -98,7 +125,7 @@ impl<'a> Copier<'a> {
     /// Copies a small file with two transfers. Returns false, having written nothing, if the source may have changed
     /// since it was found.
     async fn copy_whole(&self, file: &FileCopy) -> Result<bool> {
-        let FileCopy { source, entry, target, is_directory_synced } = file;
+        let FileCopy { source, entry, target, is_directory_synced, .. } = file;
         let Ok(path) = source.path() else { return Ok(false) };
         let loan = self.copying[0].borrow().await?;
         let slice = || loan.buffer.slice(0, entry.size as usize);
@@ -121,6 +148,7 @@ impl<'a> Copier<'a> {
     async fn copy_by_handles(&self, FileCopy { source, entry, target, .. }: &FileCopy) -> Result<()> {
         let piece_bytes = self.pace.piece_bytes(PIECE);
         let mut turn = if entry.size > piece_bytes as u64 { Some(self.turn.lock().await) } else { None };
+        let _open = self.may_open.acquire().await?;
         let from = self.client.open(Open::read(&source.file).device(self.device)).await?;
         let state = from.state();
         let atomic = Open::write(&target.file, WriteMode::Atomic).expected_size(state.size);

@@ -7,12 +7,13 @@ mod operands;
 mod pace;
 mod place;
 mod progress;
+mod underway;
 mod walk;
 
 use std::{collections::HashMap, sync::atomic::Ordering::Relaxed, thread, time::Instant};
 
 use anyhow::{Result, bail};
-use file::{Copier, FILES_AT_ONCE, FileCopy};
+use file::{Copier, FileCopy, files_at_once};
 use futures::{StreamExt, TryStreamExt};
 use gpuferry_client::{Completion, Device, FileRef};
 use indicatif::HumanBytes;
@@ -56,7 +57,8 @@ pub fn run(arguments: &Arguments, daemon: Daemon) -> Result<()> {
 
     let copy_round = |round: operands::Round, names: &mut Names, made: &mut _| {
         let (files, found) = mpsc::channel(MAX_FILES_AHEAD);
-        let mut walker = Walker { client, rules, progress, names, files, ancestors: Vec::new(), made };
+        let (underway, ancestors) = Default::default();
+        let mut walker = Walker { client, rules, progress, names, files, underway, ancestors, made };
         let walk = move || round.into_iter().for_each(|(source, target)| walker.copy(source, target));
         thread::scope(|scope| {
             // Each level of a tree takes some of the stack.
@@ -90,7 +92,7 @@ async fn copy_files(
         result => Ok(_ = progress.report(result)),
     };
     let files = futures::stream::poll_fn(|context| found.poll_recv(context));
-    files.map(Ok).try_for_each_concurrent(FILES_AT_ONCE, copy).await
+    files.map(Ok).try_for_each_concurrent(files_at_once(), copy).await
 }
 
 fn report(

@@ -71,7 +71,7 @@ impl Names {
         let dangling = Vec::from_iter(self.links.iter().filter(|link| link.try_exists().is_ok_and(|it| !it)));
         if let Some(first) = dangling.first() {
             tracing::warn!(
-                "the copy has {} to nothing, such as {}; add -L to copy the files that the links point to",
+                "the copy has {} to nothing, such as {}; to get the files that the links point to, remove the copy and add -L",
                 count(dangling.len() as u64, "dangling link"),
                 printable(first)
             );

@@ -38,6 +38,11 @@ impl Operands {
     /// A source whose target overlaps an earlier one's begins a new round, so the result is that of copying them in order.
     pub fn rounds(&self, client: &Client, names: &mut Names, progress: &Progress) -> Result<Vec<Round>> {
         let destination = Place::new(client, &self.destination)?;
+        // The daemon would refuse only the regular files, since this process makes everything else.
+        ensure!(
+            !client.as_async().is_in_read_only_folder(&destination.file),
+            "cannot copy to {destination}: its folder is read-only; choose another destination"
+        );
         let is_directory = |it: Option<Entry>| it.is_some_and(|it| it.kind == FileType::Directory);
         let goes_inside =
             !self.no_target_directory && destination.examine(client, true).is_ok_and(is_directory);

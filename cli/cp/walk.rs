@@ -18,6 +18,7 @@ use super::file::FileCopy;
 use super::names::{Names, parent_of};
 use super::place::{Entry, Place, cannot};
 use super::progress::Progress;
+use super::underway::Underway;
 
 #[derive(clap::Args)]
 pub struct Rules {
@@ -45,6 +46,7 @@ pub struct Walker<'a> {
     pub progress: &'a Progress,
     pub names: &'a mut Names,
     pub files: mpsc::Sender<FileCopy>,
+    pub underway: Underway,
     /// The directories that are being copied, each with its copy, outermost first.
     pub ancestors: Vec<[(u64, u64); 2]>,
     /// The destinations of the earlier sources that were no directories, each with that source's identity.
@@ -60,7 +62,12 @@ impl Walker<'_> {
 
     fn try_copy(&mut self, source: Place, target: Place) -> Result<()> {
         let follows = self.rules.dereference || !self.rules.recursive;
-        let Some(from) = source.examine(self.client, follows)? else {
+        let found = source.examine(self.client, follows)?;
+        if self.underway.conflicts(found, None) {
+            self.underway.wait();
+            return self.try_copy(source, target);
+        }
+        let Some(from) = found else {
             let is_link = source.path().is_ok_and(Path::is_symlink);
             bail!(
                 "cannot copy {source}: {}",
@@ -84,6 +91,9 @@ impl Walker<'_> {
             }
             old => old,
         };
+        if self.underway.conflicts(found, old) {
+            self.underway.wait();
+        }
         let key = (self.ancestors.is_empty() && !is_directory).then(|| target.to_string());
         // A name that is there already may be an interrupted copy's, which did not sync it.
         let is_directory_synced =
@@ -98,9 +108,11 @@ impl Walker<'_> {
             FileType::Directory => self.copy_directory(source.path()?, from, target.path()?, old),
             _ if is_file => {
                 self.progress.add_file(from.size);
+                let directories = self.ancestors.iter().map(|[_, copy]| *copy);
+                let _underway = self.underway.add(from, directories.chain(old.map(|it| it.identity)));
+                let copy = FileCopy { source, entry: from, target, is_directory_synced, _underway };
                 // The receiver goes when the whole copy has failed, and that has been reported.
-                let _ =
-                    self.files.blocking_send(FileCopy { source, entry: from, target, is_directory_synced });
+                let _ = self.files.blocking_send(copy);
                 Ok(())
             }
             _ => self.names.copy_special(source.path()?, from, target.path()?, old.is_some()),

@@ -272,6 +272,8 @@ fn a_read_only_folder_is_measured_with_a_file_that_is_there() {
     daemon.command("bench --folder models: --io_size 4M").fails(1, &["read-only", "add --read"]);
     assert_eq!((names_in(models.path()).len(), modified()), (3, before));
     assert_same(&std::fs::read(&shard).unwrap(), &bytes);
-    ["holes", "sub/shard"].iter().for_each(|name| std::fs::remove_file(models.path().join(name)).unwrap());
+    std::fs::remove_file(&shard).unwrap();
+    let reserved = std::fs::File::create(models.path().join("reserved")).unwrap();
+    rustix::fs::fallocate(reserved, rustix::fs::FallocateFlags::empty(), 0, 8 << 20).unwrap();
     daemon.command("bench --folder models: --io_size 4M --read").fails(1, &["has no file to read"]);
 }

@@ -99,6 +99,58 @@ fn mistakes_change_nothing() {
 }
 
 #[test]
+fn a_read_only_folder_gets_no_link_and_no_directory() {
+    let folder = scratch();
+    fs::write(folder.path().join("f"), "precious").unwrap();
+    let daemon = Daemon::configured(&format!("[folders.kept]\npath = {:?}\nread_only = true", folder.path()));
+    fs::create_dir(daemon.path("tree")).and_then(|()| symlink("nowhere", daemon.path("link"))).unwrap();
+    for operands in ["link kept:f", "tree kept:"] {
+        daemon.command(&format!("cp -r {operands}")).fails(1, &["read-only"]);
+    }
+    assert_eq!(
+        (names_in(folder.path()), fs::read(folder.path().join("f")).unwrap()),
+        (vec!["f".into()], b"precious".into())
+    );
+}
+
+#[test]
+fn a_file_that_is_both_a_source_and_a_target_is_used_in_the_order_of_the_operands() {
+    let (daemon, old) = (Daemon::start(), random(1, 9 * MIB));
+    ["dst/sub", "new/sub"].iter().for_each(|it| fs::create_dir_all(daemon.path(it)).unwrap());
+    // The other large files wait for this one.
+    daemon.put("first", &random(2, 9 * MIB));
+    daemon.put("dst/sub/f", &old);
+    daemon.put("new/sub/f", b"new");
+    daemon.command("cp -r --limit 40M first dst/sub/f new/sub dst").succeeds();
+    assert_same(&daemon.get("dst/f"), &old);
+    assert_eq!(daemon.get("dst/sub/f"), b"new");
+
+    ["new/sub/f", "new/sub/g"].iter().for_each(|name| _ = daemon.put(name, &old[MIB..]));
+    daemon.command("cp -r --limit 40M new/sub dst/sub/f dst/sub/g dst").succeeds();
+    ["dst/f", "dst/g"].iter().for_each(|name| assert_same(&daemon.get(name), &old[MIB..]));
+}
+
+#[test]
+fn many_files_are_copied_with_few_descriptors() {
+    let (folder, bytes) = (scratch(), random(1, 300 << 10));
+    fs::create_dir(folder.path().join("a")).unwrap();
+    (0..200).for_each(|it| {
+        fs::write(folder.path().join(format!("a/{it}")), &bytes[..bytes.len() >> (it % 2)]).unwrap()
+    });
+    require!(no_system_daemon(), "a daemon is running under /run/gpuferry");
+    for (limit, flag) in [(1024, "--verify"), (256, "")] {
+        let script = format!("ulimit -n {limit}; $0 cp -r {flag} a {limit} && diff -r a {limit}");
+        let mut shell = Command::new("sh");
+        shell
+            .args(["-c", &script])
+            .arg(program())
+            .env_remove("GPUFERRY_SOCKET")
+            .current_dir(&folder)
+            .succeeds();
+    }
+}
+
+#[test]
 fn a_tree_copies_with_links_and_reports_what_it_cannot() {
     let daemon = Daemon::start();
     fs::create_dir_all(daemon.path("t/sub/empty")).unwrap();
@@ -132,7 +184,10 @@ fn a_hugging_face_snapshot_warns_of_its_links_and_is_staged_with_dereference() {
     daemon.put("hub/blobs/1f", &bytes);
     symlink("../../blobs/1f", daemon.path("hub/snapshots/main/model")).unwrap();
     let warnings = |arguments| String::from_utf8(daemon.command(arguments).succeeds().stderr).unwrap();
-    assert_mentions(&warnings("cp -r hub/snapshots/main links"), &["1 dangling link", "links/model", "-L"]);
+    assert_mentions(
+        &warnings("cp -r hub/snapshots/main links"),
+        &["1 dangling link", "links/model", "remove the copy and add -L"],
+    );
     assert_eq!(warnings("cp -r hub whole") + &warnings("cp -rL data:hub/snapshots/main data:staged"), "");
     assert!(!daemon.path("staged/model").is_symlink());
     assert_same(&daemon.get("staged/model"), &bytes);

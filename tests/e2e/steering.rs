@@ -233,6 +233,60 @@ fn a_lone_daemon_keeps_a_limit_and_a_cancel_through_a_restart() {
 }
 
 #[test]
+fn no_change_that_a_user_may_make_takes_a_job_above_its_limit() {
+    let daemon = Daemon::start();
+    endless_file(&daemon.path("a"));
+    let (job, client) = (Process::start(&mut daemon.command("read a"), "job"), daemon.client());
+    let id = job_of(&client, job.0.id()).id;
+    let limit = |mebibytes: u64| Action::BytesPerSecond(mebibytes << 20);
+    client.steer_job(&id, limit(20)).unwrap();
+    sleep(Duration::from_secs(1));
+    std::thread::scope(|scope| {
+        let rate = scope.spawn(|| rate_of(&[&client], &id, 2.0));
+        for action in [limit(19), Action::Priority(0), limit(20)].into_iter().cycle() {
+            client.steer_job(&id, action).unwrap();
+            if rate.is_finished() {
+                break;
+            }
+        }
+        let rate = rate.join().unwrap();
+        assert!(rate < 22.0, "{rate} MiB/s");
+    });
+}
+
+#[test]
+fn a_new_process_joins_the_strictest_held_job_and_leaves_it_when_that_is_lifted() {
+    require!(is_root(), NOT_ROOT);
+    let daemon = Daemon::start();
+    set_mode(&daemon.directory, 0o777);
+    endless_file(&daemon.path("a"));
+    let (start, client) =
+        (|label| Process::start(&mut shell(&daemon, BOB, "exec $0 read data:a"), label), daemon.client());
+    let earlier = ["demoted", "limited"].map(start);
+    let [demoted, limited] = earlier.each_ref().map(|it| job_of(&client, it.0.id()).id);
+    daemon.command(&format!("job priority {demoted} bulk")).succeeds();
+    daemon.command(&format!("job limit {limited} 4M")).succeeds();
+    sleep(Duration::from_millis(50));
+    let later = start("later");
+    assert_eq!(job_of(&client, later.0.id()).id, limited);
+    daemon.command(&format!("job priority {demoted} none")).succeeds();
+    daemon.command(&format!("job limit {limited} none")).succeeds();
+    assert_eq!(job_of(&client, later.0.id()).label, "later");
+}
+
+#[test]
+fn a_cancel_spares_a_process_with_no_label_that_had_not_used_a_file() {
+    let daemon = Daemon::start();
+    endless_file(&daemon.path("a"));
+    let (hog, bystander) = (Process::start(&mut daemon.command("read a"), ""), daemon.client());
+    let job = job_of(&bystander, hog.0.id());
+    daemon.command(&format!("job cancel {}", hog.pid())).succeeds();
+    hog.assert_fails_with(&["was cancelled by"]);
+    bystander.write_from("data:checkpoint", 0, b"saved").unwrap();
+    assert_eq!(job_of(&bystander, std::process::id()).id, job.id);
+}
+
+#[test]
 fn a_limit_covers_rings_and_a_cancel_ends_waiting_transfers_at_once() {
     let daemon = Daemon::start();
     let (client, operator, buffer) =

@@ -189,6 +189,12 @@ impl Client {
         file.folder().is_some_and(|folder| self.daemons().links().any(|link| link.serves(folder)))
     }
 
+    /// Whether a file is named `FOLDER:path`, with a folder that its daemon serves as read-only.
+    pub fn is_in_read_only_folder(&self, file: &FileRef) -> bool {
+        let is_it = |folder: &proto::Folder| folder.read_only && Some(&*folder.name) == file.folder();
+        file.name().is_some_and(|name| self.daemon_for(name).folders.iter().any(is_it))
+    }
+
     /// The path at which this process sees a file, also one named `FOLDER:path`. This looks at the filesystem.
     pub fn local_path(&self, file: &FileRef) -> Result<PathBuf> {
         let name = file.name().ok_or_else(Error::no_path)?;

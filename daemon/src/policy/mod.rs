@@ -20,7 +20,8 @@ pub use plan::{Alignment, Chunk, Extent, LARGEST_OFFSET, Rules, SLOT, network_bl
 pub use readers::{Readers, Running};
 pub use route::Notes;
 pub use scheduler::{
-    Demand, LIFETIME, MAX_CHUNKS, MAX_IN_FLIGHT, Next, Owner, RateLimit, Scheduler, max_chunk_at, spend,
+    Demand, LIFETIME, MAX_CHUNKS, MAX_IN_FLIGHT, Next, Owner, RateLimit, Scheduler, change_rate,
+    max_chunk_at, spend,
 };
 pub use steering::{Actor, MAX_STEERED, SteeredJob, steer};
 pub use version::{Sightings, Version, time_to_write};

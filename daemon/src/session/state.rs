@@ -46,14 +46,14 @@ impl State {
 
     /// Settles which job the client belongs to, now that it names a file.
     pub fn begin_work(&mut self) {
-        if !std::mem::replace(&mut self.client.job.has_worked, true) {
+        if self.client.job.begin_work() {
             self.follow_job();
         }
     }
 
     /// Carries out a new limit or cancel of the client's job. The drives apply limits and priorities by themselves.
     pub fn follow_job(&mut self) {
-        if !self.client.job.refresh() {
+        if !self.client.job.refresh(&self.client.caller) {
             return;
         }
         if let Some(why) = &self.client.job.cancelled {
@@ -162,7 +162,7 @@ impl State {
             uid: peer.uid,
             label: client.labels.job.clone(),
             process: Process { pid: peer.pid, command, bytes: client.bytes },
-            has_worked: client.job.has_worked,
+            has_worked: client.job.has_worked(),
             unfinished: unfinished + rings.filter(|ring| ring.has_unfinished_reads()).count() as u64,
             unfinished_bytes,
         }

@@ -295,6 +295,41 @@ fn a_reader_under_a_rate_limit_holds_up_no_reader_of_the_same_cached_file() {
 }
 
 #[test]
+fn a_limited_job_takes_little_more_than_its_limit_from_the_source() {
+    let Some(fuse) = Fuse::with(&[]) else { return };
+    let bytes = random(1, 16 * BLOCK);
+    fs::write(fuse.backing.path().join("f"), &bytes).unwrap();
+    let host = Host::on(fuse.point.path(), "");
+    let daemon = host.serve();
+    let (client, buffer) = (daemon.client(), Buffer::new(Device::Host, bytes.len()).unwrap());
+    client.write_from("data:g", 0, b"x").unwrap();
+    let id = client.jobs(Duration::ZERO).unwrap().remove(0).id;
+    let limit = |rate| client.steer_job(&id, proto::steer_job_request::Action::BytesPerSecond(rate)).unwrap();
+    // A younger file's last blocks are not kept.
+    thread::sleep(Duration::from_secs(2));
+    limit(MIB as u64);
+    let taken_by = |work: &dyn Fn()| {
+        let before = fuse.bytes_read();
+        work();
+        wait_for_fills(&client);
+        fuse.bytes_read() - before
+    };
+    let for_a_second = |pending: gpuferry_client::Pending| {
+        thread::sleep(Duration::from_secs(1));
+        pending.cancel();
+        assert_fails(pending.wait(), libc::ECANCELED, &[]);
+    };
+    let read_page = |block| drop(read_at(&client, "far:f", block * BLOCK, &bytes[block * BLOCK..][..4096]));
+    let pages = taken_by(&|| (0..16).for_each(read_page));
+    let whole = taken_by(&|| for_a_second(client.submit(Transfer::read("far:f").segment(0, &buffer))));
+    let warmed = taken_by(&|| for_a_second(client.submit(Transfer::warm("far:f"))));
+    assert!(pages < BLOCK && whole < 4 * BLOCK && warmed < 2 * BLOCK, "{pages}, {whole}, {warmed}");
+    limit(200 * MIB as u64);
+    load(&client, "far:f", &bytes);
+    assert_eq!(load(&client, "far:f", &bytes), bytes.len());
+}
+
+#[test]
 fn a_stopped_daemon_holds_up_no_urgent_reader_of_another() {
     let Some((fuse, bytes)) = slow_source() else { return };
     let host = Host::on(fuse.point.path(), "");

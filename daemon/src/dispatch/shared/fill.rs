@@ -126,6 +126,12 @@ impl Fill {
                 break (found, None);
             }
             let ahead = source.lane.go_ahead(self.deferred.is_none() || claim.is_asked_for());
+            if ahead.is_some() && source.job_limit().is_some() {
+                return Err(Error::new(
+                    libc::EAGAIN,
+                    "its reader is limited, and has not read the whole block",
+                ));
+            }
             if ahead.is_some() {
                 break (source.obtain(range, true, source.lane.turn().await).ok_or_else(no_room)?, ahead);
             }

@@ -36,6 +36,8 @@ pub struct Lane {
     pub hits: Semaphore,
     pub fetches: Arc<Semaphore>,
     pub deferred: Arc<Semaphore>,
+    /// Held while a limited job earns a block in advance, so that it never owes more than one.
+    pub earning: tokio::sync::Mutex<()>,
     activity: Mutex<Activity>,
     /// Whether a drive may have registered the client's credentials for a fetch.
     pub has_credentials: AtomicBool,
@@ -132,6 +134,7 @@ impl Lanes {
                 hits: Semaphore::new(self.hit_depth),
                 fetches: Semaphore::new(DEPTH).into(),
                 deferred: Semaphore::new(MAX_DEFERRED).into(),
+                earning: tokio::sync::Mutex::default(),
                 activity: Activity { counts: [0; 2], last_read: Instant::now(), run: (None, 0) }.into(),
                 has_credentials: false.into(),
                 drives: self.drives.clone(),

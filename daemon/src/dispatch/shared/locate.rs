@@ -31,13 +31,16 @@ impl Server<'_> {
             (piece.range(self.source.size()), block_range(piece.block(), self.source.size()));
         let len = range.end - range.start;
         let is_small = self.has_small_ranges && len < GDS_RANGE;
+        if piece.len() < len / 2 && self.source.job_limit().is_some() {
+            return None;
+        }
         if self.tracker.is_contested()
             || (range == block && len < GDS_RANGE)
             || !(is_small || piece.len() < len / 2)
         {
             return Some(range);
         }
-        Some(block).filter(|_| is_small && self.is_sequential)
+        Some(block).filter(|_| is_small && self.is_sequential && self.source.job_limit().is_none())
     }
 
     pub async fn locate(&self, piece: &Piece) -> Result<Located> {

@@ -156,7 +156,10 @@ impl Read {
         };
         let (mut pieces, mut running) = (pieces::pieces(&request.extents, position), FuturesUnordered::new());
         loop {
-            while running.len() < self.context.lanes.hit_depth + super::lanes::DEPTH
+            // A limited job's fetches are at most about a quarter of a second ahead of what it has been given.
+            let allowed =
+                server.source.job_limit().map_or(usize::MAX, |rate| (rate / 4 / BLOCK + 2) as usize);
+            while running.len() < allowed.min(self.context.lanes.hit_depth + super::lanes::DEPTH)
                 && tally.error().is_none()
                 && self.wants_sharing()
                 && let Some(piece) = pieces.next()

@@ -119,6 +119,12 @@ impl Source {
         }
     }
 
+    /// The bytes a second that the reader's job is limited to. Such a job is charged for what is delivered to it, so
+    /// little else is fetched on its behalf.
+    pub fn job_limit(&self) -> Option<u64> {
+        self.context.router.drives.jobs.limit(self.owner.job_id).map(|(_, rate)| rate)
+    }
+
     pub fn size(&self) -> u64 {
         self.opened.file.version.size
     }

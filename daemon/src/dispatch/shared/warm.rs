@@ -21,12 +21,6 @@ impl Server<'_> {
         match self.bring_into_cache(piece).await {
             Ok(was_there) => {
                 self.tracker.new_part().advance(piece.len(), Instant::now());
-                // Nothing is delivered, which is where a job's limit applies to other shared reads.
-                let jobs = &self.source.context.router.drives.jobs;
-                if !was_there {
-                    let _ = unless_cancelled(self.tracker, jobs.pace(self.request.owner.job_id, piece.len()))
-                        .await;
-                }
                 Completion {
                     bytes: piece.len(),
                     bytes_from_cache: piece.len() * u64::from(was_there),
@@ -43,6 +37,7 @@ impl Server<'_> {
         let (cache, mut polling) = (&source.context.cache, Polling::new(&source.context, false));
         let served =
             if self.request.warms { piece.len() * u64::from(Use::REUSED.div_ceil(Use::ONCE)) } else { 0 };
+        unless_cancelled(self.tracker, self.earn_undelivered(piece)).await?;
         // The permit also bounds the blocks that wait for the cache's drive.
         let _permit = unless_cancelled(self.tracker, source.lane.hits.acquire()).await?;
         let (mut fill, mut _asking, mut was_there, mut failures) = (None, None, true, 0);
@@ -80,6 +75,19 @@ impl Server<'_> {
             }
         }
         Ok(was_there)
+    }
+
+    /// Has a limited job wait for the bytes of a missing block that are not delivered to it, and so not charged.
+    async fn earn_undelivered(&self, piece: &Piece) {
+        let (source, block) = (&self.source, block_range(piece.block(), self.source.size()));
+        let delivered = if self.request.warms { 0 } else { piece.len() };
+        let bytes = (block.end - block.start).saturating_sub(delivered);
+        if bytes > 0 && source.job_limit().is_some() {
+            let _one_at_a_time = source.lane.earning.lock().await;
+            if !source.context.cache.has(source.block(piece.block())).await {
+                source.context.router.drives.jobs.pace(source.owner.job_id, bytes).await;
+            }
+        }
     }
 
     /// Returns false if there is no memory for the block just now.

@@ -28,9 +28,11 @@ impl<B: Backend> Pipeline<B> {
         let before = std::mem::take(&mut self.steered);
         self.steered.extend(jobs.iter().filter(|job| job.has_controls()).map(|job| {
             let (id, slot, limit, cap) = (job.id, job.slot, job.limit(), job.priority_cap());
-            // Otherwise a user could get a free chunk for each change to another job.
-            let unchanged = before.iter().find(|it| (it.id, it.limit) == (id, limit));
-            let next_issue = unchanged.map_or(Duration::ZERO, |it| it.next_issue);
+            // No change gives a job a free chunk, since its user may make as many as they like.
+            let next_issue = match before.iter().find(|it| (it.id, it.limit) == (id, limit)) {
+                Some(unchanged) => unchanged.next_issue,
+                None => limit.map_or(Duration::ZERO, |rate| self.backend.spend(slot, 0, rate, self.now)),
+            };
             Steered { id, slot, limit, cap, next_issue, held: VecDeque::new() }
         }));
         for key in Vec::from_iter(self.transfers.iter().map(|(key, _)| key)) {

@@ -17,7 +17,7 @@ use std::{collections::BTreeMap, time::Duration};
 use gpuferry_proto::Priority;
 use meter::{MIN_NETWORK_WINDOW, MIN_WINDOW, Meter};
 use rates::{MAX_WAIT, Queue, Rates, burst_bytes};
-pub use rates::{RateLimit, spend};
+pub use rates::{RateLimit, change_rate, spend};
 pub use shares::Demand;
 use shares::{IDLE_TIMEOUT, Load, Scale, Shares};
 

@@ -20,6 +20,12 @@ pub fn spend(spent_until: Duration, bytes: u64, bytes_per_second: u64, now: Dura
         + Duration::from_secs_f64(bytes as f64 / bytes_per_second as f64)
 }
 
+/// Returns the time up to which an allowance is spent after a change of its rate. The bytes that are owed stay owed.
+pub fn change_rate(spent_until: Duration, [old, new]: [u64; 2], now: Duration) -> Duration {
+    let owed = |time: Duration| Duration::try_from_secs_f64(time.as_secs_f64() * old as f64 / new as f64);
+    spent_until.checked_sub(now).map_or(spent_until, |time| now.saturating_add(owed(time).unwrap_or(time)))
+}
+
 pub fn burst_bytes(bytes_per_second: u64) -> u64 {
     (bytes_per_second as f64 * BURST.as_secs_f64()) as u64
 }

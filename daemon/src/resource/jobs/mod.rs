@@ -19,7 +19,7 @@ use page::Page;
 use parking_lot::Mutex;
 
 use crate::base::Result;
-use crate::policy::{Actor, SteeredJob, steer};
+use crate::policy::{Actor, SteeredJob, change_rate, steer};
 
 /// Work that waits looks for changes at least this often.
 pub const RECHECK_INTERVAL: Duration = Duration::from_millis(200);
@@ -92,15 +92,20 @@ impl Jobs {
         self.page.get().map_or(now, |page| page.spend(slot, bytes, bytes_per_second, now))
     }
 
+    /// A job's slot and its bytes a second, if it has a limit.
+    pub fn limit(&self, id: u64) -> Option<(u32, u64)> {
+        self.steered().iter().find(|it| it.id == id).and_then(|it| Some((it.slot, it.limit()?)))
+    }
+
     /// Charges a job for bytes that no drive's pipeline has charged, and waits until they are earned or its limit
-    /// has changed.
+    /// is lifted.
     pub async fn pace(&self, id: u64, bytes: u64) {
-        let limit =
-            || self.steered().iter().find(|it| it.id == id).and_then(|it| Some((it.slot, it.limit()?)));
-        let Some((slot, rate)) = limit() else { return };
-        let earned = self.spend(slot, bytes, rate, host_time());
-        while let Some(left) = earned.checked_sub(host_time()).filter(|_| limit() == Some((slot, rate))) {
+        let Some((slot, mut rate)) = self.limit(id) else { return };
+        let mut earned = self.spend(slot, bytes, rate, host_time());
+        while let Some(left) = earned.checked_sub(host_time()) {
             tokio::time::sleep(left.min(RECHECK_INTERVAL)).await;
+            let Some((_, new)) = self.limit(id) else { return };
+            (earned, rate) = (change_rate(earned, [rate, new], host_time()), new);
         }
     }
 }

@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 use prost::Message;
 
 use crate::base::Result;
-use crate::policy::{MAX_STEERED, SteeredJob, spend};
+use crate::policy::{MAX_STEERED, SteeredJob, change_rate, spend};
 
 /// A job has room for the longest label and name of a user.
 const LIST_BYTES: usize = MAX_STEERED << 10;
@@ -118,10 +118,12 @@ impl Page {
         file.lock().map_err(|error| Error::os("cannot lock the list of steered jobs", error))?;
         let (version, mut jobs) = self.read();
         jobs.retain(|job| !self.has_expired(job, host_time()));
+        let before = jobs.clone();
         let result = change(&mut jobs);
         if let Ok(changed) = &result {
             if jobs.contains(changed) {
-                self.slot(changed.slot).spent_until.store(0, Ordering::Relaxed);
+                let old_limit = before.iter().find(|job| job.id == changed.id).and_then(SteeredJob::limit);
+                self.change_limit(changed.slot, old_limit.zip(changed.limit()));
                 self.note_request(changed.slot);
             }
             let encoded = List { boot: BOOT.clone(), jobs }.encode_length_delimited_to_vec();
@@ -133,6 +135,14 @@ impl Page {
         }
         let _ = file.unlock();
         result
+    }
+
+    /// A job whose limit is new owes nothing. Otherwise its user must not get a free chunk for each change.
+    fn change_limit(&self, slot: u32, old_and_new: Option<(u64, u64)>) {
+        let after =
+            |until, rates| change_rate(Duration::from_nanos(until), rates, host_time()).as_nanos() as u64;
+        let change = |until| Some(old_and_new.map_or(0, |rates| after(until, rates.into())));
+        let _ = self.slot(slot).spent_until.fetch_update(Ordering::Relaxed, Ordering::Relaxed, change);
     }
 
     pub fn note_request(&self, slot: u32) {
