@@ -67,10 +67,12 @@ fn a_held_stream_stops_neither_the_drive_nor_other_transfers_nor_a_cancel() {
         let read =
             |stream, buffer| after(stream, Transfer::read(&file).segment(0, buffer).copy(Copier::Client));
         // The driver may wait for the whole GPU while it pins, so the pinned buffers are made first.
-        let warm_up = Vec::from_iter((0..64).map(|_| client.submit(read(cuda::new_stream(), &waiting))));
+        // The test makes few streams, since many would share the GPU's queues with the held one.
+        let other_stream = cuda::new_stream();
+        let warm_up = Vec::from_iter((0..64).map(|_| client.submit(read(other_stream, &waiting))));
         warm_up.into_iter().for_each(|it| drop(it.wait().unwrap()));
         let bytes_read = || client.stats().unwrap().traffic.iter().map(|it| it.bytes).sum::<u64>();
-        let (before, other_stream) = (bytes_read(), cuda::new_stream());
+        let before = bytes_read();
 
         let held = HeldStream::new();
         held.fill(&waiting, 7);

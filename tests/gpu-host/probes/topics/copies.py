@@ -255,3 +255,28 @@ def copies_beside_a_kernel() -> Answer:
     time.sleep(0.02)
     yield {"beside_the_kernel_us": times(), "kernel_ran_throughout": time.monotonic() - began < 0.95}
     job.receive()
+
+
+@probe("Which other streams share a queue with a held stream, and so wait with it?", may_crash=True)
+def streams_that_share_a_queue() -> Answer:
+    need_kernels()
+    driver.start()
+    host, gpu, streams = driver.pinned(MIB), driver.allocate(MIB), [driver.new_stream() for _ in range(40)]
+    urgent = [get("cuStreamCreateWithPriority", driver.NON_BLOCKING, -1) for _ in range(20)]
+    event_flags = 2
+    work = {
+        "event": lambda _: None,
+        "copy": lambda stream: call("cuMemcpyHtoDAsync_v2", gpu, host, MIB, stream),
+    }
+    for name, queue in work.items():
+        for kind, others in ("ordinary", streams[1:]), ("high_priority", urgent):
+            events = [get("cuEventCreate", event_flags) for _ in others]
+            with driver.held(streams[0]):
+                call("cuMemsetD8Async", gpu, 0, MIB, streams[0])
+                for stream, event in zip(others, events, strict=True):
+                    queue(stream)
+                    call("cuEventRecord", event, stream)
+                time.sleep(0.1)
+                late = [at for at, it in enumerate(events) if driver.attempt("cuEventQuery", it) != driver.OK]
+            call("cuCtxSynchronize")
+            yield {f"{kind}_streams_whose_{name}_waits": late}
