@@ -95,5 +95,5 @@ def small_files(contest: Contest) -> Iterator[Row]:
         yield Row(
             f"gpuferry cp -r, {count:,} files of 128 KiB, {state}, durable",
             Series("gpuferry", "thousand/s", rates["ours"]),
-            Against(Series("cp -r + sync", "thousand/s", rates["cp"]), 2),
+            Against(Series("cp -r + sync", "thousand/s", rates["cp"]), 2, is_paired=True),
         )

@@ -207,4 +207,4 @@ def shares(contest: Contest) -> Iterator[Row]:
             for index, name in enumerate(["the shallow job", "the deep job"])
         ]
         work = f"a deep job beside one with {queue} in flight, together"
-        yield Row(work, together("gpuferry", runs), Against(alone, 0.9), beside=each)
+        yield Row(work, together("gpuferry", runs), Against(alone, 0.9, is_paired=True), beside=each)

@@ -5,9 +5,9 @@
 //! raised to its highest, to see what the drive can do. In between, it sinks for as long as the drive keeps that
 //! speed. It rises faster than it sinks, so on a drive whose speed is unsteady it stays high.
 
-/// In short queues.
-const HIGHEST: f64 = 2.0;
-const LOWEST: f64 = 1.0 / 16.0;
+/// As shares of the highest floor.
+const HIGHEST: f64 = 1.0;
+const LOWEST: f64 = 1.0 / 64.0;
 
 /// Of each `CYCLE` samples, the first `TRIAL` are taken at the highest floor.
 const CYCLE: u32 = 80;
@@ -27,7 +27,7 @@ impl Default for Floor {
 }
 
 impl Floor {
-    /// In short queues.
+    /// As a share of the highest floor.
     pub fn level(&self) -> f64 {
         if self.samples < TRIAL { HIGHEST } else { self.level }
     }

@@ -21,6 +21,8 @@ const SAMPLE: Duration = Duration::from_millis(20);
 const HISTORY: Duration = Duration::from_secs(4);
 /// A server that limits its clients lets a burst through at first, so fewer bytes than this show no rate.
 const MIN_MEASURED: u64 = 128 << 20;
+/// A drive counts as shared with another daemon for this long after it has moved bytes for one.
+const PEER_MEMORY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Meter {
@@ -36,6 +38,7 @@ pub struct Meter {
     last_event: Duration,
     busy: Duration,
     moved: u64,
+    last_for_peer: Option<Duration>,
 }
 
 impl Meter {
@@ -44,7 +47,16 @@ impl Meter {
     }
 
     pub fn scale(&self) -> Scale {
-        let floor = (self.short as f64 * self.floor.level()) as u64;
+        // A drive needs about four queue times in flight for its full speed. A slow one's short queue is longer already.
+        let highest = ((4.0 * self.rate as f64 * self.queue_time.as_secs_f64()) as u64)
+            .clamp(2 * self.short, 4 * self.short);
+        // Several daemons measure too roughly to lower so high a floor again.
+        let highest = if self.last_for_peer.is_some_and(|it| self.last_event < it + PEER_MEMORY) {
+            2 * self.short
+        } else {
+            highest
+        };
+        let floor = (highest as f64 * self.floor.level()) as u64;
         Scale { short: self.short, queue_time: self.queue_time, min_window: self.min_window, floor }
     }
 
@@ -77,6 +89,9 @@ impl Meter {
     /// Counts bytes that the drive has moved for another daemon.
     pub fn moved_for_peer(&mut self, bytes: u64) {
         self.moved += if self.chunks > 0 { bytes } else { 0 };
+        if bytes > 0 {
+            self.last_for_peer = Some(self.last_event);
+        }
     }
 
     fn add_busy_time(&mut self, now: Duration) {

@@ -215,8 +215,8 @@ fn a_deep_job_takes_the_share_that_a_shallow_one_cannot_fill() {
             on_every_drive(
                 &[shallow, through(daemon, client(Normal, job, 2, 2 * MIB, 64))],
                 |served, speed| {
-                    let two_short_queues = 2.0 * (speed / 1000.0).max(2.1e6);
-                    total(served) > 0.93 && served[0].slowest.as_secs_f64() < (two_short_queues + 7e6) / speed
+                    let highest_floor = (4.0 * speed / 1000.0).max(4.2e6);
+                    total(served) > 0.93 && served[0].slowest.as_secs_f64() < (highest_floor + 7e6) / speed
                 },
             );
         }
