@@ -189,8 +189,8 @@ def queues(contest: Contest) -> Iterator[Row]:
 
 
 def shares(contest: Contest) -> Iterator[Row]:
-    """Two users read for 2 seconds, and the second keeps 64 transfers of 2 MiB in flight. Their sum is compared
-    with what the second reads alone.
+    """Two users read for 2 seconds, and the second keeps 64 transfers of 2 MiB in flight. Their sum is
+    compared with what the second reads alone.
     """
     prepare(contest)
     deep = "b read normal 2M 64"

@@ -25,15 +25,15 @@ pub use backend::{Backend, Report};
 pub use chunk::InFlightChunk;
 use chunk::Stage;
 pub use counters::Counters;
-use gpuferry_proto::Error;
+use gpuferry_proto::{Error, JobTimes};
 use pool::Pool;
 pub use pool::{PoolKey, Slot};
 use slab::Slab;
-use steering::Steered;
+use steering::Steering;
 use times::Sampler;
 
 use crate::base::Result;
-use crate::policy::{Next, Owner, Scheduler};
+use crate::policy::{Next, Owner, Scheduler, SteeredJob};
 use crate::transfer::{Failure, cancelled};
 
 /// `issue_chunks` returns after this many transfers have found their pool full, so that its cost does not
@@ -53,13 +53,13 @@ pub struct Pipeline<B: Backend> {
     /// A chunk's key here is the tag of its operations.
     in_flight: Slab<InFlightChunk>,
     pools: HashMap<PoolKey, Pool>,
-    steered: Vec<Steered>,
+    steering: Steering,
     sampler: Sampler,
 }
 
 impl<B: Backend> Pipeline<B> {
     pub fn new(backend: B, scheduler: Scheduler, counters: Arc<Counters>, epoch: Instant) -> Self {
-        let (now, transfers, arrivals, in_flight, pools, steered, sampler) = Default::default();
+        let (now, transfers, arrivals, in_flight, pools, steering, sampler) = Default::default();
         Self {
             backend,
             scheduler,
@@ -70,7 +70,7 @@ impl<B: Backend> Pipeline<B> {
             arrivals,
             in_flight,
             pools,
-            steered,
+            steering,
             sampler,
         }
     }
@@ -81,7 +81,7 @@ impl<B: Backend> Pipeline<B> {
 
     pub fn admit(&mut self, transfer: B::Transfer, plan: Plan) {
         self.arrivals += 1;
-        let owner = self.with_cap(plan.owner);
+        let owner = self.steering.with_cap(plan.owner);
         let key = self.transfers.insert(Active::new(transfer, plan, owner, self.arrivals));
         self.schedule_or_finish(key);
     }
@@ -93,6 +93,22 @@ impl<B: Backend> Pipeline<B> {
             self.transfers[key].stop(cancelled());
             self.schedule_or_finish(key);
         }
+    }
+
+    /// Replaces all that is set on jobs. It applies from each transfer's next chunk.
+    pub fn steer(&mut self, jobs: &[SteeredJob]) {
+        self.steering.replace(jobs, &mut self.backend, self.now);
+        for key in Vec::from_iter(self.transfers.iter().map(|(key, _)| key)) {
+            let active = &mut self.transfers[key];
+            self.scheduler.withdraw(&active.owner, active.arrival, self.now);
+            (active.owner, active.is_held) = (self.steering.with_cap(active.plan.owner), false);
+            self.schedule_or_finish(key);
+        }
+    }
+
+    /// Reports each job's times. Call it when `now` has advanced, before passing in what has happened meanwhile.
+    pub fn sample_times(&mut self, report: impl FnMut(u64, JobTimes)) {
+        self.sampler.sample(&self.transfers, &self.in_flight, &self.scheduler, self.now, report);
     }
 
     /// Takes the answer to [`Backend::grow_pool`]: the new arena's address and registration, or an error.
@@ -132,7 +148,7 @@ impl<B: Backend> Pipeline<B> {
             match self.scheduler.next(self.now) {
                 Next::Chunk { key, max_bytes } => misses += u32::from(!self.issue(key, max_bytes)),
                 Next::Wait(_) if self.release_held() => {}
-                Next::Wait(deadline) => break deadline.into_iter().chain(self.next_release()).min(),
+                Next::Wait(deadline) => break deadline.into_iter().chain(self.steering.next_release()).min(),
             }
             if misses == MAX_POOL_MISSES {
                 // Transfers that need other pools may be next, and the full pools may never free a slot.
@@ -144,11 +160,27 @@ impl<B: Backend> Pipeline<B> {
         deadline
     }
 
+    /// Gives the scheduler one waiting transfer of each limited job that may issue again. Returns whether there was any.
+    fn release_held(&mut self) -> bool {
+        self.steering.release(self.now, |key| {
+            let Some(active) = self.transfers.get_mut(key).filter(|active| active.is_held) else {
+                return false;
+            };
+            active.is_held = false;
+            if active.has_more() {
+                self.scheduler.ready(&active.owner, active.arrival, key, self.now);
+            }
+            active.has_more()
+        })
+    }
+
     /// Starts a transfer's next chunk, or withdraws the transfer. Returns false if it found its pool full.
     fn issue(&mut self, key: usize, max_bytes: u64) -> bool {
-        let Some(allowed) = self.allowance_for(key) else { return true };
         let (active, window) = (&mut self.transfers[key], self.scheduler.window());
-        let Some(chunk) = active.next_chunk(max_bytes.min(allowed), window) else {
+        let allowed = self.steering.allow_or_hold(&active.owner, key, self.now);
+        active.is_held |= allowed.is_none();
+        let Some(chunk) = allowed.and_then(|allowed| active.next_chunk(max_bytes.min(allowed), window))
+        else {
             self.scheduler.withdraw(&active.owner, active.arrival, self.now);
             return true;
         };
@@ -176,7 +208,7 @@ impl<B: Backend> Pipeline<B> {
         let priority = active.owner.priority;
         let tag =
             self.in_flight.insert(InFlightChunk { transfer: key, chunk, priority, slot, stage, moved: 0 });
-        self.spend_allowance(key, chunk.len);
+        self.steering.spend(&active.owner, chunk.len, &mut self.backend, self.now);
         self.start_stage(tag);
         true
     }

@@ -447,7 +447,7 @@ impl Simulation<'_> {
                 self.steer();
             }
             let deadline = self.pipeline.issue_chunks();
-            if self.pipeline.next_release().is_some() {
+            if self.pipeline.steering.next_release().is_some() {
                 self.pipeline.backend.see("held");
             }
             disconnected.retain(|&stream| !self.forget(stream));

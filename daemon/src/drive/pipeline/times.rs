@@ -7,8 +7,11 @@
 use std::time::Duration;
 
 use gpuferry_proto::JobTimes;
+use slab::Slab;
 
-use super::{Backend, Pipeline, chunk::Stage, pool::PoolKey};
+use super::chunk::{InFlightChunk, Stage};
+use super::{active::Active, pool::PoolKey};
+use crate::policy::Scheduler;
 
 const PERIOD: Duration = Duration::from_millis(5);
 
@@ -26,25 +29,31 @@ struct Seen {
     bytes: [u64; 2],
 }
 
-impl<B: Backend> Pipeline<B> {
-    /// Reports each job's times for the samples that are due. Call it when `now` has advanced, before passing in
-    /// what has happened meanwhile.
-    pub fn sample_times(&mut self, mut report: impl FnMut(u64, JobTimes)) {
-        let Sampler { next, jobs } = &mut self.sampler;
-        let Some(late) = self.now.checked_sub(*next) else { return };
+impl Sampler {
+    /// Reports each job's times for the samples that are due.
+    pub fn sample<T>(
+        &mut self,
+        transfers: &Slab<Active<T>>,
+        in_flight: &Slab<InFlightChunk>,
+        scheduler: &Scheduler,
+        now: Duration,
+        mut report: impl FnMut(u64, JobTimes),
+    ) {
+        let Self { next, jobs } = self;
+        let Some(late) = now.checked_sub(*next) else { return };
         let span =
             Duration::from_nanos(((late.as_nanos() / PERIOD.as_nanos() + 1) * PERIOD.as_nanos()) as u64);
         *next += span;
         jobs.clear();
-        for (_, active) in &self.transfers {
+        for (_, active) in transfers {
             if jobs.iter().all(|job| job.id != active.owner.job_id) {
                 jobs.push(Seen { id: active.owner.job_id, key: active.owner.job, bytes: [0; 2] });
             }
         }
-        for (_, flight) in &self.in_flight {
+        for (_, flight) in in_flight {
             let is_gpu_copy = matches!(flight.stage, Stage::CopyToSlot | Stage::CopyFromSlot(_))
                 && flight.slot.is_some_and(|slot| slot.pool != PoolKey::Host);
-            let id = self.transfers[flight.transfer].owner.job_id;
+            let id = transfers[flight.transfer].owner.job_id;
             for job in jobs.iter_mut().filter(|job| job.id == id) {
                 job.bytes[usize::from(is_gpu_copy)] += flight.chunk.len;
             }
@@ -55,7 +64,7 @@ impl<B: Backend> Pipeline<B> {
                 |time: u64, part: u64, whole: u64| (time as f64 * part as f64 / whole.max(1) as f64) as u64;
             let whole = span.as_nanos() as u64;
             let copy_ns = part(whole, copying, own + copying);
-            let drive_ns = part(whole - copy_ns, own, on_drive + self.scheduler.queued_by_peers(key));
+            let drive_ns = part(whole - copy_ns, own, on_drive + scheduler.queued_by_peers(key));
             report(id, JobTimes { share_ns: whole - copy_ns - drive_ns, drive_ns, copy_ns });
         }
     }

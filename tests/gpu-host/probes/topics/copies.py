@@ -264,7 +264,7 @@ def streams_that_share_a_queue() -> Answer:
     host, gpu, streams = driver.pinned(MIB), driver.allocate(MIB), [driver.new_stream() for _ in range(40)]
     urgent = [get("cuStreamCreateWithPriority", driver.NON_BLOCKING, -1) for _ in range(20)]
     event_flags = 2
-    work = {
+    work: dict[str, Callable[[int], None]] = {
         "event": lambda _: None,
         "copy": lambda stream: call("cuMemcpyHtoDAsync_v2", gpu, host, MIB, stream),
     }
