@@ -51,21 +51,31 @@ impl Drop for Process {
     }
 }
 
+/// Dropping a client waits for its transfers, which would hold up a test that has failed.
+struct CancelOnDrop(gpuferry_client::Pending);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
+}
+
 /// A file that takes minutes to read, and no space.
 fn endless_file(path: &Path) {
     File::create(path).unwrap().set_len(1 << 42).unwrap();
     set_mode(path, 0o644);
 }
 
+/// A process that has moved no byte may not have sent its label yet.
 fn job_of(client: &Client, pid: u32) -> proto::Job {
     let find = || {
         client
             .jobs(Duration::ZERO)
             .unwrap()
             .into_iter()
-            .find(|it| it.processes.iter().any(|it| it.pid == pid))
+            .find(|it| it.processes.iter().any(|it| it.pid == pid && it.bytes > 0))
     };
-    eventually("the job is listed", || find().is_some_and(|job| job.bytes() > 0));
+    eventually("the job is listed", || find().is_some());
     find().unwrap()
 }
 
@@ -326,7 +336,7 @@ fn a_priority_moves_a_transfer_that_is_already_running() {
     let (client, buffer) = (daemon.client(), Buffer::new(Device::Host, 8 * MIB).unwrap());
     let ranges = (0..4096).map(|index| (index * 8 * MIB as u64, buffer.slice(0, 8 * MIB)));
     let urgent = Transfer::read("slow:a").segments(ranges).priority(Priority::Urgent);
-    let pending = client.submit(urgent.sharing(gpuferry_client::Sharing::Never));
+    let pending = CancelOnDrop(client.submit(urgent.sharing(gpuferry_client::Sharing::Never)));
     let other = Process::start(&mut daemon.command("read slow:b"), "other");
     let (id, other_id) = (job_of(&client, std::process::id()).id, job_of(&client, other.0.id()).id);
     for (cap, share) in [("none", 0.0..0.2), ("bulk", 0.8..1.1), ("normal", 0.4..0.6), ("none", 0.0..0.2)] {
@@ -334,8 +344,7 @@ fn a_priority_moves_a_transfer_that_is_already_running() {
         let what = format!("the other job gets {share:?} beside {cap}");
         eventually(&what, || share.contains(&(rate_of(&[&client], &other_id, 1.0) / 40.0)));
     }
-    assert!(!pending.is_done());
-    pending.cancel();
+    assert!(!pending.0.is_done());
 }
 
 #[test]
