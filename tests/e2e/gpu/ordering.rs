@@ -67,7 +67,7 @@ fn a_held_stream_stops_neither_the_drive_nor_other_transfers_nor_a_cancel() {
         let read =
             |stream, buffer| after(stream, Transfer::read(&file).segment(0, buffer).copy(Copier::Client));
         // The driver may wait for the whole GPU while it pins, so the pinned buffers are made first.
-        // The test makes few streams, since many would share the GPU's queues with the held one.
+        // The test makes few streams, since many might share the GPU's queues with the held one.
         let other_stream = cuda::new_stream();
         let warm_up = Vec::from_iter((0..64).map(|_| client.submit(read(other_stream, &waiting))));
         warm_up.into_iter().for_each(|it| drop(it.wait().unwrap()));
