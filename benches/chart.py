@@ -6,9 +6,9 @@ from typing import Any
 
 import wording
 
-WIDTH, TOP, STEP = 900, 62, 22
+WIDTH, TOP, STEP = 1100, 62, 22
 # Where the target lies, and the pixels for each doubling. The scale ends at a quarter and at four times.
-CENTRE, DOUBLING = 470, 70
+CENTRE, DOUBLING = 560, 70
 MET, MISSED, FAINT = "#1f6fb2", "#d1570f", "#57606a"
 
 
@@ -26,9 +26,10 @@ def judged(row: dict[str, Any]) -> tuple[float | None, str]:
         median, unit = row["ours"]["median"], row["ours"]["unit"]
         score = row["limit"] / median if row["limit"] and median else None
         return score, f"{wording.number(median)} {unit}, target {wording.limit(row)}"
-    by_disk = wording.is_met_by_disk(row)
-    comparison = row["disk" if by_disk else "against"]
-    words = f"{wording.result(comparison)}{' fio (*)' * by_disk}, target {wording.target(comparison)}"
+    comparison = row["against"]
+    words = (
+        f"{wording.result(comparison)}{wording.uncertainty(comparison)}, target {wording.target(comparison)}"
+    )
     return comparison["score"], words
 
 

@@ -2,10 +2,12 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from rows import is_precise
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
@@ -30,20 +32,20 @@ def wait_for_quiet(folder: Path) -> None:
     if not counters.exists():
         return
     # They include the time spent busy, so they also change during one long request.
-    for _ in range(50):
+    for _ in range(100):
         before = counters.read_text()
-        time.sleep(0.1)
+        time.sleep(0.05)
         if counters.read_text() == before:
             return
 
 
 def take_turns(
-    contenders: Mapping[Key, Callable[[], T]], rounds: int, prepare: Callable[[], None]
+    contenders: Mapping[Key, Callable[[], T]], rounds: int, prepare: Callable[[], None], earlier: int = 0
 ) -> dict[Key, list[T]]:
     """The order rotates, and reverses after each full turn, so that nobody always follows the same one."""
     names = list(contenders)
     samples: dict[Key, list[T]] = {name: [] for name in names}
-    for number in range(rounds):
+    for number in range(earlier, earlier + rounds):
         turns, first = divmod(number, len(names))
         order = names[::-1] if turns % 2 and len(names) > 2 else names
         for name in order[first:] + order[:first]:
@@ -59,6 +61,8 @@ class Contest:
     rounds: int
     is_quick: bool
     is_short: bool = False
+    # How long a race may go on for the sake of its intervals.
+    seconds: float = 0
     trials: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     # Contenders that this host cannot run, and those that should have run and did not, each with why.
     left_out: dict[str, str] = field(default_factory=dict)
@@ -71,8 +75,29 @@ class Contest:
         if not (self.is_quick or self.is_short):
             wait_for_quiet(self.folder)
 
-    def race(self, contenders: Mapping[Key, Callable[[], T]]) -> dict[Key, list[T]]:
-        return take_turns(contenders, self.rounds, self.settle)
+    def race(
+        self,
+        contenders: Mapping[Key, Callable[[], T]],
+        peers: Collection[Key] | None = None,
+        figure: Callable[[Any], float] = float,
+    ) -> dict[Key, list[T]]:
+        """Every contender takes `rounds` turns. The first then goes on beside each of `peers`, by default all
+        the others, until the ratio of their figures is precise or the time is up.
+        """
+        deadline = time.monotonic() + self.seconds
+        samples = take_turns(contenders, self.rounds, self.settle)
+        ours, *others = contenders
+        racing = list(others if peers is None else peers)
+
+        def ratios(peer: Key) -> list[float]:
+            return [figure(own) / figure(it) for own, it in zip(samples[ours], samples[peer], strict=True)]
+
+        while time.monotonic() < deadline and (racing := [it for it in racing if not is_precise(ratios(it))]):
+            left = {name: contenders[name] for name in (ours, *racing)}
+            # Two rounds give two contenders each order once.
+            for name, more in take_turns(left, 2, self.settle, len(samples[ours])).items():
+                samples[name] += more
+        return samples
 
     def pick(self, title: str, settings: Sequence[T], speed: Callable[[T], float]) -> T:
         """The fastest setting. The trial also warms its contender up, and counts toward no result."""

@@ -84,5 +84,18 @@ def new_file(folder: Path, size: int, queue: Queue) -> float:
     return rate
 
 
+def read_and_write(source: Path, queue: Queue) -> float:
+    """Bytes per second of a copy that needs no order between its reads and its writes."""
+    size, target = source.stat().st_size, source.with_name("fio-new")
+    block = min(queue.mebibytes * MIB, size)
+    shared = f"--size={size}", f"--bs={block}", f"--iodepth={queue.depth}"
+    both = *job(source, "read"), *job(target, "write"), "--end_fsync=1"
+    reader, writer = jobs(*shared, *both, mebibytes=2 * queue.mebibytes * queue.depth)
+    target.unlink()
+    if (reader["read"]["io_bytes"], writer["write"]["io_bytes"]) != (size, size):
+        raise RuntimeError(f"fio did not move all {size} bytes")
+    return float(min(reader["read"]["bw_bytes"], writer["write"]["bw_bytes"]))
+
+
 def pick_for_new_file(contest: Contest) -> Queue:
     return contest.pick("fio", QUEUES[1::2], partial(new_file, contest.folder, contest.size(256 * MIB)))

@@ -12,12 +12,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def command_line(description: str | None, rounds: int, parts: Sequence[str] = ()) -> argparse.Namespace:
+def command_line(description: str | None, rounds: int) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("folder", type=Path, help="a directory on the drive to measure")
     parser.add_argument("--rounds", type=int, default=rounds)
-    if parts:
-        parser.add_argument("--only", choices=parts)
     return parser.parse_args()
 
 

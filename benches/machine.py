@@ -10,7 +10,18 @@ from pathlib import Path
 
 from harness import run
 
-PACKAGES = "gpuferry", "torch", "deepspeed", "safetensors", "fastsafetensors", "runai-model-streamer"
+PACKAGES = (
+    "gpuferry",
+    "torch",
+    "deepspeed",
+    "safetensors",
+    "fastsafetensors",
+    "runai-model-streamer",
+    "nixl-cu13",
+    "kvikio-cu13",
+    "instanttensor",
+    "transformers",
+)
 
 
 def answer(*command: str | Path) -> str:

@@ -54,7 +54,9 @@ def main() -> int:
         print(f"{name}: {SECTIONS[name][1]}", file=sys.stderr, flush=True)
         try:
             with scratch(options.folder) as folder:
-                contest = Contest(Path(folder), program, options.rounds, options.quick, options.short)
+                contest = Contest(
+                    Path(folder), program, options.rounds, options.quick, options.short, options.seconds
+                )
                 record = measure(name, contest)
         except (Exception, SystemExit) as error:
             traceback.print_exc()

@@ -19,13 +19,10 @@ APART = {
     "gpu-compute": "Computing during transfers",
 }
 PREFACE = (
-    "Figures are medians, with the range over the rounds in brackets. A GB is 10^9 bytes. The bytes that "
+    "Figures are medians. A ratio is the median over the pairs of turns, with its 95% confidence interval. "
+    "A GB is 10^9 bytes. The bytes that "
     "gpuferry and the Python peers move are checked outside the timing; of a written file over 1 GiB, a "
     "random GiB is. fio keeps no bytes to check."
-)
-DISK_RULE = (
-    "(*) Where fio, writing a new file with fsync in the same run, is itself too slow for the first "
-    "target, the second holds."
 )
 
 
@@ -39,16 +36,15 @@ def named(series: dict[str, Any]) -> str:
 
 
 def cells(row: dict[str, Any]) -> dict[str, str]:
-    comparisons = [row[key] for key in ("against", "disk") if key in row]
-    targets = [wording.limit(row)] if "limit" in row else [wording.target(it) for it in comparisons]
-    verdict = {True: "met", False: "**missed**", None: ""}[row["met"]]
+    comparisons = [row["against"]] if "against" in row else []
     return {
         "Work": row["work"],
         "gpuferry": wording.figure(row["ours"]),
         "Against": "<br>".join(map(named, [it["peer"] for it in comparisons] + row["beside"])),
-        "Ratio": "<br>".join(wording.result(it) + wording.uncertainty(it) for it in comparisons),
-        "Target": "<br>(*) ".join(targets),
-        "Result": verdict + " (*)" * wording.is_met_by_disk(row),
+        "Ratio": "".join(wording.result(it) + wording.uncertainty(it) for it in comparisons),
+        "Pairs": "".join(str(it["pairs"]) for it in comparisons),
+        "Target": wording.limit(row) if "limit" in row else "".join(map(wording.target, comparisons)),
+        "Result": wording.verdict(row),
     }
 
 
@@ -69,7 +65,7 @@ def host_rows(results: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def settings(row: dict[str, Any]) -> str:
-    peers = [row[key]["peer"] for key in ("against", "disk") if key in row]
+    peers = [row["against"]["peer"]] if "against" in row else []
     chosen = [
         f"{it['name']} `{it['setting']}`" for it in (row["ours"], *peers, *row["beside"]) if it["setting"]
     ]
@@ -85,7 +81,6 @@ def markdown(results: dict[str, Any]) -> str:
     parts.append(PREFACE)
     if rows:
         parts += ["## Host memory", "![Each result as a share of its target](results.svg)", table(rows)]
-        parts += [DISK_RULE] * any("disk" in row for row in rows)
     for name, section in sections.items():
         if "not_measured" in section:
             parts += [f"## {APART.get(name, name)}", f"Not measured: {section['not_measured']}."]
@@ -97,7 +92,7 @@ def markdown(results: dict[str, Any]) -> str:
     methods, machines = [], dict[str, list[str]]()
     for name, section in sections.items():
         if "rows" in section:
-            when = f"{section['started']}, {section['rounds']} rounds, {section['seconds']:.0f} s"
+            when = f"{section['started']}, at least {section['rounds']} rounds, {section['seconds']:.0f} s"
             methods.append(
                 f"- `{name}` ({when}): {section['method']}" + "".join(map(settings, section["rows"]))
             )

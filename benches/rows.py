@@ -18,6 +18,8 @@ UNITS = {
     "%": 1e-2,
     "threads": 1,
 }
+# A ratio is precise once its interval is within this share of it.
+PRECISION = 0.05
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:
@@ -30,6 +32,11 @@ def median_interval(values: Sequence[float]) -> dict[str, float]:
     while sum(math.comb(count, below) for below in range(left_out + 2)) / 2**count <= 0.025:
         left_out += 1
     return {"min": ordered[left_out], "max": ordered[-1 - left_out]}
+
+
+def is_precise(ratios: Sequence[float]) -> bool:
+    median = statistics.median(ratios)
+    return all(abs(end - median) <= PRECISION * median for end in median_interval(ratios).values())
 
 
 class Series:
@@ -46,12 +53,17 @@ class Series:
 
 
 def fastest_first(peers: Iterable[Series]) -> list[Series]:
-    return sorted(peers, key=lambda peer: -peer.median)
+    """Only the rounds that all of them took part in count."""
+    peers = list(peers)
+    shared = min((len(peer.samples) for peer in peers), default=0)
+    return sorted(peers, key=lambda peer: -statistics.median(peer.samples[:shared]))
 
 
 @dataclass
 class Against:
-    """A comparison of medians. Without a target it only informs.
+    """The median of each round's own comparison, which a drift in the machine's speed does not move.
+
+    Without a target it only informs.
 
     times: ours over the peer's is at least the target. lower: the peer's over ours is.
     more: ours less the peer's is at most the target. within: ours over the peer's is.
@@ -60,8 +72,6 @@ class Against:
     peer: Series
     target: float | None = None
     rule: Literal["times", "lower", "more", "within"] = "times"
-    # Judges the median of each round's own comparison, which a drift in the machine's speed does not move.
-    is_paired: bool = False
 
     def compare(self, ours: float, theirs: float) -> float:
         if self.rule == "more":
@@ -70,19 +80,24 @@ class Against:
 
     def as_json(self, ours: Series) -> dict[str, Any]:
         """The score is the result as a share of the target, so 1 or more meets it."""
-        rounds = [self.compare(*pair) for pair in zip(ours.samples, self.peer.samples, strict=True)]
-        value = statistics.median(rounds) if self.is_paired else self.compare(ours.median, self.peer.median)
+        # A peer leaves the race when its ratio is precise, so it may have only the first rounds.
+        rounds = [self.compare(*pair) for pair in zip(ours.samples, self.peer.samples, strict=False)]
+        value = statistics.median(rounds)
         if self.target is None:
             score = None
         elif self.rule == "more":
-            score = (self.peer.median + self.target) / ours.median
+            score = (self.peer.median + self.target) / (self.peer.median + value)
         elif self.rule == "within":
             score = self.target / value
         else:
             score = value / self.target
         judged = {"rule": self.rule, "target": self.target, "value": value, "score": score}
-        interval = {"interval": median_interval(rounds)} if self.is_paired else {}
-        return {"peer": self.peer.as_json(), **judged, "by_round": spread(rounds), **interval}
+        return {
+            "peer": self.peer.as_json(),
+            **judged,
+            "pairs": len(rounds),
+            "interval": median_interval(rounds),
+        }
 
 
 @dataclass
@@ -90,8 +105,6 @@ class Row:
     work: str
     ours: Series
     against: Against | None = None
-    # The disk's own speed, whose target holds instead if the disk is too slow for the other.
-    disk: Against | None = None
     # The most that our figure may be, in its unit.
     limit: float | None = None
     beside: Sequence[Series] = ()
@@ -105,8 +118,4 @@ class Row:
             row["against"] = self.against.as_json(self.ours)
         if self.against and self.against.target is not None:
             row["met"] = row["against"]["score"] >= 1
-            if self.disk:
-                row["disk"] = self.disk.as_json(self.ours)
-                row["disk_caps"] = self.disk.peer.median < self.against.target * self.against.peer.median
-                row["met"] = row["met"] or (row["disk_caps"] and row["disk"]["score"] >= 1)
         return row

@@ -9,13 +9,8 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}"
 
 
-def span(figures: dict[str, Any]) -> str:
-    low, high = figures["min"], figures["max"]
-    return f" ({number(low)} to {number(high)})" if low != high else ""
-
-
 def figure(series: dict[str, Any]) -> str:
-    return f"{number(series['median'])} {series['unit']}{span(series)}"
+    return f"{number(series['median'])} {series['unit']}"
 
 
 def in_rule(comparison: dict[str, Any], amount: str) -> str:
@@ -29,9 +24,7 @@ def result(comparison: dict[str, Any]) -> str:
 
 
 def uncertainty(comparison: dict[str, Any]) -> str:
-    if interval := comparison.get("interval"):
-        return f" (95%: {interval['min']:.3f} to {interval['max']:.3f})"
-    return span(comparison["by_round"])
+    return f" ({number(comparison['interval']['min'])} to {number(comparison['interval']['max'])})"
 
 
 def target(comparison: dict[str, Any]) -> str:
@@ -42,5 +35,11 @@ def limit(row: dict[str, Any]) -> str:
     return f"at most {row['limit']:g} {row['ours']['unit']}" if row["limit"] else "0"
 
 
-def is_met_by_disk(row: dict[str, Any]) -> bool:
-    return bool(row["met"] and "disk" in row and row["against"]["score"] < 1)
+def verdict(row: dict[str, Any]) -> str:
+    """A result is unclear if its interval holds its target."""
+    if row["met"] is None:
+        return ""
+    words, comparison = "met" if row["met"] else "**missed**", row.get("against")
+    if comparison and comparison["interval"]["min"] < comparison["target"] < comparison["interval"]["max"]:
+        return f"{words}, within the noise"
+    return words

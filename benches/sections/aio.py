@@ -72,26 +72,26 @@ def sample(work: Callable[[], object], amount: int) -> Sample:
     return Sample(amount / seconds, (cpu_seconds() - cpu) / amount * GIB)
 
 
-KEPT: list[tuple[Any, Any]] = []
+KEPT: list[tuple[Any, Any, bool]] = []
 
 
 def tensor_for(handle: Any, files: Files, is_pinned: bool, is_trial: bool) -> Any:
     """Some memory is faster than other, so each turn takes a new tensor, and warms it with a read."""
     import torch
 
-    if KEPT and is_trial:
+    if KEPT and is_trial and KEPT[0][2] == is_pinned:
         return KEPT[0][1]
     drop_tensor()
     size, example = len(files.sums) * data.PAGE, torch.empty(0, dtype=torch.uint8)
     tensor = handle.new_cpu_locked_tensor(size, example) if is_pinned else example.new_empty(size)
-    KEPT.append((handle, tensor))
+    KEPT.append((handle, tensor, is_pinned))
     handle.sync_pread(tensor, str(files.source), 0)
     return tensor
 
 
 def drop_tensor() -> None:
     while KEPT:
-        handle, tensor = KEPT.pop()
+        handle, tensor, _ = KEPT.pop()
         handle.free_cpu_locked_tensor(tensor)
 
 
@@ -137,27 +137,35 @@ def small(files: Files, setting: Setting, is_trial: bool) -> Sample:
 def rivals(
     contest: Contest, size: int = GIB
 ) -> Iterator[Callable[..., list[tuple[str, Setting, list[Sample]]]]]:
-    """Gives a function that races the drop-in and the stock op at some work, each at its best setting."""
+    """Gives a function that races the drop-in and the stock op at some work, each at its best setting.
+
+    With `pinned`, the drop-in's peer is instead itself at that other work, and the stock op runs beside them.
+    """
     source, target, size = contest.folder / "source", contest.folder / "target", contest.size(size)
     files = Files(source, data.create(source, size), target)
     data.create(target, size)
     start = files._replace(sums=files.sums[: contest.size(GIB) // data.PAGE])
     variables = {"DS_ACCELERATOR": "cpu", "TORCH_EXTENSIONS_DIR": EXTENSIONS}
     with Worker(**variables, GPUFERRY_DEEPSPEED="1") as drop_in, Worker(**variables) as stock:
-        workers = {"gpuferry": drop_in, "DeepSpeed aio": stock}
 
-        def race(title: str, work: Work, by_cpu: bool = False) -> list[tuple[str, Setting, list[Sample]]]:
+        def race(
+            title: str, work: Work, by_cpu: bool = False, pinned: Work | None = None
+        ) -> list[tuple[str, Setting, list[Sample]]]:
+            sides = {"gpuferry": partial(drop_in.call, work)}
+            sides |= {"our pinned one": partial(drop_in.call, pinned)} if pinned else {}
+            sides |= {"DeepSpeed aio": partial(stock.call, work)}
+
             def merit(name: str, setting: Setting) -> float:
-                trial = workers[name].call(work, start, setting, True)
+                trial = sides[name](start, setting, True)
                 return 1 / trial.cpu_seconds_per_gib if by_cpu else trial.rate
 
-            picks = {
-                name: contest.pick(f"{name} {title}", SETTINGS, partial(merit, name)) for name in workers
-            }
+            picks = {name: contest.pick(f"{name} {title}", SETTINGS, partial(merit, name)) for name in sides}
             samples = contest.race(
-                {it: partial(workers[it].call, work, files, picks[it], False) for it in workers}
+                {name: partial(sides[name], files, picks[name], False) for name in sides},
+                list(sides)[1:2],
+                lambda it: it.cpu_seconds_per_gib if by_cpu else it.rate,
             )
-            return [(name, picks[name], samples[name]) for name in workers]
+            return [(name, picks[name], samples[name]) for name in sides]
 
         yield race
 
@@ -165,15 +173,15 @@ def rivals(
 def speed_row(
     title: str, unit: str, sides: list[tuple[str, Setting, list[Sample]]], target: float | None
 ) -> Row:
-    ours, theirs = (Series(name, unit, [it.rate for it in runs], pick) for name, pick, runs in sides)
-    return Row(title, ours, Against(theirs, target))
+    ours, theirs, *rest = (Series(name, unit, [it.rate for it in runs], pick) for name, pick, runs in sides)
+    return Row(title, ours, Against(theirs, target), beside=rest)
 
 
 def cpu_row(title: str, sides: list[tuple[str, Setting, list[Sample]]]) -> Row:
     ours, theirs = (
         Series(name, "ms/GiB", [it.cpu_seconds_per_gib for it in runs], pick) for name, pick, runs in sides
     )
-    return Row(title, ours, Against(theirs, 5, "lower"))
+    return Row(title, ours, Against(theirs, 10, "lower"))
 
 
 def pinned(contest: Contest) -> Iterator[Row]:
@@ -198,10 +206,23 @@ def large(contest: Contest) -> Iterator[Row]:
             yield speed_row(f"{title} from Python, 10 GiB", "GB/s", sides, target)
 
 
-def others(contest: Contest) -> Iterator[Row]:
-    """As `aio`, with an ordinary tensor, and with batches of 64 random `async_pread` calls of 4 KiB."""
+def ordinary(contest: Contest) -> Iterator[Row]:
+    """As `aio`, with a tensor from `torch.empty`, against the drop-in with a pinned one."""
     with rivals(contest) as race:
-        for operation in "read", "write":
-            title = f"{operation} from Python, ordinary tensor"
-            yield speed_row(title, "GB/s", race(title, partial(whole, operation, False)), None)
-        yield speed_row("4 KiB reads from Python", "thousand/s", race("small", small), None)
+        for operation, title, target in ("read", "read", 0.8), ("write", "overwrite", 0.9):
+            sides = race(title, partial(whole, operation, False), pinned=partial(whole, operation, True))
+            yield speed_row(f"{title} of an ordinary tensor, 1 GiB", "GB/s", sides, target)
+
+
+def batches(contest: Contest) -> Iterator[Row]:
+    """As `aio`, with 300 batches of 64 random `async_pread` calls of 4 KiB and one `wait`."""
+    with rivals(contest) as race:
+        yield speed_row("batches of 64 reads of 4 KiB from Python", "thousand/s", race("small", small), 3)
+
+
+def others(contest: Contest) -> Iterator[Row]:
+    """The sections `ordinary` and `batches`."""
+    yield from ordinary(contest)
+    for name in "source", "target":
+        (contest.folder / name).unlink()
+    yield from batches(contest)

@@ -57,7 +57,7 @@ def reads(contest: Contest) -> Iterator[Row]:
 
     def row(work: str, unit: str, scale: int, rates: dict[str, list[float]]) -> Row:
         c, rust = (Series(name, unit, [scale * rate for rate in rates[name]]) for name in contenders)
-        return Row(work, c, Against(rust, 0.97, is_paired=True))
+        return Row(work, c, Against(rust, 0.97))
 
     size = contest.size(256 * MIB)
     block = size // 16

@@ -21,12 +21,10 @@ from harness import run
 from processes import Worker, serving
 from rows import Against, Row, Series
 
-from sections.loading import arrive, create
+from sections.loading import IDLE_SECONDS, arrive, create
 
 SOURCE_RATE, DRIVE_RATE = 100_000_000, 200_000_000
 RANKS = 8
-# A virtual machine may give idle memory back to its host, which makes the next touch of it slow.
-IDLE_SECONDS = 3
 # How each job loads, and the format that it needs. The switch is on, so the last two are unedited calls.
 LOADERS = {
     "gpuferry.safetensors": "model.safetensors",
@@ -185,10 +183,12 @@ def one_and_eight(
         "eight that only fault the memory in": (RANKS, floor),
     }
     with Worker(GPUFERRY="1", GPUFERRY_SOCKET=socket) as worker:
-        turns = contest.race({name: partial(turn, worker, *it) for name, it in contenders.items()})
+        turns = contest.race(
+            {name: partial(turn, worker, *it) for name, it in contenders.items()}, ["one"], lambda it: it[0]
+        )
     eight, one, faults = (Series(name, "ms", [it[0] for it in turns[name]]) for name in contenders)
     title = f"{loader}, {'with' if has_cache else 'no'} cache{', after idling' if idle else ''}"
-    yield Row(f"{title}: time", eight, Against(one, 1.2, "within", is_paired=True), beside=[faults])
+    yield Row(f"{title}: time", eight, Against(one, 1.2, "within"), beside=[faults])
     yield Row(
         f"{title}: bytes from the source", Series("eight", "%", [it[1] for it in turns["eight"]]), limit=105
     )
@@ -220,7 +220,7 @@ def hits(contest: Contest) -> Iterator[Row]:
         ):
             rates = contest.race({name: partial(rate, work, file) for name, file in files.items()})
             ours, local = (Series(name, "GB/s", rates[name]) for name in files)
-            yield Row(title, ours, Against(local, target, is_paired=True))
+            yield Row(title, ours, Against(local, target))
         yield Row(
             "read from the source, with its requests",
             Series("gpuferry", "MiB", [source.bytes_read() - before]),
@@ -272,4 +272,4 @@ def drives(contest: Contest) -> Iterator[Row]:
         two, one = (
             Series(name, "GB/s", [size / it for it in times]) for name, times in contest.race(turns).items()
         )
-        yield Row("a load from two cache drives", two, Against(one, 1.8, is_paired=True))
+        yield Row("a load from two cache drives", two, Against(one, 1.8))

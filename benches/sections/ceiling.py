@@ -65,7 +65,7 @@ def per_chunk(contest: Contest) -> Iterator[Row]:
             "ours": partial(ours, sparse, Setting(4 * KIB, DEPTH)),
             "ring": partial(bare_ring, sparse, batch),
         }
-        costs = contest.race(contenders | {name: partial(ours, real, it) for name, it in CHUNKS.items()})
+        costs = contest.race(contenders | {name: partial(ours, real, it) for name, it in CHUNKS.items()}, ())
 
     rates = {name: [it.chunks_per_second for it in runs] for name, runs in costs.items()}
     cpu = {name: [it.cpu_seconds_per_chunk for it in runs] for name, runs in costs.items()}

@@ -17,7 +17,9 @@ from rows import Against, Row, Series
 
 def cold(contest: Contest) -> Iterator[Row]:
     """The whole command, from an evicted file to a new one on the same drive: `gpuferry cp` through a running
-    daemon, against `cp` and then `sync` of the copy and its directory. fio only writes.
+    daemon, against `cp` and then `sync` of the copy and its directory. fio reads that source in one job
+    while another writes a new file with fsync, and the slower job counts. Its start and the new file's allocation
+    are not timed.
     """
     size, target = contest.size(4 * GIB), contest.folder / "copy"
     source, short = contest.folder / "source", contest.folder / "short"
@@ -39,19 +41,21 @@ def cold(contest: Contest) -> Iterator[Row]:
 
     contest.pick("gpuferry", [""], partial(ours, short))
     flag = contest.pick("cp", ["--reflink=auto", "--reflink=never"], partial(theirs, short))
-    queue = fio.pick_for_new_file(contest)
+    queue = contest.pick("fio", fio.QUEUES, partial(fio.read_and_write, short))
     rates = contest.race(
         {
             "ours": partial(ours, source),
             "cp": partial(theirs, source, flag),
-            "fio": partial(fio.new_file, contest.folder, size, queue),
-        }
+            "fio": partial(fio.read_and_write, source, queue),
+        },
+        ["fio"],
+    )
+    series = Series("gpuferry", "GB/s", rates["ours"])
+    yield Row(
+        "`cp` of 4 GiB, cold and durable", series, Against(Series("fio", "GB/s", rates["fio"], queue), 0.9)
     )
     yield Row(
-        "gpuferry cp, 4 GiB, cold, durable",
-        Series("gpuferry", "GB/s", rates["ours"]),
-        Against(Series("cp + sync", "GB/s", rates["cp"], flag), 1.2),
-        disk=Against(Series("fio", "GB/s", rates["fio"], queue), 0.9),
+        "the same, against GNU cp", series, Against(Series("cp + sync", "GB/s", rates["cp"], flag), 1.2)
     )
 
 
@@ -93,7 +97,7 @@ def small_files(contest: Contest) -> Iterator[Row]:
             }
         )
         yield Row(
-            f"gpuferry cp -r, {count:,} files of 128 KiB, {state}, durable",
+            f"`cp -r` of {count:,} files of 128 KiB, {state}, durable",
             Series("gpuferry", "thousand/s", rates["ours"]),
-            Against(Series("cp -r + sync", "thousand/s", rates["cp"]), 2, is_paired=True),
+            Against(Series("cp -r + sync", "thousand/s", rates["cp"]), 2),
         )

@@ -82,13 +82,16 @@ def batch(contest: Contest) -> Iterator[Row]:
         for naming in names:
             ours(naming)
         pool, depth = contest.pick("pool", POOLS, theirs), contest.pick("fio", [16, 64, 128], ceiling)
-        contenders: dict[str, Callable[[], float]] = {naming: partial(ours, naming) for naming in names}
-        rates = contest.race(contenders | {"pool": partial(theirs, pool), "fio": partial(ceiling, depth)})
+        contenders: dict[str, Callable[[], float]] = {"pool": partial(theirs, pool)}
+        contenders |= {naming: partial(ours, naming) for naming in names}
+        rates = contest.race(contenders | {"fio": partial(ceiling, depth)}, names)
     peer = Series("threads calling pread", "thousand/s", rates["pool"], pool)
     yield Row(
-        "2,000 files of 128 KiB, cold",
-        Series("gpuferry", "thousand/s", rates["by folder"], "FOLDER:name"),
-        Against(peer, 1.2),
+        "2,000 cold files of 128 KiB, by ordinary paths",
+        Series("gpuferry", "thousand/s", rates["by path"]),
+        Against(peer, 1.3),
         beside=[Series("fio", "thousand/s", rates["fio"], f"{depth} in flight")],
     )
-    yield Row("the same by ordinary paths", Series("gpuferry", "thousand/s", rates["by path"]), Against(peer))
+    yield Row(
+        "the same as FOLDER:path", Series("gpuferry", "thousand/s", rates["by folder"]), Against(peer, 1.2)
+    )

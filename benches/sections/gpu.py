@@ -18,7 +18,7 @@ from . import gpu_loaders, gpu_movers
 from .aio import EXTENSIONS
 from .gpu_movers import PATHS, PEERS, PINNED
 
-OPTIONAL = [*PEERS, "fastsafetensors"]
+OPTIONAL = [*PEERS, "fastsafetensors", "InstantTensor"]
 
 
 class Conditions:
@@ -96,7 +96,7 @@ def moves(
     elif not contest.is_short:
         contest.left_out["fio"] = "it must be installed, and needs root"
     series = {
-        name: Series(name, "GB/s", rates, picks[name]) for name, rates in contest.race(contenders).items()
+        name: Series(name, "GB/s", rates, picks[name]) for name, rates in contest.race(contenders, ()).items()
     }
     against = Against(series.pop(PINNED)) if PINNED in series else None
     beside = [it for name, it in series.items() if name not in PATHS]
@@ -126,15 +126,15 @@ def loads(contest: Contest) -> Iterator[Row]:
         files = {suffix: contest.folder / f"model{suffix}" for suffix in (".safetensors", ".pt")}
         digests = {suffix: worker.call(models.create, file, host.size) for suffix, file in files.items()}
         for name, settings in gpu_loaders.SETTINGS.items():
-            # It loads the real CUDA runtime itself, which does not work on the double.
-            if name == "fastsafetensors" and (host.on_double or not find_spec(name)):
+            # These load the real CUDA runtime themselves, which does not work on the double.
+            if name in OPTIONAL and (host.on_double or not find_spec(name.lower())):
                 continue
             suffix = ".pt" if name == "torch.load" else ".safetensors"
             rate = partial(worker.call, gpu_loaders.rate, name, files[suffix], digests[suffix], host.is_cold)
             if works(contest, name, partial(rate, settings[0])):
                 picks[name] = contest.pick(f"{name} load", settings, rate) if settings[1:] else ""
                 contenders[name] = partial(rate, picks[name])
-        rates = contest.race(contenders)
+        rates = contest.race(contenders, ())
     series = {name: Series(name, "GB/s", rates[name], picks[name]) for name in rates}
     others = fastest_first(series.pop(name) for name in gpu_loaders.PEERS if name in series)
     for name, ours in series.items():
@@ -152,7 +152,7 @@ def slowdowns(contest: Contest) -> Iterator[Row]:
         host, file = Conditions(contest, worker), contest.folder / "data"
         multiply = partial(worker.call, gpu_movers.multiply, file, data.create(file, host.size))
         names = [name for name in (*PATHS, PINNED) if works(contest, name, partial(multiply, 0.1, name))]
-        runs = contest.race({name: partial(multiply, seconds, name) for name in (None, *names)})
+        runs = contest.race({name: partial(multiply, seconds, name) for name in (None, *names)}, ())
     for name in names:
         slower = [alone / busy - 1 for (alone, _), (busy, _) in zip(runs[None], runs[name], strict=True)]
         moved = Series("moving meanwhile", "GB/s", [rate for _, rate in runs[name]])

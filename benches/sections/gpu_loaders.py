@@ -16,6 +16,7 @@ DEVICE = "cuda:0"
 PEERS = {
     "safetensors": loading.SETTINGS["safetensors"],
     "fastsafetensors": loading.SETTINGS["fastsafetensors"],
+    "InstantTensor": [""],
     "torch.load": ["read", "mmap"],
 }
 SETTINGS = {name: [""] for name in ("auto", *PATHS)} | PEERS

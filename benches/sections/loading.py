@@ -1,8 +1,10 @@
 """Loading safetensors, against the tools that people use. Each has its own process."""
 
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -16,6 +18,8 @@ from models import Tensors
 from processes import Worker, environment
 from rows import Against, Row, Series, fastest_first
 
+# A virtual machine may give idle memory back to its host, which makes the next touch of it slow.
+IDLE_SECONDS = 3
 SETTINGS = {
     "gpuferry": [""],
     "safetensors": ["mmap", "pread"],
@@ -28,6 +32,8 @@ class Model(NamedTuple):
     file: Path
     digest: dict[str, int]
     is_cold: bool = True
+    # Whether a virtual machine has had time to give its free memory back to its host.
+    is_after_idling: bool = False
 
 
 class Loaded(NamedTuple):
@@ -49,9 +55,6 @@ def loader(name: str, setting: str, device: str, clean_up: ExitStack) -> Callabl
         import safetensors.torch
 
         return lambda path: safetensors.torch.load_file(path, device, backend=setting)
-    if name == "a copy of safetensors'":
-        mapped = loader("safetensors", "mmap", device, clean_up)
-        return lambda path: {key: tensor.clone() for key, tensor in mapped(path).items()}
     if name == "fastsafetensors":
         from fastsafetensors import SafeTensorsFileLoader
 
@@ -67,6 +70,15 @@ def loader(name: str, setting: str, device: str, clean_up: ExitStack) -> Callabl
             return {key: buffers.get_tensor(key) for key in files.get_keys()}
 
         return fast
+
+    if name == "InstantTensor":
+        import instanttensor
+
+        def instant(path: str) -> Tensors:
+            with instanttensor.safe_open(path, "pt", device) as file:
+                return dict(file.tensors())
+
+        return instant
 
     from runai_model_streamer import SafetensorsStreamer
 
@@ -96,6 +108,28 @@ def resident(field: str) -> int:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
 
+def fault_in(size: int) -> float:
+    """Bytes per second at which all the CPUs together touch new huge pages."""
+    cpus = len(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(cpus) as threads:
+        started = time.perf_counter()
+        memory = list(threads.map(data.huge_memory, [size // cpus // 8 * 8] * cpus))
+        return sum(it.nbytes for it in memory) / (time.perf_counter() - started)
+
+
+def prepare_free_memory(model: Model) -> None:
+    """The kernel hands out the pages that were freed last. Left alone, those are of either kind by chance."""
+    if model.is_after_idling:
+        time.sleep(IDLE_SECONDS)
+    else:
+        fault_in(model.file.stat().st_size * 3 // 2)
+
+
+def first_touch(model: Model) -> float:
+    prepare_free_memory(model)
+    return fault_in(model.file.stat().st_size)
+
+
 def load(name: str, setting: str, model: Model, touches: bool = True) -> Loaded:
     with ExitStack() as clean_up:
         function = loader(name, setting, "cpu", clean_up)
@@ -104,6 +138,7 @@ def load(name: str, setting: str, model: Model, touches: bool = True) -> Loaded:
         with model.file.open("rb") as file:
             while not model.is_cold and file.read(data.PIECE):
                 pass
+        prepare_free_memory(model)
         Path("/proc/self/clear_refs").write_text("5")
         before, started = resident("VmRSS"), time.perf_counter()
         tensors = function(str(model.file))
@@ -121,61 +156,70 @@ def create(contest: Contest, name: str, size: int = GIB, count: int = 0) -> Mode
         return Model(file, worker.call(models.create, file, contest.size(size), count))
 
 
-def race(
-    contest: Contest, title: str, entrants: dict[str, tuple[Model, list[str]]], target: float | None
-) -> Row:
-    """gpuferry against the fastest other loader, and for a cold load, beside fio."""
+def race(contest: Contest, title: str, model: Model, entrants: dict[str, list[str]], target: float) -> Row:
+    """gpuferry against the fastest other loader. Beside a cold load are the limits of drive and memory."""
     contenders: dict[str, Callable[[], float]] = {}
     picks: dict[str, object] = {}
     with ExitStack() as stack:
         workers = {name: stack.enter_context(Worker()) for name in entrants}
 
-        def rate(name: str, setting: str) -> float:
-            return workers[name].call(load, name, setting, entrants[name][0]).rate
+        def rate(model: Model, name: str, setting: str) -> float:
+            return workers[name].call(load, name, setting, model).rate
 
-        for name, (_, settings) in entrants.items():
-            picks[name] = setting = contest.pick(f"{name}, {title}", settings, partial(rate, name))
-            contenders[name] = partial(rate, name, setting)
-        model = entrants["gpuferry"][0]
+        for name, settings in entrants.items():
+            trial = partial(rate, model._replace(is_after_idling=False), name)
+            picks[name] = setting = contest.pick(f"{name}, {title}", settings, trial)
+            contenders[name] = partial(rate, model, name, setting)
         if model.is_cold:
+            contenders["first touch alone"] = partial(first_touch, model)
+        if model.is_cold and not model.is_after_idling:
             read = partial(fio.sequential, model.file, "read", model.file.stat().st_size)
             picks["fio"] = queue = contest.pick(f"fio, {title}", fio.QUEUES[::3], read)
             contenders["fio"] = partial(read, queue)
-        series = {
-            name: Series(name, "GB/s", rates, picks[name]) for name, rates in contest.race(contenders).items()
-        }
-    best, *rest = fastest_first(series[name] for name in entrants if name != "gpuferry")
-    return Row(
-        title,
-        series["gpuferry"],
-        Against(best, target),
-        beside=rest + [series["fio"]] if model.is_cold else rest,
-    )
+        rates = contest.race(contenders, list(entrants)[1:])
+    series = {name: Series(name, "GB/s", rates[name], picks.get(name, "")) for name in rates}
+    best, *rest = fastest_first(series.pop(name) for name in list(entrants)[1:])
+    return Row(title, series.pop("gpuferry"), Against(best, target), beside=[*rest, *series.values()])
 
 
 def cold(contest: Contest) -> Iterator[Row]:
-    """A model of 1 GiB into new host tensors, until every page has been touched. The file is evicted before
-    each turn. The ratio is to the fastest peer. fio reads the same file into memory that it reuses, and
-    shows the drive's ceiling.
+    """An evicted model of 1 GiB into new host tensors, until every page has been touched. The ratio is to the
+    fastest peer. Before each turn 1.5 GiB is touched and freed, so that free memory is as ready as on a host
+    that is not virtual. fio reuses its memory, and shows the drive's limit. First touch alone is new huge pages
+    faulted in by all the CPUs, with no I/O.
     """
     model = create(contest, "model.safetensors")
-    yield race(contest, "cold safetensors load", {name: (model, it) for name, it in SETTINGS.items()}, 1.5)
+    with Worker() as worker:
+        try:
+            worker.call(load, "InstantTensor", "", model)
+            entrants = SETTINGS | {"InstantTensor": [""]}
+        except (ImportError, ValueError) as error:
+            entrants, contest.left_out["InstantTensor"] = SETTINGS, str(error)
+    yield race(contest, "cold model load, 1 GiB", model, entrants, 1.5)
+
+
+def after_idling(contest: Contest) -> Iterator[Row]:
+    """As `load`, but each turn follows 3 idle seconds, in which a guest may give free memory to its host."""
+    model = create(contest, "model.safetensors")._replace(is_after_idling=not contest.is_quick)
+    yield race(contest, "the same into memory that the host has taken back", model, SETTINGS, 1.5)
+
+
+def warm(contest: Contest) -> Iterator[Row]:
+    """As `load`, with the file in the page cache. safetensors maps it, and copies nothing."""
+    model = create(contest, "model.safetensors")._replace(is_cold=False)
+    yield race(contest, "warm model load, 1 GiB", model, {"gpuferry": [""], "safetensors": ["mmap"]}, 0.95)
 
 
 def others(contest: Contest) -> Iterator[Row]:
-    """As `load`, with the file in the page cache, where a loader that maps it copies nothing. Then gpuferry
-    alone, cold: the growth of its peak resident memory, and files of many 1 KiB tensors.
-    """
+    """Cold loads by gpuferry alone: the growth of its peak resident memory, and files of many 1 KiB tensors."""
     model = create(contest, "model.safetensors")
-    warm, settings = model._replace(is_cold=False), SETTINGS | {"a copy of safetensors'": [""]}
-    yield race(contest, "warm safetensors load", {name: (warm, it) for name, it in settings.items()}, None)
     with Worker() as worker:
 
         def loads(model: Model) -> list[Loaded]:
             return [worker.call(load, "gpuferry", "", model, False) for _ in range(contest.rounds + 1)][1:]
 
         beyond = [it.resident_growth - model.file.stat().st_size for it in loads(model)]
-        yield Row("peak memory beyond the model's size", Series("gpuferry", "MiB", beyond))
+        yield Row("peak memory beyond the model's size", Series("gpuferry", "MiB", beyond), limit=256)
         for count in (50, 500) if contest.is_quick else (5_000, 50_000):
             many = create(contest, f"{count}.safetensors", count=count)
             times = [many.file.stat().st_size / it.rate / count for it in loads(many)]

@@ -69,7 +69,7 @@ def compare(contest: Contest, name: str, file: Path, sums: data.Words) -> Row:
             worker = stack.enter_context(Worker(**variables | delays(False, client_is_slow)))
             contenders[case] = partial(worker.call, read, daemon.socket, name, file, sums)
             contenders[case]()
-        times = contest.race(contenders)
+        times = contest.race(contenders, ())
     both, *alone = (Series(case, "ms", times[case]) for case in CASES)
     slower, faster = sorted(alone, key=lambda it: -it.median)
     total = Series("their sum", "ms", map(sum, zip(times["drive alone"], times["copy alone"], strict=True)))

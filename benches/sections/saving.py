@@ -83,7 +83,8 @@ def save(name: str, folder: Path, size: int, setting: str) -> float:
 
 def durable(contest: Contest) -> Iterator[Row]:
     """A model of 512 MiB in ordinary host tensors, into a new checkpoint, until it is synced. gpuferry is
-    `dcp.save` with its `Writer`. The ratio is to the faster peer. PyTorch's own reader checks each save.
+    `dcp.save` with its `Writer`. fio writes a new file with fsync, and allocating that file is not timed.
+    PyTorch's own reader checks each save.
     """
     folder, size = contest.folder / "checkpoint", contest.size(SIZE)
     contenders: dict[str, Callable[[], float]] = {}
@@ -94,10 +95,12 @@ def durable(contest: Contest) -> Iterator[Row]:
             picks[name] = contest.pick(name, settings, rate)
             contenders[name] = partial(rate, picks[name])
         picks["fio"] = queue = fio.pick_for_new_file(contest)
-        rates = contest.race(contenders | {"fio": partial(fio.new_file, contest.folder, size, queue)})
+        contenders["fio"] = partial(fio.new_file, contest.folder, size, queue)
+        rates = contest.race(contenders, ["fio"])
     ours, *peers, disk = (Series(name, "GB/s", rates[name], picks[name]) for name in rates)
     best, *rest = fastest_first(peers)
-    yield Row("durable checkpoint", ours, Against(best, 1.5), disk=Against(disk, 0.9), beside=rest)
+    yield Row("durable checkpoint, 512 MiB", ours, Against(disk, 0.9))
+    yield Row("the same, against PyTorch", ours, Against(best, 1.5), beside=rest)
 
 
 def stalled(name: str, folder: Path, size: int) -> float:
@@ -122,5 +125,7 @@ def stall(contest: Contest) -> Iterator[Row]:
         contenders = {name: partial(worker.call, stalled, name, folder, size) for name in names}
         for warm_up in contenders.values():
             warm_up()
-        ours, stock, copy = (Series(name, "ms", times) for name, times in contest.race(contenders).items())
-    yield Row("stall of an async save", ours, Against(stock, rule="lower"), beside=[copy])
+        ours, stock, copy = (
+            Series(name, "ms", times) for name, times in contest.race(contenders, ["one copy"]).items()
+        )
+    yield Row("stall of an async save, 512 MiB", ours, Against(copy, 1.3, "within"), beside=[stock])

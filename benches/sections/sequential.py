@@ -72,7 +72,8 @@ def compare(contest: Contest, gibibytes: int) -> Iterator[Row]:
                     "ours": partial(subject.ours, operation, setting),
                     "fio": partial(subject.theirs, operation, queue),
                     "wide": partial(subject.theirs, operation, wide),
-                }
+                },
+                ["fio"],
             )
             yield Row(
                 f"sequential {title}, {gibibytes} GiB",

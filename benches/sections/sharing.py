@@ -148,7 +148,9 @@ def urgent(contest: Contest) -> Iterator[Row]:
             "gpuferry": partial(ferry_pair, contest, PAIR),
             "fio": partial(fio_pair, contest, 256),
             held: partial(fio_pair, contest, 8),
-        }
+        },
+        ["fio"],
+        lambda pair: pair[0].p99_seconds,
     )
     ours, theirs, by_hand = (p99(*it) for it in runs.items())
     yield Row("urgent reader beside a bulk writer, p99", ours, Against(theirs, 10, "lower"), beside=[by_hand])
@@ -168,7 +170,7 @@ def new_buffer(contest: Contest) -> Iterator[Row]:
     earlier = {"first": 0, "second": 1, "fourth": 3}
     for speed, is_paced in ("at full speed", False), ("at 600 MiB/s", True):
         turns = {name: partial(beside_buffer, contest, sums, earlier[name], is_paced) for name in earlier}
-        waits = {name: [it.worst_seconds for it in loads] for name, loads in contest.race(turns).items()}
+        waits = {name: [it.worst_seconds for it in loads] for name, loads in contest.race(turns, ()).items()}
         control = Series("beside a registered buffer", "ms", waits.pop("fourth"))
         for name, worst in waits.items():
             work = f"urgent reader beside a new 4 GiB buffer's {name} transfer {speed}, worst wait"
@@ -181,7 +183,7 @@ def queues(contest: Contest) -> Iterator[Row]:
     depths = {500: (2, 4), 1000: (8, 16), 2000: (32, 256)}
     pairs = {f"{us}": partial(ferry_pair, contest, PAIR, f"scheduler.queue_time_us = {us}") for us in depths}
     pairs |= {f"fio at {it} MiB": partial(fio_pair, contest, it) for some in depths.values() for it in some}
-    runs = contest.race(pairs)
+    runs = contest.race(pairs, ())
     for us, some in depths.items():
         for title, series in ("reader's p99", p99), ("together", together):
             beside = [series(f"fio at {it} MiB", runs[f"fio at {it} MiB"]) for it in some]
@@ -198,8 +200,8 @@ def shares(contest: Contest) -> Iterator[Row]:
         f"{depth} × {size}": (f"a read normal {size} {depth}", deep)
         for size, depth in [("2M", 1), ("2M", 4), ("256K", 8)]
     }
-    loads["alone"] = (deep,)
-    results = contest.race({name: partial(ferry_pair, contest, loads[name]) for name in loads})
+    turns = {name: partial(ferry_pair, contest, it) for name, it in ({"alone": (deep,)} | loads).items()}
+    results = contest.race(turns, figure=lambda pair: sum(load.bytes_per_second for load in pair))
     alone = together("the deep job alone", results.pop("alone"))
     for queue, runs in results.items():
         each = [
@@ -207,4 +209,4 @@ def shares(contest: Contest) -> Iterator[Row]:
             for index, name in enumerate(["the shallow job", "the deep job"])
         ]
         work = f"a deep job beside one with {queue} in flight, together"
-        yield Row(work, together("gpuferry", runs), Against(alone, 0.9, is_paired=True), beside=each)
+        yield Row(work, together("gpuferry", runs), Against(alone, 0.9), beside=each)

@@ -54,7 +54,9 @@ def race(
     settings = [it for it in FIO_SETTINGS if depth > 1 or it != "batched"]
     setting = contest.pick(f"fio {block // KIB}K x {depth}", settings, rate)
     contenders = {"ours": ours, "fio": lambda: theirs(setting)}
-    rates = contest.race(contenders | ({IN_COMPANY: lambda: in_company(setting)} if depth > 1 else {}))
+    rates = contest.race(
+        contenders | ({IN_COMPANY: lambda: in_company(setting)} if depth > 1 else {}), ["fio"]
+    )
     file.unlink()
     return rates, setting
 
@@ -70,12 +72,12 @@ def random_reads(contest: Contest) -> Iterator[Row]:
         yield Row(
             f"{kibibytes} KiB random reads, 64 in flight",
             Series("gpuferry", "thousand/s", rates["ours"]),
-            Against(Series("fio", "thousand/s", rates["fio"], setting), 0.85),
+            Against(Series("fio", "thousand/s", rates["fio"], setting), 0.95),
             beside=[Series(IN_COMPANY, "thousand/s", rates[IN_COMPANY])],
         )
     rates, setting = race(contest, 4 * KIB, 1, 16 * MIB, 2)
     yield Row(
         "one 4 KiB read at a time",
         Series("gpuferry", "µs", [1 / rate for rate in rates["ours"]]),
-        Against(Series("fio", "µs", [1 / rate for rate in rates["fio"]], setting), 80, "more"),
+        Against(Series("fio", "µs", [1 / rate for rate in rates["fio"]], setting), 5, "more"),
     )

@@ -25,7 +25,7 @@ SWITCH = {"gpuferry": "1", "stock": "0"}
 
 def paired(work: str, unit: str, samples: dict[str, list[float]], target: float | None) -> Row:
     ours, stock, *others = (Series(name, unit, values) for name, values in samples.items())
-    return Row(work, ours, Against(stock, target, is_paired=True), beside=others)
+    return Row(work, ours, Against(stock, target), beside=others)
 
 
 def make_cold(files: list[Path]) -> None:
@@ -149,7 +149,7 @@ def torch_files(contest: Contest) -> Iterator[Row]:
             }
             if is_synced:
                 saves["fio"] = partial(fio.new_file, contest.folder, size, fio.pick_for_new_file(contest))
-            yield paired(work, "GB/s", contest.race(saves), target)
+            yield paired(work, "GB/s", contest.race(saves, ["stock"]), target)
         digest = stock.call(models.create, file, size)
     rates = race_in_new_processes(contest, partial(make_cold, [file]), load_state, file, digest)
     yield paired("cold torch.load", "GB/s", rates, 2)
@@ -176,9 +176,7 @@ def start_up(contest: Contest) -> Iterator[Row]:
     times = take_turns(contenders, 10 * contest.rounds, lambda: None)
     stock = Series("stock", "ms", times.pop("stock"))
     for name, samples in times.items():
-        yield Row(
-            f"start of Python, {name}", Series("gpuferry", "ms", samples), Against(stock, 20, "more", True)
-        )
+        yield Row(f"start of Python, {name}", Series("gpuferry", "ms", samples), Against(stock, 20, "more"))
 
 
 class Arrays:
