@@ -76,7 +76,7 @@ def parse() -> argparse.Namespace:
         "--seconds",
         type=float,
         metavar="N",
-        help="how long a comparison may go on until its 95%% interval is within 5%%: 60, or 0 if quick or short",
+        help="how long a race may go on until its 95%% interval is within 5%%: 60, or 0 if quick or short",
     )
     add("--quick", action="store_true", help="tiny sizes: a smoke test, and not a measurement")
     add(

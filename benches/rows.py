@@ -20,6 +20,8 @@ UNITS = {
 }
 # A ratio is precise once its interval is within this share of it.
 PRECISION = 0.05
+# Fewer pairs than this give no interval of 95%.
+MIN_PAIRS = 6
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:
@@ -36,7 +38,9 @@ def median_interval(values: Sequence[float]) -> dict[str, float]:
 
 def is_precise(ratios: Sequence[float]) -> bool:
     median = statistics.median(ratios)
-    return all(abs(end - median) <= PRECISION * median for end in median_interval(ratios).values())
+    return len(ratios) >= MIN_PAIRS and all(
+        abs(end - median) <= PRECISION * median for end in median_interval(ratios).values()
+    )
 
 
 class Series:
@@ -52,11 +56,17 @@ class Series:
         return named | spread(self.samples) | {"samples": self.samples}
 
 
-def fastest_first(peers: Iterable[Series]) -> list[Series]:
-    """Only the rounds that all of them took part in count."""
-    peers = list(peers)
-    shared = min((len(peer.samples) for peer in peers), default=0)
-    return sorted(peers, key=lambda peer: -statistics.median(peer.samples[:shared]))
+def fastest_first(peers: Iterable[Series], ours: Series | None = None) -> list[Series]:
+    """With `ours`, by their paired ratios to it, since they may have left the race at different times."""
+
+    def speed(peer: Series) -> float:
+        if ours is None:
+            return peer.median
+        return statistics.median(
+            theirs / own for theirs, own in zip(peer.samples, ours.samples, strict=False)
+        )
+
+    return sorted(peers, key=speed, reverse=True)
 
 
 @dataclass

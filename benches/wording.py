@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from rows import MIN_PAIRS
+
 NO_MEASUREMENT = "Quick run on tiny sizes: not a measurement"
 
 
@@ -24,6 +26,8 @@ def result(comparison: dict[str, Any]) -> str:
 
 
 def uncertainty(comparison: dict[str, Any]) -> str:
+    if comparison["pairs"] < MIN_PAIRS:
+        return " (too few pairs for an interval)"
     return f" ({number(comparison['interval']['min'])} to {number(comparison['interval']['max'])})"
 
 

@@ -53,6 +53,7 @@ pub fn run(arguments: &Arguments, daemon: &Daemon) -> Result<()> {
         job: arguments.job.clone().unwrap_or_default(),
         least_total_ns: arguments.min_duration.map_or(0, |it| it.as_nanos() as u64),
         gather_ms: 0,
+        accepts_more: false,
     };
     observe::run(async {
         let sources = Source::all(daemon).await?;

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import data
 from contest import GIB, MIB, Contest, timed
-from processes import Worker
+from processes import Daemon, Worker
 from rows import Against, Row, Series
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "gpuferry")
@@ -63,7 +63,8 @@ def cpu_seconds() -> float:
         return time.process_time()
     import gpuferry
 
-    return time.process_time() + gpuferry.default_client().stats().cpu_seconds
+    ferry = gpuferry.default_client()
+    return time.process_time() + Daemon(ferry.daemon_pid, ferry.socket).cpu_seconds()
 
 
 def sample(work: Callable[[], object], amount: int) -> Sample:

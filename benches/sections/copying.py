@@ -18,8 +18,8 @@ from rows import Against, Row, Series
 def cold(contest: Contest) -> Iterator[Row]:
     """The whole command, from an evicted file to a new one on the same drive: `gpuferry cp` through a running
     daemon, against `cp` and then `sync` of the copy and its directory. fio reads that source in one job
-    while another writes a new file with fsync, and the slower job counts. Its start and the new file's allocation
-    are not timed.
+    while another writes a new file with fsync, and the slower job counts. Its start and the new file's
+    allocation are not timed.
     """
     size, target = contest.size(4 * GIB), contest.folder / "copy"
     source, short = contest.folder / "source", contest.folder / "short"

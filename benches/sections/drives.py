@@ -1,4 +1,4 @@
-"""One client and eight drives. They are RAM disks that the kernel holds to a set rate, so that two CPUs can serve them."""
+"""One client and eight drives. They are RAM disks, held to a rate that two CPUs can serve."""
 
 import os
 from collections.abc import Iterator
@@ -67,7 +67,7 @@ def throttled(points: list[Path]) -> Iterator[Path]:
 def eight(contest: Contest) -> Iterator[Row]:
     """One thread of one client reads 256 MiB from each of eight drives at once, against eight times its rate
     from one of them. A drive is ext4 on a loop device in memory, which a cgroup lets the daemon read at
-    200 MB/s. The memory is a shared buffer, and then an ordinary array, which the client fills piece by piece.
+    200 MB/s. The memory is a shared buffer, and then an ordinary array, which the client fills in pieces.
     """
     if os.geteuid() != 0:
         raise NotMeasured("it needs root, to mount")

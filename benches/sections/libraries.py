@@ -91,7 +91,7 @@ def rivals(contest: Contest) -> Iterator[Race]:
             contenders: dict[str, Callable[[], float]] = {it: partial(rates[it], picks[it]) for it in rates}
             samples = contest.race(contenders | ({"fio": drive} if drive else {}), list(MOVERS)[1:])
             series = {name: Series(name, "GB/s", samples[name], picks.get(name, "")) for name in samples}
-            best, *rest = fastest_first(series.pop(name) for name in list(MOVERS)[1:])
+            best, *rest = fastest_first(map(series.pop, list(MOVERS)[1:]), series["gpuferry"])
             return Row(title, series.pop("gpuferry"), Against(best, 1), beside=[*rest, *series.values()])
 
         yield race

@@ -178,15 +178,15 @@ def race(contest: Contest, title: str, model: Model, entrants: dict[str, list[st
             contenders["fio"] = partial(read, queue)
         rates = contest.race(contenders, list(entrants)[1:])
     series = {name: Series(name, "GB/s", rates[name], picks.get(name, "")) for name in rates}
-    best, *rest = fastest_first(series.pop(name) for name in list(entrants)[1:])
+    best, *rest = fastest_first(map(series.pop, list(entrants)[1:]), series["gpuferry"])
     return Row(title, series.pop("gpuferry"), Against(best, target), beside=[*rest, *series.values()])
 
 
 def cold(contest: Contest) -> Iterator[Row]:
     """An evicted model of 1 GiB into new host tensors, until every page has been touched. The ratio is to the
     fastest peer. Before each turn 1.5 GiB is touched and freed, so that free memory is as ready as on a host
-    that is not virtual. fio reuses its memory, and shows the drive's limit. First touch alone is new huge pages
-    faulted in by all the CPUs, with no I/O.
+    that is not virtual. fio reuses its memory, and shows the drive's limit. First touch alone is new huge
+    pages faulted in by all the CPUs, with no I/O.
     """
     model = create(contest, "model.safetensors")
     with Worker() as worker:
@@ -211,7 +211,7 @@ def warm(contest: Contest) -> Iterator[Row]:
 
 
 def others(contest: Contest) -> Iterator[Row]:
-    """Cold loads by gpuferry alone: the growth of its peak resident memory, and files of many 1 KiB tensors."""
+    """Cold loads by gpuferry alone: the growth of its peak memory, and files of many 1 KiB tensors."""
     model = create(contest, "model.safetensors")
     with Worker() as worker:
 

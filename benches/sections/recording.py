@@ -1,20 +1,22 @@
 """What metrics and `trace record` cost the transfers."""
 
+import re
 import signal
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from contest import MIB, Contest
+from contest import KIB, MIB, Contest
 from processes import bench, environment, serving
 from rows import Against, Row, Series
 
+PASSES = 2
 METRICS = "metrics = '127.0.0.1:0'"
 
 
 @contextmanager
-def recorder(contest: Contest) -> Iterator[None]:
+def recorder(contest: Contest, transfers: int) -> Iterator[None]:
     trace = contest.folder / "trace.json"
     command = [str(contest.program), "trace", "record", f"--output={trace}"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -24,8 +26,9 @@ def recorder(contest: Contest) -> Iterator[None]:
         finally:
             process.send_signal(signal.SIGINT)
             summary = process.stderr.read()
-    if "and missed 0" not in summary:
-        raise RuntimeError(f"the recorder was too slow: {summary}")
+    counts = re.search(r"Recorded (\d+) transfers, and missed 0", summary)
+    if not counts or int(counts[1]) < transfers:
+        raise RuntimeError(f"the recorder should have seen {transfers} transfers: {summary}")
     trace.unlink()
 
 
@@ -33,20 +36,15 @@ def small_reads(contest: Contest) -> Iterator[Row]:
     """The 4 KiB reads of `random`, through a daemon with metrics while `trace record` writes every one of
     them to the same drive, against a daemon with neither. A turn in which the recorder misses any fails.
     """
-    flags = (
-        "--random",
-        f"--io_size={contest.size(128 * MIB)}",
-        "--block_size=4K",
-        "--queue_depth=64",
-        "--loops=2",
-    )
+    size = contest.size(128 * MIB)
+    flags = "--random", f"--io_size={size}", "--block_size=4K", "--queue_depth=64", f"--loops={PASSES}"
 
     def rate(has_metrics: bool, records: bool) -> float:
         with ExitStack() as stack:
             daemon = stack.enter_context(serving(contest, *[METRICS] * has_metrics))
             stack.enter_context(environment({"GPUFERRY_SOCKET": daemon.socket}))
             if records:
-                stack.enter_context(recorder(contest))
+                stack.enter_context(recorder(contest, (1 + PASSES) * size // (4 * KIB)))
             result = bench(contest, *flags)
         return float(result["transfers"] / result["e2e_seconds"])
 

@@ -98,7 +98,7 @@ def durable(contest: Contest) -> Iterator[Row]:
         contenders["fio"] = partial(fio.new_file, contest.folder, size, queue)
         rates = contest.race(contenders, ["fio"])
     ours, *peers, disk = (Series(name, "GB/s", rates[name], picks[name]) for name in rates)
-    best, *rest = fastest_first(peers)
+    best, *rest = fastest_first(peers, ours)
     yield Row("durable checkpoint, 512 MiB", ours, Against(disk, 0.9))
     yield Row("the same, against PyTorch", ours, Against(best, 1.5), beside=rest)
 

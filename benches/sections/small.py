@@ -1,15 +1,15 @@
 """Small random reads, against fio."""
 
-import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import data
 import fio
 from contest import KIB, MIB, Contest
+from harness import run
 from processes import bench
 from rows import Against, Row, Series
 
-IN_COMPANY = "fio beside a busy process"
 FIO_SETTINGS = {
     "plain": [],
     "batched": ["--iodepth_batch_submit=16", "--iodepth_batch_complete_max=64"],
@@ -34,29 +34,27 @@ def race(
             fio.jobs(*fio.job(file, "randread"), *options, *FIO_SETTINGS[setting])[0]["read"]["iops"]
         )
 
-    def theirs(setting: str) -> float:
-        """gpuferry gets a new file each time, so fio does too."""
+    def on_new_file(work: Callable[[], float]) -> float:
+        """gpuferry gets a new file each time, so its peers do too."""
         file.unlink()
         data.create(file, size)
         contest.settle()
+        return work()
+
+    def theirs() -> float:
         rate(setting)
         return rate(setting, passes)
 
-    def in_company(setting: str) -> float:
-        """The loop takes the CPU that a polling thread would need."""
-        with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as busy:
-            try:
-                return theirs("plain" if setting == "polling thread" else setting)
-            finally:
-                busy.kill()
+    def bare() -> float:
+        return float(
+            run([contest.program.parent / "examples/bare_ring", file, *map(str, (block, depth, passes))])
+        )
 
     data.create(file, size)
     settings = [it for it in FIO_SETTINGS if depth > 1 or it != "batched"]
     setting = contest.pick(f"fio {block // KIB}K x {depth}", settings, rate)
-    contenders = {"ours": ours, "fio": lambda: theirs(setting)}
-    rates = contest.race(
-        contenders | ({IN_COMPANY: lambda: in_company(setting)} if depth > 1 else {}), ["fio"]
-    )
+    contenders: dict[str, Callable[[], float]] = {"ours": ours, "fio": partial(on_new_file, theirs)}
+    rates = contest.race(contenders | ({"bare": partial(on_new_file, bare)} if depth > 1 else {}))
     file.unlink()
     return rates, setting
 
@@ -65,16 +63,18 @@ def random_reads(contest: Contest) -> Iterator[Row]:
     """`gpuferry bench --random --validate`, where each read is a transfer, against fio's randread. Each turn
     reads every block of a new file once to warm up, and then for the timing: 128 MiB twice at 4 KiB, 128 MiB
     eight times at 64 KiB, and 16 MiB twice one at a time, for which the figure is the mean time of a read.
-    gpuferry is two processes and fio is one, so fio also runs beside a loop that only keeps a CPU busy.
+    gpuferry fills a buffer of the file's size, where fio reuses the blocks that it has in flight. The bare
+    ring is one thread that fills such a buffer and does nothing else.
     """
     for kibibytes, passes in (4, 2), (64, 8):
         rates, setting = race(contest, kibibytes * KIB, 64, 128 * MIB, passes)
-        yield Row(
-            f"{kibibytes} KiB random reads, 64 in flight",
+        ours, theirs = (
             Series("gpuferry", "thousand/s", rates["ours"]),
-            Against(Series("fio", "thousand/s", rates["fio"], setting), 0.95),
-            beside=[Series(IN_COMPANY, "thousand/s", rates[IN_COMPANY])],
+            Series("fio", "thousand/s", rates["fio"], setting),
         )
+        yield Row(f"{kibibytes} KiB random reads, 64 in flight", ours, Against(theirs, 0.95))
+        bare = Series("bare ring", "thousand/s", rates["bare"])
+        yield Row("the same, against a bare ring with the same buffer", ours, Against(bare))
     rates, setting = race(contest, 4 * KIB, 1, 16 * MIB, 2)
     yield Row(
         "one 4 KiB read at a time",

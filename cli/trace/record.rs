@@ -87,7 +87,8 @@ struct Recorder {
 pub async fn run(arguments: &Arguments, daemon: &Daemon) -> Result<()> {
     let mut interrupted = pin!(signals::interruption()?);
     let sources = Source::all(daemon).await?;
-    let mut batches = observe::follow_all(&sources, &proto::WatchRequest::default()).await?;
+    let request = proto::WatchRequest { accepts_more: true, ..Default::default() };
+    let mut batches = observe::follow_all(&sources, &request).await?;
     let (sender, mut samples) = mpsc::channel(1024);
     let start = |fields| start_dcgmi(fields, arguments.interval, sender.clone());
     let dcgmi = arguments.dcgm.as_deref().map(start).transpose()?;
@@ -154,7 +155,7 @@ pub async fn run(arguments: &Arguments, daemon: &Daemon) -> Result<()> {
 impl Recorder {
     fn completed(&mut self, daemon: usize, batch: &[proto::WatchResponse]) {
         batch.iter().for_each(|event| self.slices.completed(&mut self.events, event));
-        self.transfers += batch.len() as u64;
+        self.transfers += batch.iter().map(|event| 1 + event.more.len() as u64).sum::<u64>();
         if let missed @ 1.. = batch.iter().map(|event| event.missed).sum::<u64>() {
             self.missed += missed;
             let values = [("missed by the recorder", self.missed as f64)];

@@ -47,82 +47,28 @@ impl Slices {
         Self { host, processes: HashMap::new() }
     }
 
-    /// Finds a track that is free from `start` on. Slices arrive roughly in order of their end times, so the
-    /// lane that was freed last leaves the smallest gap.
-    fn place(
-        &mut self,
-        events: &mut Events,
-        job: &str,
-        rank: &str,
-        start: Time,
-        length: u64,
-    ) -> (Track, &mut Process) {
+    fn process(&mut self, events: &mut Events, job: &str, rank: &str) -> &mut Process {
         let pid = FIRST_PID + self.processes.len() as u64;
-        let process = self.processes.entry((job.into(), rank.into())).or_insert_with(|| {
+        self.processes.entry((job.into(), rank.into())).or_insert_with(|| {
             let rank = if rank.is_empty() { String::new() } else { format!(" rank {}", printable(rank)) };
             events.name_process(pid, &format!("gpuferry {}: {}{rank}", self.host, printable(job)));
             Process { pid, ..Process::default() }
-        });
-        let free = process.lanes.range(..(start, 0)).next_back().copied();
-        let lane = free.map_or(process.lanes.len() as u64, |(_, lane)| lane);
-        let track = Track { pid: process.pid, tid: 2 * lane + 1 };
-        match free {
-            Some(free) => drop(process.lanes.remove(&free)),
-            None => events.name_thread(track, &format!("lane {lane}")),
-        }
-        process.lanes.insert((start + length as Time, lane));
-        (track, process)
+        })
     }
 
     pub fn completed(&mut self, events: &mut Events, event: &proto::WatchResponse) {
-        let Some((done, time)) = event.completion.as_ref().and_then(|it| Some((it, it.timing?))) else {
-            return;
-        };
-        let (start, rank) = (time.start_unix_ns as Time, event.labels.as_ref().map_or("", |it| &it.rank));
-        let (track, process) = self.place(events, &event.job, rank, start, time.total_ns);
-        let details = Details {
-            bytes: done.bytes,
-            drive: &event.drive,
-            device: &event.device,
-            route: done.route().name(),
-            priority: event.priority().name(),
-            client_pid: event.pid,
-            reason: &done.reason,
-            error: done.error.as_ref().map(|it| &*it.message),
-        };
-        let failed = if done.error.is_some() { " (failed)" } else { "" };
-        let name = [event.direction().name(), " ", &file(&event.folder, &event.path), failed].concat();
-        events.slice(track, &name, start, time.total_ns, Some(&details));
-
-        // The daemon reports only each stage's total time. So draw the first of storage and copy right after
-        // the queueing, and the second right before the sync.
-        let queued = time.queued_ns.min(time.total_ns);
-        let moved = time.total_ns.saturating_sub(time.sync_ns).max(queued);
-        let span = |length: u64, is_first| {
-            let length = length.min(moved - queued);
-            (if is_first { queued } else { moved - length }, length)
-        };
-        let copies_first = event.direction() == Direction::Write && time.copy_ns > 0;
-        // Copies get their own track, since they overlap storage without nesting in it.
-        let beside = Track { tid: track.tid + 1, ..track };
-        if time.copy_ns > 0 && process.copying.insert(track.tid) {
-            events.name_thread(beside, &format!("lane {} copies", track.tid / 2));
-        }
-        let stages = [
-            (track, "queued", (0, queued)),
-            (track, "storage", span(time.storage_ns, !copies_first)),
-            (beside, "copy", span(time.copy_ns, copies_first)),
-            (track, "sync", (moved, time.total_ns - moved)),
-        ];
-        for (track, name, (offset, length)) in stages.into_iter().filter(|(_, _, span)| span.1 > 0) {
-            events.slice(track, name, start + offset as Time, length, None::<&()>);
+        let process = self.process(events, &event.job, event.labels.as_ref().map_or("", |it| &it.rank));
+        let name = [event.direction().name(), " ", &file(&event.folder, &event.path)].concat();
+        for done in event.completion.iter().chain(&event.more) {
+            let failed = done.error.as_ref().map(|_| format!("{name} (failed)"));
+            process.completed(events, event, failed.as_ref().unwrap_or(&name), done);
         }
     }
 
     /// Adds a transfer that is still in flight at `now`, so that a stall shows in the trace.
     pub fn unfinished(&mut self, events: &mut Events, it: &proto::Unfinished, now: Time) {
         let start = now - it.age_ns as Time;
-        let (track, _) = self.place(events, &it.job, "", start, it.age_ns);
+        let track = self.process(events, &it.job, "").place(events, start, it.age_ns);
         let details = Details {
             bytes: it.bytes,
             drive: &it.drive,
@@ -135,5 +81,68 @@ impl Slices {
         };
         let name = format!("{} {} (unfinished: {})", it.direction(), file(&it.folder, &it.path), it.stage());
         events.slice(track, &name, start, it.age_ns, Some(&details));
+    }
+}
+
+impl Process {
+    /// Finds a track that is free from `start` on. Slices arrive roughly in order of their end times, so the
+    /// lane that was freed last leaves the smallest gap.
+    fn place(&mut self, events: &mut Events, start: Time, length: u64) -> Track {
+        let free = self.lanes.range(..(start, 0)).next_back().copied();
+        let lane = free.map_or(self.lanes.len() as u64, |(_, lane)| lane);
+        let track = Track { pid: self.pid, tid: 2 * lane + 1 };
+        match free {
+            Some(free) => drop(self.lanes.remove(&free)),
+            None => events.name_thread(track, &format!("lane {lane}")),
+        }
+        self.lanes.insert((start + length as Time, lane));
+        track
+    }
+
+    fn completed(
+        &mut self,
+        events: &mut Events,
+        event: &proto::WatchResponse,
+        name: &str,
+        done: &proto::Completion,
+    ) {
+        let Some(time) = done.timing else { return };
+        let start = time.start_unix_ns as Time;
+        let track = self.place(events, start, time.total_ns);
+        let details = Details {
+            bytes: done.bytes,
+            drive: &event.drive,
+            device: &event.device,
+            route: done.route().name(),
+            priority: event.priority().name(),
+            client_pid: event.pid,
+            reason: &done.reason,
+            error: done.error.as_ref().map(|it| &*it.message),
+        };
+        events.slice(track, name, start, time.total_ns, Some(&details));
+
+        // The daemon reports only each stage's total time. So draw the first of storage and copy right after
+        // the queueing, and the second right before the sync.
+        let queued = time.queued_ns.min(time.total_ns);
+        let moved = time.total_ns.saturating_sub(time.sync_ns).max(queued);
+        let span = |length: u64, is_first| {
+            let length = length.min(moved - queued);
+            (if is_first { queued } else { moved - length }, length)
+        };
+        let copies_first = event.direction() == Direction::Write && time.copy_ns > 0;
+        // Copies get their own track, since they overlap storage without nesting in it.
+        let beside = Track { tid: track.tid + 1, ..track };
+        if time.copy_ns > 0 && self.copying.insert(track.tid) {
+            events.name_thread(beside, &format!("lane {} copies", track.tid / 2));
+        }
+        let stages = [
+            (track, "queued", (0, queued)),
+            (track, "storage", span(time.storage_ns, !copies_first)),
+            (beside, "copy", span(time.copy_ns, copies_first)),
+            (track, "sync", (moved, time.total_ns - moved)),
+        ];
+        for (track, name, (offset, length)) in stages.into_iter().filter(|(_, _, span)| span.1 > 0) {
+            events.slice(track, name, start + offset as Time, length, None::<&()>);
+        }
     }
 }

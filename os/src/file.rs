@@ -70,6 +70,7 @@ pub fn explain_open(error: &io::Error) -> (i32, String) {
         Some(Errno::NOENT) => "; check the path",
         Some(Errno::ISDIR) => "; name a file",
         Some(Errno::ACCESS) => "; check its permissions, and its directory's",
+        Some(Errno::AGAIN) => "; another process holds a lease on it, so try again",
         Some(Errno::MFILE) => "; raise the limit (ulimit -n, LimitNOFILE)",
         Some(Errno::NOSPC | Errno::DQUOT) => "; free some space",
         _ => "",

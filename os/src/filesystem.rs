@@ -17,6 +17,7 @@ pub enum Kind {
 }
 
 const FUSE: u32 = 0x6573_5546;
+const OVERLAY: u32 = 0x794c_7630;
 
 const TYPES: [(u32, &str, Kind); 23] = [
     (0xef53, "ext4", Kind::Local),
@@ -40,7 +41,7 @@ const TYPES: [(u32, &str, Kind); 23] = [
     (0x0116_1970, "gfs2", Kind::Network),
     (0x7461_636f, "ocfs2", Kind::Network),
     (FUSE, "fuse", Kind::Network),
-    (0x794c_7630, "overlay", Kind::Other),
+    (OVERLAY, "overlay", Kind::Other),
     (0x8584_58f6, "ramfs", Kind::Other),
 ];
 
@@ -57,6 +58,11 @@ impl Type {
     /// Whether a program serves the filesystem through FUSE.
     pub fn is_fuse(self) -> bool {
         self.0 == FUSE
+    }
+
+    /// Whether every change to a file passes through this kernel's view of it. Overlay forbids changes beneath it.
+    pub(crate) fn sees_every_write(self) -> bool {
+        self.kind() == Kind::Local || self.0 == OVERLAY
     }
 
     /// Where filesystems of this type keep their data.

@@ -7,6 +7,7 @@ pub mod file;
 pub mod filesystem;
 pub mod fork;
 pub mod launcher;
+pub mod leased;
 pub mod mapping;
 pub mod memory;
 pub mod mounts;
@@ -18,6 +19,7 @@ pub mod socket;
 pub mod text;
 pub mod time_slice;
 pub mod topology;
+mod write_barrier;
 
 /// User and system CPU time that this process has used.
 pub fn cpu_time() -> std::time::Duration {

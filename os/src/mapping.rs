@@ -15,7 +15,7 @@ use rustix::{
     mm::{self, MapFlags, ProtFlags},
 };
 
-use crate::pages::Pages;
+use crate::{pages::Pages, write_barrier};
 
 /// The size of a transparent huge page where pages have 4 KiB. [`Pages::of_host`] has this kernel's sizes.
 pub const HUGE_PAGE: usize = 2 << 20;
@@ -83,6 +83,50 @@ impl Mapping {
             rustix::fs::fallocate(&memfd, FallocateFlags::empty(), 0, len as u64)?;
         }
         Ok((memfd, mapping))
+    }
+
+    /// Maps part of a file from a page boundary. This process's writes stay its own.
+    pub(crate) fn copy_on_write(file: impl AsFd, file_offset: u64, len: usize) -> io::Result<Self> {
+        let (len, access) = (len.next_multiple_of(Pages::of_host().base), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel picks an unused range, which the result owns.
+        let address =
+            unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::PRIVATE, file, file_offset) }?;
+        let mapping = Self { address: address as usize, len };
+        // Filling the page tables now is cheaper than taking the faults one by one. Linux before 5.14 refuses it.
+        for start in (0..len).step_by(UNMAP_STEP) {
+            let _ = mapping.advise(start, UNMAP_STEP.min(len - start), libc::MADV_POPULATE_READ);
+        }
+        Ok(mapping)
+    }
+
+    /// Replaces the pages with anonymous copies, while other threads may go on using them.
+    ///
+    /// # Safety
+    /// Only one thread of the process calls this at a time.
+    pub(crate) unsafe fn replace_with_copies(&self) -> io::Result<()> {
+        let mut copies = Self::map(self.len, None)?;
+        for start in (0..self.len).step_by(POPULATE_STEP) {
+            let len = POPULATE_STEP.min(self.len - start);
+            // Faulting the new pages in first keeps the writers' wait short.
+            let _ = copies.advise(0, len, libc::MADV_POPULATE_WRITE);
+            // SAFETY: both mappings own these ranges, and the move leaves the same bytes at the same address.
+            unsafe {
+                let (own, new) = (self.as_ptr().add(start), copies.as_ptr());
+                write_barrier::while_held(own, len, || {
+                    new.copy_from_nonoverlapping(own, len);
+                    Ok(mm::mremap_fixed(new.cast(), len, len, mm::MremapFlags::MAYMOVE, own.cast())
+                        .map(drop)?)
+                })?;
+            }
+            (copies.address, copies.len) = (copies.address + len, copies.len - len);
+        }
+        Ok(())
+    }
+
+    /// Makes any later access to the memory a fault.
+    pub(crate) fn forbid_access(&self) {
+        // SAFETY: `self` owns the range, and hands out no reference to it.
+        let _ = unsafe { mm::mprotect(self.as_ptr().cast(), self.len, mm::MprotectFlags::empty()) };
     }
 
     /// Replaces whole pages of the mapping, in one step, with pages of a file.

@@ -11,6 +11,7 @@ mod commands;
 mod copy;
 mod copy_parity;
 mod doctor;
+mod drives;
 mod faults;
 mod gpu;
 mod jobs;

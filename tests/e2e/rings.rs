@@ -1,6 +1,13 @@
 //! Small reads that come close together, and so go through a ring.
 
-use std::{collections::VecDeque, fs, thread, time::Duration};
+use std::{
+    collections::VecDeque,
+    fs,
+    io::{BufRead, BufReader},
+    process::Stdio,
+    thread,
+    time::Duration,
+};
 
 use gpuferry_client::{Buffer, Device, Handle, Open, Pending, Transfer, WriteMode, blocking::Client};
 use gpuferry_os::mapping::Mapping;
@@ -232,4 +239,40 @@ fn cancelling_some_reads_spares_the_others() {
         assert!(errors[0].is_none() && errors.iter().flatten().all(|&errno| errno == libc::ECANCELED));
         errors[..200].iter().any(Option::is_some)
     });
+}
+
+#[test]
+fn every_read_of_a_ring_reaches_the_recorder_and_a_plain_watcher() {
+    const READS: usize = 3000;
+    let (daemon, client, file, buffer, _) = rig("auto", READS * 4096);
+    client.release(&buffer).unwrap();
+    let mut events = client.watch().unwrap();
+    let mut recorder = daemon.command("trace record -o trace.json").stderr(Stdio::piped()).spawn().unwrap();
+    let mut said = BufReader::new(recorder.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(said.any(|line| line.starts_with("Recording")));
+
+    let by_ring = ring_reads(&client);
+    for first in (0..READS).step_by(50) {
+        let reads =
+            (first..first + 50).map(|index| client.submit(read(&file, &buffer, index * 4096, index + 1)));
+        Vec::from_iter(reads).into_iter().for_each(|it| _ = it.wait().unwrap());
+    }
+    assert!(ring_reads(&client) > by_ring);
+    let each_length_once = |mut lengths: Vec<u64>| {
+        lengths.sort();
+        lengths.into_iter().eq(1..=READS as u64)
+    };
+    let watched = Vec::from_iter(events.by_ref().take(READS).map(Result::unwrap));
+    assert!(watched.iter().all(|event| event.more.is_empty() && event.missed == 0));
+    assert!(each_length_once(watched.into_iter().map(|event| event.completion.unwrap().bytes).collect()));
+
+    eventually("the trace has each read once", || {
+        let trace: serde_json::Value = serde_json::from_slice(&daemon.get("trace.json")).unwrap_or_default();
+        let slices =
+            trace["traceEvents"].as_array().into_iter().flatten().filter(|it| it["name"] == "read data:f");
+        each_length_once(slices.map(|it| it["args"]["bytes"].as_u64().unwrap()).collect())
+    });
+    rustix::process::kill_process(rustix::process::Pid::from_child(&recorder), Signal::INT).unwrap();
+    assert_eq!(said.last().unwrap(), format!("Recorded {READS} transfers, and missed 0"));
+    assert!(recorder.wait().unwrap().success());
 }

@@ -45,6 +45,7 @@ class CacheAdvice:
         """Without a client, the path is an ordinary one."""
         self.descriptor: int | None = None
         self._has_company = False
+        self._mappable: _native.MappableFile | None = None
         # A file that only the daemon sees, or a filesystem without locks, gives no evidence.
         with contextlib.suppress(OSError):
             local = path if ferry is None else ferry.local_path(path)
@@ -65,7 +66,18 @@ class CacheAdvice:
                 self._has_company = struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK
         return self.was_resident or ("shared" if expects_others or self._has_company else False)
 
+    def map(self, offset: int, nbytes: int) -> _native.Buffer | None:
+        """Bytes of a resident file, with no copy. None if they cannot be kept from changing with it."""
+        if not self.was_resident or self.descriptor is None:
+            return None
+        try:
+            self._mappable = self._mappable or _native.MappableFile(self.descriptor)
+            return self._mappable.map(offset, nbytes)
+        except OSError:
+            return None
+
     def close(self) -> None:
+        self._mappable = None
         descriptor, self.descriptor = self.descriptor, None
         if descriptor is not None:
             os.close(descriptor)

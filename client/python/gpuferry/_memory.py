@@ -68,6 +68,10 @@ def describe_all(segments: Iterable[tuple[int, Any]], fills: bool) -> tuple[list
     ranges: list[Range] = []
     streams = set()
     for offset, memory in segments:
+        # A request may have thousands of pieces, and its drive is idle until they have all been described.
+        if type(memory) is _native.Buffer and (on_host := memory._host_span()):
+            ranges.append((offset, on_host))
+            continue
         span, stream = describe(memory, fills)
         ranges.append((offset, span))
         if span[2]:

@@ -15,6 +15,7 @@ use gpuferry_client::{Buffer, Device};
 use gpuferry_gpu::{Context, Gpu, Pinned};
 use gpuferry_os::{
     fork::Generation,
+    leased::LeasedMapping,
     mapping::{Mapping, Sharing},
 };
 use parking_lot::Mutex;
@@ -51,6 +52,8 @@ pub struct Allocation {
     backing: Mutex<Backing>,
     /// The mapping that holds a host allocation's address.
     mapping: Option<Arc<Mapping>>,
+    /// Set if it is a mapping of a file.
+    file: OnceLock<Arc<LeasedMapping>>,
 }
 
 /// Where transfers find an allocation's bytes.
@@ -94,6 +97,18 @@ impl Allocation {
         allocation
     }
 
+    /// Ordinary memory that is a mapping of a file, from this offset in the mapping on.
+    pub fn of_file(_: Python<'_>, file: Arc<LeasedMapping>, offset: usize) -> Arc<Self> {
+        let (address, len) = (file.memory.address() + offset as u64, file.memory.size() - offset);
+        // SAFETY: the allocation keeps the mapping, and a transfer of ordinary memory keeps its allocation. The buffer
+        // does not, since a forked child never drops one that it has inherited.
+        let buffer = PerProcess::new(unsafe { Buffer::from_host_pointer(address as *mut u8, len, ()) });
+        let allocation = Self::register(address, len, None, Backing { buffer, offset: 0, piece: None }, None);
+        allocation.is_private.store(true, Ordering::Relaxed);
+        allocation.file.get_or_init(|| file);
+        allocation
+    }
+
     fn register(
         address: u64,
         len: usize,
@@ -102,8 +117,9 @@ impl Allocation {
         mapping: Option<Arc<Mapping>>,
     ) -> Arc<Self> {
         let (on_fork, is_private) = (OnFork::Share.into(), false.into());
-        let (pinned, backing) = (OnceLock::new(), backing.into());
-        let allocation = Arc::new(Self { address, len, gpu, on_fork, is_private, pinned, backing, mapping });
+        let (pinned, backing, file) = (OnceLock::new(), backing.into(), OnceLock::new());
+        let allocation =
+            Arc::new(Self { address, len, gpu, on_fork, is_private, pinned, backing, mapping, file });
         BY_ADDRESS.lock().insert(address, Arc::downgrade(&allocation));
         allocation
     }

@@ -81,6 +81,12 @@ impl Buffer {
         Ok(this)
     }
 
+    /// Its span, as the package describes memory, unless it is on a GPU.
+    fn _host_span(this: Bound<'_, Self>) -> Option<(u64, usize, bool, Bound<'_, Self>)> {
+        let Self { allocation, address, nbytes } = this.get();
+        allocation.gpu.is_none().then(|| (*address, *nbytes, false, this.clone()))
+    }
+
     /// Turns the whole allocation into ordinary memory, which holds no descriptor and is copied on write after
     /// a fork. It waits for the allocation's transfers, and for the daemons to release it.
     fn _make_private(&self, py: Python<'_>) -> PyResult<()> {

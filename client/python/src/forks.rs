@@ -13,7 +13,7 @@ use std::{
     },
 };
 
-use gpuferry_os::memory;
+use gpuferry_os::{leased::ForkGuard, memory};
 use pyo3::prelude::*;
 
 use crate::allocation::{Allocation, OnFork};
@@ -32,6 +32,7 @@ const WARNING: &str = "gpuferry: %d MiB of shared tensors were too large to copy
 thread_local! {
     static COPIES: RefCell<Vec<(Weak<Allocation>, Piece)>> = const { RefCell::new(Vec::new()) };
     static UNCOPIED_BYTES: Cell<usize> = const { Cell::new(0) };
+    static LEASES: Cell<Option<ForkGuard>> = const { Cell::new(None) };
 }
 
 fn size(allocation: &Allocation) -> usize {
@@ -40,6 +41,8 @@ fn size(allocation: &Allocation) -> usize {
 
 #[pyfunction]
 pub fn before_fork(py: Python<'_>) {
+    // A reload of the package registers this hook a second time.
+    py.detach(|| LEASES.set(Some(LEASES.take().unwrap_or_else(ForkGuard::acquire))));
     let (mut chosen, mut total) = (Allocation::separated_on_fork(py), 0);
     chosen.retain(|allocation| *allocation.on_fork.lock() != OnFork::CopyOnWrite);
     chosen.sort_by_key(|allocation| allocation.len);
@@ -66,6 +69,7 @@ pub fn before_fork(py: Python<'_>) {
 #[pyfunction]
 pub fn after_fork_in_parent(py: Python<'_>) -> PyResult<()> {
     static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    py.detach(|| LEASES.take().map(ForkGuard::release_in_parent));
     COPIES.take();
     let uncopied = UNCOPIED_BYTES.take();
     if uncopied > 0 && !HAS_WARNED.swap(true, Ordering::Relaxed) {
@@ -77,6 +81,9 @@ pub fn after_fork_in_parent(py: Python<'_>) -> PyResult<()> {
 
 #[pyfunction]
 pub fn after_fork_in_child(py: Python<'_>) -> io::Result<()> {
+    if let Some(leases) = LEASES.take() {
+        leases.release_in_child();
+    }
     let copies = COPIES.take().into_iter().filter_map(|(it, piece)| Some((it.upgrade()?.address, piece)));
     let mut copies = std::collections::HashMap::<_, _>::from_iter(copies);
     Allocation::separated_on_fork(py).iter().try_for_each(|allocation| {

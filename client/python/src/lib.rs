@@ -15,6 +15,7 @@ mod future;
 mod handle;
 mod inbox;
 mod lease;
+mod mapped;
 mod pages;
 mod segments;
 mod slab;
@@ -79,6 +80,7 @@ mod _native {
         handle::Handle,
         inbox::shut_inbox,
         lease::Hold,
+        mapped::MappableFile,
         pages::{populate, prefer_huge_pages, reads_without_sleeping},
         run_command,
         storage::set_storage_fields_offset,

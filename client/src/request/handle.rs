@@ -7,6 +7,7 @@ use tokio::task::spawn_blocking;
 
 use super::{
     file::{Located, may_be_in},
+    leases,
     quota::Quota,
     resume,
 };
@@ -22,7 +23,8 @@ pub(crate) async fn open(
     expected_size: u64,
 ) -> Result<Arc<OpenFile>> {
     target.connection.wait_for_folder(|folder| may_be_in(&file.name, folder)).await?;
-    let (lease, state) = send_open(&target.connection, file, purpose, expected_size).await?;
+    let attempt = || send_open(&target.connection, file, purpose, expected_size);
+    let (lease, state) = leases::wait_for_holder(purpose, attempt).await?;
     Ok(Arc::new(OpenFile {
         name: file.name.clone(),
         purpose,

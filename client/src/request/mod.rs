@@ -7,6 +7,7 @@ pub(crate) mod file;
 pub(crate) mod handle;
 pub(crate) mod idle_handles;
 mod import;
+mod leases;
 pub(crate) mod placement;
 pub(crate) mod quota;
 pub(crate) mod resume;

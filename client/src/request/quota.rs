@@ -12,6 +12,10 @@ pub(crate) const PINNED_BYTES: usize = 16 << 20;
 /// How many bytes of those buffers one quota may hold.
 pub(crate) const PINNED_QUOTA: usize = 8 * PINNED_BYTES;
 
+/// How many staged pieces of host memory one transfer has with the daemon. As many again are being copied or are
+/// ready to go, so that a drive which ends several pieces at once gets new ones without waiting for a copy.
+pub(crate) const HOST_PIECES_SENT: usize = 8;
+
 const MAX_OPEN_FILES: usize = 32;
 
 /// What the transfers of one priority on one filesystem may hold at once.
@@ -21,6 +25,8 @@ pub(crate) struct Quota {
     pub max_credits: u32,
     /// Staging buffers for host memory.
     pub staging: Semaphore,
+    /// Those among them that the daemon is reading or writing. Both are a little more than one transfer takes.
+    pub staging_sent: Semaphore,
     /// Copies to or from those. If copies shared a CPU, all would finish late and leave the drive idle.
     pub copies: Semaphore,
     /// Bytes of pinned staging buffers for GPU memory.
@@ -47,7 +53,8 @@ impl Quotas {
             Arc::new(Quota {
                 credits: Semaphore::new(max_credits as usize),
                 max_credits,
-                staging: Semaphore::new(6),
+                staging: Semaphore::new(2 * HOST_PIECES_SENT + 2),
+                staging_sent: Semaphore::new(HOST_PIECES_SENT + 2),
                 copies: Semaphore::new(
                     thread::available_parallelism().map_or(1, |cpus| cpus.get().div_ceil(2)),
                 ),

@@ -1,15 +1,15 @@
 //! One attempt at a transfer on one connection, and the commands that it sends.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use futures::future::join_all;
 use gpuferry_gpu::Uuid;
 
 use super::buffers::{AccessMap, register};
-use super::file::{Located, identity_of, may_be_in};
-use super::handle;
+use super::file::{LastDirectory, Located, identity_of, may_be_in};
 use super::placement::{is_open_on, reopen_on};
 use super::quota::{Quota, Quotas};
+use super::{handle, leases};
 use crate::daemons::{Daemons, Target};
 use crate::model::{
     Buffer, Completion, FileKind, OpenFile, Result, Settings, Status, Transfer, cancellable, error,
@@ -55,6 +55,7 @@ impl<'a> Request<'a> {
         transfer: &'a Transfer,
         buffers: &'a [Buffer],
         status: &'a Arc<Status>,
+        earlier_lookup: (&LastDirectory, Instant),
     ) -> Result<Self> {
         let reopened = match transfer.file.handle().filter(|file| !is_open_on(daemons, target, file)) {
             Some(file) => cancellable(&status.cancel, Box::pin(reopen_on(daemons, target, file))).await??,
@@ -74,7 +75,7 @@ impl<'a> Request<'a> {
                     cancellable(&status.cancel, Box::pin(connection.wait_for_folder(holds_file))).await??;
                 }
                 let (file, filesystem) =
-                    Located::new(name, connection, transfer.settings.purpose(false)).await?;
+                    Located::new(name, connection, transfer.settings.purpose(false), earlier_lookup).await?;
                 (File::Named(Box::new(file)), filesystem)
             }
         };
@@ -102,6 +103,22 @@ impl<'a> Request<'a> {
     /// Waits for credits, sends a command, and waits for its completion. `file` is the request's own, or a
     /// handle to the same file.
     pub async fn send(
+        &self,
+        file: &File,
+        settings: Settings,
+        segments: Vec<Segment>,
+        scope: Scope,
+    ) -> Result<Completion> {
+        let purpose = settings.purpose(false);
+        if !(purpose.writes_in_place() && matches!(file, File::Named(_))) {
+            return self.send_once(file, settings, segments, scope).await;
+        }
+        // Boxed to keep the task of an ordinary transfer small.
+        Box::pin(leases::wait_for_holder(purpose, || self.send_once(file, settings, segments.clone(), scope)))
+            .await
+    }
+
+    async fn send_once(
         &self,
         file: &File,
         settings: Settings,

@@ -5,7 +5,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::{ordering::Gpus, staging::Pools};
 use crate::{
     daemons::Daemons,
-    request::{idle_handles::ReadHandles, quota::Quotas},
+    request::{file::LastDirectory, idle_handles::ReadHandles, quota::Quotas},
 };
 
 pub(crate) struct Shared {
@@ -16,13 +16,14 @@ pub(crate) struct Shared {
     pub closing: CancellationToken,
     pub read_handles: ReadHandles,
     pub(super) quotas: Quotas,
+    pub(super) last_directory: LastDirectory,
     pub(super) pools: Pools,
     pub(super) gpus: Gpus,
 }
 
 impl Shared {
     pub fn new(daemons: Daemons, closing: CancellationToken) -> Self {
-        let (tasks, read_handles, quotas, pools, gpus) = Default::default();
-        Self { daemons, tasks, closing, read_handles, quotas, pools, gpus }
+        let (tasks, read_handles, quotas, last_directory, pools, gpus) = Default::default();
+        Self { daemons, tasks, closing, read_handles, quotas, last_directory, pools, gpus }
     }
 }

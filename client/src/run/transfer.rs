@@ -1,6 +1,9 @@
 //! A transfer's task, from its submission to its end. The functions are in the order in which they run.
 
-use std::sync::{Arc, atomic::Ordering};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Instant,
+};
 
 use gpuferry_gpu::Context;
 use tokio_util::task::TaskTracker;
@@ -17,7 +20,7 @@ pub(crate) fn start(
     transfer: Transfer,
     status: Arc<Status>,
 ) -> impl Future<Output = Result<Completion>> {
-    let prepared = prepare(&shared, &transfer, &status);
+    let (prepared, submitted) = (prepare(&shared, &transfer, &status), Instant::now());
     let buffers =
         prepared.iter().flat_map(|(buffers, _)| buffers).map(|buffer| &buffer.registrations().transfers);
     let in_use: Vec<_> =
@@ -28,7 +31,9 @@ pub(crate) fn start(
     }
     async move {
         let result = match prepared {
-            Ok((buffers, prior_work)) => run(&shared, &transfer, &buffers, &prior_work, &status).await,
+            Ok((buffers, prior_work)) => {
+                run(&shared, &transfer, &buffers, &prior_work, &status, submitted).await
+            }
             Err(error) => Err(error),
         };
         let failed_write = result.as_ref().err().filter(|_| transfer.settings.writes());
@@ -86,8 +91,9 @@ async fn run(
     buffers: &[Buffer],
     prior_work: &PriorWork,
     status: &Arc<Status>,
+    submitted: Instant,
 ) -> Result<Completion> {
-    let Shared { daemons, quotas, .. } = shared;
+    let Shared { daemons, quotas, last_directory, .. } = shared;
     let gpu = buffers.iter().find_map(|buffer| buffer.storage().gpu()).map(Context::gpu);
     let find_destination = || Box::pin(placement::destination(daemons, &transfer.file, gpu));
     let destination = match daemons.count() {
@@ -100,7 +106,16 @@ async fn run(
         let syncs = transfer.settings.writes() && transfer.settings.mode == WriteMode::Sync;
         let may_have_synced = syncs && target.connection.why_lost().is_none();
         let attempt = async {
-            let request = Request::resolve(daemons, quotas, &mut target, transfer, buffers, status).await?;
+            let request = Request::resolve(
+                daemons,
+                quotas,
+                &mut target,
+                transfer,
+                buffers,
+                status,
+                (last_directory, submitted),
+            )
+            .await?;
             match gpu {
                 None => execute(shared, &request, prior_work).await,
                 // Boxed to keep the task of an ordinary transfer small.

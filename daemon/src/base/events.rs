@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicU64, AtomicUsize, Ordering},
     },
     time::{Duration, Instant},
 };
@@ -16,8 +16,9 @@ use tokio::sync::{Notify, mpsc};
 
 use super::metrics::Metrics;
 
-/// How far a watcher may fall behind before it misses events.
-const WATCH_BACKLOG: usize = 4096;
+/// How far a watcher may fall behind before it misses completions: in events, and in the further ones that they carry.
+const MAX_QUEUED_EVENTS: usize = 4096;
+const MAX_QUEUED_MORE: usize = 32 << 10;
 
 pub struct Events {
     started: Instant,
@@ -36,8 +37,39 @@ struct Watcher {
     uid: Option<u32>,
     filter: WatchRequest,
     events: mpsc::Sender<WatchResponse>,
-    /// How many events were dropped because the channel was full. The next event delivered reports it.
-    missed: Arc<AtomicU64>,
+    backlog: Arc<Backlog>,
+}
+
+#[derive(Default)]
+struct Backlog {
+    /// How many completions were dropped because the watcher was too far behind. The next event delivered reports it.
+    missed: AtomicU64,
+    /// How many completions are in the `more` of the queued events.
+    more: AtomicUsize,
+}
+
+impl Watcher {
+    /// Queues the completions that pass the filters. `described` has all that they have in common.
+    fn offer(&self, described: &mut WatchResponse, completions: &[Completion]) {
+        let mut wanted = Vec::with_capacity(completions.len());
+        for completion in completions {
+            described.completion = Some(completion.clone());
+            let is_wanted = self.filter.matches(described);
+            wanted.extend(described.completion.take().filter(|_| is_wanted));
+        }
+        let (mut wanted, Backlog { missed, more: queued }) = (wanted.into_iter(), &*self.backlog);
+        while let completion @ Some(_) = wanted.next() {
+            let more = if self.filter.accepts_more { wanted.by_ref().collect() } else { Vec::new() };
+            let has_room = queued.load(Ordering::Relaxed) + more.len() <= MAX_QUEUED_MORE;
+            match self.events.try_reserve().ok().filter(|_| has_room) {
+                Some(place) => {
+                    queued.fetch_add(more.len(), Ordering::Relaxed);
+                    place.send(WatchResponse { completion, more, ..described.clone() });
+                }
+                None => _ = missed.fetch_add(1 + more.len() as u64, Ordering::Relaxed),
+            }
+        }
+    }
 }
 
 impl Events {
@@ -58,18 +90,20 @@ impl Events {
         self.unfinished.fetch_sub(1, Ordering::Relaxed);
     }
 
-    /// Counts a completion. `describe` is called only if a watcher may see it.
+    /// Counts a transfer's completion, or those of a ring's reads. `describe` is called only if a watcher may see them.
     pub fn record(
         &self,
         uid: u32,
         drive: &str,
         direction: Direction,
-        completion: &Completion,
+        completions: &[Completion],
         describe: impl FnOnce() -> WatchResponse,
     ) {
-        self.metrics.iter().for_each(|metrics| metrics.record(drive, direction, completion));
-        {
-            let mut traffic = self.traffic.lock();
+        if let Some(metrics) = &self.metrics {
+            completions.iter().for_each(|completion| metrics.record(drive, direction, completion));
+        }
+        let mut traffic = self.traffic.lock();
+        for completion in completions {
             let empty =
                 Traffic { route: completion.route, direction: direction.into(), ..Traffic::default() };
             let total = traffic.entry((completion.route, direction)).or_insert(empty);
@@ -79,31 +113,25 @@ impl Events {
             total.bytes += completion.bytes;
             total.bytes_bounced += completion.bytes_bounced;
         }
+        drop(traffic);
         let mut watchers = self.watchers.lock();
         watchers.retain(|watcher| !watcher.events.is_closed());
         let mut entitled =
             watchers.iter().filter(|watcher| watcher.uid.is_none_or(|own| own == uid)).peekable();
-        if entitled.peek().is_none() {
-            return;
-        }
-        let event =
-            WatchResponse { uid, drive: drive.into(), completion: Some(completion.clone()), ..describe() };
-        let wanting = entitled.filter(|watcher| watcher.filter.matches(&event)).collect::<Vec<_>>();
-        for (watcher, event) in wanting.iter().zip(std::iter::repeat_n(event, wanting.len())) {
-            if watcher.events.try_send(event).is_err() {
-                watcher.missed.fetch_add(1, Ordering::Relaxed);
-            }
+        if entitled.peek().is_some() {
+            let mut event = WatchResponse { uid, drive: drive.into(), ..describe() };
+            entitled.for_each(|watcher| watcher.offer(&mut event, completions));
         }
     }
 
     /// The completions of one user, or of all.
     pub fn watch(&self, uid: Option<u32>, filter: WatchRequest) -> impl Stream<Item = WatchResponse> + use<> {
-        let missed = Arc::<AtomicU64>::default();
+        let backlog = Arc::<Backlog>::default();
         let gather = Duration::from_millis(filter.gather_ms.min(1000).into());
-        let (events, receiver) = mpsc::channel(WATCH_BACKLOG);
+        let (events, receiver) = mpsc::channel(MAX_QUEUED_EVENTS);
         let mut watchers = self.watchers.lock();
         watchers.retain(|watcher| !watcher.events.is_closed());
-        watchers.push(Watcher { uid, filter, events, missed: missed.clone() });
+        watchers.push(Watcher { uid, filter, events, backlog: backlog.clone() });
         // After an idle spell, waiting `gather` lets several events share one wakeup of the client.
         let next = move |mut receiver: mpsc::Receiver<WatchResponse>| async move {
             let was_idle = receiver.is_empty();
@@ -113,8 +141,10 @@ impl Events {
             }
             Some((event, receiver))
         };
-        stream::unfold(receiver, next)
-            .map(move |event| WatchResponse { missed: missed.swap(0, Ordering::Relaxed), ..event })
+        stream::unfold(receiver, next).map(move |event| {
+            backlog.more.fetch_sub(event.more.len(), Ordering::Relaxed);
+            WatchResponse { missed: backlog.missed.swap(0, Ordering::Relaxed), ..event }
+        })
     }
 
     /// Ends every Watch stream.

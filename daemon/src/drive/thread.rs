@@ -20,7 +20,10 @@ use super::pipeline::{Counters, Pipeline, PoolKey};
 use super::ring::{Ring, State};
 use crate::engine::{ChunkResult, NO_WAIT};
 use crate::policy::Scheduler;
-use crate::resource::{Jobs, jobs::RECHECK_INTERVAL};
+use crate::resource::{
+    Jobs,
+    jobs::{KnownAccounts, RECHECK_INTERVAL},
+};
 use crate::transfer::{Failure, Outcome, Transfer};
 
 /// The host pool is freed after this long without work.
@@ -45,6 +48,7 @@ pub struct IoThread {
     inbox: Receiver<Command>,
     peers: Option<Peers>,
     jobs: Arc<Jobs>,
+    accounts: KnownAccounts,
     /// The version of the steered jobs that the pipeline has.
     jobs_version: u64,
     /// Whether a transfer or an arena has arrived since the clock was read.
@@ -75,6 +79,7 @@ impl IoThread {
             inbox,
             peers,
             jobs,
+            accounts: KnownAccounts::default(),
             jobs_version,
             has_new_work,
             has_cancels,
@@ -149,7 +154,7 @@ impl IoThread {
 
         let now = host_time();
         self.pipeline.now = now;
-        self.pipeline.sample_times(|id, times| self.jobs.accounts.add_times(id, times));
+        self.pipeline.sample_times(|id, times| self.accounts.add_times(&self.jobs.accounts, id, times));
         self.peers.iter_mut().for_each(|peers| peers.read(&mut self.pipeline.scheduler, now));
         if only_polls && now - *last_yield >= YIELD_INTERVAL {
             *last_yield = now;

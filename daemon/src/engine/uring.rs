@@ -27,6 +27,11 @@ use crate::resource::Caller;
 /// The `user_data` of the read of the eventfd.
 const WAKEUP: u64 = u64::MAX;
 
+/// A drive starts on no entry of a batch until the kernel has prepared them all. So a batch is submitted once it has
+/// this many entries, and is not too small a share of the I/O in flight for the drive to miss it.
+const MIN_BATCH: usize = 2;
+const IN_FLIGHT_PER_QUEUED: usize = 16;
+
 pub struct Uring {
     ring: IoUring,
     wakeup: Arc<Wakeup>,
@@ -90,7 +95,8 @@ impl Engine for Uring {
         self.in_flight += 1;
         // SAFETY: as the caller promised.
         unsafe { self.queue(entry.user_data(io.tag as u64).personality(io.personality.unwrap_or(0))) };
-        if io.submit_now {
+        let queued = self.ring.submission().len();
+        if io.submit_now || queued >= MIN_BATCH.max(self.in_flight / IN_FLIGHT_PER_QUEUED) {
             // If this fails, the entry stays queued for `submit_and_wait`.
             let _ = self.ring.submit();
         }

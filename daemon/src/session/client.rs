@@ -57,12 +57,17 @@ impl Client {
         self.context.ledger.charge(self.caller.peer.uid, resource, amount)
     }
 
-    /// Adds a completion to the statistics and metrics, and sends it to the Watch streams.
-    pub fn record(&mut self, operation: &Operation, completion: &Completion) {
+    /// Adds an operation's completions to the statistics and metrics, and sends them to the Watch streams.
+    pub fn record(&mut self, operation: &Operation, completions: &[Completion]) {
         let Operation { tracker, direction, priority, counted, .. } = operation;
-        self.count_bytes(*direction, completion.bytes.saturating_sub(*counted));
-        self.job_counters.iter().for_each(|job| job.record(*direction, completion.bytes));
-        self.context.events.record(self.caller.peer.uid, tracker.drive(), *direction, completion, || {
+        self.count_bytes(
+            *direction,
+            completions.iter().map(|it| it.bytes).sum::<u64>().saturating_sub(*counted),
+        );
+        if let Some(job) = &self.job_counters {
+            completions.iter().for_each(|completion| job.record(*direction, completion.bytes));
+        }
+        self.context.events.record(self.caller.peer.uid, tracker.drive(), *direction, completions, || {
             let label = operation.label.clone().unwrap_or_default();
             WatchResponse {
                 folder: label.folder.clone(),

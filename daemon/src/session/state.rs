@@ -86,7 +86,7 @@ impl State {
             }
             Message::Update(id, Update::RingReads(completions)) => {
                 let Some(ring) = self.tables.operations().get(&id) else { return };
-                completions.iter().for_each(|completion| self.client.record(ring, completion));
+                self.client.record(ring, &completions);
             }
             Message::Registered(id, buffer) => {
                 self.gpus.extend(buffer.gpu.clone().map(|gpu| (gpu.serial, gpu)));
@@ -139,7 +139,7 @@ impl State {
                 let pid = self.client.caller.peer.pid;
                 tracing::debug!(pid, errno = error.errno, "a transfer failed: {error}");
             }
-            self.client.record(&operation, &completion);
+            self.client.record(&operation, std::slice::from_ref(&completion));
         }
         self.outbox.push(id, event::Kind::Completion(completion));
     }

@@ -114,7 +114,11 @@ class Queue:
         """Opens as DeepSpeed does, so that a missing file fails at once and a new file gets mode 0600."""
         if (opened := self._opened.get((path, writes))) is None:
             access = os.O_WRONLY | os.O_CREAT if writes else os.O_RDONLY
-            descriptor = os.open(path, access | os.O_NONBLOCK, 0o600)
+            try:
+                descriptor = os.open(path, access | os.O_NONBLOCK, 0o600)
+            except BlockingIOError:
+                # It is a regular file, and a process that has mapped it is giving up its lease.
+                descriptor = os.open(path, access, 0o600)
             try:
                 opened = self._opened[path, writes] = (
                     os.path.join(os.getcwd(), path),

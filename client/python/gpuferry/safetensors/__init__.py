@@ -55,15 +55,16 @@ class Selection(TypedDict, total=False):
     copy: Copy
 
 
-def _reader(device: Device, selection: Selection) -> Reader:
+def _reader(device: Device, selection: Selection, backend: str | None = None) -> Reader:
     if unknown := selection.keys() - Selection.__optional_keys__:
         raise TypeError(
             f"unknown keywords {sorted(unknown)}; these exist: {sorted(Selection.__optional_keys__)}"
         )
     routing = Routing(selection.get("route", "auto"), selection.get("copy", "auto"))
     place = parse_device(device)
+    has_other_ranks = selection.get("world_size", 1) > 1
     return Reader(
-        default_client(), place, routing, selection.get("cached"), selection.get("world_size", 1) > 1
+        default_client(), place, routing, selection.get("cached"), has_other_ranks, backend != "pread"
     )
 
 
@@ -91,12 +92,12 @@ def _parts(model: Model, selection: Selection) -> list[Part]:
 def load_file(
     filename: Path, device: Device = "cpu", *, backend: str | None = None, **selection: Unpack[Selection]
 ) -> dict[str, torch.Tensor]:
-    """Reads tensors into new memory. `backend` is the safetensors library's, and has no effect.
+    """Reads tensors into new memory. A file in the page cache is mapped instead, unless `backend` is "pread".
 
     Adjacent host tensors share an allocation, which is freed with the last of them.
     """
     check_backend(backend)
-    reader = _reader(device, selection)
+    reader = _reader(device, selection, backend)
     with Model(default_client(), filename, selection.get("keys")) as model:
         return dict(reader.read(_parts(model, selection)))
 
@@ -131,7 +132,7 @@ def load_model(
     that customises how it is loaded: its tensors are read to `device` and passed to its `load_state_dict`.
     """
     check_backend(backend)
-    reader = _reader(device, selection)
+    reader = _reader(device, selection, backend)
     with Model(default_client(), filename, selection.get("keys")) as files:
         wants_all = selection.get("keys") is None
         return Filler(reader, files.path, _parts(files, selection), strict, wants_all).fill(model)
@@ -213,7 +214,9 @@ class safe_open:
         check_backend(backend)
         self._framework = Framework(framework, device)
         self._clamps = self._framework.is_torch and backend != "pread"
-        self._reader = _reader(self._framework.device, {"cached": cached, "route": route, "copy": copy})
+        self._reader = _reader(
+            self._framework.device, {"cached": cached, "route": route, "copy": copy}, backend
+        )
         self._files: Model | None = Model(default_client(), filename, None, is_lazy=True)
 
     def __enter__(self) -> Self:

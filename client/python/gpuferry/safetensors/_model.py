@@ -35,6 +35,10 @@ class Shard:
 
 
 def _read(ferry: Client, file: Opened, start: int, end: int) -> bytes:
+    if file.cache.was_resident and file.cache.descriptor is not None:
+        data = os.pread(file.cache.descriptor, max(end - start, 0), start)
+        if len(data) >= end - start:
+            return data
     scratch, pieces = SCRATCH.borrow(), []
     for offset in range(start, end, len(scratch)):
         count = min(end - offset, len(scratch))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import operator
 import os
 import threading
 import weakref
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -36,6 +38,10 @@ MAX_GROUPS_IN_FLIGHT = 8
 MAX_GROUPS = 128
 # For smaller tensors, the padding that aligns one for direct I/O would cost more than copying it.
 MIN_ALIGNED_BYTES = 64 << 10
+# For a group this small, allocating a shared buffer costs far more than copying from a pooled one.
+MAX_SMALL_GROUP_BYTES = SCRATCH.nbytes // 4
+
+_AT_ONCE = Threads(0)
 
 T = TypeVar("T")
 # Held while a group's memory is allocated.
@@ -108,7 +114,10 @@ class _Transfer(NamedTuple):
 
 
 class Reader:
-    """`cached` forces or forbids the page cache. `has_other_ranks` says that others load the model too."""
+    """`cached` forces or forbids the page cache. `has_other_ranks` says that others load the model too.
+
+    With `may_map`, host tensors of a file in the page cache are mappings of it.
+    """
 
     def __init__(
         self,
@@ -117,9 +126,10 @@ class Reader:
         routing: Routing,
         cached: bool | None,
         has_other_ranks: bool,
+        may_map: bool = False,
     ) -> None:
         self._ferry, self._device, self._routing, self._cached = ferry, device, routing, cached
-        self._has_other_ranks = has_other_ranks
+        self._has_other_ranks, self._may_map = has_other_ranks, may_map and cached is not False
         self._uses_gds: weakref.WeakKeyDictionary[Shard, dict[torch.device, bool]] = (
             weakref.WeakKeyDictionary()
         )
@@ -158,8 +168,7 @@ class Reader:
         if isinstance(file := group[0].shard.file.source(), Mapped):
             return [_copy_from(file, part) for part in group]
         places, size = _place(group)
-        # For a small group, allocating a shared buffer costs far more than copying from a pooled one.
-        is_small = size <= SCRATCH.nbytes // 4
+        is_small = size <= MAX_SMALL_GROUP_BYTES
         with guard:
             buffer = SCRATCH.borrow() if is_small else self._ferry.alloc(size)
         memories = [
@@ -175,6 +184,25 @@ class Reader:
             # Like the library's tensors, these must not be shared with a forked child or hold a descriptor.
             buffer._make_private()
         return tensors
+
+    def _map(self, group: Sequence[Part]) -> list[torch.Tensor] | None:
+        """The group as views of the page cache, if it can be and is not too small to be worth a mapping."""
+        if not (self._may_map and self._device.type == "cpu" and group[0].target is None):
+            return None
+        file = group[0].shard.file.source()
+        if not (isinstance(file, Opened) and file.cache.was_resident):
+            return None
+        starts, sizes = [part.box.first_byte for part in group], [part.box.nbytes for part in group]
+        if not all(it.box.is_contiguous and at % it.box.itemsize == 0 for it, at in zip(group, starts)):
+            return None
+        start, end = starts[0], max(map(operator.add, starts, sizes))
+        # A writer makes this process copy the whole mapping, so most of that must be wanted.
+        is_worthwhile = sum(sizes) > max(MAX_SMALL_GROUP_BYTES, (end - start) // 2)
+        if not is_worthwhile or (buffer := file.cache.map(start, end - start)) is None:
+            return None
+        return [
+            tensor_in(buffer, at - start, it.box.lengths, it.entry.dtype) for it, at in zip(group, starts)
+        ]
 
     def _start(self, group: Sequence[Part], guard: AllocationGuard) -> Callable[[], list[torch.Tensor]]:
         """Does the steps that need the caller's CUDA stream, and returns a function that does the rest."""
@@ -205,9 +233,10 @@ class Reader:
                 yield part.entry.name, source if source is part.target else part.target.detach().copy_(source)
 
     def read_one(self, part: Part) -> torch.Tensor:
-        return despite_replacement(
-            [part], lambda: next(self._deliver([part], self._start([part], nullcontext())()))[1]
-        )
+        def read() -> torch.Tensor:
+            return next(self._deliver([part], self._map([part]) or self._start([part], nullcontext())()))[1]
+
+        return despite_replacement([part], read)
 
     def read_to_host(self, part: Part) -> torch.Tensor:
         return self._into_new_memory([part], nullcontext())[0]
@@ -216,13 +245,19 @@ class Reader:
         self, parts: Sequence[Part], memory_limit: int | None = None
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields tensors in order, holding at most `memory_limit` bytes, or two tensors if that is more."""
+        # Without a limit, one mapping serves a whole file.
+        for _, of_one_file in groupby(parts if memory_limit is None else (), lambda part: part.shard):
+            if not (mapped := self._map(group := list(of_one_file))):
+                break
+            yield from zip((part.entry.name for part in group), mapped)
+            parts = parts[len(group) :]
         max_bytes = max(GROUP_BYTES, sum(part.box.nbytes for part in parts) // MAX_GROUPS)
         max_bytes = max_bytes if memory_limit is None else min(max_bytes, memory_limit // 4)
         pending: deque[tuple[list[Part], int, Future[list[torch.Tensor]]]] = deque()
         # The size of the last group yielded, which the caller's loop variable still keeps alive.
         held = 0
         # Limit concurrent allocations. If they shared cores, all would finish late while the drive idles.
-        guard = threading.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
+        guard = threading.Semaphore(len(os.sched_getaffinity(0)))
 
         def is_full(size: int) -> bool:
             if memory_limit is None:
@@ -238,7 +273,11 @@ class Reader:
                 while pending and is_full(size):
                     held = pending[0][1]
                     yield from self._deliver(pending[0][0], pending.popleft()[2].result())
-                pending.append((group, size, threads.submit(self._start(group, guard))))
+                if mapped := self._map(group):
+                    pending.append((group, size, _AT_ONCE.submit(mapped.copy)))
+                    del mapped
+                else:
+                    pending.append((group, size, threads.submit(self._start(group, guard))))
             while pending:
                 yield from self._deliver(pending[0][0], pending.popleft()[2].result())
 

@@ -9,9 +9,12 @@ use std::{
         unix::{ffi::OsStrExt, fs::MetadataExt},
     },
     path::{Component, Path, PathBuf},
+    sync::Arc,
+    time::Instant,
 };
 
 use gpuferry_os::{file::identity, mounts::Location, text::printable};
+use parking_lot::Mutex;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, Statx, StatxFlags};
 
 use super::local;
@@ -45,8 +48,8 @@ pub fn containing<'a>(
     Some((folder, beneath(root, &real)?))
 }
 
-/// [`containing`] for a read, from the kernel's caches alone. `None` may just mean a cache miss.
-pub fn containing_cached<'a>(daemon: &'a proto::Daemon, path: &Path) -> Option<(&'a proto::Folder, PathBuf)> {
+/// [`containing`] for a directory to read in, from the kernel's caches alone. `None` may just mean a cache miss.
+fn containing_cached<'a>(daemon: &'a proto::Daemon, path: &Path) -> Option<(&'a proto::Folder, PathBuf)> {
     let tops = daemon.folders.iter().filter_map(local_root);
     let top = tops.filter(|top| path.starts_with(top)).max()?;
     // With no links and no `..`, the path is its own real path.
@@ -56,10 +59,57 @@ pub fn containing_cached<'a>(daemon: &'a proto::Daemon, path: &Path) -> Option<(
     let open = |path: &Path| open_cached(CWD, path, ResolveFlags::empty());
     open_cached(open(top)?, &beneath(top, path)?, ResolveFlags::NO_XDEV)?;
     let stat = |path: &Path| Location::from_statx(&stat_cached(open(path)?, Location::WANTED)?);
-    // The path itself is opened again: `beneath` drops a trailing slash, which a file must refuse.
     let inside = path.ancestors().take_while(|it| it.starts_with(top));
     let (folder, root) = innermost(daemon, inside.map(|it| (it, stat(it))))?;
     Some((folder, beneath(root, path)?))
+}
+
+/// The directory that was looked up last. The answer serves every read that had been submitted by then, as well
+/// as its own lookup would have, so a burst of reads in one directory needs few lookups.
+#[derive(Default)]
+pub(crate) struct LastDirectory(Mutex<Option<Directory>>);
+
+struct Directory {
+    path: PathBuf,
+    daemon: Arc<proto::Daemon>,
+    looked_up: Instant,
+    /// The index of its folder, and its path beneath that.
+    folder: usize,
+    beneath: PathBuf,
+}
+
+impl Directory {
+    fn look_up(daemon: &Arc<proto::Daemon>, path: &Path) -> Option<Self> {
+        let looked_up = Instant::now();
+        let (folder, beneath) = containing_cached(daemon, path)?;
+        let folder = daemon.folders.iter().position(|it| it.name == folder.name)?;
+        let beneath = if beneath == Path::new(".") { PathBuf::new() } else { beneath };
+        Some(Self { path: path.into(), daemon: daemon.clone(), looked_up, folder, beneath })
+    }
+}
+
+impl LastDirectory {
+    /// [`containing_cached`], for a file whose read was submitted at that time.
+    pub fn containing<'a>(
+        &self,
+        daemon: &'a Arc<proto::Daemon>,
+        file: &Path,
+        submitted: Instant,
+    ) -> Option<(&'a proto::Folder, PathBuf)> {
+        // `file_name` drops a trailing slash, which a file must refuse.
+        let name = file.file_name().filter(|name| file.as_os_str().as_bytes().ends_with(name.as_bytes()))?;
+        let (parent, mut last) = (file.parent()?, self.0.lock());
+        let serves = |it: &Directory| {
+            it.looked_up > submitted && it.path.as_os_str() == parent && Arc::ptr_eq(&it.daemon, daemon)
+        };
+        if !last.as_ref().is_some_and(serves) {
+            *last = Directory::look_up(daemon, parent);
+        }
+        let directory = last.as_ref()?;
+        // The file is neither a link nor a mount point.
+        open_cached(open_cached(CWD, parent, ResolveFlags::empty())?, name.as_ref(), ResolveFlags::NO_XDEV)?;
+        Some((&daemon.folders[directory.folder], directory.beneath.join(name)))
+    }
 }
 
 /// The identity of a file beneath a folder, from the kernel's caches alone. `None` may just mean a cache miss.
@@ -178,7 +228,8 @@ mod tests {
         ["f", "a/f", "a/b/f"].iter().for_each(|name| fs::write(root.join(name), "").unwrap());
         symlink("a/b/f", root.join("link")).unwrap();
         symlink("a/b", root.join("way")).unwrap();
-        let mut daemon = daemon(root);
+        let (mut daemon, last, submitted) =
+            (Arc::new(daemon(root)), LastDirectory::default(), Instant::now());
         let named = |held: Option<(&proto::Folder, PathBuf)>| {
             held.map(|(folder, path)| format!("{}:{}", folder.name, path.display()))
         };
@@ -196,11 +247,29 @@ mod tests {
                 (std::path::absolute(root.join(path)).unwrap(), expected.map(String::from));
             assert_eq!(named(containing(&daemon, &path, false, false)), expected, "{path:?}");
             // Any mount or rename on the machine can make one cached lookup fail.
-            let at_once = (0..100).find_map(|_| named(containing_cached(&daemon, &path)));
+            let at_once = (0..100).find_map(|_| named(last.containing(&daemon, &path, submitted)));
             assert_eq!(at_once, expected.filter(|_| is_plain), "{path:?}");
         }
         // Lustre's device numbers look like a block device's.
-        daemon.folders.iter_mut().for_each(|it| it.set_filesystem_kind(proto::FilesystemKind::Network));
-        assert_eq!(named(containing_cached(&daemon, &root.join("f"))), None);
+        let folders = &mut Arc::make_mut(&mut daemon).folders;
+        folders.iter_mut().for_each(|it| it.set_filesystem_kind(proto::FilesystemKind::Network));
+        assert_eq!(named(last.containing(&daemon, &root.join("f"), submitted)), None);
+    }
+
+    #[test]
+    fn a_lookup_does_not_serve_a_read_that_was_submitted_after_it() {
+        let temporary = tempfile::tempdir().unwrap();
+        let root = &temporary.path().canonicalize().unwrap();
+        let fill = || fs::create_dir_all(root.join("a/b")).and_then(|()| fs::write(root.join("a/b/f"), ""));
+        fill().unwrap();
+        let (daemon, last) = (Arc::new(daemon(root)), LastDirectory::default());
+        let folder_now = || {
+            let submitted = Instant::now();
+            (0..100).find_map(|_| Some(&*last.containing(&daemon, &root.join("a/b/f"), submitted)?.0.name))
+        };
+        assert_eq!(folder_now(), Some("inner"));
+        fs::rename(root.join("a/b"), root.join("moved")).unwrap();
+        fill().unwrap();
+        assert_eq!(folder_now(), Some("outer"));
     }
 }

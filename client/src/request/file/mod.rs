@@ -11,8 +11,10 @@ use std::{
     os::{fd::AsFd, unix::ffi::OsStrExt},
     path::{Path, PathBuf},
     sync::Arc,
+    time::Instant,
 };
 
+pub(crate) use folders::LastDirectory;
 use futures::future::Either;
 use gpuferry_os::text::printable;
 use rustix::fs::{AtFlags, CWD, StatxFlags};
@@ -139,7 +141,12 @@ impl From<Name> for Located {
 impl Located {
     /// Locates a file and returns its filesystem too. Switching to a pool thread costs more than the lookups
     /// themselves, so both share one switch, or need none if the kernel has the path cached.
-    pub async fn new(name: &Name, connection: &Connection, purpose: Purpose) -> Result<(Self, u64)> {
+    pub async fn new(
+        name: &Name,
+        connection: &Connection,
+        purpose: Purpose,
+        (last_directory, submitted): (&LastDirectory, Instant),
+    ) -> Result<(Self, u64)> {
         let daemon = connection.daemon();
         let name = disambiguate_async(name, &daemon).await?;
         let path = match &name {
@@ -153,7 +160,7 @@ impl Located {
             _ => return filesystem_of(&name, &daemon).await.map(|filesystem| (name.into(), filesystem)),
         };
         if purpose.write.is_none()
-            && let Some((folder, path)) = folders::containing_cached(&daemon, path)
+            && let Some((folder, path)) = last_directory.containing(&daemon, path, submitted)
         {
             let in_folder = Some((daemon.clone(), folder_path(&folder.name, &path)));
             return Ok((Self { in_folder, ..name.into() }, folder.filesystem));

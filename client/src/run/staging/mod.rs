@@ -13,11 +13,12 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use futures::StreamExt;
+use futures::{StreamExt, future::OptionFuture};
 use gpuferry_gpu::Context;
 use parking_lot::Mutex;
 use pieces::{Part, Piece};
 use pool::Pool;
+use tokio::sync::Semaphore;
 
 use super::ordering::{Gpus, PriorWork};
 use crate::model::{Completion, Device, Error, Result, Settings, cancellable, fall_back};
@@ -26,10 +27,8 @@ use crate::request::{
     File, Request, Scope,
     buffers::{AccessMap, register},
     handle,
-    quota::{PINNED_BYTES, PINNED_QUOTA},
+    quota::{HOST_PIECES_SENT, PINNED_BYTES, PINNED_QUOTA},
 };
-
-const HOST_PIECES_IN_FLIGHT: usize = 4;
 
 /// A client's staging buffers: for host memory, and pinned ones for GPU memory.
 pub(crate) struct Pools {
@@ -85,7 +84,7 @@ pub(super) async fn run(
     let (started, start) = (Instant::now(), SystemTime::now());
     let max_in_flight = match pieces.iter().any(is_for_gpu) {
         true => PINNED_QUOTA / pieces::gpu_piece_bytes(&transfer.segments),
-        false => HOST_PIECES_IN_FLIGHT,
+        false => 2 * HOST_PIECES_SENT,
     };
     let mut pipeline = Pipeline {
         request,
@@ -93,6 +92,7 @@ pub(super) async fn run(
         gpus,
         prior_work,
         max_in_flight,
+        host_pieces_sent: Semaphore::new(HOST_PIECES_SENT),
         own_handle: None,
         settings: transfer.settings,
         needing_memory: pieces.len().into(),
@@ -142,6 +142,7 @@ struct Pipeline<'a> {
     gpus: &'a Gpus,
     prior_work: &'a PriorWork,
     max_in_flight: usize,
+    host_pieces_sent: Semaphore,
     /// Replaces the request's file, if that had to be opened for the pieces.
     own_handle: Option<File>,
     settings: Settings,
@@ -277,7 +278,10 @@ impl Pipeline<'_> {
             copy(u64::MAX).await?;
             self.piece_is_done_with_memory();
         }
+        let may_send = async { (self.host_pieces_sent.acquire().await, quota.staging_sent.acquire().await) };
+        let permits = cancellable(cancel, OptionFuture::from(gpu.is_none().then_some(may_send))).await?;
         let result = self.send(segments, gpu).await;
+        drop(permits);
         let bytes = result.as_ref().map_or_else(Error::bytes_done, |completion| completion.bytes);
         if !self.settings.writes() && bytes > 0 {
             copy(bytes).await?;

@@ -29,7 +29,9 @@ pub struct Meter {
     queue_time: Duration,
     min_window: u64,
     short: u64,
-    pub floor: Floor,
+    floor: Floor,
+    /// `Scale::floor`, which every chunk needs and only a sample changes.
+    floor_bytes: u64,
     /// In bytes a second while the drive is busy; 0 while it has moved too little to tell.
     pub rate: u64,
     /// The bytes and the busy time behind `rate`.
@@ -43,10 +45,27 @@ pub struct Meter {
 
 impl Meter {
     pub fn new(queue_time: Duration, min_window: u64) -> Self {
-        Self { queue_time, min_window, short: MIN_SHORT, ..Self::default() }
+        let mut meter = Self { queue_time, min_window, short: MIN_SHORT, ..Self::default() };
+        meter.update_floor();
+        meter
     }
 
     pub fn scale(&self) -> Scale {
+        Scale {
+            short: self.short,
+            queue_time: self.queue_time,
+            min_window: self.min_window,
+            floor: self.floor_bytes,
+        }
+    }
+
+    /// Starts to measure the drive's full speed anew.
+    pub fn reset_floor(&mut self) {
+        self.floor = Floor::default();
+        self.update_floor();
+    }
+
+    fn update_floor(&mut self) {
         // A drive needs about four queue times in flight for its full speed. A slow one's short queue is longer already.
         let highest = ((4.0 * self.rate as f64 * self.queue_time.as_secs_f64()) as u64)
             .clamp(2 * self.short, 4 * self.short);
@@ -56,8 +75,7 @@ impl Meter {
         } else {
             highest
         };
-        let floor = (highest as f64 * self.floor.level()) as u64;
-        Scale { short: self.short, queue_time: self.queue_time, min_window: self.min_window, floor }
+        self.floor_bytes = (highest as f64 * self.floor.level()) as u64;
     }
 
     /// The bytes that the drive moves in eight queue times, which covers a chunk's I/O and its copy.
@@ -83,6 +101,7 @@ impl Meter {
             self.rate = if moved < MIN_MEASURED { 0 } else { (moved as f64 / busy.as_secs_f64()) as u64 };
             self.history = if busy < HISTORY { (moved, busy) } else { (moved / 2, busy / 2) };
             (self.busy, self.moved) = (Duration::ZERO, 0);
+            self.update_floor();
         }
     }
 
@@ -91,6 +110,7 @@ impl Meter {
         self.moved += if self.chunks > 0 { bytes } else { 0 };
         if bytes > 0 {
             self.last_for_peer = Some(self.last_event);
+            self.update_floor();
         }
     }
 

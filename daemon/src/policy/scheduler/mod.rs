@@ -176,7 +176,7 @@ impl Scheduler {
         job.load.unpublished.get_or_insert(0);
         // The drive's full speed depends on the work, so it is measured anew when a client comes.
         if job.inner.members.iter().all(|connection| connection.id != owner.connection) {
-            self.meter.floor = Default::default();
+            self.meter.reset_floor();
         }
         let connection = job.inner.member(owner.connection, scale, now);
         let queues = &mut connection.inner;

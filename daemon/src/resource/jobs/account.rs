@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
@@ -100,12 +100,24 @@ impl Accounts {
         }
     }
 
-    pub fn add_times(&self, id: u64, times: JobTimes) {
-        self.0.lock().get(&id).inspect(|entry| entry.account.add_times(times));
-    }
-
     /// Each job, and the time since a client that had worked last left it.
     pub fn all(&self) -> Vec<(Arc<Account>, Duration)> {
         self.0.lock().values().map(|entry| (entry.account.clone(), entry.last_left.elapsed())).collect()
+    }
+}
+
+/// The accounts that one I/O thread has used. With these it takes the lock, which all drives share, once for each job.
+#[derive(Default)]
+pub struct KnownAccounts(HashMap<u64, Weak<Account>>);
+
+impl KnownAccounts {
+    pub fn add_times(&mut self, accounts: &Accounts, id: u64, times: JobTimes) {
+        let account = self.0.get(&id).and_then(Weak::upgrade).or_else(|| {
+            let account = accounts.0.lock().get(&id)?.account.clone();
+            self.0.retain(|_, known| known.strong_count() > 0);
+            self.0.insert(id, Arc::downgrade(&account));
+            Some(account)
+        });
+        account.inspect(|account| account.add_times(times));
     }
 }

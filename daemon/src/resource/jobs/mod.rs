@@ -11,8 +11,8 @@ use std::{
     time::Duration,
 };
 
-pub use account::Account;
 use account::Accounts;
+pub use account::{Account, KnownAccounts};
 use gpuferry_os::{host_time, process::uptime, text::printable};
 use gpuferry_proto::{Error, steer_job_request::Action};
 use page::Page;
