@@ -3,12 +3,13 @@
 import os
 import signal
 import threading
+from itertools import product
 from pathlib import Path
 
-import gpuferry.deepspeed
 import pytest
 import safetensors.torch
 import torch
+from gpuferry.deepspeed._ops import aio_handle
 from gpuferry.safetensors import iter_tensors, load_file, safe_open, save_file
 from support import MIB, evict, python, raw, run
 
@@ -38,7 +39,7 @@ def warm(daemon, folder):
 
 
 def by_deepspeed(ferry, path):
-    handle = gpuferry.deepspeed.AsyncIOBuilder().load().aio_handle()
+    handle = aio_handle()
     assert handle.sync_pwrite(torch.zeros(2 * MIB), str(path)) == 1
 
 
@@ -121,6 +122,14 @@ assert os.wait()[1] == 0
 """,
         warm[0],
     )
+
+
+def test_ranks_map_their_rows_and_read_their_columns(warm):
+    path, expected = warm
+    for dimension, rank in product((0, 1), (0, 1)):
+        part = load_file(path, keys=["b"], split={"b": dimension}, rank=rank, world_size=2)["b"]
+        assert raw(part) == raw(expected["b"].chunk(2, dimension)[rank])
+        assert is_mapped(part, path) == (dimension == 0)
 
 
 def test_a_file_is_read_where_it_must_not_or_cannot_be_mapped(warm):

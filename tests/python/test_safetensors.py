@@ -12,7 +12,7 @@ import safetensors.torch as theirs
 import torch
 from generated_files import DTYPES, STORED, tensor_of
 from safetensors import SafetensorError, safe_open
-from support import MIB, noise, raw, traffic
+from support import MIB, evict, noise, raw, traffic
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
@@ -160,7 +160,9 @@ def test_each_rank_gets_its_chunk_and_reads_no_more(ferry, sharded, device, rank
     for rank in range(ranks):
         # Where the page cache cannot be asked, as under gVisor, the default would add a trial of gds.
         loaded, expected = (
-            ours.load_file(snapshot, device, split=split, rank=rank, world_size=ranks, cached=True),
+            ours.load_file(
+                snapshot, device, split=split, rank=rank, world_size=ranks, cached=True, backend="pread"
+            ),
             dict(tensors),
         )
         for name, dimension in list(split.items())[:3]:
@@ -251,6 +253,7 @@ def test_an_open_file_works_in_forked_workers_and_a_slice_after_the_block(folder
 def test_the_iterator_stays_within_its_cap(folder, monkeypatch, count):
     tensors = {f"{index:02}": tensor_of(index, [count]) for index in range(20)}
     theirs.save_file(tensors, folder / "f")
+    evict(folder / "f")
     alive, peaks, alloc = weakref.WeakSet(), [], ours.default_client().alloc
 
     def counting_alloc(nbytes):

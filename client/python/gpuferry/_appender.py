@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     import torch
 
 BATCH_BYTES = 64 << 20
-# The first batches are smaller, since the drive is idle until one has been sent.
-FIRST_BATCH_BYTES = 4 << 20
 MAX_BATCHES_IN_FLIGHT = 4
 # `add_host_memory` copies less than this, which is cheaper than a transfer of its own.
 MIN_REFERRED_BYTES = 4 << 20
@@ -32,7 +30,7 @@ _ADDRESS_SPACE = ctypes.c_ubyte * (1 << 56)
 class Appender:
     def __init__(self, ferry: Client, handle: _native.Handle, priority: Priority, routing: Routing) -> None:
         self._ferry, self._handle, self._priority, self._routing = ferry, handle, priority, routing
-        self.offset, self._batch_bytes = 0, FIRST_BATCH_BYTES
+        self.offset = 0
         self._pending: deque[list[_native.Future]] = deque()
         self._begin_batch()
 
@@ -73,8 +71,7 @@ class Appender:
     def refer(self, span: Span, device: torch.device | None, stream: Stream) -> None:
         """Appends memory without copying it. The memory must not change until `wait` returns."""
         self._add(span, not span[2] and _native.shared_start(span[0], span[1]) is not None, device, stream)
-        if self.offset - self._batch_start >= self._batch_bytes:
-            self._batch_bytes = min(4 * self._batch_bytes, BATCH_BYTES)
+        if self.offset - self._batch_start >= BATCH_BYTES:
             self._send()
 
     def _add(self, span: Span, is_shared: bool, device: torch.device | None, stream: Stream) -> None:

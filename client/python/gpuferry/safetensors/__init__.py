@@ -98,7 +98,7 @@ def load_file(
     """
     check_backend(backend)
     reader = _reader(device, selection, backend)
-    with Model(default_client(), filename, selection.get("keys")) as model:
+    with Model(default_client(), filename, selection.get("keys"), reader.may_map) as model:
         return dict(reader.read(_parts(model, selection)))
 
 
@@ -112,7 +112,7 @@ def iter_tensors(
     if memory_limit < 1:
         raise ValueError("memory_limit must be at least 1")
     reader = _reader(device, selection)
-    with Model(default_client(), filename, selection.get("keys"), is_lazy=True) as model:
+    with Model(default_client(), filename, selection.get("keys"), reader.may_map, is_lazy=True) as model:
         yield from reader.read(_parts(model, selection), memory_limit)
 
 
@@ -133,7 +133,7 @@ def load_model(
     """
     check_backend(backend)
     reader = _reader(device, selection, backend)
-    with Model(default_client(), filename, selection.get("keys")) as files:
+    with Model(default_client(), filename, selection.get("keys"), reader.may_map) as files:
         wants_all = selection.get("keys") is None
         return Filler(reader, files.path, _parts(files, selection), strict, wants_all).fill(model)
 
@@ -217,7 +217,9 @@ class safe_open:
         self._reader = _reader(
             self._framework.device, {"cached": cached, "route": route, "copy": copy}, backend
         )
-        self._files: Model | None = Model(default_client(), filename, None, is_lazy=True)
+        self._files: Model | None = Model(
+            default_client(), filename, None, self._reader.may_map, is_lazy=True
+        )
 
     def __enter__(self) -> Self:
         return self

@@ -24,18 +24,19 @@ _INDEX = ".safetensors.index.json"
 class Shard:
     """One file. Its header and its data come from the same file, even if its path is replaced meanwhile."""
 
-    def __init__(self, ferry: Client, path: str, outlives_path: bool) -> None:
+    def __init__(self, ferry: Client, path: str, outlives_path: bool, may_map: bool) -> None:
         self.path, self.file = path, File(ferry, path, outlives_path)
         opened = self.file.source()
         assert isinstance(opened, Opened)
         size = opened.handle.size
-        start = _read(ferry, opened, 0, min(size, 64 << 10))
+        start = _read(ferry, opened, 0, min(size, 64 << 10), may_map)
         end = 8 + header_length(path, start, size)
-        self.header: Header = parse(path, start[8:end] + _read(ferry, opened, len(start), end), size)
+        self.header: Header = parse(path, start[8:end] + _read(ferry, opened, len(start), end, may_map), size)
 
 
-def _read(ferry: Client, file: Opened, start: int, end: int) -> bytes:
-    if file.cache.was_resident and file.cache.descriptor is not None:
+def _read(ferry: Client, file: Opened, start: int, end: int, may_map: bool) -> bytes:
+    # Beside a mapping, even one round trip to the daemon would be a large part of the load.
+    if may_map and file.cache.was_resident and file.cache.descriptor is not None:
         data = os.pread(file.cache.descriptor, max(end - start, 0), start)
         if len(data) >= end - start:
             return data
@@ -118,7 +119,9 @@ class Model:
     With `is_lazy`, the caller decides when to read, so the files must outlive their paths.
     """
 
-    def __init__(self, ferry: Client, path: Path, keys: Iterable[str] | None, is_lazy: bool = False) -> None:
+    def __init__(
+        self, ferry: Client, path: Path, keys: Iterable[str] | None, may_map: bool, is_lazy: bool = False
+    ) -> None:
         self.path = path = os.fsdecode(path)
         located = _locate(ferry, path)
         wanted = None if keys is None else dict.fromkeys([keys] if isinstance(keys, str) else keys)
@@ -127,7 +130,8 @@ class Model:
             files = sorted({file for name, file in located.items() if wanted is None or name in wanted})
         with Threads(8 if len(files) > 1 else 0) as threads:
             self.shards = [
-                it.result() for it in [threads.submit(partial(Shard, ferry, file, is_lazy)) for file in files]
+                it.result()
+                for it in [threads.submit(partial(Shard, ferry, file, is_lazy, may_map)) for file in files]
             ]
 
         # Sorted by file, and then by offset.

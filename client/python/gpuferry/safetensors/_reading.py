@@ -129,7 +129,8 @@ class Reader:
         may_map: bool = False,
     ) -> None:
         self._ferry, self._device, self._routing, self._cached = ferry, device, routing, cached
-        self._has_other_ranks, self._may_map = has_other_ranks, may_map and cached is not False
+        self._has_other_ranks = has_other_ranks
+        self.may_map = may_map and cached is not False and device.type == "cpu"
         self._uses_gds: weakref.WeakKeyDictionary[Shard, dict[torch.device, bool]] = (
             weakref.WeakKeyDictionary()
         )
@@ -187,7 +188,7 @@ class Reader:
 
     def _map(self, group: Sequence[Part]) -> list[torch.Tensor] | None:
         """The group as views of the page cache, if it can be and is not too small to be worth a mapping."""
-        if not (self._may_map and self._device.type == "cpu" and group[0].target is None):
+        if not (self.may_map and group[0].target is None):
             return None
         file = group[0].shard.file.source()
         if not (isinstance(file, Opened) and file.cache.was_resident):
