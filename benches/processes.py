@@ -119,8 +119,9 @@ def serving(contest: Contest, *settings: str, **variables: str) -> Iterator[Daem
                 process.terminate()
 
 
-def bench(contest: Contest, *flags: str) -> dict[str, Any]:
-    """Reads with `gpuferry bench`: a pass to warm up, and then timed ones. It checks every byte of each."""
-    command = [str(contest.program), "bench", f"--folder={contest.folder}", "--read", "--validate", "--json"]
+def bench(contest: Contest, *flags: str, validates: bool = True) -> dict[str, Any]:
+    """Reads with `gpuferry bench`: a pass to warm up, and then timed ones. It can check every byte."""
+    command = [str(contest.program), "bench", f"--folder={contest.folder}", "--read", "--json"]
+    command += ["--validate"] * validates
     result: dict[str, Any] = json.loads(run([*command, *flags]))
     return result

@@ -23,9 +23,9 @@ def race(
     """Each contender's reads per second, and fio's setting."""
     size, file = contest.size(size), contest.folder / "fio"
 
-    def ours() -> float:
+    def ours(validates: bool = False) -> float:
         flags = f"--io_size={size}", f"--block_size={block}", f"--queue_depth={depth}", f"--loops={passes}"
-        result = bench(contest, "--random", *flags)
+        result = bench(contest, "--random", *flags, validates=validates)
         return float(result["transfers"] / result["e2e_seconds"])
 
     def rate(setting: str, passes: int = 1) -> float:
@@ -50,6 +50,7 @@ def race(
             run([contest.program.parent / "examples/bare_ring", file, *map(str, (block, depth, passes))])
         )
 
+    ours(validates=True)
     data.create(file, size)
     settings = [it for it in FIO_SETTINGS if depth > 1 or it != "batched"]
     setting = contest.pick(f"fio {block // KIB}K x {depth}", settings, rate)
@@ -60,11 +61,13 @@ def race(
 
 
 def random_reads(contest: Contest) -> Iterator[Row]:
-    """`gpuferry bench --random --validate`, where each read is a transfer, against fio's randread. Each turn
+    """`gpuferry bench --random`, where each read is a transfer, against fio's randread. Each turn
     reads every block of a new file once to warm up, and then for the timing: 128 MiB twice at 4 KiB, 128 MiB
     eight times at 64 KiB, and 16 MiB twice one at a time, for which the figure is the mean time of a read.
     gpuferry fills a buffer of the file's size, where fio reuses the blocks that it has in flight. The bare
-    ring is one thread that fills such a buffer and does nothing else.
+    ring is one thread that fills such a buffer and does nothing else. gpuferry's bytes are checked in one
+    run beforehand. Checking rewrites the buffer before each pass, which slows this drive's reads by 8%, and
+    the peers' memory is never rewritten.
     """
     for kibibytes, passes in (4, 2), (64, 8):
         rates, setting = race(contest, kibibytes * KIB, 64, 128 * MIB, passes)

@@ -21,6 +21,19 @@ pub struct Track {
     pub tid: u64,
 }
 
+/// A slice's name and arguments, as the JSON that ends its event.
+pub struct Text(Vec<u8>);
+
+impl Text {
+    pub fn new(name: &str, arguments: Option<&impl Serialize>) -> Self {
+        let mut end = Events::new(0);
+        end.field(",\"name\":", name);
+        arguments.inspect(|arguments| end.field(",\"args\":", arguments));
+        end.raw("}");
+        Self(end.text)
+    }
+}
+
 impl Events {
     pub fn new(base: Time) -> Self {
         Self { text: Vec::new(), count: 0, too_early: 0, base }
@@ -73,24 +86,13 @@ impl Events {
     }
 
     /// Slices on one track must nest, or Perfetto drops them.
-    pub fn slice(
-        &mut self,
-        track: Track,
-        name: &str,
-        start: Time,
-        length: u64,
-        arguments: Option<&impl Serialize>,
-    ) {
+    pub fn slice(&mut self, track: Track, text: &Text, start: Time, length: u64) {
         let Some(()) = self.begin(start) else { return };
         self.raw(",\"dur\":");
         self.microseconds(length as i64);
         self.field(",\"ph\":\"X\",\"cat\":\"gpuferry\",\"pid\":", &track.pid);
         self.field(",\"tid\":", &track.tid);
-        self.field(",\"name\":", name);
-        if let Some(arguments) = arguments {
-            self.field(",\"args\":", arguments);
-        }
-        self.raw("}");
+        self.text.extend_from_slice(&text.0);
     }
 
     /// Perfetto makes a track of each process, name and key. With no values this writes nothing.

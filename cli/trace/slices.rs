@@ -1,18 +1,24 @@
 //! Writes transfers as slices. Each job and rank is a process, with enough lanes for its concurrent
 //! transfers.
 
-use std::collections::{BTreeSet, HashMap};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::LazyLock,
+};
 
 use gpuferry_client::{Direction, proto};
 use gpuferry_os::text::printable;
 use serde::Serialize;
 
-use super::chrome::{Events, Track};
+use super::chrome::{Events, Text, Track};
 use super::time::Time;
 use crate::observe::file;
 
 /// The first process id for jobs. Lower ones are for the counters of daemons and GPUs.
 pub const FIRST_PID: u64 = 10_000;
+
+static STAGES: LazyLock<[Text; 4]> =
+    LazyLock::new(|| ["queued", "storage", "copy", "sync"].map(|name| Text::new(name, None::<&()>)));
 
 #[derive(Default)]
 struct Process {
@@ -42,6 +48,24 @@ struct Details<'a> {
     error: Option<&'a str>,
 }
 
+fn text_of(event: &proto::WatchResponse, done: &proto::Completion) -> Text {
+    let details = Details {
+        bytes: done.bytes,
+        drive: &event.drive,
+        device: &event.device,
+        route: done.route().name(),
+        priority: event.priority().name(),
+        client_pid: event.pid,
+        reason: &done.reason,
+        error: done.error.as_ref().map(|it| &*it.message),
+    };
+    let failed = if done.error.is_some() { " (failed)" } else { "" };
+    Text::new(
+        &[event.direction().name(), " ", &file(&event.folder, &event.path), failed].concat(),
+        Some(&details),
+    )
+}
+
 impl Slices {
     pub fn new(host: String) -> Self {
         Self { host, processes: HashMap::new() }
@@ -56,12 +80,15 @@ impl Slices {
         })
     }
 
-    pub fn completed(&mut self, events: &mut Events, event: &proto::WatchResponse) {
+    pub fn completed<'a>(&mut self, events: &mut Events, event: &'a proto::WatchResponse) {
         let process = self.process(events, &event.job, event.labels.as_ref().map_or("", |it| &it.rank));
-        let name = [event.direction().name(), " ", &file(&event.folder, &event.path)].concat();
+        // The reads of one ring mostly differ only in their times, so their text is made once.
+        let mut last: Option<(&proto::Completion, Text)> = None;
         for done in event.completion.iter().chain(&event.more) {
-            let failed = done.error.as_ref().map(|_| format!("{name} (failed)"));
-            process.completed(events, event, failed.as_ref().unwrap_or(&name), done);
+            let shown = |it: &'a proto::Completion| (it.bytes, it.route, &it.reason, &it.error);
+            last.take_if(|(earlier, _)| shown(earlier) != shown(done));
+            let (_, text) = last.get_or_insert_with(|| (done, text_of(event, done)));
+            process.completed(events, event.direction(), text, done);
         }
     }
 
@@ -80,7 +107,7 @@ impl Slices {
             error: None,
         };
         let name = format!("{} {} (unfinished: {})", it.direction(), file(&it.folder, &it.path), it.stage());
-        events.slice(track, &name, start, it.age_ns, Some(&details));
+        events.slice(track, &Text::new(&name, Some(&details)), start, it.age_ns);
     }
 }
 
@@ -102,24 +129,14 @@ impl Process {
     fn completed(
         &mut self,
         events: &mut Events,
-        event: &proto::WatchResponse,
-        name: &str,
+        direction: Direction,
+        text: &Text,
         done: &proto::Completion,
     ) {
         let Some(time) = done.timing else { return };
         let start = time.start_unix_ns as Time;
         let track = self.place(events, start, time.total_ns);
-        let details = Details {
-            bytes: done.bytes,
-            drive: &event.drive,
-            device: &event.device,
-            route: done.route().name(),
-            priority: event.priority().name(),
-            client_pid: event.pid,
-            reason: &done.reason,
-            error: done.error.as_ref().map(|it| &*it.message),
-        };
-        events.slice(track, name, start, time.total_ns, Some(&details));
+        events.slice(track, text, start, time.total_ns);
 
         // The daemon reports only each stage's total time. So draw the first of storage and copy right after
         // the queueing, and the second right before the sync.
@@ -129,20 +146,21 @@ impl Process {
             let length = length.min(moved - queued);
             (if is_first { queued } else { moved - length }, length)
         };
-        let copies_first = event.direction() == Direction::Write && time.copy_ns > 0;
+        let copies_first = direction == Direction::Write && time.copy_ns > 0;
         // Copies get their own track, since they overlap storage without nesting in it.
         let beside = Track { tid: track.tid + 1, ..track };
         if time.copy_ns > 0 && self.copying.insert(track.tid) {
             events.name_thread(beside, &format!("lane {} copies", track.tid / 2));
         }
+        let [queued_text, storage, copy, sync] = &*STAGES;
         let stages = [
-            (track, "queued", (0, queued)),
-            (track, "storage", span(time.storage_ns, !copies_first)),
-            (beside, "copy", span(time.copy_ns, copies_first)),
-            (track, "sync", (moved, time.total_ns - moved)),
+            (track, queued_text, (0, queued)),
+            (track, storage, span(time.storage_ns, !copies_first)),
+            (beside, copy, span(time.copy_ns, copies_first)),
+            (track, sync, (moved, time.total_ns - moved)),
         ];
         for (track, name, (offset, length)) in stages.into_iter().filter(|(_, _, span)| span.1 > 0) {
-            events.slice(track, name, start + offset as Time, length, None::<&()>);
+            events.slice(track, name, start + offset as Time, length);
         }
     }
 }

@@ -38,6 +38,9 @@ const F_OWNER_TID: i32 = 0;
 /// Each lease takes a descriptor, and they may have one in this many.
 const SHARE_OF_DESCRIPTORS: u64 = 32;
 
+/// From this size, another thread fills a mapping's page tables while the caller goes on.
+const MIN_BYTES_FOR_THREAD: usize = 128 << 20;
+
 const LOST: &str = "is being overwritten, and this process was stopped for too long or lacked the memory to copy what \
     it had mapped from it, so any use of those tensors will end the process; load them again, with backend=\"pread\"";
 
@@ -113,6 +116,16 @@ impl Lease {
             mappings.retain(|it| it.strong_count() > 0);
         }
         mappings.push(Arc::downgrade(&mapping));
+        drop(watched);
+        if len < MIN_BYTES_FOR_THREAD {
+            mapping.memory.populate_to_read();
+        } else {
+            let mapping = mapping.clone();
+            // Without the thread, the caller takes the faults itself.
+            let _ = thread::Builder::new()
+                .name("gpuferry-map".into())
+                .spawn(move || mapping.memory.populate_to_read());
+        }
         Ok(mapping)
     }
 

@@ -91,12 +91,14 @@ impl Mapping {
         // SAFETY: the kernel picks an unused range, which the result owns.
         let address =
             unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::PRIVATE, file, file_offset) }?;
-        let mapping = Self { address: address as usize, len };
-        // Filling the page tables now is cheaper than taking the faults one by one. Linux before 5.14 refuses it.
-        for start in (0..len).step_by(UNMAP_STEP) {
-            let _ = mapping.advise(start, UNMAP_STEP.min(len - start), libc::MADV_POPULATE_READ);
+        Ok(Self { address: address as usize, len })
+    }
+
+    /// Fills the page tables for reading, which is cheaper than taking the faults one by one. Linux before 5.14 refuses.
+    pub(crate) fn populate_to_read(&self) {
+        for start in (0..self.len).step_by(UNMAP_STEP) {
+            let _ = self.advise(start, UNMAP_STEP.min(self.len - start), libc::MADV_POPULATE_READ);
         }
-        Ok(mapping)
     }
 
     /// Replaces the pages with anonymous copies, while other threads may go on using them.
