@@ -19,6 +19,7 @@ HEADLINES = (
     "sequential read, 1 GiB",
     "sequential overwrite, 1 GiB",
     "4 KiB random reads, 64",
+    "64 KiB random reads",
     "2,000 cold files",
     "urgent reader",
     "read from Python, 1 GiB",
@@ -28,9 +29,7 @@ HEADLINES = (
     "cold model load",
     "warm model load",
     "durable checkpoint",
-    "cold from_pretrained",
-    "torch.save, durable",
-    "cold torch.load",
+    "one client, eight drives of 200 MB/s, into a shared",
     "`cp` of 4 GiB",
 )
 
@@ -54,7 +53,7 @@ def fill(file: Path, **blocks: str) -> str:
     """The file's text, with each block between the comments that name it."""
     text = file.read_text(encoding="utf-8")
     for name, block in blocks.items():
-        before, _, after = re.split(rf"(?s)(<!-- {name} -->\n.*<!-- end of {name} -->\n)", text)
+        before, _, after = re.split(rf"(?s)(<!-- {name} -->\n.*?<!-- end of {name} -->\n)", text)
         text = f"{before}<!-- {name} -->\n{block}\n<!-- end of {name} -->\n{after}"
     return text
 
