@@ -23,7 +23,7 @@ HEADLINES = (
     "2,000 cold files",
     "urgent reader",
     "read from Python, 1 GiB",
-    "CPU per GiB read, at the cheapest",
+    "CPU per GiB read",
     "batches of 64",
     "KV cache",
     "cold model load",

@@ -75,7 +75,7 @@ fn a_buffer_is_pinned_piece_by_piece_as_it_is_used_and_until_it_is_released() {
         // The memlock limit has no room for it.
         return assert_eq!(pinned_mib(), 0);
     }
-    assert!(pinned_mib() <= 18);
+    assert!(pinned_mib() <= 20);
     eventually("it is registered", || (read(), pinned_mib() > 32).1);
     read();
     client.release(&buffer).unwrap();

@@ -16,7 +16,9 @@ mod version;
 pub use job::Job;
 pub use joins::Joins;
 pub use parts::{Parts, Window};
-pub use plan::{Alignment, Chunk, Extent, LARGEST_OFFSET, Rules, SLOT, network_block, put_file_end_last};
+pub use plan::{
+    Alignment, BLOCK, Chunk, Extent, LARGEST_OFFSET, Rules, SLOT, network_block, put_file_end_last,
+};
 pub use readers::{Readers, Running};
 pub use route::Notes;
 pub use scheduler::{

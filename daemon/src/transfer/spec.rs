@@ -10,7 +10,9 @@ use super::outcome::{Outcome, cancelled};
 use super::ticket::Ticket;
 use crate::base::Result;
 use crate::engine::{Copier, Selection};
-use crate::policy::{Alignment, Extent, Notes, Owner, Rules, SLOT, Window, network_block, put_file_end_last};
+use crate::policy::{
+    Alignment, BLOCK, Extent, Notes, Owner, Rules, SLOT, Window, network_block, put_file_end_last,
+};
 use crate::resource::{Buffer, File, Gpu};
 
 /// A transfer whose ranges have been checked against its buffers.
@@ -133,6 +135,7 @@ impl Transfer {
         let alignment = file.alignment.filter(|_| !request.cached);
         let block = match (request.tuning.block_size, file.filesystem_kind) {
             (0, Kind::Network) => network_block(request.len()),
+            (0, _) if alignment.is_some() => BLOCK,
             (0, _) => SLOT,
             (asked, _) => asked.into(),
         };

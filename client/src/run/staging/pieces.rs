@@ -7,7 +7,7 @@ use crate::request::{buffers::AccessMap, quota::PINNED_BYTES};
 /// The size of a staging buffer for host memory, and the smallest piece size.
 pub const STAGING_BYTES: usize = 4 << 20;
 const PAGE: usize = 4096;
-/// The daemon's usual chunk. Writes are faster if they start and end at its multiples in the file.
+/// Writes are faster if they start and end at multiples of this in the file.
 const CHUNK: usize = 2 << 20;
 
 /// The first and last pieces cannot overlap their copy with I/O. To keep them short, a transfer of GPU memory

@@ -18,10 +18,10 @@ use gpuferry_os::thread_cpu_time;
 
 use super::mailbox::{Command, Mailbox};
 use crate::engine::Engine;
-use crate::policy::SLOT;
+use crate::policy::BLOCK;
 use crate::resource::Buffer;
 
-/// A piece starts at each multiple of this. It reaches one `SLOT` into the next piece, so that a chunk of the
+/// A piece starts at each multiple of this. It reaches one `BLOCK` into the next piece, so that a chunk of the
 /// usual size lies within the piece that it starts in.
 const PIECE: u64 = 16 << 20;
 /// A pass stops registering and unregistering after this much CPU time, or after this many bytes.
@@ -167,7 +167,7 @@ impl Registry {
             *left = left.saturating_sub(beyond);
         }
         let piece = entry.pieces.get_mut(index)?;
-        let piece_len = (PIECE + SLOT).min(buffer.len - start);
+        let piece_len = (PIECE + BLOCK).min(buffer.len - start);
         match piece {
             Piece::Unregistered(left @ 1..) => *left = left.saturating_sub(len - beyond),
             Piece::Unregistered(left) => {

@@ -3,6 +3,7 @@
 use super::*;
 use crate::base::{Wakeup, Workers};
 use crate::engine::{ChunkResult, Io};
+use crate::policy::SLOT;
 use crate::resource::Caller;
 
 const GIB: u64 = 1 << 30;
@@ -132,7 +133,7 @@ fn a_pass_makes_only_one_call_that_is_slow() {
 
 #[test]
 fn where_the_kernel_scans_a_buffer_is_registered_at_its_second_use() {
-    for (from, block) in [(0, SLOT), (4096, SLOT), (0, 3 << 19), (0, 64 << 10)] {
+    for (from, block) in [(0, SLOT), (4096, SLOT), (3 << 20, BLOCK), (0, 3 << 19), (0, 64 << 10)] {
         let (mut rig, buffer) = (Rig::default(), buffer(0, 4 * GIB + 5000));
         rig.engine.scans = true;
         assert_eq!(rig.admit(&buffer), None);
