@@ -1,5 +1,6 @@
 """The tests run the installed wheel against daemons of their own, under `with-gpus 2` or on a GPU host."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -18,6 +19,9 @@ for name in (
 ):
     os.environ.pop(name, None)
 os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", STATE_DIRECTORY="/dev/null/no-profiles")
+# A forked child must not finalize the garbage of earlier tests, such as a DataLoader that raised. pytest
+# imports modules to report a finalizer's error, and before Python 3.12 that breaks an import in progress.
+os.register_at_fork(after_in_child=gc.freeze)
 # The archive for a GPU host has neither the sources nor their history.
 collect_ignore = [] if (support.ROOT / "Cargo.toml").exists() else ["compatibility"]
 
