@@ -31,6 +31,9 @@ HEADLINES = (
     "durable checkpoint",
     "one client, eight drives of 200 MB/s, into a shared",
     "`cp` of 4 GiB",
+    "cold from_pretrained",
+    "torch.save, durable",
+    "cold torch.load",
 )
 
 

@@ -8,6 +8,7 @@ NO_MEASUREMENT = "Quick run on tiny sizes: not a measurement"
 
 
 def number(value: float) -> str:
+    value = value if round(value, 2) else 0.0  # A small negative value must not become "-0.00".
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}"
 
 
