@@ -37,10 +37,6 @@ HEADLINES = (
 )
 
 
-def lines(columns: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in [columns, ["---"] * len(columns), *rows])
-
-
 def headline(row: dict[str, Any]) -> list[str]:
     against = row["against"]
     ratio = wording.result(against) + wording.uncertainty(against)
@@ -73,14 +69,14 @@ def pages(results: dict[str, Any]) -> dict[Path, str]:
             manual,
             machine="\n".join(f"- {key}: {value}" for key, value in machines[0].items()),
             results=report.table(rows + [row for row in ceiling if row not in projections]),
-            projection=lines(
+            projection=report.markdown_table(
                 ["Chunks", "gpuferry's own work", "With the ring", "With this drive's kernel path"],
                 list(map(projected, projections)),
             ),
         ),
         readme: fill(
             readme,
-            headlines=lines(
+            headlines=report.markdown_table(
                 ["Work", "gpuferry", "Against", "Ratio"],
                 [headline(row) for row in rows if row["work"].startswith(HEADLINES)],
             ),

@@ -48,11 +48,14 @@ def cells(row: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def markdown_table(columns: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in [columns, ["---"] * len(columns), *rows])
+
+
 def table(rows: list[dict[str, Any]]) -> str:
     filled = [cells(row) for row in rows]
     columns = [column for column in filled[0] if any(row[column] for row in filled)]
-    lines = [columns, ["---"] * len(columns), *([row[column] for column in columns] for row in filled)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown_table(columns, [[row[column] for column in columns] for row in filled])
 
 
 def in_order(results: dict[str, Any]) -> dict[str, dict[str, Any]]:
