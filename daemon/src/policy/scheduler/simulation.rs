@@ -339,7 +339,10 @@ fn neither_a_deeper_queue_nor_a_second_daemon_buys_a_job_anything() {
                 total(&served[1..]) / served[0].share
             });
             leads.sort_by(f64::total_cmp);
-            assert!(are_close(leads[2], 1.0) && leads[0] > 0.9 && leads[4] < 1.15, "{speed}: {leads:?}");
+            assert!(
+                are_close(leads[2], 1.0) && 1.1 * leads[0] > 1.0 && leads[4] < 1.15,
+                "{speed}: {leads:?}"
+            );
         }
     }
 }
